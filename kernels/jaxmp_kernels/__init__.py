@@ -1,0 +1,21 @@
+"""Pallas Mosaic GPU kernels, each beside its `jax.numpy` reference. They know arrays only."""
+
+from jaxmp_kernels.accumulate import accumulate
+from jaxmp_kernels.adam import AdamLeaf, AdamRule, AdamScalars, adam_step
+from jaxmp_kernels.backend import Implementation, interpret_mode
+from jaxmp_kernels.norm import sum_squares
+from jaxmp_kernels.remainder import SplitArray, join, split
+
+__all__ = [
+    "AdamLeaf",
+    "AdamRule",
+    "AdamScalars",
+    "Implementation",
+    "SplitArray",
+    "accumulate",
+    "adam_step",
+    "interpret_mode",
+    "join",
+    "split",
+    "sum_squares",
+]

@@ -1,0 +1,180 @@
+"""The Adam step in one pass over each leaf. All arithmetic is fp32, whatever is stored."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmp_kernels import backend, norm, rounding, tiling
+from jaxmp_kernels.elementwise import map_in_place
+from jaxmp_kernels.remainder import Gradient, join, split, widen
+
+
+class AdamLeaf(NamedTuple):
+    """What a step rewrites: arrays of one shape, with at most one of `remainder` and `master`."""
+
+    param: jax.Array
+    mu: jax.Array
+    nu: jax.Array
+    remainder: jax.Array | None = None
+    master: jax.Array | None = None
+
+
+class AdamScalars(NamedTuple):
+    """The numbers that may change from step to step without compiling again."""
+
+    learning_rate: jax.typing.ArrayLike
+    weight_decay: jax.typing.ArrayLike
+    b1: jax.typing.ArrayLike
+    b2: jax.typing.ArrayLike
+    one_minus_b1: jax.typing.ArrayLike
+    """Apart from `b1`, so that the caller can subtract before rounding to fp32."""
+    one_minus_b2: jax.typing.ArrayLike
+    eps: jax.typing.ArrayLike
+    eps_root: jax.typing.ArrayLike
+    mu_weight: jax.typing.ArrayLike
+    """The step's numerator is `mu_weight * mu`, plus `grad_weight * grad` with Nesterov."""
+    grad_weight: jax.typing.ArrayLike
+    nu_weight: jax.typing.ArrayLike
+    """The bias correction of `nu`."""
+    grad_scale: jax.typing.ArrayLike
+    """The clip factor over the loss scale."""
+    skip: jax.typing.ArrayLike
+    """If not zero, every array keeps its bits."""
+    seed: jax.typing.ArrayLike
+    """A whole number below 2^24 that picks the rounding of bf16 moments."""
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamRule:
+    """The elementwise step. The kernel calls it on tiles and the reference on whole arrays."""
+
+    nesterov: bool = False
+    decoupled: bool = True
+    fp32_deltas: bool = False
+    """Replace an fp32 parameter by its change, which is what Optax calls an update."""
+
+    def __call__(
+        self,
+        leaf: AdamLeaf,
+        gradient: Gradient,
+        scalars: Sequence[jax.Array],
+        positions: Callable[[], jax.Array],
+    ) -> tuple[AdamLeaf, jax.Array]:
+        """Returns the new leaf, and the squares of the gradient after `grad_scale`."""
+        s = AdamScalars(*scalars)
+        weight = read_master(leaf.param, leaf.remainder, leaf.master)
+        grad = widen(gradient) * s.grad_scale
+        squares = grad * grad
+        if not self.decoupled:
+            grad = grad + s.weight_decay * weight
+        mu = s.b1 * leaf.mu.astype(jnp.float32) + s.one_minus_b1 * grad
+        nu = s.b2 * leaf.nu.astype(jnp.float32) + s.one_minus_b2 * (grad * grad)
+        numerator = mu * s.mu_weight
+        if self.nesterov:
+            numerator = numerator + grad * s.grad_weight
+        direction = numerator / (jnp.sqrt(nu * s.nu_weight + s.eps_root) + s.eps)
+        if self.decoupled:
+            direction = direction + s.weight_decay * weight
+
+        skip = jnp.not_equal(s.skip, 0)
+        # Adding -0.0 changes no number. The select also keeps the product out of a fused
+        # multiply-add, so the sum below rounds as optax.apply_updates does.
+        change = direction * (0.0 - s.learning_rate)
+        delta = jnp.where(skip | (direction == 0), jnp.float32(-0.0), change)
+        param, remainder, master = write_master(
+            weight + delta, leaf.param, leaf.remainder, leaf.master
+        )
+        if jnp.bfloat16 in (leaf.mu.dtype, leaf.nu.dtype):
+            noise = rounding.mix(positions() ^ rounding.mix(jnp.asarray(s.seed, jnp.int32)))
+            if leaf.mu.dtype == jnp.bfloat16:
+                mu = rounding.round_stochastically(mu, noise >> 16)
+            if leaf.nu.dtype == jnp.bfloat16:
+                nu = rounding.round_stochastically(nu, noise)
+        new = AdamLeaf(param, mu, nu, remainder, master)
+        new = jax.tree.map(lambda before, after: jnp.where(skip, before, after), leaf, new)
+        if self.fp32_deltas and leaf.param.dtype == jnp.float32:
+            new = new._replace(param=delta)
+        return new, squares
+
+
+def read_master(
+    param: jax.Array, remainder: jax.Array | None, master: jax.Array | None
+) -> jax.Array:
+    """The fp32 weight, from whichever form holds it."""
+    if remainder is not None:
+        return join(param, remainder)
+    return param.astype(jnp.float32) if master is None else master
+
+
+def write_master(
+    weight: jax.Array, param: jax.Array, remainder: jax.Array | None, master: jax.Array | None
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    """Puts fp32 `weight` into the form that `param`, `remainder` and `master` have."""
+    if remainder is not None:
+        return *split(weight), None
+    if master is None:
+        return weight.astype(param.dtype), None, None
+    # Rounding as `split` does lets full masters and remainders see the same gradients.
+    rounded = split(weight).high if param.dtype == jnp.bfloat16 else weight.astype(param.dtype)
+    return rounded, None, weight
+
+
+def adam_step(
+    leaves: Sequence[AdamLeaf],
+    gradients: Sequence[Gradient],
+    scalars: AdamScalars,
+    rule: AdamRule = AdamRule(),
+    *,
+    sum_squares: bool = False,
+    implementation: backend.Implementation = None,
+) -> tuple[list[AdamLeaf], jax.Array | None]:
+    """Steps every leaf. Under a jit that donates the leaves, no array is copied.
+
+    Returns the new leaves and, if `sum_squares`, the squared norm of the scaled gradients, which
+    the kernel takes in the same pass.
+    """
+    packed = jnp.stack([jnp.asarray(x).astype(jnp.float32) for x in scalars])
+    return backend.dispatch(
+        implementation,
+        functools.partial(_adam_pallas, rule, sum_squares),
+        functools.partial(_adam_reference, rule, sum_squares),
+        list(leaves),
+        list(gradients),
+        packed,
+    )
+
+
+def _adam_pallas(
+    rule: AdamRule, measure: bool, leaves: list[AdamLeaf], grads: list[Gradient], scalars: jax.Array
+) -> tuple[list[AdamLeaf], jax.Array | None]:
+    leaves, partial_sums = map_in_place(rule, leaves, grads, scalars, sums=measure)
+    return leaves, norm.total(partial_sums) if measure else None
+
+
+def _adam_reference(
+    rule: AdamRule, measure: bool, leaves: list[AdamLeaf], grads: list[Gradient], scalars: jax.Array
+) -> tuple[list[AdamLeaf], jax.Array | None]:
+    # XLA merges fusions that share a vector operand. That saves small leaves a launch each, but
+    # slows large ones, which therefore get scalars that XLA can take apart.
+    shared = lax.optimization_barrier(scalars)
+    leaves = [
+        _step_leaf(rule, leaf, grad, shared if leaf.param.size < tiling.SMALL else scalars)
+        for leaf, grad in zip(leaves, grads, strict=True)
+    ]
+    return leaves, norm.sum_squares(grads, AdamScalars(*scalars).grad_scale) if measure else None
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step_leaf(rule: AdamRule, leaf: AdamLeaf, grad: Gradient, scalars: jax.Array) -> AdamLeaf:
+    def positions() -> jax.Array:
+        flat = jnp.zeros_like(leaf.param, jnp.int32)
+        for axis, length in enumerate(flat.shape):
+            flat = flat * length + lax.broadcasted_iota(jnp.int32, flat.shape, axis)
+        return flat
+
+    return rule(leaf, grad, list(scalars), positions)[0]

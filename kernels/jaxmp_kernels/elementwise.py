@@ -1,0 +1,126 @@
+"""Runs an elementwise rule over many arrays in place, as a Mosaic GPU kernel."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxmp_kernels import backend, tiling
+
+type Rule = Callable[[Any, Any, Sequence[jax.Array], Callable[[], jax.Array]], tuple[Any, Any]]
+"""`rule(state, operand, scalars, positions) -> (new state, summand or None)`, hashable.
+
+`state` and `operand` are pytrees of arrays of one shape. `positions()` numbers their elements.
+"""
+
+# Lane semantics lets one rule serve vectors and single elements.
+_COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
+
+
+def map_in_place[T](
+    rule: Rule,
+    states: Sequence[T],
+    operands: Sequence[Any],
+    scalars: jax.Array,
+    *,
+    sums: bool = False,
+) -> tuple[list[T], list[jax.Array]]:
+    """Returns every new state and, if `sums`, vectors that add up to the total of the summands."""
+    scalars = backend.require_cuda(scalars)
+    results, partial_sums = list(states), []
+    filled = [i for i, state in enumerate(states) if jax.tree.leaves(state)[0].size]
+    kinds = [_kind((states[i], operands[i])) for i in filled]
+    for launch in tiling.launches(kinds):
+        members = [filled[i] for i in launch]
+        new_states, partial_sum = _launch(
+            rule, sums, [states[i] for i in members], [operands[i] for i in members], scalars
+        )
+        partial_sums += partial_sum
+        for i, state in zip(members, new_states, strict=True):
+            results[i] = state
+    return results, partial_sums
+
+
+def _kind(tree: Any) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *map(jax.typeof, leaves)
+
+
+# Under jit, launches with the same shapes are traced, lowered and compiled once.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _launch(
+    rule: Rule, sums: bool, states: list[Any], operands: list[Any], scalars: jax.Array
+) -> tuple[list[Any], list[jax.Array]]:
+    state_refs = jax.tree.map(lambda x: jax.new_ref(x.reshape(-1)), states)
+    work = [
+        (leaf, span)
+        for leaf, state in enumerate(states)
+        for span in tiling.spans(jax.tree.leaves(state)[0].size)
+    ]
+    blocks = sum(span.tiles for _, span in work)
+
+    def kernel(operand_refs: list[Any], scalar_ref: Any, *sum_refs: Any) -> None:
+        block = lax.axis_index("block")
+        values = [scalar_ref[i] for i in range(scalars.size)]
+
+        def run(leaf: int, span: tiling.Span, first_block: int) -> None:
+            tile = block - first_block
+            summand = _run_tile(rule, state_refs[leaf], operand_refs[leaf], values, span, tile)
+            for ref in sum_refs:
+                ref[block] = jnp.sum(summand) if summand.ndim else summand
+
+        first_block = 0
+        for leaf, span in work:
+            owns_block = (block >= first_block) & (block < first_block + span.tiles)
+            pl.when(owns_block)(functools.partial(run, leaf, span, first_block))
+            first_block += span.tiles
+
+    partial_sums = plgpu.kernel(
+        kernel,
+        out_type=[jax.ShapeDtypeStruct((blocks,), jnp.float32)] if sums else [],
+        grid=(blocks,),
+        grid_names=("block",),
+        kernel_name=f"jaxmp_{getattr(rule, '__name__', type(rule).__name__)}",
+        compiler_params=_COMPILER_PARAMS,
+        interpret=plgpu.InterpretGPUParams() if backend.is_interpreting() else None,
+    )(jax.tree.map(jnp.ravel, operands), scalars)
+    new_states = jax.tree.map(lambda ref, x: jax.freeze(ref).reshape(x.shape), state_refs, states)
+    return new_states, list(partial_sums)
+
+
+def _run_tile(
+    rule: Rule,
+    state_refs: Any,
+    operand_refs: Any,
+    scalars: Sequence[jax.Array],
+    span: tiling.Span,
+    tile: jax.Array,
+) -> jax.Array:
+    """Applies `rule` to one tile and returns its summand."""
+    single = span.width == 1
+    layout = None if single else plgpu.Layout.WG_STRIDED((span.width,), vec_size=span.vector)
+    offset = tile * span.width
+
+    def window(ref: Any) -> Any:
+        return ref.at[span.start : span.stop].at[tile if single else pl.ds(offset, span.width)]
+
+    def load(ref: Any) -> jax.Array:
+        return (
+            window(ref)[...] if single else plgpu.load(window(ref), layout=layout, optimized=False)
+        )
+
+    def positions() -> jax.Array:
+        first = offset + span.start % 2**30
+        if single:
+            return first
+        return first + plgpu.broadcasted_iota(jnp.int32, (span.width,), 0, layout=layout)
+
+    state, summand = rule(*jax.tree.map(load, (state_refs, operand_refs)), scalars, positions)
+    for ref, value in zip(jax.tree.leaves(state_refs), jax.tree.leaves(state), strict=True):
+        window(ref)[...] = value
+    return summand

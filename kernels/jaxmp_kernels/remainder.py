@@ -1,0 +1,85 @@
+"""An fp32 number stored as its nearest bf16 and a signed 16-bit remainder.
+
+Everything here is integer arithmetic, because XLA on GPU may drop an fp32-bf16-fp32 round trip.
+The same functions run inside the kernels.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_MAGNITUDE = 0x7FFFFFFF
+_INFINITY = 0x7F800000
+_QUIET_NAN = 0x7FC00000
+
+
+class SplitArray(NamedTuple):
+    """The two halves of an fp32 array."""
+
+    high: jax.Array
+    """bf16: the nearest value, with ties away from zero."""
+    remainder: jax.Array
+    """int16: the signed distance from `high`, in units of the last fp32 place."""
+
+
+type Gradient = jax.Array | SplitArray
+
+
+def split(x: jax.Array) -> SplitArray:
+    """Splits fp32 into (bf16, int16). `join` undoes it bit for bit; a NaN stays a NaN.
+
+    >>> high, remainder = split(jnp.float32(0.1))
+    >>> float(high), int(remainder)
+    (0.10009765625, -13107)
+    """
+    bits = float_bits(_checked("split", "x", x, jnp.float32))
+    return SplitArray(upper_half(bits + 0x8000), bits.astype(jnp.int16))
+
+
+def join(high: jax.Array, remainder: jax.Array) -> jax.Array:
+    """Returns the fp32 array that `split` took apart.
+
+    >>> bool(join(*split(jnp.float32(0.1))) == jnp.float32(0.1))
+    True
+    """
+    high = _checked("join", "high", high, jnp.bfloat16)
+    remainder = _checked("join", "remainder", remainder, jnp.int16)
+    if high.shape != remainder.shape:
+        raise ValueError(
+            f"join needs halves of one shape, but got {high.shape} and {remainder.shape}. "
+            "Pass the pair that split returned."
+        )
+    bits = lax.bitcast_convert_type(high, jnp.int16).astype(jnp.int32) << 16
+    magnitude, low = bits & _MAGNITUDE, remainder.astype(jnp.int32)
+    # A half that was overwritten with zero or infinity must not become NaN by a stale remainder.
+    stale = ((magnitude == 0) & (low < 0)) | ((magnitude == _INFINITY) & (low > 0))
+    return lax.bitcast_convert_type(jnp.where(stale, bits, bits + low), jnp.float32)
+
+
+def widen(x: Gradient) -> jax.Array:
+    """The fp32 value of an array or of a pair."""
+    return join(*x) if isinstance(x, SplitArray) else x.astype(jnp.float32)
+
+
+def float_bits(x: jax.Array) -> jax.Array:
+    """The int32 bits of fp32 `x`, with every NaN replaced by one that survives a rounding carry."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    return jnp.where((bits & _MAGNITUDE) > _INFINITY, jnp.int32(_QUIET_NAN), bits)
+
+
+def upper_half(bits: jax.Array) -> jax.Array:
+    """The bf16 array held in the upper 16 of int32 `bits`."""
+    return lax.bitcast_convert_type((bits >> 16).astype(jnp.int16), jnp.bfloat16)
+
+
+def _checked(function: str, name: str, x: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    found = x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
+    if found != dtype:
+        wanted = jnp.dtype(dtype).name
+        raise TypeError(
+            f"{function} needs `{name}` in {wanted}, but got {found}. "
+            f"Convert it with .astype(jnp.{wanted})."
+        )
+    return jnp.asarray(x)
