@@ -1,0 +1,1 @@
+"""Adam, master weights, state sharding, clipping and loss scaling, for any pytree."""

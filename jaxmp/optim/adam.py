@@ -1,0 +1,317 @@
+"""AdamW with master weights and sharded state, as an Optax transformation."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxmp.optim import guard, hyperparams, shards, trees, updates
+from jaxmp.optim.arguments import Inputs, read_state
+from jaxmp.optim.base import Optimizer, Options, Outputs, Stepper, state_tree
+from jaxmp.optim.layout import AxisNames, Layout
+from jaxmp.optim.loss_scale import LossScaleOption, read_option
+from jaxmp.optim.master import MasterMode
+from jaxmp.optim.state import AdamState
+from jaxmp.optim.trees import Path, PyTree
+from jaxmp.policy import float_dtype
+from jaxmp_kernels import AdamLeaf, AdamRule, AdamScalars, Implementation, adam_step
+from jaxmp_kernels.backend import check_implementation
+from jaxmp_kernels.remainder import Gradient
+
+
+@dataclasses.dataclass(frozen=True)
+class ParamGroup:
+    """Parameters with their own learning rate or weight decay. None keeps the optimizer's."""
+
+    mask: Any
+    """True for the members: a tree of booleans, a prefix of one, or a function that returns one."""
+    learning_rate: optax.ScalarOrSchedule | None = None
+    weight_decay: optax.ScalarOrSchedule | None = None
+
+
+def adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Any = None,
+    *,
+    nesterov: bool = False,
+    nu_dtype: DTypeLike | None = None,
+    decoupled: bool = True,
+    bias_correction: bool = True,
+    groups: Sequence[ParamGroup] = (),
+    master: MasterMode = "auto",
+    shard_axis: AxisNames = None,
+    param_specs: PyTree = None,
+    clip_norm: ArrayLike | None = None,
+    skip_nonfinite: bool = False,
+    loss_scale: LossScaleOption = None,
+    check_params: bool = False,
+    implementation: Implementation = None,
+) -> Optimizer:
+    """AdamW that trains 16-bit parameters exactly as it trains fp32 ones.
+
+    With `w` the fp32 master weight and `g` the unscaled, clipped gradient, step `t` computes in fp32
+
+        mu = b1 * mu + (1 - b1) * g
+        nu = b2 * nu + (1 - b2) * g**2
+        w -= learning_rate * (mu / (1 - b1**t) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+                              + weight_decay * w)
+
+    In an `optax.chain` it must come last; `with_master_weights` serves other orders.
+
+    >>> tx = adamw(1e-4, weight_decay=0.0)
+    >>> params = jnp.ones(1, jnp.bfloat16)
+    >>> params, state = tx.step(jnp.ones(1), tx.init(params), params)
+    >>> from jaxmp import master_params
+    >>> print(params, master_params(params, state))
+    [1] [0.9999]
+
+    Args:
+        learning_rate, b1, b2, eps, eps_root, weight_decay, mask, nesterov: as in `optax.adamw`.
+        mu_dtype, nu_dtype: float32 (the default), or bfloat16, which is rounded stochastically.
+        decoupled: if false, decay is added to the gradient (L2) and not to the step.
+        bias_correction: whether to divide the moments by `1 - b**t`.
+        groups: parameters with their own rate or decay. All share one norm, skip and loss scale.
+        master: "remainder" (16 more bits for a bf16 parameter), "full" (an fp32 copy) or "none".
+            "auto" takes remainders for bf16 and a copy for fp16. fp32 parameters need neither.
+        shard_axis: the mesh axis, or axes, to shard the state over (ZeRO).
+        param_specs: the parameters' PartitionSpecs, or a prefix of them. Needed under Auto axes.
+        clip_norm: the largest global gradient norm.
+        skip_nonfinite: leave weights, moments and count alone if the norm is not finite.
+        loss_scale: a number, "dynamic" or a `DynamicLossScale`. Multiply the loss by
+            `stats(state).loss_scale`; the step divides it out. Turns on `skip_nonfinite`.
+        check_params: fail if the parameters are not those that the last step produced.
+        implementation: "pallas" or "xla". None takes the faster one that works here.
+    """
+    for name, value in (("b1", b1), ("b2", b2)):
+        hyperparams.check_number(name, value, below=1)
+    for name, value in (("eps", eps), ("eps_root", eps_root)):
+        hyperparams.check_number(name, value)
+    if not isinstance(groups, Sequence) or not all(isinstance(g, ParamGroup) for g in groups):
+        raise TypeError(f"groups must be a list of jaxmp.ParamGroup, not {groups!r}.")
+    rates = [_Rates(learning_rate, weight_decay)]
+    for group in groups:
+        own = _Rates(group.learning_rate, group.weight_decay)
+        rates.append(_Rates(*(b if a is None else a for a, b in zip(own, rates[0], strict=True))))
+    for pair in rates:
+        for name, setting in pair._asdict().items():
+            hyperparams.check_number_or_schedule(name, setting)
+    check_implementation(implementation)
+    scale = read_option(loss_scale)
+    stepper = _Adam(
+        Options(master, shard_axis, param_specs, clip_norm, skip_nonfinite, scale, check_params),
+        rule=AdamRule(nesterov, decoupled),
+        moments=_Moments(b1, b2, eps, eps_root, bias_correction),
+        dtypes=(_moment_dtype(mu_dtype, "mu_dtype"), _moment_dtype(nu_dtype, "nu_dtype")),
+        rates=rates,
+        group_masks=[group.mask for group in groups],
+        decay_mask=True if mask is None else mask,
+        implementation=implementation,
+    )
+    return Optimizer(stepper.init, stepper.update)
+
+
+class _Rates(NamedTuple):
+    learning_rate: Any
+    weight_decay: Any
+
+
+class _Moments(NamedTuple):
+    b1: Any
+    b2: Any
+    eps: Any
+    eps_root: Any
+    bias_correction: bool
+
+
+def _moment_dtype(dtype: DTypeLike | None, setting: str) -> jnp.dtype:
+    if dtype is None:
+        return jnp.dtype(jnp.float32)
+    try:
+        if (moment_dtype := float_dtype(dtype, setting)) != jnp.float16:
+            return moment_dtype
+    except ValueError:
+        pass
+    raise ValueError(
+        f"{setting} cannot be {getattr(dtype, '__name__', dtype)}. Use float32 or bfloat16: "
+        "moments need their range."
+    )
+
+
+@dataclasses.dataclass(eq=False)
+class _Adam(Stepper[AdamState]):
+    options: Options
+    rule: AdamRule
+    moments: _Moments
+    dtypes: tuple[jnp.dtype, jnp.dtype]
+    rates: list[_Rates]
+    """The optimizer's own, then each group's."""
+    group_masks: list[Any]
+    decay_mask: Any
+    implementation: Implementation
+    state_type = AdamState
+
+    def _init_fields(
+        self, tree: PyTree, params: dict[Path, jax.Array], layout: Layout
+    ) -> dict[str, Any]:
+        self._classify(tree, list(params))  # Refuses bad masks before the first step.
+
+        def zeros(params: list[jax.Array]) -> list[list[jax.Array]]:
+            parts = list(map(shards.take, params, layout.leaves))
+            return [[jnp.zeros_like(part, dtype) for part in parts] for dtype in self.dtypes]
+
+        allocate = layout.per_device(zeros, (layout.param_specs,), [layout.state_specs] * 2)
+        mu, nu = allocate(list(params.values()))
+        return {"mu": state_tree(tree, list(params), mu), "nu": state_tree(tree, list(params), nu)}
+
+    def _step(
+        self, inputs: Inputs, state: AdamState, as_updates: bool, extra_args: dict[str, Any]
+    ) -> Outputs:
+        mu, nu = (
+            read_state(inputs, getattr(state, name), name, [dtype] * len(inputs.paths))
+            for name, dtype in zip(("mu", "nu"), self.dtypes, strict=True)
+        )
+        classes = self._classify(inputs.tree, inputs.paths)
+        distinct = sorted(set(classes))
+        implementation = self.implementation
+        if as_updates and implementation is None:
+            implementation = "xla"  # It fuses with apply_updates, which a kernel cannot.
+        program = _Program(
+            inputs.layout,
+            dataclasses.replace(self.rule, fp32_deltas=as_updates),
+            tuple(map(distinct.index, classes)),
+            self.options.may_skip,
+            implementation,
+        )
+        leaves = [
+            AdamLeaf(param, m, v, *stored)
+            for param, m, v, stored in zip(inputs.params, mu, nu, inputs.stored, strict=True)
+        ]
+        scalars = [self._scalars(state.count, *kind) for kind in distinct]
+        leaves, verdict = _run(program, leaves, inputs.grads, scalars, inputs.limits)
+        fields = {
+            name: state_tree(inputs.tree, inputs.paths, [getattr(leaf, name) for leaf in leaves])
+            for name in ("mu", "nu")
+        }
+        stored = [(leaf.remainder, leaf.master) for leaf in leaves]
+        return Outputs([leaf.param for leaf in leaves], stored, verdict, fields)
+
+    def _classify(self, tree: PyTree, paths: list[Path]) -> list[tuple[int, bool]]:
+        """For each leaf, its place in `rates` and whether it decays."""
+        group_of = dict.fromkeys(paths, 0)
+        for number, mask in enumerate(self.group_masks, 1):
+            for path, member in trees.per_leaf(mask, tree, paths, "A group's mask").items():
+                if member and group_of[path]:
+                    raise ValueError(
+                        f"The parameter {trees.name(path)} is in groups[{group_of[path] - 1}] and "
+                        f"groups[{number - 1}]. Make their masks disjoint."
+                    )
+                group_of[path] = number if member else group_of[path]
+        decays = trees.per_leaf(self.decay_mask, tree, paths, "mask")
+        return [(group_of[path], bool(decays[path])) for path in paths]
+
+    def _scalars(self, count: jax.Array, group: int, decays: bool) -> AdamScalars:
+        b1, b2, eps, eps_root, bias_correction = self.moments
+        learning_rate, weight_decay = (
+            hyperparams.at_step(name, setting, count)
+            for name, setting in self.rates[group]._asdict().items()
+        )
+        step = count.astype(jnp.float32) + 1
+
+        def correction(decay: Any, step: jax.Array) -> ArrayLike:
+            return 1 / (1 - decay**step) if bias_correction else 1.0
+
+        return AdamScalars(
+            learning_rate=learning_rate,
+            weight_decay=weight_decay if decays else 0.0,
+            b1=b1,
+            b2=b2,
+            one_minus_b1=1 - b1,
+            one_minus_b2=1 - b2,
+            eps=eps,
+            eps_root=eps_root,
+            mu_weight=b1 * correction(b1, step + 1) if self.rule.nesterov else correction(b1, step),
+            grad_weight=(1 - b1) * correction(b1, step),
+            nu_weight=correction(b2, step),
+            grad_scale=1.0,
+            skip=False,
+            seed=count % 2**24,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """All of a step that is fixed when it is compiled."""
+
+    layout: Layout
+    rule: AdamRule
+    scalars_of: tuple[int, ...]
+    may_skip: bool
+    implementation: Implementation
+
+    def on_device(
+        self,
+        leaves: list[AdamLeaf],
+        grads: list[Gradient],
+        scalars: list[AdamScalars],
+        limits: guard.Limits,
+    ) -> tuple[list[AdamLeaf], guard.Verdict]:
+        places = self.layout.leaves
+        grads = list(map(shards.gradient_shard, grads, (leaf.param for leaf in leaves), places))
+        before = [
+            leaf._replace(param=shards.take(leaf.param, place))
+            for leaf, place in zip(leaves, places, strict=True)
+        ]
+        # If nothing depends on the norm, the step measures it in its own pass.
+        verdict = None
+        if self.may_skip or limits.clip_norm is not None:
+            verdict = guard.judge(grads, places, limits, self.may_skip)
+            scalars = [
+                s._replace(grad_scale=verdict.grad_scale, skip=verdict.skip) for s in scalars
+            ]
+
+        batches = defaultdict(list)
+        for i, place in enumerate(places):
+            batches[self.scalars_of[i], place.state_axes].append(i)
+        after, squares = list(before), []
+        for (which, axes), members in batches.items():
+            stepped, square = adam_step(
+                [before[i] for i in members],
+                [grads[i] for i in members],
+                scalars[which],
+                self.rule,
+                sum_squares=verdict is None,
+                implementation=self.implementation,
+            )
+            squares += [] if square is None else [(axes, square)]
+            for i, leaf in zip(members, stepped, strict=True):
+                if self.rule.fp32_deltas and leaf.remainder is not None:
+                    remainder = updates.reachable_remainder(
+                        before[i].param, leaf.param, leaf.remainder
+                    )
+                    leaf = leaf._replace(remainder=remainder)
+                after[i] = leaf._replace(param=shards.gather(leaf.param, places[i]))
+        if verdict is None:
+            norm = jnp.sqrt(shards.sum_over_mesh(squares, jnp.float32(0)))
+            verdict = guard.Verdict(norm, jnp.float32(1), jnp.bool(False))
+        return after, verdict
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(program: _Program, *args: Any) -> tuple[list[AdamLeaf], guard.Verdict]:
+    layout = program.layout
+    specs = [AdamLeaf(leaf.param_spec, *[leaf.state_spec] * 4) for leaf in layout.leaves]  # type: ignore[arg-type]
+    in_specs = (specs, layout.state_specs, P(), P())
+    return layout.per_device(program.on_device, in_specs, (specs, P()))(*args)

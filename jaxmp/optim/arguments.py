@@ -1,0 +1,98 @@
+"""Reads a step's parameters, gradients and state, and checks them against each other."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmp.optim import master, trees
+from jaxmp.optim.guard import Limits
+from jaxmp.optim.layout import Layout, LeafLayout
+from jaxmp.optim.trees import Path, PyTree
+from jaxmp.policy import FLOAT_DTYPES
+from jaxmp_kernels import SplitArray
+from jaxmp_kernels.remainder import Gradient
+
+
+class Inputs(NamedTuple):
+    """One step's floating-point leaves, in the order of `paths` and of the layout."""
+
+    tree: PyTree
+    paths: list[Path]
+    layout: Layout
+    params: list[jax.Array]
+    grads: list[Gradient]
+    stored: list[master.Stored]
+    limits: Limits
+
+
+def trainable(tree: PyTree) -> dict[Path, jax.Array]:
+    """The floating-point leaves. Integer leaves get no state and no update."""
+    params = {}
+    for path, leaf in trees.by_path(tree).items():
+        leaf = leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            if leaf.dtype not in FLOAT_DTYPES.values():
+                raise TypeError(
+                    f"The parameter {trees.name(path)} is {leaf.dtype}. Cast it to float32, "
+                    "bfloat16 or float16."
+                )
+            params[path] = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
+    return params
+
+
+def read_gradients(
+    grads: PyTree, tree: PyTree, params: dict[Path, jax.Array], layout: Layout
+) -> list[Gradient]:
+    given = trees.by_path(grads)
+    untrained = trees.by_path(tree).keys() - params.keys()
+    fix = "Differentiate with respect to the same tree that you pass as params."
+    trees.check_same_paths(given.keys() - untrained, params, "gradient", fix)
+    gradients = []
+    for (path, param), leaf in zip(params.items(), layout.leaves, strict=True):
+        gradient = given[path]
+        if not isinstance(gradient, SplitArray) and not hasattr(gradient, "dtype"):
+            gradient = jnp.asarray(gradient)
+        array = gradient.high if isinstance(gradient, SplitArray) else gradient
+        if array.dtype not in FLOAT_DTYPES.values():
+            raise TypeError(
+                f"The gradient of {trees.name(path)} is {array.dtype}. Cast it to float32, "
+                "bfloat16 or float16."
+            )
+        if array.shape not in (param.shape, _state_shape(param, leaf, layout)):
+            raise ValueError(
+                f"The gradient of {trees.name(path)} has shape {array.shape}, but the parameter "
+                f"has {param.shape}. {fix}"
+            )
+        gradients.append(gradient)
+    return gradients
+
+
+def read_state(inputs: Inputs, field: PyTree, name: str, dtypes: Sequence[Any]) -> list[Any]:
+    """One field of the state, leaf by leaf. A dtype of None says that a leaf has no such array."""
+    arrays, layout = trees.by_path(field), inputs.layout
+    fix = "Use the state that this optimizer's init made from these parameters."
+    expected = [path for path, dtype in zip(inputs.paths, dtypes, strict=True) if dtype is not None]
+    trees.check_same_paths(arrays, expected, f"state's {name}", fix)
+    if layout.mesh.manual_axes:
+        fix += (
+            " Give the shard_map the state's own specs, and pass the parameters as they came in, "
+            "not cast to varying."
+        )
+    for path, param, leaf, dtype in zip(
+        inputs.paths, inputs.params, layout.leaves, dtypes, strict=True
+    ):
+        shape = _state_shape(param, leaf, layout)
+        if dtype is not None and (arrays[path].shape, arrays[path].dtype) != (shape, dtype):
+            raise ValueError(
+                f"The state's {name} for {trees.name(path)} is {arrays[path].dtype}"
+                f"{list(arrays[path].shape)}, but {jnp.dtype(dtype)}{list(shape)} is needed. {fix}"
+            )
+    return [arrays.get(path) for path in inputs.paths]
+
+
+def _state_shape(param: jax.Array, leaf: LeafLayout, layout: Layout) -> tuple[int, ...]:
+    """As the caller sees it: a shard inside their `shard_map`, and otherwise whole."""
+    inside = set(leaf.zero_axes) & set(layout.mesh.manual_axes)
+    return leaf.shard_shape(param.shape) if inside else param.shape

@@ -1,0 +1,216 @@
+"""What `adamw` and `with_master_weights` share: checks, layout, counters and Optax's contract."""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec as P
+
+from jaxmp.mesh import tracks_variance
+from jaxmp.optim import layout as layouts
+from jaxmp.optim import arguments, loss_scale, master, shards, trees, updates
+from jaxmp.optim.arguments import Inputs
+from jaxmp.optim.guard import Limits, Verdict
+from jaxmp.optim.hyperparams import check_number
+from jaxmp.optim.layout import Layout
+from jaxmp.optim.state import AdamState, MasterWeightsState
+from jaxmp.optim.trees import Path, PyTree
+from jaxmp.policy import FLOAT_DTYPES, is_float
+from jaxmp_kernels import SplitArray
+from jaxmp_kernels.remainder import Gradient
+
+
+class Optimizer(optax.GradientTransformationExtraArgs):
+    """An Optax transformation that can also take its step in place."""
+
+    def step(
+        self, grads: PyTree, state: Any, params: PyTree, **extra_args: Any
+    ) -> tuple[PyTree, Any]:
+        """Returns the new parameters and state: `update` and `optax.apply_updates` in one pass."""
+        # Optax unpacks transformations as pairs, so there is no room for a third field.
+        return self.update.__self__.advance(grads, state, params, False, extra_args)  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments that `adamw` and `with_master_weights` have in common."""
+
+    master: master.MasterMode
+    shard_axis: layouts.AxisNames
+    param_specs: PyTree
+    clip_norm: jax.typing.ArrayLike | None
+    skip_nonfinite: bool
+    loss_scale: loss_scale.LossScale
+    check_params: bool
+
+    def __post_init__(self) -> None:
+        master.check_mode(self.master)
+        if self.clip_norm is not None:
+            check_number("clip_norm", self.clip_norm, positive=True)
+
+    @property
+    def may_skip(self) -> bool:
+        return self.skip_nonfinite or self.loss_scale is not None
+
+
+class Outputs(NamedTuple):
+    params: list[jax.Array]
+    """New parameters. When updates are wanted, an fp32 leaf holds its change."""
+    stored: list[master.Stored]
+    verdict: Verdict
+    fields: dict[str, Any]
+    """The state's fields that are the subclass's own."""
+
+
+class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
+    options: Options
+    state_type: type[S]
+
+    @abc.abstractmethod
+    def _init_fields(
+        self, tree: PyTree, params: dict[Path, jax.Array], layout: Layout
+    ) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def _step(
+        self, inputs: Inputs, state: S, as_updates: bool, extra_args: dict[str, Any]
+    ) -> Outputs: ...
+
+    def init(self, tree: PyTree) -> S:
+        params = arguments.trainable(tree)
+        forms = master.choose_forms(params, self.options.master)
+        layout = self._plan(tree, params)
+        layout.warn_of_replicated(params, self.options.shard_axis)
+
+        def allocate(params: list[jax.Array], scale: Any) -> tuple[list[master.Stored], Any]:
+            parts = map(shards.take, params, layout.leaves)
+            counters = {
+                "count": jnp.zeros((), jnp.int32),
+                "skipped": jnp.zeros((), jnp.int32),
+                "grad_norm": jnp.zeros((), jnp.float32),
+                "loss_scale": scale,
+            }
+            return list(map(master.initial, parts, forms)), counters
+
+        setting = self.options.loss_scale
+        stored, counters = layout.per_device(
+            allocate, (layout.param_specs, P()), (layout.state_specs, P())
+        )(list(params.values()), None if setting is None else loss_scale.initial_state(setting))
+        return self.state_type(
+            **counters,
+            **_stored_fields(tree, list(params), stored),
+            **self._init_fields(tree, params, layout),
+            checksum=self._checksum(list(params.values()), stored, layout),
+        )
+
+    def update(
+        self, grads: PyTree, state: S, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, S]:
+        return self.advance(grads, state, params, True, extra_args)
+
+    def advance(
+        self, grads: PyTree, state: S, tree: PyTree, as_updates: bool, extra_args: dict[str, Any]
+    ) -> tuple[PyTree, S]:
+        state = trees.bare(state)
+        inputs = self._read(grads, state, tree)
+        outputs = self._step(inputs, state, as_updates, extra_args)
+        results, new_params = list(outputs.params), list(outputs.params)
+        for i, old in enumerate(inputs.params):
+            if as_updates and old.dtype != jnp.float32:
+                results[i] = updates.as_update(old, results[i])
+                new_params[i] = updates.applied(old, results[i])
+        checksum = self._checksum(new_params, inputs.stored, inputs.layout)
+        if checksum is not None and state.checksum is not None:
+            found = self._checksum(inputs.params, inputs.stored, inputs.layout)
+            checksum += updates.require_match(found, state.checksum)  # type: ignore[arg-type]
+        skip, scale = outputs.verdict.skip, state.loss_scale
+        new_state = self.state_type(
+            count=jnp.where(skip, state.count, optax.safe_increment(state.count)),
+            skipped=state.skipped + skip.astype(jnp.int32),
+            grad_norm=outputs.verdict.grad_norm,
+            loss_scale=scale and loss_scale.next_state(self.options.loss_scale, scale, skip),
+            checksum=checksum,
+            **_stored_fields(tree, inputs.paths, outputs.stored),
+            **outputs.fields,
+        )
+        leaves = dict(zip(inputs.paths, results, strict=True))
+        for path, untrained in trees.by_path(tree).items():
+            if path not in leaves:
+                leaves[path] = jnp.zeros_like(untrained) if as_updates else untrained
+        return trees.rebuild(tree, leaves), new_state
+
+    def _plan(self, tree: PyTree, params: dict[Path, jax.Array]) -> Layout:
+        options = self.options
+        specs = options.param_specs
+        specs = None if specs is None else trees.per_leaf(specs, tree, params, "param_specs")
+        layout = layouts.plan(params, options.shard_axis, specs)
+        mesh, shard_axes = layout.mesh, layouts.as_axes(options.shard_axis)
+        unknown = [a for a in mesh.manual_axes if mesh.shape[a] > 1 and a not in shard_axes]
+        uses_norm = options.clip_norm is not None or options.may_skip
+        if unknown and uses_norm and specs is None and not tracks_variance():
+            raise ValueError(
+                f"Under check_vma=False the global gradient norm cannot tell which parameters are "
+                f"sharded over {unknown}. Pass param_specs (P() if none is), or use check_vma=True."
+            )
+        return layout
+
+    def _read(self, grads: PyTree, state: S, tree: PyTree) -> Inputs:
+        """Checks a step's arguments against each other."""
+        if tree is None:
+            raise ValueError("This optimizer needs the parameters: update(grads, state, params).")
+        if not isinstance(state, self.state_type):
+            raise TypeError(
+                f"Expected the {self.state_type.__name__} that init returned, but got a "
+                f"{type(state).__name__}. The order of the arguments is (grads, state, params)."
+            )
+        if (state.loss_scale is None) != (self.options.loss_scale is None):
+            raise ValueError(
+                "The state was made with another loss_scale setting. Use the same, or call init."
+            )
+        params = arguments.trainable(tree)
+        layout = self._plan(tree, params)
+        inputs = Inputs(
+            tree,
+            list(params),
+            layout,
+            list(params.values()),
+            arguments.read_gradients(grads, tree, params, layout),
+            stored=[],
+            limits=Limits(state.loss_scale and state.loss_scale.scale, self.options.clip_norm),
+        )
+        forms = master.choose_forms(params, self.options.master)
+        remainders, masters = (
+            arguments.read_state(
+                inputs, getattr(state, field), field, [dtype if f == form else None for f in forms]
+            )
+            for field, form, dtype in (
+                ("remainder", "remainder", jnp.int16),
+                ("master", "full", jnp.float32),
+            )
+        )
+        return inputs._replace(stored=list(zip(remainders, masters, strict=True)))
+
+    def _checksum(
+        self, params: list[jax.Array], stored: list[master.Stored], layout: Layout
+    ) -> jax.Array | None:
+        if not self.options.check_params:
+            return None
+        with_master = [i for i, pair in enumerate(stored) if jax.tree.leaves(pair)]
+        return updates.checksum(
+            [params[i] for i in with_master], [layout.leaves[i].param_axes for i in with_master]
+        )
+
+
+def _stored_fields(tree: PyTree, paths: list[Path], stored: list[master.Stored]) -> dict[str, Any]:
+    return {
+        "remainder": state_tree(tree, paths, [remainder for remainder, _ in stored]),
+        "master": state_tree(tree, paths, [full for _, full in stored]),
+    }
+
+
+def state_tree(tree: PyTree, paths: list[Path], arrays: list[Any]) -> PyTree:
+    """Bare arrays in the shape of `tree`: nnx.Optimizer would re-shard ones that are variables."""
+    return trees.rebuild(trees.bare(tree), dict(zip(paths, arrays, strict=True)))

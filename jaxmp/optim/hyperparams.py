@@ -1,0 +1,46 @@
+"""Checks of numeric settings, which may be Python numbers, arrays or schedules."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmp.policy import is_float
+
+
+def check_number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> None:
+    """Checks the range of a Python number, and the type of an array (whose value may be traced)."""
+    _check_scalar(name, value)
+    if isinstance(value, numbers.Real):
+        number = float(value)
+        if not (0 < number < below or (number == 0 and not positive)):
+            lowest = "above 0" if positive else "at least 0"
+            highest = "finite" if below == math.inf else f"below {below}"
+            raise ValueError(f"{name} must be {lowest} and {highest}, not {value}.")
+
+
+def check_number_or_schedule(name: str, value: Any) -> None:
+    if not callable(value):
+        check_number(name, value)
+
+
+def at_step(name: str, value: Any, count: jax.Array) -> jax.typing.ArrayLike:
+    """The value of a number or a schedule after `count` steps."""
+    if callable(value):
+        value = value(count)
+        _check_scalar(name, value)
+    return value
+
+
+def _check_scalar(name: str, value: Any) -> None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number and getattr(value, "shape", None) != ():
+        raise TypeError(f"{name} must be one number, not {value!r}.")
+    if is_float(value) and jnp.dtype(value.dtype).itemsize < 4:
+        raise TypeError(
+            f"{name} is {value.dtype}, too coarse for a hyperparameter (0.999 becomes 1.0 in "
+            "bfloat16). Pass it in float32. optax.inject_hyperparams casts to the parameters' "
+            "dtype unless you give it hyperparam_dtype=jnp.float32."
+        )

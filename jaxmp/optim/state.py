@@ -1,0 +1,95 @@
+"""Optimizer states, and how to find them inside an Optax chain or wrapper."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmp.optim import trees
+from jaxmp.optim.loss_scale import LossScaleState
+from jaxmp.optim.trees import PyTree
+
+
+class AdamState(NamedTuple):
+    """The state of `jaxmp.adamw`. Its trees hold None for a parameter that needs no such array."""
+
+    count: jax.Array  # type: ignore[assignment]
+    """Steps taken. A skipped step does not count."""
+    mu: PyTree
+    nu: PyTree
+    remainder: PyTree
+    """int16: the low half of each bf16 parameter's fp32 value."""
+    master: PyTree
+    """fp32 copies. Named apart from `remainder`, since Orbax would cast one to the other."""
+    skipped: jax.Array
+    grad_norm: jax.Array
+    loss_scale: LossScaleState | None
+    checksum: jax.Array | None
+    """With `check_params`, of the 16-bit parameters that the next step must be given."""
+
+
+class MasterWeightsState(NamedTuple):
+    """The state of `jaxmp.with_master_weights`: the inner state, and the rest as in AdamState."""
+
+    count: jax.Array  # type: ignore[assignment]
+    inner_state: PyTree
+    remainder: PyTree
+    master: PyTree
+    skipped: jax.Array
+    grad_norm: jax.Array
+    loss_scale: LossScaleState | None
+    checksum: jax.Array | None
+
+
+type State = AdamState | MasterWeightsState
+
+
+class Stats(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+    """Steps taken."""
+    skipped: jax.Array
+    """Steps skipped because the gradient was not finite."""
+    grad_norm: jax.Array
+    """The global norm of the last gradient, unscaled and before clipping."""
+    loss_scale: jax.Array
+    """What to multiply the next loss by. 1 without loss scaling."""
+
+
+def stats(state: PyTree) -> Stats:
+    """Reads the counters of a jaxmp optimizer, which may sit in a chain, wrapper or nnx.Optimizer.
+
+    Of several optimizers (`optax.partition`), it gives the highest counts and the joint norm.
+    """
+    states = require_states(state)
+    scales = [s.loss_scale.scale for s in states if s.loss_scale is not None]
+    if scales and len(states) > 1:
+        raise ValueError(
+            f"The state holds {len(states)} jaxmp optimizers, each of which would keep its own "
+            "loss scale for the one loss. Use one jaxmp.adamw with groups=[ParamGroup(...)], or "
+            "one jaxmp.with_master_weights around the partition."
+        )
+    return Stats(
+        count=functools.reduce(jnp.maximum, (s.count for s in states)),
+        skipped=functools.reduce(jnp.maximum, (s.skipped for s in states)),
+        grad_norm=functools.reduce(jnp.hypot, (s.grad_norm for s in states)),
+        loss_scale=scales[0] if scales else jnp.float32(1),
+    )
+
+
+def is_state(node: Any) -> bool:
+    return isinstance(node, AdamState | MasterWeightsState)
+
+
+def find_states(tree: PyTree) -> list[State]:
+    return [node for node in jax.tree.leaves(trees.bare(tree), is_state) if is_state(node)]
+
+
+def require_states(tree: PyTree) -> list[State]:
+    if states := find_states(tree):
+        return states
+    raise ValueError(
+        f"This {type(tree).__name__} holds no state of jaxmp.adamw or jaxmp.with_master_weights. "
+        "Pass what their init returned; restore a checkpoint with that as the target, so that it "
+        "keeps its types."
+    )

@@ -1,0 +1,90 @@
+"""Pytrees as dictionaries by path.
+
+Parameters, gradients, state and options are matched by path, not by tree structure, so that NNX
+variables, Optax's masks and absent state leaves all line up.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+
+from jaxmp_kernels import SplitArray
+
+type Path = tuple[str, ...]
+type PyTree = Any
+
+
+def is_variable(node: object) -> bool:
+    nnx = sys.modules.get("flax.nnx")  # If it is not loaded, there are no variables.
+    return nnx is not None and isinstance(node, nnx.Variable)
+
+
+def bare(tree: PyTree) -> PyTree:
+    """`tree` with each NNX variable replaced by its value."""
+    return jax.tree.map(
+        lambda node: node.get_raw_value() if is_variable(node) else node, tree, is_leaf=is_variable
+    )
+
+
+def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
+    """The leaves of `tree`. A SplitArray is one leaf."""
+    flat, _ = jax.tree.flatten_with_path(bare(tree), is_leaf or _is_pair)
+    return {_plain(path): leaf for path, leaf in flat}
+
+
+def variables_by_path(tree: PyTree) -> dict[Path, Any]:
+    flat, _ = jax.tree.flatten_with_path(tree, is_variable)
+    return {_plain(path): node for path, node in flat if is_variable(node)}
+
+
+def rebuild(tree: PyTree, leaves: Mapping[Path, Any]) -> PyTree:
+    """`tree` with new leaves, and None where `leaves` has none."""
+    return jax.tree.structure(tree).unflatten([leaves.get(path) for path in by_path(tree)])
+
+
+def per_leaf(option: Any, params: PyTree, paths: Iterable[Path], setting: str) -> dict[Path, Any]:
+    """Spreads one value, a prefix tree of values, or a function that returns one, over `paths`."""
+    if callable(option) and not isinstance(option, type) and _is_leaf(option):
+        option = option(params)
+    given = by_path(option, lambda node: node is None)
+    result = {}
+    for path in paths:
+        prefixes = [path[:n] for n in range(len(path) + 1) if path[:n] in given]
+        if not prefixes:
+            raise ValueError(
+                f"{setting} has no entry for the parameter {name(path)}. Give it the structure of "
+                "the parameters, or a prefix of that."
+            )
+        result[path] = given[prefixes[0]]
+    return result
+
+
+def check_same_paths(found: Iterable[Path], params: Iterable[Path], what: str, fix: str) -> None:
+    found, params = set(found), set(params)
+    differences = [
+        f"{label} {', '.join(map(name, sorted(paths)[:3]))}{' and more' * (len(paths) > 3)}"
+        for label, paths in (("lacks", params - found), ("has an extra", found - params))
+        if paths
+    ]
+    if differences:
+        raise ValueError(
+            f"The {what} tree does not match the parameters: it {' and '.join(differences)}. {fix}"
+        )
+
+
+def name(path: Path) -> str:
+    return repr("/".join(path)) if path else "at the root"
+
+
+def _plain(path: jax.tree_util.KeyPath) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _is_pair(node: object) -> bool:
+    return isinstance(node, SplitArray)
+
+
+def _is_leaf(node: object) -> bool:
+    return jax.tree_util.all_leaves([node])

@@ -1,0 +1,208 @@
+"""Master weights and sharded state for any Optax optimizer."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.extend import core
+from jax.sharding import PartitionSpec as P
+
+from jaxmp.optim import guard, shards, trees, updates
+from jaxmp.optim.arguments import Inputs
+from jaxmp.optim.base import Optimizer, Options, Outputs, Stepper, state_tree
+from jaxmp.optim.layout import AxisNames, Layout
+from jaxmp.optim.loss_scale import LossScaleOption, read_option
+from jaxmp.optim.master import MasterMode, Stored
+from jaxmp.optim.state import MasterWeightsState
+from jaxmp.optim.trees import Path, PyTree
+from jaxmp_kernels.adam import read_master, write_master
+from jaxmp_kernels.remainder import Gradient, widen
+
+_MIXING_OPERATIONS = ("reduce_", "dot_general", "conv_", "sort", "top_k", "arg", "cum", "transpose")
+
+
+def with_master_weights(
+    inner: optax.GradientTransformation,
+    *,
+    master: MasterMode = "auto",
+    shard_axis: AxisNames = None,
+    param_specs: PyTree = None,
+    clip_norm: jax.typing.ArrayLike | None = None,
+    skip_nonfinite: bool = False,
+    loss_scale: LossScaleOption = None,
+    check_params: bool = False,
+) -> Optimizer:
+    """Runs `inner` on fp32 master weights and fp32 gradients, whatever the parameters' dtype.
+
+    `inner` is any Optax transformation, in any order. The options are those of `jaxmp.adamw`.
+    With `shard_axis`, the masters are sharded, and so is each array of `inner`'s state that
+    mirrors a parameter.
+
+    >>> from jaxmp import master_params
+    >>> tx = with_master_weights(optax.sgd(1e-4))
+    >>> params = jnp.ones(1, jnp.bfloat16)
+    >>> params, state = tx.step(jnp.ones(1), tx.init(params), params)
+    >>> print(params, master_params(params, state))
+    [1] [0.9999]
+    """
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        raise TypeError(
+            f"with_master_weights needs an Optax transformation, such as optax.lion(1e-4), "
+            f"not {inner!r}."
+        )
+    scale = read_option(loss_scale)
+    stepper = _MasterWeights(
+        Options(master, shard_axis, param_specs, clip_norm, skip_nonfinite, scale, check_params),
+        optax.with_extra_args_support(inner),
+    )
+    return Optimizer(stepper.init, stepper.update)
+
+
+@dataclasses.dataclass(eq=False)
+class _MasterWeights(Stepper[MasterWeightsState]):
+    options: Options
+    inner: optax.GradientTransformationExtraArgs
+    state_type = MasterWeightsState
+
+    def _init_fields(
+        self, tree: PyTree, params: dict[Path, jax.Array], layout: Layout
+    ) -> dict[str, Any]:
+        def widen_shards(params: list[jax.Array]) -> list[jax.Array]:
+            return [part.astype(jnp.float32) for part in map(shards.take, params, layout.leaves)]
+
+        to_weights = layout.per_device(widen_shards, (layout.param_specs,), layout.state_specs)
+        weights = state_tree(tree, list(params), to_weights(list(params.values())))
+        return {"inner_state": _place_mirrors(self.inner.init(weights), weights, layout)}
+
+    def _step(
+        self,
+        inputs: Inputs,
+        state: MasterWeightsState,
+        as_updates: bool,
+        extra_args: dict[str, Any],
+    ) -> Outputs:
+        layout, may_skip = inputs.layout, self.options.may_skip
+        weights, grads, verdict = _read_shards(
+            layout, may_skip, inputs.params, inputs.stored, inputs.grads, inputs.limits
+        )
+        as_tree = functools.partial(state_tree, inputs.tree, inputs.paths)
+        arrays = {k: v for k, v in extra_args.items() if not callable(v)}
+        functions = tuple((k, v) for k, v in extra_args.items() if callable(v))
+        changes, inner_state = self._update_inner(
+            layout, functions, as_tree(grads), state.inner_state, as_tree(weights), arrays
+        )
+        if may_skip:
+            inner_state = _unless(verdict.skip, state.inner_state, inner_state)
+        deltas = list(map(trees.by_path(changes).get, inputs.paths))
+        params, stored = _write_shards(
+            layout, as_updates, inputs.params, inputs.stored, weights, deltas, verdict.skip
+        )
+        return Outputs(params, stored, verdict, {"inner_state": inner_state})
+
+    @functools.partial(jax.jit, static_argnums=(0, 1, 2))
+    def _update_inner(
+        self, layout: Layout, functions: tuple[tuple[str, Callable[..., Any]], ...], *args: Any
+    ) -> tuple[PyTree, PyTree]:
+        def update(grads: PyTree, state: PyTree, weights: PyTree, arrays: Any) -> Any:
+            return self.inner.update(grads, state, weights, **arrays, **dict(functions))
+
+        _, state, weights, _ = args
+        mesh = layout.mesh
+        if any(set(leaf.state_axes) & set(mesh.manual_axes) for leaf in layout.leaves):
+            _require_elementwise(jax.make_jaxpr(update)(*args).jaxpr)
+        if mesh.explicit_axes:
+            # Optax's optimizers give their products no output shardings, so XLA must choose.
+            specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (weights, state))
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                return jax.sharding.auto_axes(update, out_sharding=specs)(*args)
+        changes, state = update(*args)
+        return changes, _place_mirrors(state, weights, layout)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _read_shards(layout: Layout, may_skip: bool, *args: Any) -> Any:
+    """The fp32 weights, the unscaled and clipped fp32 gradients, and the verdict."""
+
+    def on_device(
+        params: list[jax.Array], stored: list[Stored], grads: list[Gradient], limits: guard.Limits
+    ) -> Any:
+        grads = list(map(shards.gradient_shard, grads, params, layout.leaves))
+        verdict = guard.judge(grads, layout.leaves, limits, may_skip)
+        parts = map(shards.take, params, layout.leaves)
+        weights = [read_master(part, *pair) for part, pair in zip(parts, stored, strict=True)]
+        return weights, [widen(grad) * verdict.grad_scale for grad in grads], verdict
+
+    specs = layout.state_specs
+    in_specs = (layout.param_specs, specs, specs, P())
+    return layout.per_device(on_device, in_specs, (specs, specs, P()))(*args)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _write_shards(layout: Layout, as_updates: bool, *args: Any) -> Any:
+    """The new parameters, as `Outputs` holds them, and their remainders and masters."""
+
+    def on_device(
+        params: list[jax.Array],
+        stored: list[Stored],
+        weights: list[jax.Array],
+        deltas: list[jax.Array],
+        skip: jax.Array,
+    ) -> Any:
+        new_params, new_stored = [], []
+        for i, place in enumerate(layout.leaves):
+            old = (shards.take(params[i], place), *stored[i])
+            delta = jnp.where(skip, jnp.float32(-0.0), deltas[i].astype(jnp.float32))
+            param, remainder, master = _unless(skip, old, write_master(weights[i] + delta, *old))
+            if as_updates and param.dtype == jnp.float32:
+                param = delta
+            if as_updates and remainder is not None:
+                remainder = updates.reachable_remainder(old[0], param, remainder)
+            new_params.append(shards.gather(param, place))
+            new_stored.append((remainder, master))
+        return new_params, new_stored
+
+    specs = layout.state_specs
+    in_specs = (layout.param_specs, specs, specs, specs, P())
+    return layout.per_device(on_device, in_specs, (layout.param_specs, specs))(*args)
+
+
+def _unless[T](skip: jax.Array, old: T, new: T) -> T:
+    return jax.tree.map(lambda before, after: jnp.where(skip, before, after), old, new)
+
+
+def _place_mirrors(state: PyTree, weights: PyTree, layout: Layout) -> PyTree:
+    """Shards each array of `state` that has a weight's shape, and whose path ends as that one's."""
+    if not layout.open_axes:
+        return state
+    homes = dict(zip(trees.by_path(weights), layout.state_specs, strict=True))
+    shapes = {path: weight.shape for path, weight in trees.by_path(weights).items()}
+    leaves = trees.by_path(state)
+    for path, leaf in leaves.items():
+        endings = [
+            path[n:] for n in range(len(path) + 1) if shapes.get(path[n:]) == jnp.shape(leaf)
+        ]
+        if endings or jnp.ndim(leaf) == 0:
+            leaves[path] = layout.place(homes[endings[0]] if endings else P(), leaf)
+    return trees.rebuild(state, leaves)
+
+
+def _require_elementwise(jaxpr: core.Jaxpr) -> None:
+    for equation in _equations(jaxpr):
+        name = equation.primitive.name
+        if name.startswith(_MIXING_OPERATIONS) and any(x.aval.shape for x in equation.invars):  # type: ignore[attr-defined]
+            raise ValueError(
+                f"Inside a shard_map the inner optimizer sees only shards, but it combines "
+                f"elements ({name}), which would give a wrong result. Call it outside the "
+                "shard_map, or clip with with_master_weights(clip_norm=...)."
+            )
+
+
+def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)
