@@ -1,0 +1,24 @@
+"""Flax NNX layers that carry a Policy and a tensor-parallel layout."""
+
+from jaxmp.nn.attention import SelfAttention
+from jaxmp.nn.block import MLP, TransformerBlock
+from jaxmp.nn.dropout import dropout, fold_keys, sample_keys
+from jaxmp.nn.embedding import Embedding
+from jaxmp.nn.linear import Linear
+from jaxmp.nn.loss import cross_entropy
+from jaxmp.nn.norm import LayerNorm
+from jaxmp.parallel.weight import Weight
+
+__all__ = [
+    "MLP",
+    "Embedding",
+    "LayerNorm",
+    "Linear",
+    "SelfAttention",
+    "TransformerBlock",
+    "Weight",
+    "cross_entropy",
+    "dropout",
+    "fold_keys",
+    "sample_keys",
+]

@@ -1,0 +1,81 @@
+"""An embedding table, which can also serve as the output head."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxmp.mesh import TENSOR, manual_index
+from jaxmp.nn import initializers, products
+from jaxmp.parallel.collectives import enter_tensor_region, leave_tensor_region
+from jaxmp.policy import Policy
+
+
+class Embedding(nnx.Module):
+    """A table of `size` rows, padded to a multiple of `pad_to` so that products run fast.
+
+    With `split=True` each tensor rank holds some of the rows.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        features: int,
+        *,
+        policy: Policy,
+        rngs: nnx.Rngs,
+        pad_to: int = 1,
+        split: bool = False,
+        init_std: float = 0.02,
+    ) -> None:
+        self.policy = policy
+        self.size = size
+        self.split = split
+        rows = -(-size // pad_to) * pad_to
+        self.weight = initializers.normal(
+            rngs.params(), (rows, features), init_std, policy, 0 if split else None
+        )
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        """The rows `ids`, in fp32 for the caller to sum and round. An id out of range gives NaN."""
+        if not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise TypeError(f"Token ids must be integers, not {ids.dtype}. Cast them to int32.")
+        ids = jnp.asarray(ids, jnp.int32)
+        rank = manual_index(TENSOR) if self.split else 0
+        local_ids = ids - rank * self.weight.shape[0]
+        table, sink = self.weight.operands(beside=local_ids)
+        rows = _look_up(sink.dtype, local_ids, table, sink)
+        rows = leave_tensor_region(rows) if self.split else rows
+        return jnp.where(((ids >= 0) & (ids < self.size))[..., None], rows, jnp.nan)
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        """`x @ table.T`: this rank's columns, padding included. `cross_entropy` takes them so."""
+        x = enter_tensor_region(x) if self.split else x
+        return products.matmul(x, self.weight, self.policy, transpose=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _look_up(sink_dtype: jnp.dtype, ids: jax.Array, table: jax.Array, sink: jax.Array) -> jax.Array:
+    """Gives zeros for rows that another rank holds."""
+    sharding = products.sharded(table, (*products.spec_of(ids), None))
+    rows = table.at[ids].get(
+        mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding
+    )
+    return rows.astype(jnp.float32)
+
+
+def _forward(sink_dtype: jnp.dtype, ids: jax.Array, table: jax.Array, sink: jax.Array) -> Any:
+    return _look_up(sink_dtype, ids, table, sink), (ids, table)
+
+
+def _backward(sink_dtype: jnp.dtype, saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> Any:
+    ids, table = saved
+    sharding = products.sharded(table, products.spec_of(table))
+    rows = jnp.zeros_like(table, jnp.float32).at[ids]
+    total = rows.add(grad, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
+    return None, None, total.astype(sink_dtype)
+
+
+_look_up.defvjp(_forward, _backward)

@@ -1,0 +1,55 @@
+"""Creates weights, already sharded under a mesh, with values that do not depend on the mesh."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+from jaxmp.mesh import TENSOR
+from jaxmp.parallel.weight import Weight, tensor_spec
+from jaxmp.policy import Policy
+
+
+def normal(
+    key: jax.Array,
+    shape: tuple[int, ...],
+    std: float,
+    policy: Policy,
+    tensor_dim: int | None = None,
+) -> Weight:
+    value = _draw(key, std, shape, jnp.dtype(policy.param_dtype), _spec(shape, tensor_dim))
+    return Weight(value, grad_dtype=policy.grad_dtype, tensor_dim=tensor_dim)
+
+
+def constant(
+    value: float, shape: tuple[int, ...], policy: Policy, tensor_dim: int | None = None
+) -> Weight:
+    array = jnp.broadcast_to(
+        jnp.asarray(value, policy.param_dtype), shape, out_sharding=_spec(shape, tensor_dim)
+    )
+    return Weight(array, grad_dtype=policy.grad_dtype, tensor_dim=tensor_dim)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _draw(
+    key: jax.Array, std: float, shape: tuple[int, ...], dtype: jnp.dtype, spec: P | None
+) -> jax.Array:
+    # Drawn in fp32, so that every recipe starts from the same weights, up to its rounding.
+    return (jax.random.normal(key, shape, jnp.float32, out_sharding=spec) * std).astype(dtype)
+
+
+def _spec(shape: tuple[int, ...], tensor_dim: int | None) -> P | None:
+    mesh = jax.sharding.get_abstract_mesh()
+    if tensor_dim is None or TENSOR not in mesh.explicit_axes or mesh.shape[TENSOR] == 1:
+        return None
+    check_divides(shape[tensor_dim], mesh.shape[TENSOR], f"A weight of shape {shape}")
+    return tensor_spec(tensor_dim)
+
+
+def check_divides(length: int, ranks: int, what: str) -> None:
+    if length % ranks:
+        raise ValueError(
+            f"{what} cannot be split over {ranks} tensor ranks: {length} does not divide by "
+            f"{ranks}. Change the layer's size or the mesh."
+        )

@@ -1,0 +1,1 @@
+"""Collectives, and the accumulation and reduction of gradients."""

@@ -1,0 +1,104 @@
+"""Adds up gradients over microbatches on one device, then over devices."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from jaxmp.optim import shards
+from jaxmp.optim.layout import Axes, LeafLayout, as_axes
+from jaxmp.optim.trees import PyTree
+from jaxmp_kernels import Implementation, SplitArray, accumulate, split
+from jaxmp_kernels.remainder import Gradient, widen
+
+type Storage = jnp.dtype | Literal["remainder"]
+
+
+def split_batch(batch: PyTree, microbatches: int) -> PyTree:
+    """Gives every array a leading microbatch dimension."""
+    return jax.tree.map(
+        lambda x: x.reshape(microbatches, len(x) // microbatches, *x.shape[1:]), batch
+    )
+
+
+def check_batch(batch: PyTree, microbatches: int, devices: int) -> None:
+    """Checks that `batch` divides among `devices`, and each share into `microbatches`."""
+    sizes = {jnp.shape(x)[:1] for x in jax.tree.leaves(batch)}
+    if len(sizes) != 1 or () in sizes:
+        shapes = [jnp.shape(x) for x in jax.tree.leaves(batch)]
+        raise ValueError(
+            f"The batch's arrays must share a leading dimension, but their shapes are {shapes}. "
+            "Pass anything else as a further argument."
+        )
+    [(size,)] = sizes
+    unit = microbatches * devices
+    if size % unit or not size:
+        nearest = sorted({max(size // unit, 1) * unit, (size // unit + 1) * unit})
+        raise ValueError(
+            f"A batch of {size} does not divide into {microbatches} microbatches on each of "
+            f"{devices} data-parallel devices. Use a multiple of {unit}, such as "
+            f"{' or '.join(map(str, nearest))}."
+        )
+
+
+def sum_microbatches(
+    differentiate: Callable[[PyTree], tuple[PyTree, list[jax.Array]]],
+    batches: PyTree,
+    likes: Sequence[jax.Array],
+    storage: Sequence[Storage],
+    implementation: Implementation,
+) -> tuple[PyTree, list[Gradient]]:
+    """Returns the microbatches' outputs, stacked, and the sum of their gradients.
+
+    `likes` have the gradients' shapes and shardings.
+    """
+    if len(jax.tree.leaves(batches)[0]) == 1:
+        outputs, grads = differentiate(jax.tree.map(lambda x: x[0], batches))
+        return jax.tree.map(lambda x: x[None], outputs), list(map(store, grads, storage))
+
+    paired = [i for i, kind in enumerate(storage) if isinstance(kind, str)]
+
+    def add(totals: list[Any], batch: PyTree) -> tuple[list[Gradient], PyTree]:
+        outputs, grads = differentiate(batch)
+        pairs = accumulate(
+            [totals[i] for i in paired], [grads[i] for i in paired], implementation=implementation
+        )
+        new = dict(zip(paired, pairs, strict=True))
+        return [
+            new[i] if i in new else (widen(total) + widen(grad)).astype(total.dtype)
+            for i, (total, grad) in enumerate(zip(totals, grads, strict=True))
+        ], outputs
+
+    zeros = [store(jnp.zeros_like(like), kind) for like, kind in zip(likes, storage, strict=True)]
+    totals, outputs = lax.scan(add, zeros, batches)
+    return outputs, totals
+
+
+def store(gradient: jax.Array, kind: Storage) -> Gradient:
+    return split(widen(gradient)) if isinstance(kind, str) else gradient.astype(kind)
+
+
+def reduce_gradient(
+    total: Gradient, dtype: jnp.dtype | None, axes: Axes, leaf: LeafLayout, factor: float
+) -> Gradient:
+    """Sums `total` over `axes` in `dtype`, multiplies by `factor`, and keeps this device's shard.
+
+    With no `dtype`, the total's own is used; a pair is sent as fp32, or stays one if it is not sent.
+    """
+    if isinstance(total, SplitArray):
+        if dtype is None and not axes:
+            return total if factor == 1 else split(widen(total) * factor)
+        total = total.high if dtype is not None and dtype == jnp.bfloat16 else widen(total)
+    total = total if dtype is None else total.astype(dtype)
+    for dim, entry in enumerate(leaf.param_spec):
+        # A parameter that was gathered over a data axis sends its gradient back the same way.
+        for axis in itertools.dropwhile(lambda axis: axis not in axes, as_axes(entry)):
+            cut = LeafLayout(P(), P(), (), (axis,), dim, lax.axis_size(axis))
+            total = shards.reduce_scatter(total, (axis,) if axis in axes else (), cut)
+    rest = tuple(axis for axis in axes if axis not in leaf.param_axes)
+    total = shards.reduce_scatter(total, rest, leaf)
+    return total if factor == 1 else (widen(total) * factor).astype(total.dtype)

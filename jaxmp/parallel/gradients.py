@@ -1,0 +1,248 @@
+"""`value_and_grad` over microbatches and data-parallel devices, for any model."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxmp.mesh import mark_varying
+from jaxmp.optim import arguments, trees
+from jaxmp.optim import layout as layouts
+from jaxmp.optim.layout import Axes, AxisNames, Layout, as_axes, restrict
+from jaxmp.optim.trees import Path, PyTree
+from jaxmp.parallel import accumulation
+from jaxmp.parallel.accumulation import Storage
+from jaxmp.parallel.weight import Weight
+from jaxmp.policy import float_dtype
+from jaxmp_kernels import Implementation
+from jaxmp_kernels.backend import check_implementation
+from jaxmp_kernels.remainder import Gradient
+
+
+def value_and_grad(
+    loss_fn: Callable[..., Any],
+    *,
+    microbatches: int = 1,
+    data_axis: AxisNames = None,
+    param_specs: PyTree = None,
+    scatter: bool = True,
+    accumulate_dtype: Any = None,
+    reduce_dtype: Any = None,
+    count_fn: Callable[[PyTree], jax.typing.ArrayLike] | None = None,
+    average: bool = True,
+    has_aux: bool = False,
+    implementation: Implementation = None,
+) -> Callable[..., tuple[Any, PyTree]]:
+    """Like `jax.value_and_grad`, for a batch that is divided among devices and microbatches.
+
+    Returns `f(params, batch, *args, loss_scale=None) -> (loss, grads)`, to be called under
+    `jax.jit` or inside a `shard_map`. Each device adds up the gradients of its microbatches with
+    no communication, and then all reduce once. The gradients come multiplied by `loss_scale`, as
+    `jaxmp.adamw` expects them; the loss does not.
+
+    >>> f = value_and_grad(lambda w, x: (w * x).mean(), microbatches=2)
+    >>> print(*f(jnp.bfloat16(2), jnp.float32([1, 2, 3, 4])))
+    5.0 2.5
+
+    Args:
+        loss_fn: `loss_fn(params, microbatch, *args)` gives the microbatch's mean loss.
+        microbatches: into how many parts each device divides its rows of `batch`.
+        data_axis: the mesh axis, or axes, that the batch's first dimension is divided over.
+        param_specs: the parameters' PartitionSpecs. Needed under Auto axes only.
+        scatter: shard the gradients as `adamw(shard_axis=data_axis)` shards its state. If false,
+            they are sharded as the parameters are.
+        accumulate_dtype: float32, bfloat16, float16, or "remainder" for a bf16 + int16 pair that
+            sums as float32 does. The default is a parameter's Policy's `grad_dtype`, or float32.
+        reduce_dtype: the dtype that is sent and returned; by default that of the accumulation.
+            Both dtypes may be set per leaf, with a prefix tree or a function of the parameters.
+        count_fn: gives the number of terms in a microbatch, such as its unmasked tokens. `loss_fn`
+            then returns their sum, and the result is the mean over all the batch's terms.
+        average: if false, the microbatches' losses and gradients are summed.
+        has_aux: `loss_fn` returns `(loss, aux)`, and so does `f`, with `aux` averaged.
+        implementation: "pallas", "xla" or None, for "remainder" accumulation.
+    """
+    if not isinstance(microbatches, int) or microbatches < 1:
+        raise ValueError(f"microbatches must be a whole number from 1, not {microbatches!r}.")
+    if count_fn is not None and not average:
+        raise ValueError("count_fn says what to average over. Leave it out with average=False.")
+    check_implementation(implementation)
+    axes = as_axes(data_axis)
+
+    def differentiate(
+        params: PyTree, batch: PyTree, *args: Any, loss_scale: jax.typing.ArrayLike | None = None
+    ) -> tuple[Any, PyTree]:
+        leaves = arguments.trainable(params)
+        specs = param_specs
+        specs = None if specs is None else trees.per_leaf(specs, params, leaves, "param_specs")
+        layout = layouts.plan(leaves, axes, specs, setting="data_axis", shard_state=scatter)
+        devices = math.prod(layout.mesh.shape[axis] for axis in axes)
+        inside = set(axes) <= set(layout.mesh.manual_axes)
+        accumulation.check_batch(batch, microbatches, 1 if inside else devices)
+        if inside and any(set(leaf.param_axes) & set(axes) for leaf in layout.leaves):
+            raise ValueError(
+                f"Inside a shard_map, value_and_grad needs parameters that are the same on all of "
+                f"{axes}. Pass them with no cast to varying, or call it outside the shard_map."
+            )
+        storage, sent = _read_dtypes(params, list(leaves), accumulate_dtype, reduce_dtype)
+        # A power of two scales 16-bit gradients exactly; the rest follows the reduction.
+        parts = microbatches * devices if average and count_fn is None else 1
+        divisor = 2 ** (parts - 1).bit_length()
+        job = _Job(
+            loss_fn, count_fn, has_aux, microbatches, axes, list(leaves), storage, implementation
+        )
+        local = functools.partial(job.on_device, divisor, parts)
+        scale = jnp.asarray(1 if loss_scale is None else loss_scale, jnp.float32)
+
+        def reduce(totals: list[Gradient]) -> list[Gradient]:
+            return [
+                accumulation.reduce_gradient(total, dtype, axes, leaf, divisor / parts)
+                for total, dtype, leaf in zip(totals, sent, layout.leaves, strict=True)
+            ]
+
+        if inside:
+            outputs, totals = local(params, batch, args, scale)
+            grads = reduce(totals)
+        else:
+            outputs, grads = _over_devices(local, reduce, layout, axes, params, batch, args, scale)
+        by_path = dict(zip(leaves, grads, strict=True))
+        return outputs if has_aux else outputs[0], trees.rebuild(params, by_path)
+
+    return differentiate
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    loss_fn: Callable[..., Any]
+    count_fn: Callable[[PyTree], jax.typing.ArrayLike] | None
+    has_aux: bool
+    microbatches: int
+    axes: Axes
+    paths: list[Path]
+    storage: list[Storage]
+    implementation: Implementation
+
+    def on_device(
+        self, divisor: int, parts: int, params: PyTree, batch: PyTree, args: Any, scale: jax.Array
+    ) -> tuple[tuple[jax.Array, PyTree], list[Gradient]]:
+        """The global (loss, aux), and this device's term of the gradient."""
+        leaves, variables = trees.by_path(params), trees.variables_by_path(params)
+        # Typed as varying, or autodiff would sum over the devices in every microbatch.
+        primals = [mark_varying(jnp.asarray(leaves[path]), self.axes) for path in self.paths]
+        batches = accumulation.split_batch(batch, self.microbatches)
+        count = jnp.float32(1)
+        if self.count_fn is not None:
+            counts = jax.vmap(self.count_fn)(batches).astype(jnp.float32)
+            count = self._sum(counts)
+            count = jnp.where(count == 0, 1, count)
+
+        def scaled_loss(primals: list[jax.Array], microbatch: PyTree) -> tuple[jax.Array, Any]:
+            tree = trees.rebuild(params, leaves | dict(zip(self.paths, primals, strict=True)))
+            result = self.loss_fn(tree, microbatch, *args)
+            loss, aux = result if self.has_aux else (result, None)
+            if not hasattr(loss, "shape") or loss.shape != ():
+                raise TypeError(
+                    f"loss_fn must return one number, but returned {jax.tree.map(jnp.shape, loss)}. "
+                    "Take its mean, or set has_aux=True for a pair."
+                )
+            loss = loss.astype(jnp.float32)
+            return loss * (scale / (count * divisor)), (loss, aux)
+
+        def differentiate(microbatch: PyTree) -> tuple[PyTree, list[jax.Array]]:
+            widened = [
+                _widen_weight(primal, variables.get(path))
+                for path, primal in zip(self.paths, primals, strict=True)
+            ]
+            grads, outputs = jax.grad(scaled_loss, has_aux=True)(widened, microbatch)
+            return outputs, grads
+
+        (losses, auxes), totals = accumulation.sum_microbatches(
+            differentiate, batches, primals, self.storage, self.implementation
+        )
+        pieces = self.microbatches * lax.axis_size(self.axes)
+        aux = jax.tree.map(lambda x: self._sum(x.astype(jnp.float32)) / pieces, auxes)
+        return (self._sum(losses) / (count * parts), aux), totals
+
+    def _sum(self, stacked: jax.Array) -> jax.Array:
+        return lax.psum(mark_varying(stacked.sum(0), self.axes), self.axes)
+
+
+def _widen_weight(primal: jax.Array, variable: Any) -> jax.Array:
+    """Lets a layer of `jaxmp.nn` return its gradient in the dtype that it computed it in.
+
+    The layer casts the value back, and XLA drops the two casts.
+    """
+    widens = isinstance(variable, Weight) and variable.grad_dtype != primal.dtype
+    return primal.astype(jnp.float32) if widens else primal
+
+
+def _over_devices(
+    local: Callable[..., Any],
+    reduce: Callable[[list[Gradient]], list[Gradient]],
+    layout: Layout,
+    axes: Axes,
+    params: PyTree,
+    *others: Any,
+) -> tuple[Any, list[Gradient]]:
+    """Runs `local` with only `axes` manual, which leaves the model's own sharding to JAX.
+
+    The reduction follows with all axes manual, where a shard can be cut from a shard.
+    """
+    mesh = layout.mesh
+    model_axes = set(mesh.axis_names) - set(axes)
+
+    def stacked(*inputs: Any) -> Any:
+        outputs, totals = local(*inputs)
+        return outputs, jax.tree.map(lambda x: x[None], totals)
+
+    def reduce_stacked(totals: list[Gradient]) -> list[Gradient]:
+        return reduce(jax.tree.map(lambda x: x[0], totals))
+
+    def with_leading(x: jax.Array, leading: Axes | None) -> jax.Array:
+        """`x` with `axes` on its first dimension, or on none."""
+        spec = restrict(jax.typeof(x).sharding.spec, model_axes)
+        if leading:
+            spec = P(leading + as_axes(spec[0] if spec else None), *tuple(spec)[1:])
+        return jax.reshard(x, NamedSharding(mesh, restrict(spec, mesh.explicit_axes)))
+
+    inputs = (params, *others)
+    if mesh.explicit_axes:
+        inputs = tuple(
+            jax.tree.map(functools.partial(with_leading, leading=leading), tree)
+            for tree, leading in zip(inputs, (None, axes, None, None), strict=True)
+        )
+    outputs, totals = jax.shard_map(
+        stacked,
+        mesh=mesh,
+        in_specs=(P(), P(axes), P(), P()),
+        out_specs=(P(), P(axes)),
+        axis_names=set(axes),
+        check_vma=False,
+    )(*inputs)
+    # Within a dimension, only the axes before the first data axis can stay in place.
+    total_specs = [
+        P(axes, *(tuple(itertools.takewhile(model_axes.__contains__, as_axes(e))) for e in spec))
+        for spec in layout.param_specs
+    ]
+    return outputs, layout.per_device(reduce_stacked, (total_specs,), layout.state_specs)(totals)
+
+
+def _read_dtypes(
+    params: PyTree, paths: list[Path], accumulate_dtype: Any, reduce_dtype: Any
+) -> tuple[list[Storage], list[jnp.dtype | None]]:
+    variables = trees.variables_by_path(params)
+    storage: list[Storage] = []
+    for path, kind in trees.per_leaf(accumulate_dtype, params, paths, "accumulate_dtype").items():
+        if kind is None:
+            kind = getattr(variables.get(path), "grad_dtype", jnp.float32)
+        is_pair = isinstance(kind, str) and kind == "remainder"
+        storage.append("remainder" if is_pair else float_dtype(kind, "accumulate_dtype"))
+    sent = trees.per_leaf(reduce_dtype, params, paths, "reduce_dtype").values()
+    return storage, [None if kind is None else float_dtype(kind, "reduce_dtype") for kind in sent]

@@ -1,0 +1,66 @@
+"""Parameters whose gradient may have another dtype than their value.
+
+JAX gives a gradient its argument's dtype. So an operation on a Weight takes two arguments: the
+value, which it reads, and a sink, which it never reads but to which it sends the gradient.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from jaxmp.mesh import TENSOR, mark_varying, varying_axes
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Routed:
+    """What a Weight holds while the training step differentiates it."""
+
+    value: jax.Array
+    sink: jax.Array
+
+
+class Weight(nnx.Param[Any]):
+    """The parameter type of `jaxmp.nn`.
+
+    Its metadata are `grad_dtype`, and `tensor_dim`, the dimension that the tensor axis divides.
+    """
+
+    def operands(self, beside: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+        """The value and the sink, for an operation with `beside`. A plain value is its own sink."""
+        held = self.get_raw_value()
+        value, sink = (held.value, held.sink) if isinstance(held, Routed) else (held, held)
+        axes = () if beside is None else varying_axes(beside)
+        return lax.stop_gradient(mark_varying(value, axes)), mark_varying(sink, axes)
+
+    def read(self, dtype: Any, beside: jax.Array | None = None) -> jax.Array:
+        """The value in `dtype`. Its gradient reaches the sink without passing the value's dtype."""
+        value, sink = self.operands(beside)
+        return _read(jnp.dtype(dtype), sink.dtype, value, sink)
+
+    def get_value(self, **options: Any) -> Any:
+        held = self.get_raw_value()
+        if not isinstance(held, Routed):
+            return super().get_value(**options)
+        return self.read(held.value.dtype)[options.get("index", ...)]
+
+
+def tensor_spec(tensor_dim: int | None) -> P:
+    return P() if tensor_dim is None else P(*[None] * tensor_dim, TENSOR)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _read(dtype: jnp.dtype, sink_dtype: jnp.dtype, value: jax.Array, sink: jax.Array) -> jax.Array:
+    return value.astype(dtype)
+
+
+_read.defvjp(
+    lambda dtype, _, value, sink: (value.astype(dtype), None),
+    lambda _, sink_dtype, __, grad: (None, grad.astype(sink_dtype)),
+)
