@@ -1,0 +1,51 @@
+"""Mixed-precision, ZeRO-sharded training for JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxmp.mesh import make_mesh
+from jaxmp.optim.adam import ParamGroup, adamw
+from jaxmp.optim.loss_scale import DynamicLossScale
+from jaxmp.optim.master import master_params, set_master_params
+from jaxmp.optim.state import AdamState, MasterWeightsState, stats
+from jaxmp.optim.wrapper import with_master_weights
+from jaxmp.policy import Policy
+from jaxmp_kernels import SplitArray, join, split
+
+if TYPE_CHECKING:
+    from jaxmp.parallel.gradients import value_and_grad
+    from jaxmp.training.step import make_train_step
+
+__version__ = "0.1.0"
+__all__ = [
+    "AdamState",
+    "DynamicLossScale",
+    "MasterWeightsState",
+    "ParamGroup",
+    "Policy",
+    "SplitArray",
+    "adamw",
+    "join",
+    "make_mesh",
+    "make_train_step",
+    "master_params",
+    "set_master_params",
+    "split",
+    "stats",
+    "value_and_grad",
+    "with_master_weights",
+]
+
+# These need Flax, which takes a second to import and which the optimizer does without.
+_LAZY_NAMES = {
+    "make_train_step": "jaxmp.training.step",
+    "value_and_grad": "jaxmp.parallel.gradients",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("nn", "models"):
+        return importlib.import_module(f"jaxmp.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(_LAZY_NAMES[name]), name)
+    raise AttributeError(f"module 'jaxmp' has no attribute {name!r}")

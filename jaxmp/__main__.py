@@ -1,0 +1,5 @@
+import sys
+
+from jaxmp.cli import main
+
+sys.exit(main())

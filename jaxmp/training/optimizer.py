@@ -1,0 +1,48 @@
+"""Builds a run's learning-rate schedule and optimizer from its settings."""
+
+import jax
+import optax
+
+from jaxmp.mesh import DATA
+from jaxmp.optim.adam import adamw
+from jaxmp.optim.base import Optimizer
+from jaxmp.training.config import TrainConfig
+from jaxmp_kernels.backend import require_gpu
+
+_LONGEST_DEFAULT_WARMUP = 2000
+
+
+def make_schedule(config: TrainConfig) -> optax.Schedule:
+    """The learning rate after a number of steps. The first step already moves the weights."""
+    settings = config.optimizer
+    end = settings.decay_steps or config.steps
+    warmup = settings.warmup_steps
+    if warmup is None:
+        warmup = min(max(end // 10, 1), _LONGEST_DEFAULT_WARMUP)
+    peak = settings.learning_rate
+    by_step = optax.warmup_cosine_decay_schedule(
+        0.0, peak, warmup, max(end, warmup + 1), peak * settings.final_ratio
+    )
+    return lambda count: by_step(count + 1)
+
+
+def make_optimizer(config: TrainConfig) -> Optimizer:
+    settings = config.optimizer
+    if settings.implementation == "pallas":
+        require_gpu()
+    return adamw(
+        make_schedule(config),
+        settings.b1,
+        settings.b2,
+        settings.eps,
+        mu_dtype=settings.mu_dtype,
+        nu_dtype=settings.nu_dtype,
+        weight_decay=settings.weight_decay,
+        mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
+        master=settings.master,
+        shard_axis=DATA if settings.zero else None,
+        clip_norm=settings.clip_norm,
+        skip_nonfinite=True,
+        loss_scale=config.loss_scale,
+        implementation=None if settings.implementation == "auto" else settings.implementation,
+    )

@@ -1,0 +1,62 @@
+"""What a run shows: a progress bar on a terminal, and plain lines anywhere."""
+
+from types import TracebackType
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+_PLAIN_LINES = 20
+
+
+class Report:
+    """A context manager, within which the bar is shown."""
+
+    def __init__(self, steps: int) -> None:
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._steps = steps
+        self._progress = Progress(
+            BarColumn(bar_width=24),
+            MofNCompleteColumn(),
+            "{task.description}",
+            TimeRemainingColumn(),
+            console=self._console,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._progress.add_task("compiling", total=steps)
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._console.is_terminal:
+            self._progress.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def step(self, row: dict[str, Any]) -> None:
+        step = row["step"]
+        status = f"loss {row['loss']:.3f}  {row['tokens_per_second']:,.0f} tokens/s"
+        self._progress.update(self._task, completed=step, description=status)
+        name = f"step {step:>{len(str(self._steps))}}/{self._steps}"
+        if row["skipped"]:
+            self.say(
+                f"{name}  skipped: the gradient is not finite (loss {row['loss']:.3f}, "
+                f"loss scale {row['loss_scale']:g})"
+            )
+        is_due = not self._console.is_terminal and step % max(self._steps // _PLAIN_LINES, 1) == 0
+        if "val_loss" in row:
+            self.say(f"{name}  {status}  validation loss {row['val_loss']:.3f}")
+        elif step == 1 or is_due:
+            self.say(f"{name}  {status}")
+
+    def sample(self, data: bytes) -> None:
+        # A model may emit any byte, and control characters would drive the terminal.
+        text = data.decode(errors="replace")
+        shown = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
+        encoding = self._console.encoding
+        self.say("Sample:\n" + shown.encode(encoding, "replace").decode(encoding))
