@@ -28,11 +28,11 @@ class Inputs(NamedTuple):
 
 
 def trainable(tree: PyTree) -> dict[Path, jax.Array]:
-    """The floating-point leaves. Integer leaves get no state and no update."""
+    """The floating-point leaves. Integer and empty leaves get no state and no update."""
     params = {}
     for path, leaf in trees.by_path(tree).items():
         leaf = leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
-        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+        if jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size:
             if leaf.dtype not in FLOAT_DTYPES.values():
                 raise TypeError(
                     f"The parameter {trees.name(path)} is {leaf.dtype}. Cast it to float32, "

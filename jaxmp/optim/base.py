@@ -99,6 +99,9 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
         stored, counters = layout.per_device(
             allocate, (layout.param_specs, P()), (layout.state_specs, P())
         )(list(params.values()), None if setting is None else loss_scale.initial_state(setting))
+        if layout.open_axes and isinstance(first := next(iter(params.values())), jax.core.Tracer):
+            # jit drops arguments that it does not use, and with them the mesh's devices.
+            counters["grad_norm"] += jnp.where(False, first.astype(jnp.float32).sum(), 0)
         return self.state_type(
             **counters,
             **_stored_fields(tree, list(params), stored),

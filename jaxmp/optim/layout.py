@@ -138,7 +138,7 @@ def _plan_leaf(
     param_spec = restrict(P(*entries), free)
     zero_axes = tuple(a for a in shard_axes if a not in param_axes and mesh.shape[a] > 1)
     parts = math.prod(mesh.shape[axis] for axis in zero_axes)
-    for dim, entry in enumerate(entries if zero_axes and param.size else []):
+    for dim, entry in enumerate(entries if zero_axes else []):
         if param.shape[dim] % (parts * math.prod(mesh.shape[a] for a in entry if a in free)) == 0:
             # Last in the entry, so that a state shard lies within the device's parameter shard.
             entries[dim] = entry + zero_axes

@@ -112,7 +112,8 @@ def value_and_grad(
             grads = reduce(totals)
         else:
             outputs, grads = _over_devices(local, reduce, layout, axes, params, batch, args, scale)
-        by_path = dict(zip(leaves, grads, strict=True))
+        by_path = {path: x for path, x in trees.by_path(params).items() if not jnp.size(x)}
+        by_path.update(zip(leaves, grads, strict=True))
         return outputs if has_aux else outputs[0], trees.rebuild(params, by_path)
 
     return differentiate

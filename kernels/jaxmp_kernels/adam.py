@@ -7,11 +7,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxmp_kernels import backend, norm, rounding, tiling
 from jaxmp_kernels.elementwise import map_in_place
 from jaxmp_kernels.remainder import Gradient, join, split, widen
+
+
+_NO_CHANGE = np.float32(-0.0)  # Unlike +0.0, adding it keeps the sign of a zero.
 
 
 class AdamLeaf(NamedTuple):
@@ -71,21 +75,19 @@ class AdamRule:
         grad = widen(gradient) * s.grad_scale
         squares = grad * grad
         if not self.decoupled:
-            grad = grad + s.weight_decay * weight
-        mu = s.b1 * leaf.mu.astype(jnp.float32) + s.one_minus_b1 * grad
-        nu = s.b2 * leaf.nu.astype(jnp.float32) + s.one_minus_b2 * (grad * grad)
+            grad = _rounded(grad) + s.weight_decay * weight
+        mu = s.b1 * leaf.mu.astype(jnp.float32) + _rounded(s.one_minus_b1 * grad)
+        nu = s.b2 * leaf.nu.astype(jnp.float32) + _rounded(s.one_minus_b2 * (grad * grad))
         numerator = mu * s.mu_weight
         if self.nesterov:
-            numerator = numerator + grad * s.grad_weight
+            numerator = numerator + _rounded(grad * s.grad_weight)
         direction = numerator / (jnp.sqrt(nu * s.nu_weight + s.eps_root) + s.eps)
         if self.decoupled:
             direction = direction + s.weight_decay * weight
 
         skip = jnp.not_equal(s.skip, 0)
-        # Adding -0.0 changes no number. The select also keeps the product out of a fused
-        # multiply-add, so the sum below rounds as optax.apply_updates does.
-        change = direction * (0.0 - s.learning_rate)
-        delta = jnp.where(skip | (direction == 0), jnp.float32(-0.0), change)
+        # Rounded, so that the sum below equals that of optax.apply_updates.
+        delta = jnp.where(skip, _NO_CHANGE, _rounded(direction * (0.0 - s.learning_rate)))
         param, remainder, master = write_master(
             weight + delta, leaf.param, leaf.remainder, leaf.master
         )
@@ -100,6 +102,15 @@ class AdamRule:
         if self.fp32_deltas and leaf.param.dtype == jnp.float32:
             new = new._replace(param=delta)
         return new, squares
+
+
+def _rounded(product: jax.Array) -> jax.Array:
+    """Keeps `product` out of a fused multiply-add.
+
+    Of two products in a sum, a compiler fuses either, by the array's shape. The result would then
+    depend on the mesh.
+    """
+    return jnp.where(product == 0, _NO_CHANGE, product)
 
 
 def read_master(

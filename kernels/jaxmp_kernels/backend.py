@@ -6,8 +6,6 @@ from typing import Any, Literal
 
 import jax
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
 type Implementation = Literal["pallas", "xla"] | None
 
@@ -46,7 +44,7 @@ def kernels_run_here() -> bool:
 
 def require_gpu() -> None:
     if not kernels_run_here():
-        raise _cannot_run(jax.local_devices()[0].device_kind)
+        raise cannot_run(jax.local_devices()[0].device_kind)
 
 
 def is_partitioned(x: jax.Array) -> bool:
@@ -76,30 +74,9 @@ def dispatch[T](
     return xla(*args)
 
 
-def require_cuda(x: jax.Array) -> jax.Array:
-    """Returns `x`, in a program that lowers only for CUDA.
-
-    The check waits for lowering because only then is the platform known: a machine with no GPU
-    may well export or compile for one.
-    """
-    return x if is_interpreting() else _require_cuda_p.bind(x)
-
-
-def _cannot_run(hardware: str) -> ValueError:
+def cannot_run(hardware: str) -> ValueError:
     return ValueError(
         f'implementation="pallas" needs an NVIDIA GPU of compute capability {_HOPPER} (H100) or '
         f'later, but this program is for {hardware}. Use implementation="xla", or None to choose '
         "by hardware."
     )
-
-
-def _refuse_lowering(context: mlir.LoweringRuleContext, x: object) -> list[Any]:
-    raise _cannot_run(", ".join(context.module_context.platforms).upper())
-
-
-_require_cuda_p = Primitive("require_cuda")
-_require_cuda_p.def_impl(jax.jit(_require_cuda_p.bind))
-_require_cuda_p.def_abstract_eval(lambda x: x)
-batching.defvectorized(_require_cuda_p)
-mlir.register_lowering(_require_cuda_p, _refuse_lowering)
-mlir.register_lowering(_require_cuda_p, lambda _, x: [x], platform="cuda")

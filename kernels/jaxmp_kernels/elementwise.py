@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.sharding import ManualAxisType
 
 from jaxmp_kernels import backend, tiling
+from jaxmp_kernels.primitives import require_cuda, retype
 
 type Rule = Callable[[Any, Any, Sequence[jax.Array], Callable[[], jax.Array]], tuple[Any, Any]]
 """`rule(state, operand, scalars, positions) -> (new state, summand or None)`, hashable.
@@ -31,7 +33,6 @@ def map_in_place[T](
     sums: bool = False,
 ) -> tuple[list[T], list[jax.Array]]:
     """Returns every new state and, if `sums`, vectors that add up to the total of the summands."""
-    scalars = backend.require_cuda(scalars)
     results, partial_sums = list(states), []
     filled = [i for i, state in enumerate(states) if jax.tree.leaves(state)[0].size]
     kinds = [_kind((states[i], operands[i])) for i in filled]
@@ -56,7 +57,14 @@ def _kind(tree: Any) -> tuple[Any, ...]:
 def _launch(
     rule: Rule, sums: bool, states: list[Any], operands: list[Any], scalars: jax.Array
 ) -> tuple[list[Any], list[jax.Array]]:
-    state_refs = jax.tree.map(lambda x: jax.new_ref(x.reshape(-1)), states)
+    inputs = jax.tree.leaves((states, operands, scalars))
+    varying = ManualAxisType(
+        varying=frozenset().union(*(jax.typeof(x).mat.varying for x in inputs))
+    )
+    flat_states, flat_operands, scalars = jax.tree.map(
+        lambda x: retype(x.reshape(-1), ManualAxisType()), (states, operands, require_cuda(scalars))
+    )
+    state_refs = jax.tree.map(jax.new_ref, flat_states)
     work = [
         (leaf, span)
         for leaf, state in enumerate(states)
@@ -88,9 +96,9 @@ def _launch(
         kernel_name=f"jaxmp_{getattr(rule, '__name__', type(rule).__name__)}",
         compiler_params=_COMPILER_PARAMS,
         interpret=plgpu.InterpretGPUParams() if backend.is_interpreting() else None,
-    )(jax.tree.map(jnp.ravel, operands), scalars)
+    )(flat_operands, scalars)
     new_states = jax.tree.map(lambda ref, x: jax.freeze(ref).reshape(x.shape), state_refs, states)
-    return new_states, list(partial_sums)
+    return jax.tree.map(lambda x: retype(x, varying), (new_states, list(partial_sums)))
 
 
 def _run_tile(

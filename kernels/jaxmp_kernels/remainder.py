@@ -34,7 +34,12 @@ def split(x: jax.Array) -> SplitArray:
     >>> float(high), int(remainder)
     (0.10009765625, -13107)
     """
-    bits = float_bits(_checked("split", "x", x, jnp.float32))
+    return _split(_checked("split", "x", x, jnp.float32))
+
+
+@jax.jit(inline=True)
+def _split(x: jax.Array) -> SplitArray:
+    bits = float_bits(x)
     return SplitArray(upper_half(bits + 0x8000), bits.astype(jnp.int16))
 
 
@@ -51,6 +56,11 @@ def join(high: jax.Array, remainder: jax.Array) -> jax.Array:
             f"join needs halves of one shape, but got {high.shape} and {remainder.shape}. "
             "Pass the pair that split returned."
         )
+    return _join(high, remainder)
+
+
+@jax.jit(inline=True)
+def _join(high: jax.Array, remainder: jax.Array) -> jax.Array:
     bits = lax.bitcast_convert_type(high, jnp.int16).astype(jnp.int32) << 16
     magnitude, low = bits & _MAGNITUDE, remainder.astype(jnp.int32)
     # A half that was overwritten with zero or infinity must not become NaN by a stale remainder.

@@ -1,0 +1,62 @@
+"""Timing, and the JSON that every benchmark writes."""
+
+import collections
+import importlib.metadata
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def wall_ms(step, state, calls=10, rounds=5):
+    """The median time of `state = step(state)`, and the last state."""
+    times = []
+    for _ in range(rounds + 1):
+        start = time.perf_counter()
+        for _ in range(calls):
+            state = step(state)
+        jax.block_until_ready(state)
+        times.append((time.perf_counter() - start) / calls * 1e3)
+    return statistics.median(times[1:]), state
+
+
+def kernel_ms(step, state, calls=10):
+    """The profiler's device time a call, by kernel name, and the last state."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
+    times = collections.Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for _ in range(calls):
+                state = step(state)
+            jax.block_until_ready(state)
+        [trace] = Path(folder).rglob("*.xplane.pb")
+        for plane in jax.profiler.ProfileData.from_file(str(trace)).planes:
+            for line in plane.lines if "/device:GPU" in plane.name else ():
+                for event in line.events if "Stream" in line.name else ():
+                    times[re.sub(r"[_.]\d+$", "", event.name)] += event.duration_ns / calls / 1e6
+    if not times:
+        raise SystemExit("The profiler saw no GPU kernel. This benchmark needs an NVIDIA GPU.")
+    return times, state
+
+
+def in_own_process(script, *arguments):
+    """The JSON on the last line that `script` prints."""
+    command = [sys.executable, str(script), *map(str, arguments)]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def write_results(path, results):
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax")}
+    record = {"device": jax.devices()[0].device_kind, "versions": versions, **results}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(record, indent=1) + "\n")

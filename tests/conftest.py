@@ -1,0 +1,16 @@
+import os
+
+import jax
+import pytest
+
+from jaxmp_kernels.backend import kernels_run_here
+
+# In the environment, so that the tests' subprocesses follow. `make test-gpu` sets "cuda,cpu".
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not kernels_run_here():
+        pytest.skip("needs an NVIDIA GPU from the H100 on; run `make test-gpu`")
