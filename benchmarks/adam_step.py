@@ -11,10 +11,10 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import optax
-from common import RESULTS, in_own_process, kernel_ms, wall_ms, write_results
-from trees import TREES
 
 import jaxmp
+from common import RESULTS, in_own_process, kernel_ms, wall_ms, write_results
+from trees import TREES
 
 # The weight, its remainder and both moments are read and written; the gradient is read.
 BYTES_A_PARAMETER = 2 * (2 + 2 + 4 + 4) + 2

@@ -13,10 +13,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
-from common import RESULTS, write_results
 from flax import nnx
 
 import jaxmp
+from common import RESULTS, write_results
 from jaxmp.data.batches import Batches
 from jaxmp.data.text import standard_library
 from jaxmp.models import GPT

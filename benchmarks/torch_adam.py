@@ -5,6 +5,7 @@ import statistics
 import time
 
 import torch
+
 from trees import TREES
 
 CALLS = 10

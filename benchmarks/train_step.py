@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 
 import jax
+
 import plain_gpt
 from common import RESULTS, in_own_process, wall_ms, write_results
-
 from jaxmp.data.batches import Batches
 from jaxmp.data.text import standard_library
 from jaxmp.training.loop import Trainer

@@ -14,7 +14,7 @@ def make_mesh(
     tensor: int = 1,
     pipeline: int = 1,
     *,
-    devices: Sequence[jax.Device] | None = None,  # type: ignore[name-defined]
+    devices: Sequence[jax.Device] | None = None,
 ) -> Mesh:
     """A mesh with the Explicit axes ("pipeline", "data", "tensor"), of these sizes.
 
@@ -37,9 +37,9 @@ def make_mesh(
     needed = data * replica
     if needed > len(available) or (devices is not None and needed != len(available)):
         raise ValueError(
-            f"A mesh of data {data} x tensor {tensor} x pipeline {pipeline} needs {needed} devices, "
-            f"but there are {len(available)}. Change the sizes or, to try it on a CPU, make virtual "
-            f"devices: --cpu-devices {needed}, or JAX_NUM_CPU_DEVICES={needed}."
+            f"A mesh of data {data} x tensor {tensor} x pipeline {pipeline} needs {needed} "
+            f"devices, but there are {len(available)}. Change the sizes or, to try it on a CPU, "
+            f"make virtual devices: --cpu-devices {needed}, or JAX_NUM_CPU_DEVICES={needed}."
         )
     return jax.make_mesh(
         (pipeline, data, tensor),
@@ -61,7 +61,7 @@ def manual_index(axis: str) -> jax.Array | int:
 
 
 def varying_axes(x: jax.Array) -> frozenset[str]:
-    """The manual axes over which `x` differs. Empty under `check_vma=False`, which keeps no track."""
+    """The manual axes over which `x` differs. Always empty under `check_vma=False`."""
     return jax.typeof(x).mat.varying
 
 

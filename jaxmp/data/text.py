@@ -65,7 +65,7 @@ def read_text(path: Path) -> str:
 
 
 def load_corpus(paths: Sequence[Path], *, exclude: Path | None = None) -> Corpus:
-    """Joins text files, and those below folders in name order, but for hidden ones and `exclude`."""
+    """Joins text files, and those below folders by name, except hidden ones and `exclude`."""
     texts, left_out = [], []
     excluded = exclude and exclude.resolve()
     for path in paths:

@@ -132,7 +132,9 @@ class GPT(nnx.Module):
                 f"GPT takes ids of shape (samples, up to {self.config.sequence_length} positions), "
                 f"not {ids.shape}."
             )
-        x = self.tokens(ids) + self.positions(jnp.arange(ids.shape[1]))[None]
+        # Looked up for every sample: a broadcast row makes XLA transpose the whole residual stream.
+        positions = jnp.zeros_like(ids, jnp.int32) + jnp.arange(ids.shape[1])[None]
+        x = self.tokens(ids) + self.positions(positions)
         x = nn.dropout(x, self.config.dropout, nn.fold_keys(keys, 0))
         return x if self.config.fp32_residual else x.astype(self.policy.compute_dtype)
 

@@ -1,11 +1,11 @@
 """The transformer block and its feed-forward half."""
 
-import functools
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 from jaxmp.nn.attention import AttentionImplementation, SelfAttention
 from jaxmp.nn.dropout import dropout, fold_keys
@@ -44,9 +44,18 @@ class MLP(nnx.Module):
         return self.down(_gelu(self.up(x)))
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)  # Keeps `x`, not the fp32 intermediates.
-def _gelu(x: jax.Array) -> jax.Array:
+def _plain_gelu(x: jax.Array) -> jax.Array:
     return jax.nn.gelu(x.astype(jnp.float32)).astype(x.dtype)
+
+
+def _gelu_backward(x: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
+    # Without the barriers XLA stores the forward pass's tanh, and then the result, in fp32.
+    x, grad = lax.optimization_barrier((x, grad))
+    return lax.optimization_barrier(jax.vjp(_plain_gelu, x)[1](grad))
+
+
+_gelu = jax.custom_vjp(_plain_gelu)
+_gelu.defvjp(lambda x: (_plain_gelu(x), x), _gelu_backward)
 
 
 class TransformerBlock(nnx.Module):
@@ -79,9 +88,12 @@ class TransformerBlock(nnx.Module):
         self.policy = policy
         self.dropout = dropout
         self.checkpointing = checkpointing
-        shared: dict[str, Any] = dict(
-            policy=policy, rngs=rngs, init_std=init_std, output_std=output_std
-        )
+        shared: dict[str, Any] = {
+            "policy": policy,
+            "rngs": rngs,
+            "init_std": init_std,
+            "output_std": output_std,
+        }
         self.attention_norm = LayerNorm(hidden, policy=policy)
         self.attention = SelfAttention(
             hidden,

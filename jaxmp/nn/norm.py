@@ -46,17 +46,21 @@ def _forward(eps: float, dtype: jnp.dtype, x: jax.Array, scale: jax.Array, bias:
 
 def _backward(eps: float, dtype: jnp.dtype, saved: Any, grad: jax.Array) -> Any:
     x, mean, inverse_std, scale = saved
-    normal = (x.astype(jnp.float32) - mean) * inverse_std
-    grad = grad.astype(jnp.float32)
-    scaled = grad * scale
+
+    def widened(x: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return (x.astype(jnp.float32) - mean) * inverse_std, grad.astype(jnp.float32)
+
+    # Sums along rows and along columns are two kernels. With a barrier between them, each reads
+    # the 16-bit arrays; without, XLA hands fp32 products from one to the other.
+    normal, wide = widened(x, grad)
+    rows = tuple(range(x.ndim - 1))
+    weight_grads = (wide * normal).sum(rows, keepdims=True), wide.sum(rows, keepdims=True)
+    x, grad, weight_grads = lax.optimization_barrier((x, grad, weight_grads))
+    normal, wide = widened(x, grad)
+    scaled = wide * scale
     along_normal = (scaled * normal).mean(-1, keepdims=True)
     x_grad = (scaled - scaled.mean(-1, keepdims=True) - normal * along_normal) * inverse_std
-    rows = tuple(range(x.ndim - 1))
-    return (
-        x_grad.astype(x.dtype),
-        (grad * normal).sum(rows, keepdims=True),
-        grad.sum(rows, keepdims=True),
-    )
+    return x_grad.astype(x.dtype), *weight_grads
 
 
 _normalize.defvjp(_forward, _backward)

@@ -19,7 +19,7 @@ def matmul(x: jax.Array, weight: Weight, policy: Policy, *, transpose: bool = Fa
     value, sink = weight.operands(beside=x)
     if x.shape[-1] != value.shape[transpose]:
         raise ValueError(
-            f"This layer takes {value.shape[transpose]} features, but its input has shape {x.shape}."
+            f"This layer takes {value.shape[transpose]} features, but got the shape {x.shape}."
         )
     # As a matrix, or XLA transposes activations to bring the batch dimensions together.
     rows = mark_varying(x.astype(policy.compute_dtype), varying_axes(value)).reshape(

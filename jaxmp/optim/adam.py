@@ -62,7 +62,7 @@ def adamw(
 ) -> Optimizer:
     """AdamW that trains 16-bit parameters exactly as it trains fp32 ones.
 
-    With `w` the fp32 master weight and `g` the unscaled, clipped gradient, step `t` computes in fp32
+    With `w` the fp32 master weight and `g` the unscaled, clipped gradient, step `t` is, in fp32,
 
         mu = b1 * mu + (1 - b1) * g
         nu = b2 * nu + (1 - b2) * g**2

@@ -10,17 +10,14 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import tracks_variance
-from jaxmp.optim import layout as layouts
 from jaxmp.optim import arguments, loss_scale, master, shards, trees, updates
+from jaxmp.optim import layout as layouts
 from jaxmp.optim.arguments import Inputs
 from jaxmp.optim.guard import Limits, Verdict
 from jaxmp.optim.hyperparams import check_number
 from jaxmp.optim.layout import Layout
 from jaxmp.optim.state import AdamState, MasterWeightsState
 from jaxmp.optim.trees import Path, PyTree
-from jaxmp.policy import FLOAT_DTYPES, is_float
-from jaxmp_kernels import SplitArray
-from jaxmp_kernels.remainder import Gradient
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):

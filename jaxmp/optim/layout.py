@@ -51,7 +51,7 @@ class Layout:
     mesh: Mesh | AbstractMesh
     leaves: tuple[LeafLayout, ...]
     open_axes: Axes
-    """The axes that `per_device` makes manual: none if they are already, or shardings are unknown."""
+    """The axes that `per_device` makes manual. None if the shardings are not known."""
 
     @property
     def param_specs(self) -> list[P]:

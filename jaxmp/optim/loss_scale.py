@@ -52,7 +52,7 @@ def read_option(option: LossScaleOption) -> LossScale:
     if isinstance(option, str):
         if option != "dynamic":
             raise ValueError(
-                f'Unknown loss_scale {option!r}. Use a number, "dynamic", a DynamicLossScale or None.'
+                f'Unknown loss_scale {option!r}. Use a number, "dynamic" or a DynamicLossScale.'
             )
         return DynamicLossScale()
     if option is not None and not isinstance(option, DynamicLossScale):

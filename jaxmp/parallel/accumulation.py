@@ -87,7 +87,7 @@ def reduce_gradient(
 ) -> Gradient:
     """Sums `total` over `axes` in `dtype`, multiplies by `factor`, and keeps this device's shard.
 
-    With no `dtype`, the total's own is used; a pair is sent as fp32, or stays one if it is not sent.
+    With no `dtype`, the total keeps its own; a pair becomes fp32 only if it has to be sent.
     """
     if isinstance(total, SplitArray):
         if dtype is None and not axes:

@@ -140,7 +140,7 @@ class _Job:
         batches = accumulation.split_batch(batch, self.microbatches)
         count = jnp.float32(1)
         if self.count_fn is not None:
-            counts = jax.vmap(self.count_fn)(batches).astype(jnp.float32)
+            counts = jnp.asarray(jax.vmap(self.count_fn)(batches), jnp.float32)
             count = self._sum(counts)
             count = jnp.where(count == 0, 1, count)
 
@@ -149,8 +149,9 @@ class _Job:
             result = self.loss_fn(tree, microbatch, *args)
             loss, aux = result if self.has_aux else (result, None)
             if not hasattr(loss, "shape") or loss.shape != ():
+                shape = jax.tree.map(jnp.shape, loss)
                 raise TypeError(
-                    f"loss_fn must return one number, but returned {jax.tree.map(jnp.shape, loss)}. "
+                    f"loss_fn must return one number, but returned the shape {shape}. "
                     "Take its mean, or set has_aux=True for a pair."
                 )
             loss = loss.astype(jnp.float32)

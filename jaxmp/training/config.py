@@ -170,7 +170,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     """The settings by their dotted names, as JSON holds them."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for field in dataclasses.fields(config):
         name, value = prefix + field.name, getattr(config, field.name)
         if dataclasses.is_dataclass(value):

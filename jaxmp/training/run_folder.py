@@ -37,7 +37,7 @@ class RunFolder:
             raise ValueError(f"{path} exists and is not a jaxmp run. Use a new or empty --out.")
 
     def begin(self, step: int) -> None:
-        """Records the settings, and drops the metrics of steps after `step`, which will run again."""
+        """Records the settings, and drops the metrics after `step`: those steps run again."""
         self.path.mkdir(parents=True, exist_ok=True)
         record = {
             "format_version": FORMAT_VERSION,
@@ -75,7 +75,7 @@ class RunFolder:
         return record
 
     def _compare(self, record: dict[str, Any]) -> None:
-        conflicts = []
+        conflicts: list[str] = []
         for name, now in self._settings.items():
             before = record["settings"].get(name, now)
             if name not in ("out", "data") and str(before).lower() != str(now).lower():

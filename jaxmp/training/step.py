@@ -25,8 +25,12 @@ from jaxmp.parallel.weight import Routed, Weight, tensor_spec
 from jaxmp_kernels import sum_squares
 from jaxmp_kernels.remainder import widen
 
-# cuBLAS adds a weight gradient to its fp32 accumulator within the product; Triton's kernels do not.
-_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+_GPU_OPTIONS = {
+    # cuBLAS adds a weight gradient to its fp32 accumulator within the product; Triton does not.
+    "xla_gpu_enable_triton_gemm": False,
+    # Merged query, key and value products have to be sliced and joined again for cuDNN.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
 
 
 class TrainState(NamedTuple):
@@ -93,7 +97,7 @@ class TrainStep:
 
     def __init__(
         self,
-        model: nnx.Module,
+        model: Any,
         tx: optax.GradientTransformation,
         mesh: Mesh,
         microbatches: int,
@@ -101,7 +105,8 @@ class TrainStep:
         reduce_dtype: Any,
         seed: int,
     ) -> None:
-        self._graph, variables, others = nnx.split(model, nnx.Param, ...)
+        self._graph: nnx.GraphDef[Any] = nnx.graphdef(model)
+        variables, others = nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
         if other_paths := list(trees.by_path(others)):
             raise ValueError(
                 f"make_train_step carries only nnx.Param variables, but the model also has "
@@ -261,7 +266,7 @@ def _spec(path: trees.Path, variable: nnx.Variable[Any], mesh: Mesh) -> P:
 
 
 def _takes_scattered_gradients(optimizer: PyTree) -> bool:
-    """Whether the state is sharded over the data axis, and no other part of it mirrors a parameter."""
+    """Whether the state is sharded over the data axis, and all its arrays are jaxmp's."""
 
     def arrays(tree: PyTree) -> list[Any]:
         return [x for x in jax.tree.leaves(tree) if x.ndim]

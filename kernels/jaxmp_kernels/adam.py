@@ -14,7 +14,6 @@ from jaxmp_kernels import backend, norm, rounding, tiling
 from jaxmp_kernels.elementwise import map_in_place
 from jaxmp_kernels.remainder import Gradient, join, split, widen
 
-
 _NO_CHANGE = np.float32(-0.0)  # Unlike +0.0, adding it keeps the sign of a zero.
 
 

@@ -15,5 +15,5 @@ def mix(x: jax.Array) -> jax.Array:
 
 
 def round_stochastically(x: jax.Array, noise: jax.Array) -> jax.Array:
-    """Rounds fp32 `x` to one of its bf16 neighbours, without bias, by the low 16 bits of `noise`."""
+    """Rounds fp32 `x` to a bf16 neighbour, without bias, by the low 16 bits of `noise`."""
     return upper_half(float_bits(x) + (noise & 0xFFFF))

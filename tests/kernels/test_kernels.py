@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import as_float64, assert_close, assert_same_bits, bf16, cast, f16, f32, random_tree
 
+from helpers import as_float64, assert_close, assert_same_bits, bf16, cast, f16, f32, random_tree
 from jaxmp_kernels import (
     AdamLeaf,
     AdamRule,

@@ -2,8 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same_bits, bf16, f32
 
+from helpers import assert_same_bits, bf16, f32
 from jaxmp import join, split
 
 ANY_DEVICE = [False, pytest.param(True, marks=pytest.mark.gpu)]

@@ -2,16 +2,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference_gpt
 from flax import nnx
-from helpers import as_float64, assert_close, assert_same_bits, cast, equations, f32, put
 from jax.sharding import PartitionSpec as P
-from tiny_gpt import CONFIG, flat, make_batch, make_model, params_of
 
 import jaxmp
+import reference_gpt
+from helpers import as_float64, assert_close, assert_same_bits, cast, equations, f32, put
 from jaxmp import nn
 from jaxmp.models import GPT
 from jaxmp.parallel.weight import tensor_spec
+from tiny_gpt import CONFIG, flat, make_batch, make_model, params_of
 
 BATCH = make_batch()
 # Sixteen roundings of the compute dtype.

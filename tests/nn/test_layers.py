@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import as_float64, assert_close, assert_same_bits, bf16, f16, f32, random_tree
 
 import jaxmp
+from helpers import as_float64, assert_close, assert_same_bits, bf16, f16, f32, random_tree
 from jaxmp import Policy, nn
 
 

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+
+import jaxmp
 from helpers import (
     adam_float64,
     assert_close,
@@ -17,8 +19,6 @@ from helpers import (
     run,
     via_updates,
 )
-
-import jaxmp
 from jaxmp.optim import updates
 from jaxmp_kernels import interpret_mode
 

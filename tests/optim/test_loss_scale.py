@@ -2,9 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import f16
 
 import jaxmp
+from helpers import f16
 
 
 def scales(setting, pattern):

@@ -6,9 +6,9 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from helpers import assert_close, assert_same_bits, bf16, cast, f16, f32, random_tree, run
 
 import jaxmp
+from helpers import assert_close, assert_same_bits, bf16, cast, f16, f32, random_tree, run
 
 SHAPES = {"w": (12, 8), "b": (8,)}
 GRADS = [random_tree(SHAPES, f32, seed) for seed in range(1, 7)]

@@ -7,6 +7,10 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jaxmp
 from helpers import (
     assert_close,
     assert_same_bits,
@@ -20,10 +24,6 @@ from helpers import (
     run,
     via_updates,
 )
-from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
-
-import jaxmp
 from jaxmp_kernels import interpret_mode
 
 # Each leaf's shape, its spec, and its state's shard on a 2 x 2 x 2 mesh.

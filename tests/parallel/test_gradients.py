@@ -4,6 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jaxmp
 from helpers import (
     assert_close,
     assert_same_bits,
@@ -16,10 +20,6 @@ from helpers import (
     put,
     random_tree,
 )
-from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
-
-import jaxmp
 from jaxmp_kernels import interpret_mode
 
 SHAPES = {"table": (8, 16), "up": (16, 32), "down": (32, 3), "bias": (3,), "mix": (16, 16)}

@@ -1,24 +1,20 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import reference_gpt
 from flax import nnx
+
+import jaxmp
+import reference_gpt
 from helpers import (
-    as_float64,
     assert_close,
     assert_same_bits,
-    bf16,
     collectives,
-    equations,
     mesh_of,
 )
 from tiny_gpt import CONFIG, flat, make_batch, make_model, params_of
-
-import jaxmp
 
 DROPOUT = {"dropout": 0.1, "attention_dropout": 0.1}
 

@@ -1,0 +1,54 @@
+# Every target sets up what it needs. Python and pip are enough: uv finds or fetches Python 3.12.
+
+PYTHON ?= python3
+UV := $(or $(shell command -v uv),.bootstrap/bin/uv)
+BIN := .venv/bin
+PYTEST := pytest -q -n 2 --dist worksteal
+CORE_TESTS := kernels tests/kernels tests/optim tests/parallel tests/test_examples.py
+
+# CUDA 13 needs driver 580.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+EXTRA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo '[cuda]' || echo '[cuda12]'))
+
+.PHONY: train test lint test-pinned test-newest test-gpu setup wheel
+
+train: setup
+	$(BIN)/jaxmp train $(ARGS)
+
+test: lint test-pinned test-newest $(if $(DRIVER),test-gpu)
+
+lint: .venv/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test-pinned: .venv/.tools
+	JAX_PLATFORMS=cpu $(BIN)/$(PYTEST)
+
+test-newest: | $(UV)
+	$(UV) venv --quiet --allow-existing .venv-newest
+	$(UV) pip install --quiet --python .venv-newest --upgrade --editable . --group test
+	$(UV) pip list --quiet --python .venv-newest | grep -E '^(jax|flax|optax|orbax-checkpoint) '
+	JAX_PLATFORMS=cpu .venv-newest/bin/$(PYTEST) $(CORE_TESTS)
+
+test-gpu: .venv/.tools
+	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -q -m gpu
+
+setup: .venv/.installed
+
+wheel: | $(UV)
+	$(UV) build --wheel
+
+.venv/.installed: pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --quiet --allow-existing .venv
+	$(UV) pip install --python .venv --constraint constraints.txt --editable '.$(EXTRA)'
+	touch $@
+
+.venv/.tools: .venv/.installed
+	$(UV) pip install --python .venv --constraint constraints.txt --group test --group lint
+	touch $@
+
+# From outside the checkout, where .python-version cannot send pyenv to a Python that is missing.
+.bootstrap/bin/uv:
+	cd / && $(PYTHON) -m pip install --quiet --target '$(CURDIR)/.bootstrap' uv

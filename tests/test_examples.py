@@ -1,0 +1,62 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, **options):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=240,
+        **options,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_optax_chain():
+    output = python(ROOT / "examples/optax_chain.py")
+    assert "optax.adamw: weight 1.00000" in output
+    assert "jaxmp.adamw: weight 0.89844, master 0.89998" in output
+
+
+def test_flax_on_a_mesh():
+    output = python(ROOT / "examples/flax_on_a_mesh.py")
+    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
+    assert last < first / 20
+    assert "2.5 bytes of state a parameter on each of 4 devices" in output
+
+
+def test_orbax_another_mesh():
+    assert python(ROOT / "examples/orbax_another_mesh.py").splitlines() == [
+        "saved in shards of (2, 4)",
+        "restored in shards of (4, 4)",
+        "master weight 0.999000, unchanged: True",
+    ]
+
+
+def test_import_loads_neither_orbax_nor_the_command_lines_libraries():
+    loaded = python("-c", "import sys, jaxmp; jaxmp.adamw(0.1); print(*sys.modules)").split()
+    assert "optax" in loaded
+    assert not {"orbax", "flax", "tyro", "rich", "yaml"} & set(loaded)
+
+
+def test_the_wheel_trains_outside_the_checkout(tmp_path):
+    python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    python("-m", "zipfile", "-e", *tmp_path.glob("*.whl"), tmp_path / "site")
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    code = "import jaxmp, jaxmp_kernels; print(jaxmp.__file__, jaxmp_kernels.__file__)"
+    assert python("-c", code, **outside).count(str(tmp_path / "site")) == 2
+    output = python("-m", "jaxmp", "train", "--steps", 60, "--cpu-devices", 2, **outside)
+    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
+    assert first > 5
+    assert last < 3.2
+    assert "2 x cpu" in output
+    assert "standard library" in output
+    assert len(output.partition("Sample:\n")[2]) > 200
+    assert (tmp_path / "runs/gpt-tiny/checkpoints/60").is_dir()

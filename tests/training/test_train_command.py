@@ -1,0 +1,192 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorstore
+from orbax.checkpoint import v1 as ocp
+
+from helpers import assert_same_bits
+from jaxmp.cli import main
+from jaxmp.training.run_folder import RunFolder
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+BASE = ["train", "--config", str(FIXTURES / "tiny.yaml")]
+
+
+def train(out, flags=""):
+    data = [] if "--data" in flags else ["--data", str(FIXTURES / "text.txt")]
+    return main([*BASE, *data, "--out", str(out), *flags.split()])
+
+
+def rows(out, drop=("tokens_per_second",)):
+    lines = (out / "metrics.jsonl").read_text().splitlines()
+    return [{k: v for k, v in json.loads(line).items() if k not in drop} for line in lines]
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def old_run(tmp_path):
+    """Made in format 1 by `train(out, "--steps 4")`. Never make it again: users have such runs."""
+    return Path(shutil.copytree(FIXTURES / "run-v1", tmp_path / "run"))
+
+
+@pytest.mark.parametrize("flags", ["", "--precision fp16-O2 --mesh.data 2 --micro-batch 1"])
+def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys, flags):
+    flags += " --steps 10 --checkpoint-every 3"
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    assert train(whole, flags) == 0
+    log = RunFolder.log
+
+    def interrupt(folder, row):
+        log(folder, row)
+        if row["step"] == 8:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "log", interrupt)
+        assert train(parts, flags) == 130
+    assert train(parts, flags) == 0
+    assert "Resuming after step 6" in capsys.readouterr().out
+    assert rows(parts) == rows(whole)
+    assert_same_bits(*(ocp.load(out / "checkpoints/10") for out in (parts, whole)))
+    assert sorted(path.name for path in (parts / "checkpoints").iterdir()) == ["10", "9"]
+
+    found = rows(whole, drop=())
+    names = {
+        "step",
+        "loss",
+        "grad_norm",
+        "learning_rate",
+        "loss_scale",
+        "skipped",
+        "tokens_per_second",
+    }
+    assert set(found[0]) == names
+    assert [row["step"] for row in found] == list(range(1, 11))
+    assert [row["step"] for row in found if "val_loss" in row] == [4, 8, 10]
+    assert found[-1]["val_loss"] < found[3]["val_loss"] < found[0]["loss"]
+
+
+def test_a_stored_run_opens_whole_and_continues_on_another_mesh(old_run, capsys):
+    stored, before = rows(old_run), files(old_run)
+    assert train(old_run, "--steps 4") == 0
+    assert "Nothing is left to train" in capsys.readouterr().out
+    assert files(old_run) == before
+    assert train(old_run, "--steps 7 --mesh.data 2 --mesh.tensor 2 --sample-bytes 5") == 0
+    assert "--mesh.data was 1 and is now 2" in capsys.readouterr().out
+    assert rows(old_run)[:4] == stored
+    # An uninterrupted run on one device; bf16 sums round differently on this mesh.
+    np.testing.assert_allclose(
+        [row["loss"] for row in rows(old_run)[4:]], [4.8797, 4.6412, 4.5816], rtol=2e-3
+    )
+
+
+def test_non_finite_steps_are_skipped_and_reported(tmp_path, capsys):
+    assert train(tmp_path, "--steps 3 --precision fp16-O1 --optimizer.loss-scale 1e12") == 0
+    output = capsys.readouterr().out
+    assert "step 2/3  skipped: the gradient is not finite" in output
+    assert "Skipped 3 of 3 steps" in output
+    assert [(row["skipped"], row["grad_norm"]) for row in rows(tmp_path)] == [(True, None)] * 3
+    assert len({row["learning_rate"] for row in rows(tmp_path)}) == 1
+    assert np.isfinite(rows(tmp_path)[-1]["val_loss"])
+
+
+def test_a_terminal_gets_a_progress_bar(old_run, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert train(old_run, "--steps 5 --val-fraction 0.1") == 0
+    [*_, bar] = [line for line in capsys.readouterr().out.splitlines() if "━" in line]
+    assert all(part in bar for part in ("5/5", "loss", "tokens/s"))
+
+
+def test_a_failed_background_save_stops_the_run(old_run, monkeypatch, capsys):
+    async def full_disk(*_, **__):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        save = ocp.training.Checkpointer.save_async
+
+        def failing_save(*args, **kwargs):
+            patch.setattr(tensorstore, "open", full_disk)
+            return save(*args, **kwargs)
+
+        patch.setattr(ocp.training.Checkpointer, "save_async", failing_save)
+        assert train(old_run, "--steps 40 --checkpoint-every 5") == 2
+    assert "No space left on device" in capsys.readouterr().err
+    assert len(rows(old_run)) <= 10
+    assert train(old_run, "--steps 4") == 0
+    assert "Resuming after step 4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--seed 1", "--seed was 0 and is now 1"),
+        ("--model.layers 2", "--model.layers was 1 and is now 2"),
+        (f"--data {FIXTURES / 'tiny.yaml'}", "--data gave other text"),
+        ("--optimizer.master full", "but this run needs it to be float32"),
+    ],
+)
+def test_another_run_is_not_resumed_or_overwritten(old_run, capsys, flags, message):
+    before = files(old_run)
+    assert train(old_run, flags) == 2
+    assert message in capsys.readouterr().err
+    assert files(old_run) == before
+
+
+def test_a_newer_format_and_a_foreign_folder_are_refused(old_run, capsys):
+    record = old_run / "run.json"
+    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 2'))
+    assert train(old_run) == 2
+    assert "has run format 2" in capsys.readouterr().err
+    assert train(old_run.parent) == 2
+    assert "is not a jaxmp run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data missing.txt", "missing.txt does not exist"),
+        ("--data a --data b", "after one --data"),
+        ("--config missing.yaml", "no config file missing.yaml"),
+        ("gpt-huge", "Unknown preset 'gpt-huge'"),
+        ("--precision int8", "Unknown precision 'int8'"),
+        ("--steps 0", "--steps must be at least 1"),
+        ("--micro-batch 3", "--global-batch 4 does not divide by --micro-batch 3"),
+        ("--mesh.data 3", "--mesh.data 3. Use a multiple of 3, such as 6"),
+        ("--mesh.data 16", "needs 16 devices"),
+        ("--mesh.tensor 4", "model.heads 2 does not divide by mesh.tensor 4"),
+        ("--model.sequence-length 999", "lower --model.sequence-length"),
+        ("--model.vocab-size 100", "at least 256"),
+        ("--model.attention cudnn", "cuDNN attention needs"),
+        ("--optimizer.implementation pallas", "needs an NVIDIA GPU"),
+        ("--optimizer.b2 1", "b2 must be"),
+        ("--precision fp16-O2 --optimizer.master remainder", "--optimizer.master full"),
+        ("--precision fp16-O2 --optimizer.master none", "--optimizer.master full"),
+        ("--precision fp16-O2 --optimizer.loss-scale none", "--optimizer.loss-scale"),
+    ],
+)
+def test_bad_arguments_are_named_before_any_write(tmp_path, capsys, flags, message):
+    assert train(tmp_path / "run", "--seed 0 " + flags) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "flags", ["--precision fp16-O2", "--micro-batch 8 --accumulate-dtype remainder"]
+)
+def test_trains_on_the_gpu_with_cudnn_and_the_kernel(tmp_path, capsys, flags):
+    assert (
+        main(
+            ["train", "--steps", "100", "--mesh.data", "1", "--out", str(tmp_path), *flags.split()]
+        )
+        == 0
+    )
+    assert "cuDNN attention and Pallas Adam" in capsys.readouterr().out
+    assert rows(tmp_path)[-1]["val_loss"] < 3
