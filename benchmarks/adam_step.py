@@ -4,6 +4,7 @@ python benchmarks/adam_step.py [--out FILE]
 """
 
 import argparse
+import concurrent.futures
 import math
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 import jaxmp
-from common import RESULTS, in_own_process, kernel_ms, wall_ms, write_results
+from common import RESULTS, device_ms, in_own_process, wall_ms, write_results
 from trees import TREES
 
 # The weight, its remainder and both moments are read and written; the gradient is read.
@@ -63,7 +64,7 @@ VARIANTS = {
 def random_arrays(shapes, seed):
     keys = jax.random.split(jax.random.key(seed), len(shapes))
     return [
-        0.02 * jax.random.normal(key, shape, jnp.bfloat16)
+        (0.02 * jax.random.normal(key, shape)).astype(jnp.bfloat16)
         for key, shape in zip(keys, shapes, strict=True)
     ]
 
@@ -71,31 +72,53 @@ def random_arrays(shapes, seed):
 def streaming_bytes_a_second():
     scale = jax.jit(lambda x: x * 1.0001, donate_argnums=0)
     x = scale(jax.random.normal(jax.random.key(0), (2**30,)))
-    return 2 * x.nbytes / sum(kernel_ms(scale, x.block_until_ready())[0].values()) * 1e3
+    return 2 * x.nbytes / device_ms(scale, x.block_until_ready())[0] * 1e3
 
 
-def measure(init, step, shapes):
-    params, grads = random_arrays(shapes, 0), random_arrays(shapes, 1)
-    carry = jax.block_until_ready((params, init(params)))
+def start_compiling(pool, init, step, shapes):
+    """A future of the program and of the seconds taken to trace, lower and compile it."""
+    params = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+    carry = params, jax.eval_shape(init, params)
     start = time.perf_counter()
-    jitted = jax.jit(step, donate_argnums=0, keep_unused=True)
-    carry = jax.block_until_ready(jitted(carry, grads))
-    compile_s = time.perf_counter() - start
-    wall, carry = wall_ms(lambda carry: jitted(carry, grads), carry)
-    kernels, _ = kernel_ms(lambda carry: jitted(carry, grads), carry)
-    return {"device_ms": sum(kernels.values()), "wall_ms": wall, "compile_s": compile_s}
+    lowered = jax.jit(step, donate_argnums=0, keep_unused=True).lower(carry, params)
+    lowering = time.perf_counter() - start
+
+    def finish():
+        start = time.perf_counter()
+        return lowered.compile(), lowering + time.perf_counter() - start
+
+    return pool.submit(finish)
+
+
+def measure(timer, program, init, shapes):
+    params, grads = random_arrays(shapes, 0), random_arrays(shapes, 1)
+    carry = jax.block_until_ready(program((params, init(params)), grads))
+    return timer(lambda carry: program(carry, grads), carry)[0]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=RESULTS / "adam_step.json")
     out = parser.parse_args().out
-    pytorch = in_own_process(Path(__file__).with_name("torch_adam.py"))  # Before JAX takes the GPU.
+    # Before JAX takes the GPU.
+    pytorch = in_own_process(Path(__file__).with_name("torch_adam.py"))
+    with concurrent.futures.ThreadPoolExecutor(len(TREES) * len(VARIANTS)) as pool:
+        jobs = {
+            (tree, name): start_compiling(pool, *VARIANTS[name], TREES[tree])
+            for tree in reversed(TREES)
+            for name in VARIANTS
+        }
+    measured = {key: {"compile_s": job.result()[1]} for key, job in jobs.items()}
+    # Every wall time comes first: once the profiler has run, launches stay slower.
+    for column, timer in (("wall_ms", wall_ms), ("device_ms", device_ms)):
+        for (tree, name), job in jobs.items():
+            program, init = job.result()[0], VARIANTS[name][0]
+            measured[tree, name][column] = measure(timer, program, init, TREES[tree])
     rate = streaming_bytes_a_second()
     results = {"torch": pytorch["version"], "streaming_tb_s": round(rate / 1e12, 3)}
     for tree, shapes in TREES.items():
         floor = BYTES_A_PARAMETER * sum(map(math.prod, shapes)) / rate * 1e3
-        rows = {name: measure(*variant, shapes) for name, variant in VARIANTS.items()}
+        rows = {name: measured[tree, name] for name in VARIANTS}
         results[tree] = {"floor_ms": round(floor, 3)}
         for name, row in (rows | pytorch[tree]).items():
             row["share_of_floor"] = floor / row["device_ms"]

@@ -1,9 +1,7 @@
 """Timing, and the JSON that every benchmark writes."""
 
-import collections
 import importlib.metadata
 import json
-import re
 import statistics
 import subprocess
 import sys
@@ -28,11 +26,11 @@ def wall_ms(step, state, calls=10, rounds=5):
     return statistics.median(times[1:]), state
 
 
-def kernel_ms(step, state, calls=10):
-    """The profiler's device time a call, by kernel name, and the last state."""
+def device_ms(step, state, calls=10):
+    """The summed time of a call's kernels, from the profiler, and the last state."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
-    times = collections.Counter()
+    total = 0.0
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
             for _ in range(calls):
@@ -42,10 +40,10 @@ def kernel_ms(step, state, calls=10):
         for plane in jax.profiler.ProfileData.from_file(str(trace)).planes:
             for line in plane.lines if "/device:GPU" in plane.name else ():
                 for event in line.events if "Stream" in line.name else ():
-                    times[re.sub(r"[_.]\d+$", "", event.name)] += event.duration_ns / calls / 1e6
-    if not times:
+                    total += event.duration_ns / calls / 1e6
+    if not total:
         raise SystemExit("The profiler saw no GPU kernel. This benchmark needs an NVIDIA GPU.")
-    return times, state
+    return total, state
 
 
 def in_own_process(script, *arguments):

@@ -30,9 +30,8 @@ class GPT(nnx.Module):
     def __init__(self, config, rngs):
         def table(rows):
             init = nnx.initializers.normal(0.02)
-            return nnx.Embed(
-                rows, config.hidden, dtype=jnp.bfloat16, embedding_init=init, rngs=rngs
-            )
+            # Looked up in fp32: bf16 atomics are slow where the same tokens recur.
+            return nnx.Embed(rows, config.hidden, embedding_init=init, rngs=rngs)
 
         self.tokens = table(-(-config.vocab_size // 128) * 128)
         self.positions = table(config.sequence_length)
@@ -42,10 +41,10 @@ class GPT(nnx.Module):
         self.norm = nnx.LayerNorm(config.hidden, dtype=jnp.bfloat16, rngs=rngs)
 
     def __call__(self, ids):
-        x = self.tokens(ids) + self.positions(jnp.arange(ids.shape[1]))
+        x = (self.tokens(ids) + self.positions.embedding[...]).astype(jnp.bfloat16)
         for block in self.blocks:
             x = block(x)
-        return self.tokens.attend(self.norm(x))
+        return self.norm(x) @ self.tokens.embedding[...].astype(jnp.bfloat16).T
 
 
 def make_step(config, schedule):

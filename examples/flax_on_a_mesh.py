@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 
 import jaxmp
@@ -18,7 +19,7 @@ model = nnx.Sequential(nnx.Linear(8, 128, rngs=rngs), nnx.gelu, nnx.Linear(128, 
 jaxmp.Policy.from_name("bf16-O2").apply(model)
 graph, params = nnx.split(model)
 
-tx = jaxmp.adamw(1e-2, shard_axis="data", clip_norm=1.0)
+tx = jaxmp.adamw(optax.cosine_decay_schedule(3e-2, 200), shard_axis="data", clip_norm=1.0)
 state = tx.init(params)
 
 

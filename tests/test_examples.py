@@ -60,3 +60,8 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     assert "standard library" in output
     assert len(output.partition("Sample:\n")[2]) > 200
     assert (tmp_path / "runs/gpt-tiny/checkpoints/60").is_dir()
+
+
+def test_the_readmes_snippet():
+    [snippet] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert python("-c", snippet).startswith("[0.9999 ")

@@ -29,7 +29,7 @@ def dropout(
         return x
 
     def sample_mask(key: jax.Array) -> jax.Array:
-        position_keys = sample_keys(key, first + jnp.arange(x.shape[1]))
+        position_keys = sample_keys(key, jnp.arange(x.shape[1]) + first)
         return jax.vmap(lambda k: jax.random.bernoulli(k, 1 - rate, x.shape[2:]))(position_keys)
 
     # In fp32: 1 / 0.9 rounded to bf16 would shrink every activation by 0.16%.

@@ -28,7 +28,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
     ) -> tuple[PyTree, Any]:
         """Returns the new parameters and state: `update` and `optax.apply_updates` in one pass."""
         # Optax unpacks transformations as pairs, so there is no room for a third field.
-        return self.update.__self__.advance(grads, state, params, False, extra_args)  # type: ignore[attr-defined]
+        return self.update.__self__.advance(grads, state, params, False, extra_args)
 
 
 @dataclasses.dataclass(frozen=True)

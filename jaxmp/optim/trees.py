@@ -41,7 +41,9 @@ def variables_by_path(tree: PyTree) -> dict[Path, Any]:
 
 def rebuild(tree: PyTree, leaves: Mapping[Path, Any]) -> PyTree:
     """`tree` with new leaves, and None where `leaves` has none."""
-    return jax.tree.structure(tree).unflatten([leaves.get(path) for path in by_path(tree)])
+    return jax.tree.unflatten(
+        jax.tree.structure(tree), [leaves.get(path) for path in by_path(tree)]
+    )
 
 
 def per_leaf(option: Any, params: PyTree, paths: Iterable[Path], setting: str) -> dict[Path, Any]:

@@ -20,7 +20,7 @@ def as_update(old: jax.Array, new: jax.Array) -> jax.Array:
 
 
 def applied(param: jax.Array, update: jax.Array) -> jax.Array:
-    return optax.apply_updates(param.astype(jnp.float32), update).astype(param.dtype)  # type: ignore[union-attr]
+    return optax.apply_updates(param.astype(jnp.float32), update).astype(param.dtype)
 
 
 def reachable_remainder(old: jax.Array, new: jax.Array, remainder: jax.Array) -> jax.Array:

@@ -103,7 +103,7 @@ class AdamRule:
         return new, squares
 
 
-def _rounded(product: jax.Array) -> jax.Array:
+def _rounded(product: jax.typing.ArrayLike) -> jax.Array:
     """Keeps `product` out of a fused multiply-add.
 
     Of two products in a sum, a compiler fuses either, by the array's shape. The result would then

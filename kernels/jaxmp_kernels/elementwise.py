@@ -128,7 +128,8 @@ def _run_tile(
             return first
         return first + plgpu.broadcasted_iota(jnp.int32, (span.width,), 0, layout=layout)
 
-    state, summand = rule(*jax.tree.map(load, (state_refs, operand_refs)), scalars, positions)
+    state, operand = jax.tree.map(load, (state_refs, operand_refs))
+    state, summand = rule(state, operand, scalars, positions)
     for ref, value in zip(jax.tree.leaves(state_refs), jax.tree.leaves(state), strict=True):
         window(ref)[...] = value
     return summand

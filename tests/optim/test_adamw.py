@@ -244,7 +244,7 @@ def test_bad_options_are_named(options, error, message):
 def test_bad_arguments_are_named():
     params, tx = random_tree(SHAPES, bf16), jaxmp.adamw(0.1)
     state = tx.init(params)
-    with pytest.raises(ValueError, match="'b' is float16. Use master=\"full\""):
+    with pytest.raises(ValueError, match=r'float16\. Use master="full"'):
         jaxmp.adamw(0.1, master="remainder").init(cast(params, f16))
     with pytest.raises(TypeError, match="'w' is float64"):
         tx.init({"w": np.ones(2)})

@@ -143,7 +143,7 @@ def test_check_params_finds_a_transformation_after_ours(make):
     params = random_tree(SHAPES, bf16)
     updates, state = tx.update(GRADS[0], tx.init(params), params)
     params = optax.apply_updates(params, updates)
-    with pytest.raises(ValueError, match="last in its optax.chain"):
+    with pytest.raises(ValueError, match="optimizer last in its"):
         tx.update(GRADS[1], state, params)
-    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="last in its optax.chain"):
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="optimizer last in its"):
         jax.block_until_ready(jax.jit(tx.update)(GRADS[1], state, params))

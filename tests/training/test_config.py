@@ -27,7 +27,8 @@ def test_flags_override_the_file_which_overrides_the_preset(tmp_path):
 def test_values_as_people_type_them(tmp_path, encoding):
     text = (
         "Steps: 10_000\r\nseed: 010\r\n\r\nglobal-batch: 1e2\r\ndata: a.txt\r\nmesh:\r\n"
-        "optimizer: {learning_rate: 1e-4, loss_scale: 1024, clip_norm: ~, zero: No, master: none}\r\n"
+        "optimizer: {learning_rate: 1e-4, loss_scale: 1024,\r\n"
+        "  clip_norm: ~, zero: No, master: none}\r\n"
     )
     config = from_file(tmp_path, text, encoding=encoding)
     assert (config.steps, config.seed, config.global_batch) == (10000, 10, 100)

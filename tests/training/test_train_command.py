@@ -35,6 +35,7 @@ def old_run(tmp_path):
     return Path(shutil.copytree(FIXTURES / "run-v1", tmp_path / "run"))
 
 
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
 @pytest.mark.parametrize("flags", ["", "--precision fp16-O2 --mesh.data 2 --micro-batch 1"])
 def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys, flags):
     flags += " --steps 10 --checkpoint-every 3"
