@@ -37,7 +37,7 @@ def step(params, state, batch):
 generator = np.random.default_rng(0)
 for number in range(201):
     x = generator.normal(size=(64, 8)).astype(np.float32)
-    batch = jax.device_put({"x": x, "y": np.sin(x)}, jax.P("data"))
+    batch = jax.device_put({"x": x, "y": np.abs(x)}, jax.P("data"))
     params, state, loss = jax.block_until_ready(step(params, state, batch))
     if number % 100 == 0:
         print(f"step {number}: loss {loss:.4f}")

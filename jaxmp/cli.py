@@ -41,6 +41,10 @@ def parse_train(argv: Sequence[str]) -> TrainConfig:
 
     if sum(argument.partition("=")[0] == "--data" for argument in argv) > 1:
         raise ValueError("--data is given more than once. List all the paths after one --data.")
+    if "--data" in argv and [*argv, "--"][argv.index("--data") + 1].startswith("--"):
+        raise ValueError(
+            "--data has no path after it. Give text files or folders, or leave it out."
+        )
     # The first pass finds the preset and the file, which give the second its defaults.
     named = argv[0] if argv and argv[0] in presets.PRESETS else presets.DEFAULT_PRESET
     chosen = parse(presets.preset(named))

@@ -80,7 +80,10 @@ class Policy:
             )
         for _, node in nnx.iter_graph(model):
             if isinstance(node, nnx.Param) and is_float(node.get_value()):
-                node.set_value(node.get_value().astype(self.param_dtype))
+                value = node.get_value()
+                abstract = isinstance(value, jax.ShapeDtypeStruct)
+                dtype = self.param_dtype
+                node.set_value(value.update(dtype=dtype) if abstract else value.astype(dtype))
                 node.set_metadata(grad_dtype=self.grad_dtype)
             elif isinstance(node, nnx.Module):
                 settings = {"dtype": self.compute_dtype, "param_dtype": self.param_dtype}

@@ -47,6 +47,8 @@ class Corpus:
 
 def read_text(path: Path) -> str:
     """Decodes UTF-8, or whatever a byte-order mark names. Lines end in a line feed."""
+    if path.is_symlink() and not path.exists():
+        raise FileNotFoundError(f"{path} is a link to nothing. Mend it or remove it.")
     raw = path.read_bytes()
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in raw:
@@ -59,7 +61,7 @@ def read_text(path: Path) -> str:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(
             f"{path}, line {line}: the byte 0x{error.object[error.start]:02x} is not valid "
-            f"{encoding.removesuffix('-sig').upper()}. Save the file as UTF-8."
+            f"{encoding.removesuffix('-sig').upper()}. Save the file as UTF-8, or leave it out."
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

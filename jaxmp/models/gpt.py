@@ -7,13 +7,13 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
 from jaxmp import nn
-from jaxmp.mesh import TENSOR, manual_size
+from jaxmp.mesh import TENSOR
 from jaxmp.nn.attention import AttentionImplementation
 from jaxmp.nn.block import Checkpointing
 from jaxmp.nn.dropout import check_rate
+from jaxmp.parallel.collectives import gather_columns
 from jaxmp.policy import Policy
 
 
@@ -119,10 +119,8 @@ class GPT(nnx.Module):
 
     def __call__(self, ids: jax.Array, keys: jax.Array | None = None) -> jax.Array:
         """From (samples, positions) to (samples, positions, vocab_size), in the compute dtype."""
-        logits = self._padded_logits(ids, keys)
-        if manual_size(TENSOR) > 1:
-            logits = lax.all_gather(logits, TENSOR, axis=2, tiled=True)
-        elif (spec := jax.typeof(logits).sharding.spec)[2] is not None:
+        logits = gather_columns(self._padded_logits(ids, keys))
+        if (spec := jax.typeof(logits).sharding.spec)[2] is not None:
             logits = jax.reshard(logits, jax.P(spec[0], spec[1]))
         return logits[..., : self.config.vocab_size]
 
@@ -145,11 +143,13 @@ class GPT(nnx.Module):
     def loss(self, batch: Mapping[str, jax.Array], keys: jax.Array | None = None) -> jax.Array:
         """The summed loss of `batch["targets"]` after `batch["ids"]`, where any "mask" is true."""
         logits = self._padded_logits(batch["ids"], keys)
-        losses = nn.cross_entropy(logits, batch["targets"], self.config.vocab_size)
+        losses = nn.cross_entropy(logits, batch["targets"], self.config.vocab_size, split=True)
         return (jnp.where(batch["mask"], losses, 0) if "mask" in batch else losses).sum()
 
     def count(self, batch: Mapping[str, jax.Array]) -> jax.Array:
         """How many terms `loss` sums."""
+        if not {"ids", "targets"} <= batch.keys():
+            raise ValueError(f'A batch needs "ids" and "targets", but has {sorted(batch)}.')
         if "mask" in batch:
             return jnp.count_nonzero(batch["mask"])
         return jnp.int32(batch["targets"].size)

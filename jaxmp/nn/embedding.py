@@ -51,7 +51,7 @@ class Embedding(nnx.Module):
         return jnp.where(((ids >= 0) & (ids < self.size))[..., None], rows, jnp.nan)
 
     def logits(self, x: jax.Array) -> jax.Array:
-        """`x @ table.T`: this rank's columns, padding included. `cross_entropy` takes them so."""
+        """`x @ table.T`: padding included. If split, this rank's columns."""
         x = enter_tensor_region(x) if self.split else x
         return products.matmul(x, self.weight, self.policy, transpose=True)
 

@@ -1,7 +1,7 @@
 """Cross entropy over a padded vocabulary that may be split over the tensor axis."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,12 @@ from jaxmp.parallel.collectives import leave_tensor_region, tensor_max
 
 
 def cross_entropy(
-    logits: jax.Array, targets: jax.Array, vocab_size: int | None = None
+    logits: jax.Array, targets: jax.Array, vocab_size: int | None = None, *, split: bool = False
 ) -> jax.Array:
     """Each token's loss in fp32, from `logits` (..., vocabulary) and integer `targets` (...).
 
-    Columns from `vocab_size` on are padding. Inside a `shard_map` over the tensor axis, `logits`
-    are this rank's columns. A target outside the vocabulary gives an infinite loss.
+    Columns from `vocab_size` on are padding. With `split`, `logits` are this tensor rank's
+    columns, as a split layer gives them. A target outside the vocabulary gives an infinite loss.
 
     >>> print(f"{cross_entropy(jnp.zeros(8), jnp.int32(0), vocab_size=5):.4f}")  # ln 5
     1.6094
@@ -28,38 +28,48 @@ def cross_entropy(
             f"not {targets.shape}."
         )
     if vocab_size is None:
-        vocab_size = logits.shape[-1] * manual_size(TENSOR)
+        vocab_size = logits.shape[-1] * (manual_size(TENSOR) if split else 1)
     targets = jnp.asarray(targets, jnp.int32)
     known = (targets >= 0) & (targets < vocab_size)
-    return jnp.where(known, _cross_entropy(vocab_size, logits, targets), jnp.inf)
+    return jnp.where(
+        known, _cross_entropy(_Vocabulary(vocab_size, split), logits, targets), jnp.inf
+    )
+
+
+class _Vocabulary(NamedTuple):
+    size: int
+    split: bool
 
 
 # The derivative is written out so that logits are never stored in fp32.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _cross_entropy(vocab_size: int, logits: jax.Array, targets: jax.Array) -> jax.Array:
-    return _forward(vocab_size, logits, targets)[0]
+def _cross_entropy(vocabulary: _Vocabulary, logits: jax.Array, targets: jax.Array) -> jax.Array:
+    return _forward(vocabulary, logits, targets)[0]
 
 
-def _widen(vocab_size: int, logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _widen(
+    vocabulary: _Vocabulary, logits: jax.Array, targets: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """fp32 logits with the padding at minus infinity, and where the targets are."""
     width = logits.shape[-1]
-    columns = lax.broadcast_to_rank(jnp.arange(width) + manual_index(TENSOR) * width, logits.ndim)
-    wide = jnp.where(columns < vocab_size, logits.astype(jnp.float32), -jnp.inf)
+    first = manual_index(TENSOR) * width if vocabulary.split else 0
+    columns = lax.broadcast_to_rank(jnp.arange(width) + first, logits.ndim)
+    wide = jnp.where(columns < vocabulary.size, logits.astype(jnp.float32), -jnp.inf)
     return wide, columns == targets[..., None]
 
 
-def _forward(vocab_size: int, logits: jax.Array, targets: jax.Array) -> Any:
-    wide, is_target = _widen(vocab_size, logits, targets)
-    peak = tensor_max(wide.max(-1))
+def _forward(vocabulary: _Vocabulary, logits: jax.Array, targets: jax.Array) -> Any:
+    wide, is_target = _widen(vocabulary, logits, targets)
+    peak = tensor_max(wide.max(-1)) if vocabulary.split else wide.max(-1)
     sums = jnp.exp(wide - peak[..., None]).sum(-1), jnp.where(is_target, wide, 0).sum(-1)
-    total, target_logit = leave_tensor_region(jnp.stack(sums))
+    total, target_logit = leave_tensor_region(jnp.stack(sums)) if vocabulary.split else sums
     log_total = jnp.log(total) + peak
     return log_total - target_logit, (logits, targets, log_total)
 
 
-def _backward(vocab_size: int, saved: Any, grad: jax.Array) -> tuple[jax.Array, None]:
+def _backward(vocabulary: _Vocabulary, saved: Any, grad: jax.Array) -> tuple[jax.Array, None]:
     logits, targets, log_total = saved
-    wide, is_target = _widen(vocab_size, logits, targets)
+    wide, is_target = _widen(vocabulary, logits, targets)
     slope = jnp.exp(wide - log_total[..., None]) - is_target.astype(jnp.float32)
     return (slope * grad[..., None]).astype(logits.dtype), None
 

@@ -54,6 +54,12 @@ def read_gradients(
         gradient = given[path]
         if not isinstance(gradient, SplitArray) and not hasattr(gradient, "dtype"):
             gradient = jnp.asarray(gradient)
+        if isinstance(gradient, SplitArray) and gradient.remainder.dtype != jnp.int16:
+            raise TypeError(
+                f"The gradient of {trees.name(path)} is a bf16 + int16 pair that another "
+                "transformation has changed. Give pairs straight to the jaxmp optimizer, or ask "
+                "value_and_grad for reduce_dtype=jnp.float32."
+            )
         array = gradient.high if isinstance(gradient, SplitArray) else gradient
         if array.dtype not in FLOAT_DTYPES.values():
             raise TypeError(

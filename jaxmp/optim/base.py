@@ -19,6 +19,9 @@ from jaxmp.optim.layout import Layout
 from jaxmp.optim.state import AdamState, MasterWeightsState
 from jaxmp.optim.trees import Path, PyTree
 
+ALREADY_UNSCALED = "grads_are_unscaled"
+"""An extra argument by which the caller says that it has divided the loss scale out."""
+
 
 class Optimizer(optax.GradientTransformationExtraArgs):
     """An Optax transformation that can also take its step in place."""
@@ -116,6 +119,8 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
     ) -> tuple[PyTree, S]:
         state = trees.bare(state)
         inputs = self._read(grads, state, tree)
+        if extra_args.pop(ALREADY_UNSCALED, False):
+            inputs = inputs._replace(limits=inputs.limits._replace(loss_scale=None))
         outputs = self._step(inputs, state, as_updates, extra_args)
         results, new_params = list(outputs.params), list(outputs.params)
         for i, old in enumerate(inputs.params):

@@ -1,10 +1,10 @@
 """Turns new 16-bit parameters into Optax updates, and checks that they were applied."""
 
 from collections.abc import Sequence
-from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
@@ -41,15 +41,20 @@ def checksum(params: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
 
 def require_match(found: jax.Array, expected: jax.Array) -> jax.Array:
     """Returns 0, or fails: at once if it can, and otherwise when the program runs."""
-    zero = jnp.zeros((), jnp.int32)
     matches = found == expected
     if not isinstance(matches, jax.core.Tracer):
-        return zero if matches else _report_mismatch()
-    fail = lambda: jax.pure_callback(_report_mismatch, jax.ShapeDtypeStruct((), jnp.int32))  # noqa: E731
-    return lax.cond(matches, lambda: zero, fail)
+        return jnp.asarray(_zero_or_raise(matches))
+
+    def on_host() -> jax.Array:
+        result = jax.ShapeDtypeStruct((), jnp.int32)
+        return jax.pure_callback(_zero_or_raise, result, matches, vmap_method="sequential")
+
+    return lax.cond(matches, lambda: jnp.zeros((), jnp.int32), on_host)
 
 
-def _report_mismatch() -> NoReturn:
+def _zero_or_raise(matches: jax.Array) -> np.int32:
+    if matches:  # Under vmap both branches of a cond run.
+        return np.int32(0)
     raise ValueError(
         "check_params: the parameters are not those that the last step produced, so their master "
         "weights are stale. Put the jaxmp optimizer last in its optax.chain (or wrap the chain in "

@@ -45,6 +45,15 @@ def check_batch(batch: PyTree, microbatches: int, devices: int) -> None:
         )
 
 
+def check_unsharded(batch: PyTree) -> None:
+    for x in jax.tree.leaves(batch):
+        if axis := jax.typeof(x).sharding.spec[0]:
+            raise ValueError(
+                f"The batch is sharded over {axis!r}, so each device must cut its own "
+                f"microbatches. Pass data_axis={axis!r}."
+            )
+
+
 def sum_microbatches(
     differentiate: Callable[[PyTree], tuple[PyTree, list[jax.Array]]],
     batches: PyTree,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,16 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import mark_varying
 from jaxmp.optim import arguments, trees
 from jaxmp.optim import layout as layouts
-from jaxmp.optim.layout import Axes, AxisNames, Layout, as_axes, restrict
+from jaxmp.optim.layout import Axes, AxisNames, as_axes
 from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel import accumulation
 from jaxmp.parallel.accumulation import Storage
+from jaxmp.parallel.data_parallel import over_devices
 from jaxmp.parallel.weight import Weight
 from jaxmp.policy import float_dtype
 from jaxmp_kernels import Implementation
@@ -33,7 +31,7 @@ def value_and_grad(
     microbatches: int = 1,
     data_axis: AxisNames = None,
     param_specs: PyTree = None,
-    scatter: bool = True,
+    scatter: bool | None = None,
     accumulate_dtype: Any = None,
     reduce_dtype: Any = None,
     count_fn: Callable[[PyTree], jax.typing.ArrayLike] | None = None,
@@ -53,12 +51,14 @@ def value_and_grad(
     5.0 2.5
 
     Args:
-        loss_fn: `loss_fn(params, microbatch, *args)` gives the microbatch's mean loss.
+        loss_fn: `loss_fn(params, microbatch, *args)` gives the microbatch's mean loss. With a
+            `data_axis`, arrays on the mesh must reach it through `args`, not through a closure.
         microbatches: into how many parts each device divides its rows of `batch`.
         data_axis: the mesh axis, or axes, that the batch's first dimension is divided over.
         param_specs: the parameters' PartitionSpecs. Needed under Auto axes only.
         scatter: shard the gradients as `adamw(shard_axis=data_axis)` shards its state. If false,
-            they are sharded as the parameters are.
+            they are sharded as the parameters are. The default is true, except inside a
+            `shard_map`, where other Optax transformations would take a shard for the whole.
         accumulate_dtype: float32, bfloat16, float16, or "remainder" for a bf16 + int16 pair that
             sums as float32 does. The default is a parameter's Policy's `grad_dtype`, or float32.
         reduce_dtype: the dtype that is sent and returned; by default that of the accumulation.
@@ -82,10 +82,13 @@ def value_and_grad(
         leaves = arguments.trainable(params)
         specs = param_specs
         specs = None if specs is None else trees.per_leaf(specs, params, leaves, "param_specs")
-        layout = layouts.plan(leaves, axes, specs, setting="data_axis", shard_state=scatter)
+        inside = set(axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+        scatters = not inside if scatter is None else scatter
+        layout = layouts.plan(leaves, axes, specs, setting="data_axis", shard_state=scatters)
         devices = math.prod(layout.mesh.shape[axis] for axis in axes)
-        inside = set(axes) <= set(layout.mesh.manual_axes)
         accumulation.check_batch(batch, microbatches, 1 if inside else devices)
+        if inside and microbatches > 1:
+            accumulation.check_unsharded(batch)
         if inside and any(set(leaf.param_axes) & set(axes) for leaf in layout.leaves):
             raise ValueError(
                 f"Inside a shard_map, value_and_grad needs parameters that are the same on all of "
@@ -111,7 +114,7 @@ def value_and_grad(
             outputs, totals = local(params, batch, args, scale)
             grads = reduce(totals)
         else:
-            outputs, grads = _over_devices(local, reduce, layout, axes, params, batch, args, scale)
+            outputs, grads = over_devices(local, reduce, layout, axes, params, batch, args, scale)
         by_path = {path: x for path, x in trees.by_path(params).items() if not jnp.size(x)}
         by_path.update(zip(leaves, grads, strict=True))
         return outputs if has_aux else outputs[0], trees.rebuild(params, by_path)
@@ -169,6 +172,11 @@ class _Job:
             differentiate, batches, primals, self.storage, self.implementation
         )
         pieces = self.microbatches * lax.axis_size(self.axes)
+        if any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(auxes)):
+            raise TypeError(
+                "aux is averaged, so it cannot hold a random key. For dropout, put a key for each "
+                "sample in the batch."
+            )
         aux = jax.tree.map(lambda x: self._sum(x.astype(jnp.float32)) / pieces, auxes)
         return (self._sum(losses) / (count * parts), aux), totals
 
@@ -185,55 +193,14 @@ def _widen_weight(primal: jax.Array, variable: Any) -> jax.Array:
     return primal.astype(jnp.float32) if widens else primal
 
 
-def _over_devices(
-    local: Callable[..., Any],
-    reduce: Callable[[list[Gradient]], list[Gradient]],
-    layout: Layout,
-    axes: Axes,
-    params: PyTree,
-    *others: Any,
-) -> tuple[Any, list[Gradient]]:
-    """Runs `local` with only `axes` manual, which leaves the model's own sharding to JAX.
-
-    The reduction follows with all axes manual, where a shard can be cut from a shard.
-    """
-    mesh = layout.mesh
-    model_axes = set(mesh.axis_names) - set(axes)
-
-    def stacked(*inputs: Any) -> Any:
-        outputs, totals = local(*inputs)
-        return outputs, jax.tree.map(lambda x: x[None], totals)
-
-    def reduce_stacked(totals: list[Gradient]) -> list[Gradient]:
-        return reduce(jax.tree.map(lambda x: x[0], totals))
-
-    def with_leading(x: jax.Array, leading: Axes | None) -> jax.Array:
-        """`x` with `axes` on its first dimension, or on none."""
-        spec = restrict(jax.typeof(x).sharding.spec, model_axes)
-        if leading:
-            spec = P(leading + as_axes(spec[0] if spec else None), *tuple(spec)[1:])
-        return jax.reshard(x, NamedSharding(mesh, restrict(spec, mesh.explicit_axes)))
-
-    inputs = (params, *others)
-    if mesh.explicit_axes:
-        inputs = tuple(
-            jax.tree.map(functools.partial(with_leading, leading=leading), tree)
-            for tree, leading in zip(inputs, (None, axes, None, None), strict=True)
-        )
-    outputs, totals = jax.shard_map(
-        stacked,
-        mesh=mesh,
-        in_specs=(P(), P(axes), P(), P()),
-        out_specs=(P(), P(axes)),
-        axis_names=set(axes),
-        check_vma=False,
-    )(*inputs)
-    # Within a dimension, only the axes before the first data axis can stay in place.
-    total_specs = [
-        P(axes, *(tuple(itertools.takewhile(model_axes.__contains__, as_axes(e))) for e in spec))
-        for spec in layout.param_specs
-    ]
-    return outputs, layout.per_device(reduce_stacked, (total_specs,), layout.state_specs)(totals)
+def result_dtypes(params: PyTree, accumulate_dtype: Any, reduce_dtype: Any) -> dict[Path, Any]:
+    """The dtypes of the gradients that `value_and_grad` gives with a `data_axis`."""
+    paths = list(trees.by_path(params))
+    storage, sent = _read_dtypes(params, paths, accumulate_dtype, reduce_dtype)
+    return {
+        path: dtype if dtype is not None else jnp.float32 if isinstance(kind, str) else kind
+        for path, kind, dtype in zip(paths, storage, sent, strict=True)
+    }
 
 
 def _read_dtypes(

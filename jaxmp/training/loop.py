@@ -98,6 +98,10 @@ class Trainer:
         self._report.say(f"Resuming after step {step}.")
         for change in self._folder.changes:
             self._report.say(f"Note: {change}.")
+        if isinstance(static := self._config.loss_scale, float):  # It may be one of the changes.
+            stored = state.optimizer.loss_scale
+            scale = stored._replace(scale=jax.device_put(np.float32(static), stored.scale.sharding))
+            state = state._replace(optimizer=state.optimizer._replace(loss_scale=scale))
         return state
 
     def _train(self, state: TrainState, checkpoints: Checkpoints) -> TrainState:

@@ -14,15 +14,12 @@ from jax.sharding import PartitionSpec as P
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
 from jaxmp.nn import sample_keys
 from jaxmp.nn.initializers import check_divides
-from jaxmp.optim import layout as layouts
 from jaxmp.optim import trees
-from jaxmp.optim.base import Optimizer
-from jaxmp.optim.state import find_states, stats
 from jaxmp.optim.trees import PyTree
 from jaxmp.parallel.accumulation import check_batch, split_batch
-from jaxmp.parallel.gradients import value_and_grad
+from jaxmp.parallel.gradients import result_dtypes, value_and_grad
 from jaxmp.parallel.weight import Routed, Weight, tensor_spec
-from jaxmp_kernels import sum_squares
+from jaxmp.training import update
 from jaxmp_kernels.remainder import widen
 
 _GPU_OPTIONS = {
@@ -68,7 +65,8 @@ def make_train_step(
     Args:
         model: has `loss(batch, keys)`, the loss summed over a microbatch, with `keys` a dropout
             key for each sample or None; and `count(batch)`, the number of terms in that sum.
-        tx: any Optax transformation. A jaxmp optimizer on its own steps in place.
+        tx: any Optax transformation; it is also given the loss, as `value`.
+            A jaxmp optimizer on its own steps in place.
         mesh: from `jaxmp.make_mesh`.
         microbatches, accumulate_dtype, reduce_dtype: as in `jaxmp.value_and_grad`.
         seed: for dropout.
@@ -119,14 +117,12 @@ class TrainStep:
             path: _spec(path, variable, mesh)
             for path, variable in trees.variables_by_path(variables).items()
         }
-        self._abstract = self._abstract_state()
-        _check_fp16(self._abstract)
         self._gradient_options = {
             "microbatches": microbatches,
             "accumulate_dtype": accumulate_dtype,
             "reduce_dtype": reduce_dtype,
-            "scatter": _takes_scattered_gradients(self._abstract.optimizer),
         }
+        self._scatter, self._abstract = self._plan()
         value_and_grad(model.loss, **self._gradient_options)  # Refuses bad options now.
         options = _GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else None
         self._jitted_step = jax.jit(self._step, donate_argnums=0, compiler_options=options)
@@ -139,7 +135,10 @@ class TrainStep:
         """
         shardings = jax.tree.map(lambda x: x.sharding, self._abstract.params)
         with jax.set_mesh(self._mesh):
-            return self._init(jax.device_put(_params(model or self._model), shardings))
+            params = jax.device_put(_params(model or self._model), shardings)
+            state = TrainState(jnp.zeros((), jnp.int32), params, self._tx.init(params))
+            # Optax starts moments in the parameters' dtype, and widens them at the first step.
+            return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, self._abstract)
 
     def abstract_state(self) -> TrainState:
         """The state's shapes, dtypes and shardings: the target for restoring a checkpoint."""
@@ -166,30 +165,36 @@ class TrainStep:
     def _as_variables(self, params: PyTree) -> nnx.State[Any, Any]:
         return trees.rebuild(self._variables, trees.by_path(params))
 
-    def _init(self, params: PyTree) -> TrainState:
-        return TrainState(jnp.zeros((), jnp.int32), params, self._tx.init(params))
+    def _plan(self) -> tuple[bool, TrainState]:
+        """Whether gradients are scattered, and the abstract state."""
 
-    def _abstract_state(self) -> TrainState:
-        def like(x: Any, spec: P) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(self._mesh, spec))
+        def like(x: Any, spec: P | None = None, dtype: Any = None) -> jax.ShapeDtypeStruct:
+            if spec is None:
+                spec = x.sharding.spec if x.sharding else P()
+            sharding = NamedSharding(self._mesh, spec)
+            return jax.ShapeDtypeStruct(x.shape, dtype or x.dtype, sharding=sharding)
 
         params = _params(self._model)
-        leaves = {path: like(x, self._specs[path]) for path, x in trees.by_path(params).items()}
+        params = jax.tree.map(like, params, trees.rebuild(params, self._specs))
+        options = self._gradient_options
+        dtypes = result_dtypes(
+            self._variables, options["accumulate_dtype"], options["reduce_dtype"]
+        )
+        grads = jax.tree.map(lambda x, t: like(x, dtype=t), params, trees.rebuild(params, dtypes))
         with jax.set_mesh(self._mesh):
-            state = jax.eval_shape(self._init, trees.rebuild(params, leaves))
-        return jax.tree.map(lambda x: like(x, x.sharding.spec if x.sharding else P()), state)
+            optimizer = jax.tree.map(like, jax.eval_shape(self._tx.init, params))
+            update.check_safeguards(params, optimizer)
+            scatter, optimizer = update.rehearse(self._tx, grads, optimizer, params)
+        step: Any = jax.ShapeDtypeStruct((), jnp.int32)
+        return scatter, jax.tree.map(like, TrainState(step, params, optimizer))
 
     def _place(self, batch: PyTree) -> PyTree:
         check_batch(batch, self._microbatches, self._mesh.shape[DATA])
         return jax.device_put(batch, NamedSharding(self._mesh, P(DATA)))
 
     def _step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, StepMetrics]:
-        before = stats(state.optimizer) if find_states(state.optimizer) else None
-        scale = jnp.float32(1) if before is None else before.loss_scale
-        shard_axis = DATA if self._gradient_options["scatter"] else None
-        params = trees.by_path(state.params)
-        layout = layouts.plan(params, shard_axis, None)
-        grad_specs = trees.rebuild(state.params, dict(zip(params, layout.state_specs, strict=True)))
+        scale = update.loss_scale(state.optimizer)
+        grad_specs = update.gradient_specs(state.params, scatter=self._scatter)
         param_specs = trees.rebuild(state.params, self._specs)
         key = jax.random.fold_in(jax.random.key(self._seed), state.step)
         loss, grads = jax.shard_map(
@@ -198,19 +203,9 @@ class TrainStep:
             out_specs=(P(), grad_specs),
             check_vma=False,
         )(state.params, batch, key, scale)
-
-        if isinstance(self._tx, Optimizer):
-            new_params, optimizer = self._tx.step(grads, state.optimizer, state.params)
-        else:
-            updates, optimizer = self._tx.update(grads, state.optimizer, state.params)
-            new_params = jax.reshard(optax.apply_updates(state.params, updates), param_specs)
-        if before is None:
-            norm, skipped = jnp.sqrt(sum_squares(jax.tree.leaves(grads))), jnp.bool(False)
-        else:
-            after = stats(optimizer)
-            norm, skipped = after.grad_norm, after.skipped > before.skipped
-        metrics = StepMetrics(loss, norm, scale, skipped)
-        return TrainState(state.step + 1, new_params, optimizer), metrics
+        done = update.apply(self._tx, grads, state.optimizer, state.params, loss)
+        metrics = StepMetrics(loss, done.grad_norm, scale, done.skipped)
+        return TrainState(state.step + 1, done.params, done.optimizer), metrics
 
     def _gradients(
         self, params: PyTree, batch: PyTree, key: jax.Array, scale: jax.Array
@@ -233,6 +228,7 @@ class TrainStep:
         loss, grads = value_and_grad(
             loss_fn,
             data_axis=DATA,
+            scatter=self._scatter,
             param_specs=trees.rebuild(params, self._specs),
             count_fn=lambda microbatch: model.count(microbatch[0]),
             **self._gradient_options,
@@ -263,31 +259,3 @@ def _spec(path: trees.Path, variable: nnx.Variable[Any], mesh: Mesh) -> P:
     if dim is not None:
         check_divides(variable.shape[dim], mesh.shape[TENSOR], f"The weight {trees.name(path)}")
     return tensor_spec(dim)
-
-
-def _takes_scattered_gradients(optimizer: PyTree) -> bool:
-    """Whether the state is sharded over the data axis, and all its arrays are jaxmp's."""
-
-    def arrays(tree: PyTree) -> list[Any]:
-        return [x for x in jax.tree.leaves(tree) if x.ndim]
-
-    own = arrays(find_states(optimizer))
-    sharded = any(DATA in layouts.as_axes(entry) for x in own for entry in x.sharding.spec)
-    return sharded and len(own) == len(arrays(optimizer))
-
-
-def _check_fp16(state: TrainState) -> None:
-    halves = {path for path, x in trees.by_path(state.params).items() if x.dtype == jnp.float16}
-    if not halves:
-        return
-    states = find_states(state.optimizer)
-    if not any(trees.by_path(own.master) for own in states):
-        raise ValueError(
-            "fp16 parameters (fp16-O2) lose small updates without master weights. Use jaxmp.adamw "
-            'or jaxmp.with_master_weights with master="full" or "auto".'
-        )
-    if not any(own.loss_scale for own in states):
-        raise ValueError(
-            "fp16 parameters (fp16-O2) lose small gradients without loss scaling. Give the "
-            'optimizer loss_scale="dynamic" or a number.'
-        )

@@ -89,3 +89,8 @@ def test_dropout_depends_on_the_sample_and_the_position_alone():
     assert_same_bits(nn.dropout(ones[2:, 3:], 0.25, keys[2:], first=3), whole[2:, 3:])
     assert (nn.dropout(ones, 0.25, nn.fold_keys(keys, 1)) != whole).any()
     assert nn.dropout(ones, 0.25, None) is ones
+
+
+def test_a_policy_applies_to_an_abstract_model():
+    model = nnx.eval_shape(lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    assert Policy.from_name("bf16-O2").apply(model).kernel.dtype == bf16

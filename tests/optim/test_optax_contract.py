@@ -147,3 +147,21 @@ def test_check_params_finds_a_transformation_after_ours(make):
         tx.update(GRADS[1], state, params)
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="optimizer last in its"):
         jax.block_until_ready(jax.jit(tx.update)(GRADS[1], state, params))
+
+
+def test_check_params_under_vmap():
+    tx, params = jaxmp.adamw(0.25, weight_decay=0.0, check_params=True), jnp.ones((2, 3), bf16)
+    new, _ = jax.jit(jax.vmap(tx.step))(params, jax.vmap(tx.init)(params), params)
+    assert (new == 0.75).all()
+
+
+def test_a_loss_scale_around_multisteps_survives_an_overflow():
+    tx = jaxmp.with_master_weights(optax.MultiSteps(optax.sgd(0.5), 2), loss_scale=4)
+    params, state = run(tx, jnp.ones(1, f16), [f16([4]), f16([jnp.inf]), f16([4])])
+    assert (params, state.skipped) == (0.5, 1)
+
+
+def test_a_pair_that_optax_has_changed_is_refused():
+    tx, params = optax.chain(optax.scale(0.5), jaxmp.adamw(0.1)), jnp.ones(1, bf16)
+    with pytest.raises(TypeError, match="Give pairs straight"):
+        tx.update(jaxmp.split(jnp.ones(1)), tx.init(params), params)

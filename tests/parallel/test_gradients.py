@@ -3,6 +3,7 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -91,7 +92,9 @@ def test_inside_a_shard_map_with_the_optimizer(check_vma):
 
     @jax.shard_map(mesh=mesh, out_specs=(P(), specs), check_vma=check_vma)
     def step(params, state, batch):
-        loss, grads = jaxmp.value_and_grad(loss_fn, microbatches=2, data_axis="data")(params, batch)
+        loss, grads = jaxmp.value_and_grad(loss_fn, microbatches=2, data_axis="data", scatter=True)(
+            params, batch
+        )
         return loss, tx.step(grads, state, params)[1]
 
     compiled = jax.jit(step).lower(params, state, batch := put(BATCH, mesh, P("data"))).compile()
@@ -181,3 +184,31 @@ def test_bad_arguments_are_named():
         jaxmp.value_and_grad(lambda w, x: w * x)(f32(1), jnp.ones(2))
     with pytest.raises(ValueError, match="microbatches must be"):
         jaxmp.value_and_grad(loss_fn, microbatches=0)
+
+
+def test_a_chain_inside_a_shard_map_clips_by_the_whole_norm():
+    tx = optax.chain(optax.clip_by_global_norm(1.0), jaxmp.adamw(0.1, shard_axis="data"))
+
+    def moment(w, x):
+        _, grad = jaxmp.value_and_grad(linear, data_axis="data")(w, x)
+        return tx.update(grad, tx.init(w), w)[1][1].mu
+
+    with jax.set_mesh(mesh_of(data=2)):
+        x = jax.device_put(f32([[3, 0, 4, 0]] * 2), P("data"))
+        mu = jax.jit(jax.shard_map(moment, out_specs=P("data")))(jnp.zeros(4), x)
+    assert_close(mu, f32([0.06, 0, 0.08, 0]), 1e-6)
+
+
+def test_further_arguments_on_a_mesh_outside_jit():
+    def loss_fn(w, x, frozen, negate):
+        return linear(w, x @ frozen) * (-1 if negate else 1)
+
+    with jax.set_mesh(jaxmp.make_mesh(2)):
+        w, x, frozen = jnp.ones(2), jax.device_put(jnp.ones((4, 2)), P("data")), jnp.eye(2)
+        assert jaxmp.value_and_grad(loss_fn, data_axis="data")(w, x, frozen, True)[0] == -4
+        with pytest.raises(ValueError, match="Pass it as a further argument"):
+            jaxmp.value_and_grad(lambda w, x: loss_fn(w, x, frozen, True), data_axis="data")(w, x)
+        with pytest.raises(ValueError, match="Pass data_axis='data'"):
+            jaxmp.value_and_grad(linear, microbatches=2)(w, x)
+    with pytest.raises(TypeError, match="cannot hold a random key"):
+        jaxmp.value_and_grad(lambda w, x: (w, jax.random.key(0)), has_aux=True)(1.0, np.ones(2))

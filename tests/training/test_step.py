@@ -14,6 +14,7 @@ from helpers import (
     collectives,
     mesh_of,
 )
+from jaxmp import nn
 from tiny_gpt import CONFIG, flat, make_batch, make_model, params_of
 
 DROPOUT = {"dropout": 0.1, "attention_dropout": 0.1}
@@ -30,6 +31,10 @@ def train(model, tx, mesh, steps=4, **options):
 
 def sharded_adam(**options):
     return jaxmp.adamw(0.01, eps=1e-4, clip_norm=1.0, shard_axis="data", **options)
+
+
+def all_but_tokens(tx, for_tokens):
+    return optax.partition({False: tx, True: for_tokens}, lambda p: {k: k == "tokens" for k in p})
 
 
 @functools.cache
@@ -124,6 +129,11 @@ def test_fp16_o2_skips_until_the_scale_fits_and_then_learns():
         (jaxmp.adamw(0.1, loss_scale="dynamic", master="none"), 'master="full"'),
         (jaxmp.adamw(0.1, loss_scale="dynamic", master="remainder"), 'master="full"'),
         (optax.adamw(0.1), 'master="full"'),
+        (optax.MultiSteps(jaxmp.adamw(0.1, loss_scale="dynamic"), 2), "Use microbatches="),
+        (
+            all_but_tokens(jaxmp.adamw(0.1, loss_scale=8), optax.sgd(0.1)),
+            "not cover 'tokens/weight'",
+        ),
     ],
 )
 def test_fp16_o2_is_refused_without_its_safeguards(tx, message):
@@ -150,3 +160,52 @@ def test_bad_meshes_models_and_batches_are_named():
     step = jaxmp.make_train_step(model, tx, jaxmp.make_mesh(8))
     with pytest.raises(ValueError, match="batch of 12 does not divide"):
         step(step.abstract_state(), make_batch())
+
+
+class OwnLoss(nnx.Module):
+    """A user's loss on GPT's whole logits."""
+
+    def __init__(self):
+        self.gpt = make_model()
+
+    def loss(self, batch, keys):
+        return nn.cross_entropy(self.gpt(batch["ids"], keys), batch["targets"]).sum()
+
+    def count(self, batch):
+        return batch["targets"].size
+
+
+def test_a_loss_on_whole_logits_does_not_depend_on_the_tensor_size():
+    loss, grads = jax.jit(jax.value_and_grad(reference_gpt.mean_loss), static_argnums=2)(
+        params_of(make_model()), make_batch(), CONFIG
+    )
+    _, _, metrics = train(OwnLoss(), optax.sgd(0.1), jaxmp.make_mesh(tensor=2), 1)
+    assert_close((metrics.loss[0], metrics.grad_norm[0]), (loss, optax.tree.norm(grads)), 2e-6)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        all_but_tokens(sharded_adam(), optax.set_to_zero()),
+        optax.chain(optax.add_decayed_weights(0.1), sharded_adam()),
+        optax.MultiSteps(sharded_adam(), 2),
+        optax.chain(optax.contrib.muon(0.1), optax.contrib.reduce_on_plateau()),
+        optax.adamw(0.1),
+    ],
+    ids=["frozen", "decay first", "MultiSteps", "muon", "plain"],
+)
+def test_any_chain_keeps_the_states_types_on_a_mesh(tx):
+    step = jaxmp.make_train_step(make_model("bf16-O2"), tx, jaxmp.make_mesh(2, 2))
+    after, _ = step.lower(step.abstract_state(), make_batch()).out_info
+    for state in (after, step.init()):
+        for x, like in zip(*map(jax.tree.leaves, (state, step.abstract_state())), strict=True):
+            assert (x.shape, x.dtype) == (like.shape, like.dtype)
+            assert x.sharding.shard_shape(x.shape) == like.sharding.shard_shape(x.shape)
+
+
+def test_a_chain_sees_unscaled_gradients():
+    tx = optax.chain(optax.clip_by_global_norm(1.0), jaxmp.adamw(0.01, eps=1e-4, loss_scale=1024))
+    _, state, metrics = train(make_model(**DROPOUT), tx, jaxmp.make_mesh())
+    _, expected_state, expected = on_one_device()
+    assert_close(metrics[:2], expected[:2], 2e-6)
+    assert_close(flat(state.params), flat(expected_state.params), 1e-5)

@@ -97,6 +97,12 @@ def test_non_finite_steps_are_skipped_and_reported(tmp_path, capsys):
     assert np.isfinite(rows(tmp_path)[-1]["val_loss"])
 
 
+def test_a_new_static_loss_scale_holds_from_the_first_resumed_step(tmp_path):
+    assert train(tmp_path, "--steps 1 --val-fraction 0 --optimizer.loss-scale 4") == 0
+    assert train(tmp_path, "--steps 2 --val-fraction 0 --optimizer.loss-scale 8") == 0
+    assert [row["loss_scale"] for row in rows(tmp_path)] == [4, 8]
+
+
 def test_a_terminal_gets_a_progress_bar(old_run, monkeypatch, capsys):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
@@ -153,6 +159,7 @@ def test_a_newer_format_and_a_foreign_folder_are_refused(old_run, capsys):
     ("flags", "message"),
     [
         ("--data missing.txt", "missing.txt does not exist"),
+        ("--data", "--data has no path"),
         ("--data a --data b", "after one --data"),
         ("--config missing.yaml", "no config file missing.yaml"),
         ("gpt-huge", "Unknown preset 'gpt-huge'"),
