@@ -22,13 +22,13 @@ BYTES_A_PARAMETER = 2 * (2 + 2 + 4 + 4) + 2
 SETTINGS = {"learning_rate": 1e-3, "b2": 0.95, "weight_decay": 0.1}
 
 
-def in_place(implementation):
-    tx = jaxmp.adamw(**SETTINGS, implementation=implementation)
+def in_place(**options):
+    tx = jaxmp.adamw(**SETTINGS, **options)
     return tx.init, lambda carry, grads: tx.step(grads, carry[1], carry[0])
 
 
-def through_updates():
-    tx = jaxmp.adamw(**SETTINGS)
+def through_updates(**options):
+    tx = jaxmp.adamw(**SETTINGS, **options)
 
     def step(carry, grads):
         updates, state = tx.update(grads, carry[1], carry[0])
@@ -54,10 +54,12 @@ def optax_on_masters():
 
 
 VARIANTS = {
-    "jaxmp step, Pallas": in_place("pallas"),
-    "jaxmp step, XLA": in_place("xla"),
+    "jaxmp step, Pallas": in_place(implementation="pallas"),
+    "jaxmp step, XLA": in_place(implementation="xla"),
     "jaxmp update + apply_updates": through_updates(),
     "Optax on fp32 masters, with the bf16 copy": optax_on_masters(),
+    "jaxmp step, Pallas, clipped": in_place(implementation="pallas", clip_norm=1.0),
+    "jaxmp update + apply_updates, clipped": through_updates(clip_norm=1.0),
 }
 
 

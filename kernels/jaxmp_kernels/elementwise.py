@@ -1,6 +1,7 @@
 """Runs an elementwise rule over many arrays in place, as a Mosaic GPU kernel."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,23 +71,28 @@ def _launch(
         for leaf, state in enumerate(states)
         for span in tiling.spans(jax.tree.leaves(state)[0].size)
     ]
-    blocks = sum(span.tiles for _, span in work)
+    *first_blocks, blocks = itertools.accumulate((span.tiles for _, span in work), initial=0)
 
     def kernel(operand_refs: list[Any], scalar_ref: Any, *sum_refs: Any) -> None:
         block = lax.axis_index("block")
         values = [scalar_ref[i] for i in range(scalars.size)]
 
-        def run(leaf: int, span: tiling.Span, first_block: int) -> None:
-            tile = block - first_block
+        def run(low: int, high: int) -> None:
+            """Finds this block's span in `work[low:high]` and runs its tile.
+
+            By bisection: a chain of tests costs registers, and up to 8% of the speed.
+            """
+            if high - low > 1:
+                middle = (low + high) // 2
+                lower, upper = (functools.partial(run, *r) for r in ((low, middle), (middle, high)))
+                return lax.cond(block < first_blocks[middle], lower, upper)
+            leaf, span = work[low]
+            tile = block - first_blocks[low]
             summand = _run_tile(rule, state_refs[leaf], operand_refs[leaf], values, span, tile)
             for ref in sum_refs:
                 ref[block] = jnp.sum(summand) if summand.ndim else summand
 
-        first_block = 0
-        for leaf, span in work:
-            owns_block = (block >= first_block) & (block < first_block + span.tiles)
-            pl.when(owns_block)(functools.partial(run, leaf, span, first_block))
-            first_block += span.tiles
+        run(0, len(work))
 
     partial_sums = plgpu.kernel(
         kernel,

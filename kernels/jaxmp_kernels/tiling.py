@@ -9,7 +9,7 @@ THREADS = 128
 BLOCK = 1024
 VECTOR = 4
 _LEAVES_PER_LAUNCH = 24
-_LAUNCH_COST = 2.5  # How many more leaves are worth compiling to save a launch.
+_LAUNCH_COST = 0.5  # How many more leaves are worth compiling to save a launch.
 SMALL = 64 * BLOCK
 _LONGEST_SPAN = 2**30  # Offsets within a span are int32.
 
@@ -48,7 +48,7 @@ def launches(kinds: Sequence[Hashable]) -> list[list[int]]:
     """Groups the positions of `kinds` into launches, most of which hold the same kinds.
 
     A launch for every leaf idles the GPU between small leaves, and one launch for all takes long
-    to compile. Equal launches compile once, so a transformer gets one for every few layers.
+    to compile. Equal launches compile once, so a transformer gets about one a layer.
     """
     by_kind: dict[Hashable, list[int]] = defaultdict(list)
     for position, kind in enumerate(kinds):

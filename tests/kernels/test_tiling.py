@@ -22,4 +22,4 @@ def test_every_leaf_is_in_one_launch(kinds):
 def test_a_transformers_layers_share_one_kernel():
     kinds = ["tokens", "positions"] + ["norm", "norm", "qkv", "out", "up", "down"] * 12
     launches = [tuple(kinds[i] for i in launch) for launch in tiling.launches(kinds)]
-    assert (len(launches), len(set(launches))) == (7, 2)
+    assert (len(launches), len(set(launches))) == (13, 2)
