@@ -8,7 +8,6 @@ import argparse
 import concurrent.futures
 import dataclasses
 import json
-import os
 from pathlib import Path
 
 import jax
@@ -102,8 +101,6 @@ def main():
     if arguments.plot:
         plot(json.loads(arguments.out.read_text()), arguments.plot)
         return
-    # Sums in a varying order would make even two runs of one optimizer drift apart.
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
     results = measure(arguments.learning_rate)
     for name, losses in results["loss"].items():
         print(f"{name}: {np.mean(losses[-20:]):.4f} over the last 20 steps")
