@@ -33,11 +33,7 @@ def trainable(tree: PyTree) -> dict[Path, jax.Array]:
     for path, leaf in trees.by_path(tree).items():
         leaf = leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
         if jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size:
-            if leaf.dtype not in FLOAT_DTYPES.values():
-                raise TypeError(
-                    f"The parameter {trees.name(path)} is {leaf.dtype}. Cast it to float32, "
-                    "bfloat16 or float16."
-                )
+            _check_dtype(leaf, "The parameter", path)
             params[path] = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
     return params
 
@@ -61,11 +57,7 @@ def read_gradients(
                 "value_and_grad for reduce_dtype=jnp.float32."
             )
         array = gradient.high if isinstance(gradient, SplitArray) else gradient
-        if array.dtype not in FLOAT_DTYPES.values():
-            raise TypeError(
-                f"The gradient of {trees.name(path)} is {array.dtype}. Cast it to float32, "
-                "bfloat16 or float16."
-            )
+        _check_dtype(array, "The gradient of", path)
         if array.shape not in (param.shape, _state_shape(param, leaf, layout)):
             raise ValueError(
                 f"The gradient of {trees.name(path)} has shape {array.shape}, but the parameter "
@@ -96,6 +88,13 @@ def read_state(inputs: Inputs, field: PyTree, name: str, dtypes: Sequence[Any]) 
                 f"{list(arrays[path].shape)}, but {jnp.dtype(dtype)}{list(shape)} is needed. {fix}"
             )
     return [arrays.get(path) for path in inputs.paths]
+
+
+def _check_dtype(array: jax.Array, what: str, path: Path) -> None:
+    if array.dtype not in FLOAT_DTYPES.values():
+        raise TypeError(
+            f"{what} {trees.name(path)} is {array.dtype}. Cast it to float32, bfloat16 or float16."
+        )
 
 
 def _state_shape(param: jax.Array, leaf: LeafLayout, layout: Layout) -> tuple[int, ...]:

@@ -126,7 +126,8 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
         for i, old in enumerate(inputs.params):
             if as_updates and old.dtype != jnp.float32:
                 results[i] = updates.as_update(old, results[i])
-                new_params[i] = updates.applied(old, results[i])
+                if self.options.check_params:
+                    new_params[i] = updates.applied(old, results[i])
         checksum = self._checksum(new_params, inputs.stored, inputs.layout)
         if checksum is not None and state.checksum is not None:
             found = self._checksum(inputs.params, inputs.stored, inputs.layout)

@@ -51,7 +51,7 @@ class Layout:
     mesh: Mesh | AbstractMesh
     leaves: tuple[LeafLayout, ...]
     open_axes: Axes
-    """The axes that `per_device` makes manual. None if the shardings are not known."""
+    """The axes that `per_device` makes manual. Empty if the shardings are not known."""
 
     @property
     def param_specs(self) -> list[P]:
@@ -199,8 +199,9 @@ def _read_spec(given: Any, param: jax.Array, mesh: Mesh | AbstractMesh, path: Pa
     if len(spec) > param.ndim:
         raise ValueError(f"{where} is {spec}, too long for shape {param.shape}. Shorten it.")
     for length, entry in zip(param.shape, spec, strict=False):
-        _check_axes(mesh, tuple(a for a in as_axes(entry) if a not in mesh.manual_axes), where)
-        parts = math.prod(mesh.shape[a] for a in as_axes(entry) if a not in mesh.manual_axes)
+        free = tuple(axis for axis in as_axes(entry) if axis not in mesh.manual_axes)
+        _check_axes(mesh, free, where)
+        parts = math.prod(mesh.shape[axis] for axis in free)
         if length % parts:
             raise ValueError(
                 f"{where} is {spec}, but {length} in shape {param.shape} does not divide by "

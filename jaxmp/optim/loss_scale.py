@@ -63,9 +63,7 @@ def read_option(option: LossScaleOption) -> LossScale:
 def initial_state(setting: LossScale) -> LossScaleState:
     scale = setting.initial if isinstance(setting, DynamicLossScale) else setting
     return LossScaleState(
-        jnp.array(1.0 if scale is None else scale, jnp.float32),
-        jnp.zeros((), jnp.int32),
-        jnp.zeros((), jnp.int32),
+        jnp.array(scale, jnp.float32), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
     )
 
 

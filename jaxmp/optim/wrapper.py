@@ -178,8 +178,8 @@ def _place_mirrors(state: PyTree, weights: PyTree, layout: Layout) -> PyTree:
     """Shards each array of `state` that has a weight's shape, and whose path ends as that one's."""
     if not layout.open_axes:
         return state
-    homes = dict(zip(trees.by_path(weights), layout.state_specs, strict=True))
     shapes = {path: weight.shape for path, weight in trees.by_path(weights).items()}
+    homes = dict(zip(shapes, layout.state_specs, strict=True))
     leaves = trees.by_path(state)
     for path, leaf in leaves.items():
         endings = [

@@ -49,7 +49,8 @@ def apply(
     }
     extra_args = {}
     if any(state.loss_scale for state in own):
-        leaves = {path: widen(x) / loss_scale(optimizer) for path, x in leaves.items()}
+        scale = loss_scale(optimizer)
+        leaves = {path: widen(x) / scale for path, x in leaves.items()}
         extra_args[ALREADY_UNSCALED] = True
 
     def update(grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> Any:
