@@ -67,26 +67,30 @@ class AdamRule:
         gradient: Gradient,
         scalars: Sequence[jax.Array],
         positions: Callable[[], jax.Array],
+        term: Callable[..., jax.Array] = lambda product: product,
     ) -> tuple[AdamLeaf, jax.Array]:
-        """Returns the new leaf, and the squares of the gradient after `grad_scale`."""
+        """Returns the new leaf, and the squares of the gradient after `grad_scale`.
+
+        Every product that is added to something passes through `term`, which keeps its value.
+        """
         s = AdamScalars(*scalars)
         weight = read_master(leaf.param, leaf.remainder, leaf.master)
         grad = widen(gradient) * s.grad_scale
         squares = grad * grad
         if not self.decoupled:
-            grad = _rounded(grad) + s.weight_decay * weight
-        mu = s.b1 * leaf.mu.astype(jnp.float32) + _rounded(s.one_minus_b1 * grad)
-        nu = s.b2 * leaf.nu.astype(jnp.float32) + _rounded(s.one_minus_b2 * (grad * grad))
+            grad = term(_rounded(grad)) + term(s.weight_decay * weight)
+        mu = term(s.b1 * widen(leaf.mu)) + term(_rounded(s.one_minus_b1 * grad))
+        nu = term(s.b2 * widen(leaf.nu)) + term(_rounded(s.one_minus_b2 * (grad * grad)))
         numerator = mu * s.mu_weight
         if self.nesterov:
-            numerator = numerator + _rounded(grad * s.grad_weight)
-        direction = numerator / (jnp.sqrt(nu * s.nu_weight + s.eps_root) + s.eps)
+            numerator = term(numerator) + term(_rounded(grad * s.grad_weight))
+        direction = numerator / (jnp.sqrt(term(nu * s.nu_weight) + s.eps_root) + s.eps)
         if self.decoupled:
-            direction = direction + s.weight_decay * weight
+            direction = direction + term(s.weight_decay * weight)
 
         skip = jnp.not_equal(s.skip, 0)
         # Rounded, so that the sum below equals that of optax.apply_updates.
-        delta = jnp.where(skip, _NO_CHANGE, _rounded(direction * (0.0 - s.learning_rate)))
+        delta = jnp.where(skip, _NO_CHANGE, term(_rounded(direction * (0.0 - s.learning_rate))))
         param, remainder, master = write_master(
             weight + delta, leaf.param, leaf.remainder, leaf.master
         )
@@ -110,6 +114,17 @@ def _rounded(product: jax.typing.ArrayLike) -> jax.Array:
     depend on the mesh.
     """
     return jnp.where(product == 0, _NO_CHANGE, product)
+
+
+def _unfused_on_cpu(product: jax.Array) -> jax.Array:
+    """Keeps `product` out of a CPU's fused multiply-add, for which `_rounded` is not enough.
+
+    With AVX-512, LLVM sees through a choice of -0.0, and fuses even a lone product only for some
+    shapes. It does not see through a choice of NaN.
+    """
+    return lax.platform_dependent(
+        product, cpu=lambda x: jnp.where(jnp.isnan(x), jnp.nan, x), default=lambda x: x
+    )
 
 
 def read_master(
@@ -187,4 +202,4 @@ def _step_leaf(rule: AdamRule, leaf: AdamLeaf, grad: Gradient, scalars: jax.Arra
             flat = flat * length + lax.broadcasted_iota(jnp.int32, flat.shape, axis)
         return flat
 
-    return rule(leaf, grad, list(scalars), positions)[0]
+    return rule(leaf, grad, list(scalars), positions, _unfused_on_cpu)[0]
