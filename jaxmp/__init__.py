@@ -14,11 +14,13 @@ from jaxmp_kernels import SplitArray, join, split
 
 if TYPE_CHECKING:
     from jaxmp.parallel.gradients import value_and_grad
+    from jaxmp.training.checkpoint import Checkpoints
     from jaxmp.training.step import make_train_step
 
 __version__ = "0.1.0"
 __all__ = [
     "AdamState",
+    "Checkpoints",
     "DynamicLossScale",
     "MasterWeightsState",
     "ParamGroup",
@@ -36,8 +38,9 @@ __all__ = [
     "with_master_weights",
 ]
 
-# These need Flax, which takes a second to import and which the optimizer does without.
+# These need Flax or Orbax, which take seconds to import and which the optimizer does without.
 _LAZY_NAMES = {
+    "Checkpoints": "jaxmp.training.checkpoint",
     "make_train_step": "jaxmp.training.step",
     "value_and_grad": "jaxmp.parallel.gradients",
 }

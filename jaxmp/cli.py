@@ -1,7 +1,9 @@
 """The `jaxmp` command."""
 
 import dataclasses
+import os
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +12,7 @@ import jax
 import tyro
 
 from jaxmp import __version__
-from jaxmp.training import presets
+from jaxmp.training import cluster, presets
 from jaxmp.training.config import TrainConfig
 from jaxmp.training.config_file import read_config
 
@@ -59,6 +61,7 @@ def train(argv: Sequence[str]) -> None:
     if config.cpu_devices is not None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", config.cpu_devices)
+    cluster.join(config.cluster)
 
     from jaxmp.training.loop import Trainer  # Here, so that --help does not wait for Orbax.
 
@@ -66,7 +69,23 @@ def train(argv: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        status = _run(sys.argv[1:] if argv is None else argv)
+    except Exception:
+        if not jax.distributed.is_initialized():
+            raise
+        traceback.print_exc()
+        status = 1
+    if status and jax.distributed.is_initialized():
+        # An orderly exit would wait for the other processes, while they wait for this one.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+def _run(argv: Sequence[str]) -> int:
+    command, *rest = argv or ["--help"]
     if command in ("-h", "--help", "--version"):
         print(__version__ if command == "--version" else _USAGE)
         return 0

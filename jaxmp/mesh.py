@@ -1,10 +1,15 @@
 """The (pipeline, data, tensor) mesh, and what a traced function can ask about its axes."""
 
+import collections
+import math
 from collections.abc import Iterable, Sequence
 
 import jax
+import numpy as np
 from jax import lax
 from jax.sharding import AxisType, Mesh
+
+from jaxmp import nearest
 
 PIPELINE, DATA, TENSOR = "pipeline", "data", "tensor"
 
@@ -19,34 +24,51 @@ def make_mesh(
     """A mesh with the Explicit axes ("pipeline", "data", "tensor"), of these sizes.
 
     It takes the first devices that it needs, or exactly `devices`. With `data=None` the data axis
-    takes all that the other two leave.
+    takes all that the other two leave. The tensor axis falls within a host.
     """
     sizes = {DATA: 1 if data is None else data, TENSOR: tensor, PIPELINE: pipeline}
     for axis, size in sizes.items():
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"The mesh's {axis} size must be a whole number from 1, not {size!r}.")
-    available = list(jax.devices() if devices is None else devices)
-    replica = tensor * pipeline
+    available = sorted(jax.devices(), key=_host) if devices is None else list(devices)
+    count, replica = len(available), tensor * pipeline
     if data is None:
-        if len(available) % replica:
+        if count % replica:
             raise ValueError(
-                f"{len(available)} devices do not divide by tensor {tensor} x pipeline {pipeline} "
-                f"= {replica}. Use a multiple of {replica} devices, or change those sizes."
+                f"{count} devices do not divide by tensor {tensor} x pipeline {pipeline} = "
+                f"{replica}. Use {nearest.multiples(count, replica)} devices, or sizes whose "
+                f"product is {nearest.divisors(replica, count)}. {_on_a_cpu(replica)}"
             )
-        data = len(available) // replica
+        data = count // replica
     needed = data * replica
-    if needed > len(available) or (devices is not None and needed != len(available)):
+    # Every process of a job must have devices in the mesh.
+    if needed > count or (needed < count and (devices is not None or jax.process_count() > 1)):
+        fits = f"data {count // replica}"
+        if count % replica:
+            fits = f"a tensor x pipeline of {nearest.divisors(replica, count)}"
         raise ValueError(
             f"A mesh of data {data} x tensor {tensor} x pipeline {pipeline} needs {needed} "
-            f"devices, but there are {len(available)}. Change the sizes or, to try it on a CPU, "
-            f"make virtual devices: --cpu-devices {needed}, or JAX_NUM_CPU_DEVICES={needed}."
+            f"devices, but there are {count}. Use {fits}. {_on_a_cpu(needed)}"
         )
-    return jax.make_mesh(
-        (pipeline, data, tensor),
-        (PIPELINE, DATA, TENSOR),
-        axis_types=(AxisType.Explicit,) * 3,
-        devices=available[:needed],
-    )
+    grid = np.array(available[:needed]).reshape(pipeline, data, tensor)
+    if any(len(set(map(_host, group))) > 1 for group in grid.reshape(-1, tensor)):
+        on_hosts = sorted(collections.Counter(map(_host, grid.flat)).values())
+        raise ValueError(
+            f"A tensor axis of {tensor} would span hosts, which have {on_hosts} devices. It needs "
+            f"a host's fast links: use a tensor size of "
+            f"{nearest.divisors(tensor, math.gcd(*on_hosts)) or 1}, with each host's devices "
+            "in a row."
+        )
+    return Mesh(grid, (PIPELINE, DATA, TENSOR), axis_types=(AxisType.Explicit,) * 3)
+
+
+def _host(device: jax.Device) -> int:
+    """GPUs of one machine or NVLink domain share a slice, however many processes drive them."""
+    return getattr(device, "slice_index", 0)
+
+
+def _on_a_cpu(devices: int) -> str:
+    return f"To try it on a CPU, use --cpu-devices {devices}, or JAX_NUM_CPU_DEVICES={devices}."
 
 
 def manual_size(axis: str) -> int:

@@ -1,6 +1,7 @@
 """Next-token batches. Which sequences a step gets depends only on the seed and the step."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -28,10 +29,10 @@ class Batches:
         self._seed = seed
         self._epoch, self._order = -1, self._training
 
-    def training(self, step: int) -> Batch:
-        """The batch after `step` steps. An epoch uses each training window once."""
+    def training(self, step: int, share: np.ndarray | slice = slice(None)) -> Batch:
+        """The rows `share` of the batch after `step` steps. An epoch uses each window once."""
         rows = []
-        for sample in range(step * self._size, (step + 1) * self._size):
+        for sample in np.arange(step * self._size, (step + 1) * self._size)[share].tolist():
             epoch, place = divmod(sample, len(self._training))
             if epoch != self._epoch:
                 generator = np.random.default_rng([self._seed, epoch])
@@ -39,15 +40,18 @@ class Batches:
             rows.append(self._order[place])
         return self._batch(np.array(rows))
 
-    def validation(self, batches: int) -> Iterator[Batch]:
-        """At most `batches` batches, always the same. A mask hides the rows that fill the last."""
+    def validation(self, batches: int) -> Iterator[Callable[[np.ndarray | slice], Batch]]:
+        """At most `batches` batches, always the same, each as a function that reads some rows."""
         available = len(self._validation)
         rows = self._validation[_spread(min(batches * self._size, available), available)]
         for first in range(0, len(rows), self._size):
-            own = rows[first : first + self._size]
-            batch = self._batch(np.resize(own, self._size))
-            mask = np.broadcast_to(np.arange(self._size)[:, None] < len(own), batch["ids"].shape)
-            yield batch | {"mask": mask}
+            yield functools.partial(self._filled_up, rows[first : first + self._size])
+
+    def _filled_up(self, rows: np.ndarray, share: np.ndarray | slice) -> Batch:
+        """A mask hides the rows that fill the batch."""
+        batch = self._batch(np.resize(rows, self._size)[share])
+        is_real = np.arange(self._size)[share, None] < len(rows)
+        return batch | {"mask": np.broadcast_to(is_real, batch["ids"].shape)}
 
     def _batch(self, rows: np.ndarray) -> Batch:
         windows = self._windows[rows].astype(np.int32)

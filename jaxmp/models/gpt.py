@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxmp import nn
+from jaxmp import nearest, nn
 from jaxmp.mesh import TENSOR
-from jaxmp.nn.attention import AttentionImplementation
+from jaxmp.nn.attention import AttentionImplementation, check_heads
 from jaxmp.nn.block import Checkpointing
 from jaxmp.nn.dropout import check_rate
-from jaxmp.parallel.collectives import gather_columns
 from jaxmp.policy import Policy
 
 
@@ -34,7 +33,7 @@ class GPTConfig:
     vocab_size: int = 50257
     """Token ids that the model knows."""
     pad_vocab_to: int = 128
-    """The table is padded to a multiple of this. The padding gets no probability."""
+    """The table is padded to a multiple of this and of the tensor size, to no effect on results."""
     tie_embeddings: bool = True
     """Use the token table as the output head."""
     dropout: float = 0.0
@@ -60,26 +59,24 @@ class GPTConfig:
             raise ValueError(f"model.init_std must be above 0, not {self.init_std}.")
         check_rate(self.dropout, "model.dropout")
         check_rate(self.attention_dropout, "model.attention_dropout")
-        for name, size, divisor_name, divisor in (
-            ("model.hidden", self.hidden, "model.heads", self.heads),
-            ("model.heads", self.heads, "mesh.tensor", tensor),
-            ("model.pad_vocab_to", self.pad_vocab_to, "mesh.tensor", tensor),
-        ):
-            if size % divisor:
-                raise ValueError(
-                    f"{name} {size} does not divide by {divisor_name} {divisor}. "
-                    f"Make it a multiple, such as {(size // divisor + 1) * divisor}."
-                )
+        if self.hidden % self.heads:
+            raise ValueError(
+                f"model.hidden {self.hidden} does not divide by model.heads {self.heads}. Use "
+                f"{nearest.divisors(self.heads, self.hidden)} heads, or a hidden size of "
+                f"{nearest.multiples(self.hidden, self.heads)}."
+            )
+        check_heads(self.heads, tensor)
 
 
-class GPT(nnx.Module):
-    """`model(ids)` gives logits. `embed`, `blocks` and `head` are the parts, in order.
+class GPT(nn.StagedModel):
+    """`model(ids)` gives logits. A batch has "ids", "targets" and, if it likes, a "mask".
 
     Methods that take `keys`, one for each sample, apply dropout unless they are None.
     """
 
     def __init__(self, config: GPTConfig, *, policy: Policy, rngs: nnx.Rngs) -> None:
-        config.check(tensor=jax.sharding.get_abstract_mesh().shape.get(TENSOR, 1))
+        tensor = jax.sharding.get_abstract_mesh().shape.get(TENSOR, 1)
+        config.check(tensor)
         self.config = config
         self.policy = policy
 
@@ -94,7 +91,7 @@ class GPT(nnx.Module):
                 init_std=config.init_std,
             )
 
-        vocabulary = (config.vocab_size, config.pad_vocab_to, True)
+        vocabulary = (config.vocab_size, math.lcm(config.pad_vocab_to, tensor), True)
         self.tokens = table(*vocabulary)
         self.positions = table(config.sequence_length)
         self.blocks = nnx.List(
@@ -119,12 +116,13 @@ class GPT(nnx.Module):
 
     def __call__(self, ids: jax.Array, keys: jax.Array | None = None) -> jax.Array:
         """From (samples, positions) to (samples, positions, vocab_size), in the compute dtype."""
-        logits = gather_columns(self._padded_logits(ids, keys))
+        logits = nn.gather_columns(self.head(self.stream({"ids": ids}, keys)))
         if (spec := jax.typeof(logits).sharding.spec)[2] is not None:
             logits = jax.reshard(logits, jax.P(spec[0], spec[1]))
         return logits[..., : self.config.vocab_size]
 
-    def embed(self, ids: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+    def begin(self, batch: Mapping[str, jax.Array], keys: jax.Array | None = None) -> jax.Array:
+        ids = batch["ids"]
         if ids.ndim != 2 or ids.shape[1] > self.config.sequence_length:
             raise ValueError(
                 f"GPT takes ids of shape (samples, up to {self.config.sequence_length} positions), "
@@ -133,29 +131,24 @@ class GPT(nnx.Module):
         # Looked up for every sample: a broadcast row makes XLA transpose the whole residual stream.
         positions = jnp.zeros_like(ids, jnp.int32) + jnp.arange(ids.shape[1])[None]
         x = self.tokens(ids) + self.positions(positions)
-        x = nn.dropout(x, self.config.dropout, nn.fold_keys(keys, 0))
+        x = nn.dropout(x, self.config.dropout, keys)
         return x if self.config.fp32_residual else x.astype(self.policy.compute_dtype)
 
     def head(self, x: jax.Array) -> jax.Array:
         """This tensor rank's logits, padding included."""
         return (self.tokens if self.output is None else self.output).logits(self.final_norm(x))
 
-    def loss(self, batch: Mapping[str, jax.Array], keys: jax.Array | None = None) -> jax.Array:
+    def finish(
+        self, stream: jax.Array, batch: Mapping[str, jax.Array], keys: jax.Array | None = None
+    ) -> jax.Array:
         """The summed loss of `batch["targets"]` after `batch["ids"]`, where any "mask" is true."""
-        logits = self._padded_logits(batch["ids"], keys)
+        logits = self.head(stream)
         losses = nn.cross_entropy(logits, batch["targets"], self.config.vocab_size, split=True)
         return (jnp.where(batch["mask"], losses, 0) if "mask" in batch else losses).sum()
 
     def count(self, batch: Mapping[str, jax.Array]) -> jax.Array:
-        """How many terms `loss` sums."""
         if not {"ids", "targets"} <= batch.keys():
             raise ValueError(f'A batch needs "ids" and "targets", but has {sorted(batch)}.')
         if "mask" in batch:
             return jnp.count_nonzero(batch["mask"])
         return jnp.int32(batch["targets"].size)
-
-    def _padded_logits(self, ids: jax.Array, keys: jax.Array | None) -> jax.Array:
-        x = self.embed(ids, keys)
-        for number, block in enumerate(self.blocks, 1):
-            x = block(x, nn.fold_keys(keys, number))
-        return self.head(x)

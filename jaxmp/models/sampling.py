@@ -1,29 +1,41 @@
 """Draws a short sample from a GPT, with a whole forward pass for each token."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmp import nn
 from jaxmp.models.gpt import GPT
 
 
+def masked_logits(model: GPT, stream: jax.Array, batch: Mapping[str, jax.Array]) -> jax.Array:
+    """The logits at the one position where `batch["mask"]` is true, or zeros without one."""
+    chosen = jnp.where(batch["mask"][..., None], stream, 0).sum((0, 1))
+    logits = nn.gather_columns(model.head(chosen)).astype(jnp.float32)
+    return jnp.where(batch["mask"].any(), logits, 0)
+
+
 def sample(
-    model: GPT, prompt: Sequence[int], length: int, *, choices: int, temperature: float, seed: int
+    logits_of: Callable[[dict[str, np.ndarray]], jax.Array],
+    prompt: Sequence[int],
+    length: int,
+    *,
+    shape: tuple[int, int],
+    choices: int,
+    temperature: float,
+    seed: int,
 ) -> list[int]:
-    """Returns `length` tokens after `prompt`, each below `choices`."""
+    """Returns `length` tokens after `prompt`, each below `choices`.
+
+    `logits_of` gives `masked_logits` for a batch of `shape`.
+    """
     tokens, generator = list(prompt), np.random.default_rng(seed)
-    width = model.config.sequence_length
     for _ in range(length):
-        context = tokens[-width:]
-        ids = np.array([context + [0] * (width - len(context))], np.int32)
-        logits = np.asarray(_logits_at(model, ids, len(context) - 1, choices))
+        context = tokens[-shape[1] :]
+        ids, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
+        ids[0, : len(context)], mask[0, len(context) - 1] = context, True
+        logits = np.asarray(logits_of({"ids": ids, "targets": ids, "mask": mask}))[:choices]
         tokens.append(int(np.argmax(logits / temperature + generator.gumbel(size=choices))))
     return tokens[len(prompt) :]
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _logits_at(model: GPT, ids: jax.Array, position: int, choices: int) -> jax.Array:
-    return model(ids)[0, position, :choices].astype(jnp.float32)

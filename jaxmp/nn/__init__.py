@@ -4,9 +4,11 @@ from jaxmp.nn.attention import SelfAttention
 from jaxmp.nn.block import MLP, TransformerBlock
 from jaxmp.nn.dropout import dropout, fold_keys, sample_keys
 from jaxmp.nn.embedding import Embedding
-from jaxmp.nn.linear import Linear
+from jaxmp.nn.linear import Linear, project_columns
 from jaxmp.nn.loss import cross_entropy
 from jaxmp.nn.norm import LayerNorm
+from jaxmp.nn.staged import StagedModel
+from jaxmp.parallel.collectives import gather_columns, gather_positions, own_positions
 from jaxmp.parallel.weight import Weight
 
 __all__ = [
@@ -15,10 +17,15 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "SelfAttention",
+    "StagedModel",
     "TransformerBlock",
     "Weight",
     "cross_entropy",
     "dropout",
     "fold_keys",
+    "gather_columns",
+    "gather_positions",
+    "own_positions",
+    "project_columns",
     "sample_keys",
 ]

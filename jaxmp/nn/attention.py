@@ -6,15 +6,23 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxmp.mesh import TENSOR, manual_index
+from jaxmp import nearest
+from jaxmp.mesh import TENSOR, manual_size
 from jaxmp.nn.dropout import dropout
-from jaxmp.nn.linear import Linear
+from jaxmp.nn.linear import Linear, project_columns
 from jaxmp.nn.products import precision
-from jaxmp.parallel.collectives import enter_tensor_region
 from jaxmp.policy import Policy
 from jaxmp_kernels.backend import compute_capability
 
 AttentionImplementation = Literal["auto", "cudnn", "xla"]
+
+
+def check_heads(heads: int, ranks: int) -> None:
+    if heads % ranks:
+        raise ValueError(
+            f"{heads} heads do not divide among {ranks} tensor ranks. Use a tensor size of "
+            f"{nearest.divisors(ranks, heads)}, or {nearest.multiples(heads, ranks)} heads."
+        )
 
 
 class SelfAttention(nnx.Module):
@@ -37,8 +45,13 @@ class SelfAttention(nnx.Module):
         output_std: float = 0.02,
     ) -> None:
         if hidden % heads:
-            raise ValueError(f"hidden {hidden} does not divide into {heads} heads. Change either.")
+            raise ValueError(
+                f"hidden {hidden} does not divide into {heads} heads. Use "
+                f"{nearest.divisors(heads, hidden)} heads."
+            )
+        check_heads(heads, jax.sharding.get_abstract_mesh().shape.get(TENSOR, 1))
         self.policy = policy
+        self.heads = heads
         self.head_size = hidden // heads
         self.causal = causal
         self.dropout = dropout
@@ -52,17 +65,15 @@ class SelfAttention(nnx.Module):
         self.output = Linear(hidden, hidden, split="row", init_std=output_std, **shared)
 
     def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
-        x = enter_tensor_region(x)
-        query, key, value = (
-            self._split_heads(layer.project(x)) for layer in (self.query, self.key, self.value)
-        )
+        projected = project_columns(x, self.query, self.key, self.value)
+        query, key, value = map(self._split_heads, projected)
         if self.uses_cudnn(training=keys is not None):
             mixed = jax.nn.dot_product_attention(
                 query, key, value, is_causal=self.causal, implementation="cudnn"
             )
         else:
             mixed = self._attend(query, key, value, keys)
-        return self.output(mixed.reshape(*x.shape[:2], -1))
+        return self.output(mixed.reshape(*mixed.shape[:2], -1))
 
     def uses_cudnn(self, *, training: bool) -> bool:
         if self.implementation not in ("auto", "cudnn", "xla"):
@@ -88,11 +99,7 @@ class SelfAttention(nnx.Module):
         return None
 
     def _split_heads(self, x: jax.Array) -> jax.Array:
-        if x.shape[-1] % self.head_size:
-            raise ValueError(
-                f"A tensor rank holds {x.shape[-1]} features, not whole heads of {self.head_size}. "
-                "Use a tensor size that divides the number of heads."
-            )
+        check_heads(self.heads, manual_size(TENSOR))
         return x.reshape(*x.shape[:2], -1, self.head_size)
 
     def _attend(
@@ -105,8 +112,7 @@ class SelfAttention(nnx.Module):
         scores *= self.head_size**-0.5
         if self.causal:
             scores = jnp.where(jnp.tri(scores.shape[-1], dtype=bool)[None, None], scores, -jnp.inf)
-        first_head = manual_index(TENSOR) * scores.shape[1]
-        weights = dropout(jax.nn.softmax(scores), self.dropout, keys, first_head)
+        weights = dropout(jax.nn.softmax(scores), self.dropout, keys, split=1)
         return jnp.einsum(
             "bhqk,bkhd->bqhd", weights.astype(value.dtype), value, precision=exactness
         )

@@ -7,6 +7,9 @@ into them for each layer that it calls.
 import jax
 import jax.numpy as jnp
 
+from jaxmp.mesh import TENSOR, manual_index, manual_size
+from jaxmp.parallel.collectives import own_part, splits_positions
+
 
 def sample_keys(key: jax.Array, samples: jax.Array) -> jax.Array:
     """One key for each of `samples`, the samples' numbers in the global batch."""
@@ -18,23 +21,31 @@ def fold_keys(keys: jax.Array | None, site: jax.typing.ArrayLike) -> jax.Array |
 
 
 def dropout(
-    x: jax.Array, rate: float, keys: jax.Array | None, first: jax.typing.ArrayLike = 0
+    x: jax.Array, rate: float, keys: jax.Array | None, *, split: int | None = None
 ) -> jax.Array:
     """Drops elements of `x`, of shape (samples, positions, ...), and scales up the rest.
 
-    `first` is the global number of the first position, for a device that holds only some.
+    Between a column and a row layer, `split` names the dimension that the tensor ranks divide.
     """
     check_rate(rate, "The dropout rate")
     if keys is None or rate == 0:
         return x
+    if split is None and splits_positions():
+        split = 1
+    dim = None if split is None or manual_size(TENSOR) == 1 else split % x.ndim
+    positions = jnp.arange(x.shape[1]) + (manual_index(TENSOR) * x.shape[1] if dim == 1 else 0)
+    whole = [n * manual_size(TENSOR) if d == dim else n for d, n in enumerate(x.shape)][2:]
 
     def sample_mask(key: jax.Array) -> jax.Array:
-        position_keys = sample_keys(key, jnp.arange(x.shape[1]) + first)
-        return jax.vmap(lambda k: jax.random.bernoulli(k, 1 - rate, x.shape[2:]))(position_keys)
+        position_keys = sample_keys(key, positions)
+        return jax.vmap(lambda k: jax.random.bernoulli(k, 1 - rate, whole))(position_keys)
 
+    mask = jax.vmap(sample_mask)(keys)
+    if dim is not None and dim > 1:
+        mask = own_part(mask, dim)
     # In fp32: 1 / 0.9 rounded to bf16 would shrink every activation by 0.16%.
     scaled = (x.astype(jnp.float32) / (1 - rate)).astype(x.dtype)
-    return jnp.where(jax.vmap(sample_mask)(keys), scaled, 0)
+    return jnp.where(mask, scaled, 0)
 
 
 def check_rate(rate: float, name: str) -> None:

@@ -9,7 +9,7 @@ from flax import nnx
 
 from jaxmp.mesh import TENSOR, manual_index
 from jaxmp.nn import initializers, products
-from jaxmp.parallel.collectives import enter_tensor_region, leave_tensor_region
+from jaxmp.parallel.collectives import enter_tensor_region, tensor_sum
 from jaxmp.policy import Policy
 
 
@@ -47,7 +47,7 @@ class Embedding(nnx.Module):
         local_ids = ids - rank * self.weight.shape[0]
         table, sink = self.weight.operands(beside=local_ids)
         rows = _look_up(sink.dtype, local_ids, table, sink)
-        rows = leave_tensor_region(rows) if self.split else rows
+        rows = tensor_sum(rows) if self.split else rows
         return jnp.where(((ids >= 0) & (ids < self.size))[..., None], rows, jnp.nan)
 
     def logits(self, x: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
+from jaxmp import nearest
 from jaxmp.mesh import TENSOR
 from jaxmp.parallel.weight import Weight, tensor_spec
 from jaxmp.policy import Policy
@@ -51,5 +52,6 @@ def check_divides(length: int, ranks: int, what: str) -> None:
     if length % ranks:
         raise ValueError(
             f"{what} cannot be split over {ranks} tensor ranks: {length} does not divide by "
-            f"{ranks}. Change the layer's size or the mesh."
+            f"{ranks}. Make it {nearest.multiples(length, ranks)}, or use a tensor size of "
+            f"{nearest.divisors(ranks, length)}."
         )

@@ -7,7 +7,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxmp.nn import initializers, products
-from jaxmp.parallel.collectives import enter_tensor_region, leave_tensor_region
+from jaxmp.parallel.collectives import enter_tensor_region, leave_tensor_region, splits_positions
 from jaxmp.policy import Policy
 
 PRODUCT = "linear_output"
@@ -47,11 +47,24 @@ class Linear(nnx.Module):
         )
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.project(enter_tensor_region(x) if self.split == "column" else x)
-
-    def project(self, x: jax.Array) -> jax.Array:
-        """For column layers that share an input, which then enters the tensor region only once."""
+        if self.split == "column":
+            return project_columns(x, self)[0]
         y = products.matmul(x, self.weight, self.policy)
-        if self.split == "row":
-            y = leave_tensor_region(y)
+        return self._with_bias(leave_tensor_region(y) if self.split == "row" else y)
+
+    def _with_bias(self, y: jax.Array) -> jax.Array:
         return checkpoint_name(y if self.bias is None else products.add_bias(y, self.bias), PRODUCT)
+
+
+def project_columns(x: jax.Array, *layers: Linear) -> list[jax.Array]:
+    """Applies several column layers to `x`, with the communication of one."""
+    if others := [layer.split for layer in layers if layer.split != "column"]:
+        raise ValueError(f'project_columns takes layers with split="column", not {others[0]!r}.')
+
+    def multiply(x: jax.Array, layers: tuple[Linear, ...]) -> list[jax.Array]:
+        x = enter_tensor_region(x)
+        return [products.matmul(x, layer.weight, layer.policy) for layer in layers]
+
+    # Keeps this rank's positions for the backward pass, which gathers the others again.
+    results = (jax.checkpoint(multiply) if splits_positions() else multiply)(x, layers)
+    return [layer._with_bias(y) for layer, y in zip(layers, results, strict=True)]

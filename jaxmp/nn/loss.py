@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmp.mesh import TENSOR, manual_index, manual_size
-from jaxmp.parallel.collectives import leave_tensor_region, tensor_max
+from jaxmp.parallel.collectives import tensor_max, tensor_sum, with_whole_gradient
 
 
 def cross_entropy(
@@ -31,9 +31,8 @@ def cross_entropy(
         vocab_size = logits.shape[-1] * (manual_size(TENSOR) if split else 1)
     targets = jnp.asarray(targets, jnp.int32)
     known = (targets >= 0) & (targets < vocab_size)
-    return jnp.where(
-        known, _cross_entropy(_Vocabulary(vocab_size, split), logits, targets), jnp.inf
-    )
+    losses = _cross_entropy(_Vocabulary(vocab_size, split), logits, targets)
+    return jnp.where(known, with_whole_gradient(losses) if split else losses, jnp.inf)
 
 
 class _Vocabulary(NamedTuple):
@@ -62,7 +61,7 @@ def _forward(vocabulary: _Vocabulary, logits: jax.Array, targets: jax.Array) -> 
     wide, is_target = _widen(vocabulary, logits, targets)
     peak = tensor_max(wide.max(-1)) if vocabulary.split else wide.max(-1)
     sums = jnp.exp(wide - peak[..., None]).sum(-1), jnp.where(is_target, wide, 0).sum(-1)
-    total, target_logit = leave_tensor_region(jnp.stack(sums)) if vocabulary.split else sums
+    total, target_logit = tensor_sum(jnp.stack(sums)) if vocabulary.split else sums
     log_total = jnp.log(total) + peak
     return log_total - target_logit, (logits, targets, log_total)
 

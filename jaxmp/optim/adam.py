@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -162,6 +162,22 @@ class _Adam(Stepper[AdamState]):
     decay_mask: Any
     implementation: Implementation
     state_type = AdamState
+
+    def for_joined(self, tree: PyTree, joined: PyTree, homes: Mapping[Path, Path]) -> Self | None:
+        paths = list(trees.by_path(tree))
+        classes: dict[Path, tuple[int, bool]] = {}
+        for path, kind in zip(paths, self._classify(tree, paths), strict=True):
+            if classes.setdefault(homes.get(path, path), kind) != kind:
+                return None
+        return dataclasses.replace(
+            self,
+            options=dataclasses.replace(self.options, param_specs=None),
+            group_masks=[
+                trees.rebuild(joined, {path: kind[0] == group for path, kind in classes.items()})
+                for group in range(1, len(self.rates))
+            ],
+            decay_mask=trees.rebuild(joined, {path: kind[1] for path, kind in classes.items()}),
+        )
 
     def _init_fields(
         self, tree: PyTree, params: dict[Path, jax.Array], layout: Layout

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,19 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         """Returns the new parameters and state: `update` and `optax.apply_updates` in one pass."""
         # Optax unpacks transformations as pairs, so there is no room for a third field.
         return self.update.__self__.advance(grads, state, params, False, extra_args)
+
+
+def for_joined(
+    tx: optax.GradientTransformation, params: PyTree, joined: PyTree, homes: Mapping[Path, Path]
+) -> Optimizer | None:
+    """`tx` for the tree `joined`, in which `homes` has joined several of `params` into one array.
+
+    None if that could change a result, as it can for any optimizer that we cannot see into.
+    """
+    if not isinstance(tx, Optimizer):
+        return None
+    stepper = tx.update.__self__.for_joined(params, joined, homes)
+    return stepper and Optimizer(stepper.init, stepper.update)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +92,9 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
     def _step(
         self, inputs: Inputs, state: S, as_updates: bool, extra_args: dict[str, Any]
     ) -> Outputs: ...
+
+    def for_joined(self, tree: PyTree, joined: PyTree, homes: Mapping[Path, Path]) -> Self | None:
+        return None
 
     def init(self, tree: PyTree) -> S:
         params = arguments.trainable(tree)

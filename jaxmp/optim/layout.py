@@ -22,7 +22,8 @@ from jaxmp.optim.trees import Path, PyTree
 type Axes = tuple[str, ...]
 type AxisNames = str | Sequence[str] | None
 
-_LARGE = 2**20
+LARGE = 2**20
+"""Elements from which a state that stays whole is worth a warning."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Layout:
     def warn_of_replicated(self, params: Mapping[Path, jax.Array], shard_axis: AxisNames) -> None:
         axes = {axis for axis in as_axes(shard_axis) if self.mesh.shape[axis] > 1}
         for (path, param), leaf in zip(params.items(), self.leaves, strict=True):
-            if param.size >= _LARGE and not axes <= set(leaf.state_axes):
+            if param.size >= LARGE and not axes <= set(leaf.state_axes):
                 warnings.warn(
                     f"No dimension of the parameter {trees.name(path)}, of shape {param.shape}, "
                     f"divides over {shard_axis!r}, so every device keeps its whole optimizer "

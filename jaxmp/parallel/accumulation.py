@@ -9,13 +9,35 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxmp.optim import shards
+from jaxmp import nearest
+from jaxmp.optim import shards, trees
 from jaxmp.optim.layout import Axes, LeafLayout, as_axes
-from jaxmp.optim.trees import PyTree
+from jaxmp.optim.trees import Path, PyTree
+from jaxmp.policy import float_dtype
 from jaxmp_kernels import Implementation, SplitArray, accumulate, split
 from jaxmp_kernels.remainder import Gradient, widen
 
 type Storage = jnp.dtype | Literal["remainder"]
+
+
+def read_dtypes(
+    params: PyTree, paths: list[Path], accumulate_dtype: Any, reduce_dtype: Any
+) -> tuple[list[Storage], list[jnp.dtype | None]]:
+    """How each of `paths` is added up, and the dtype in which it is sent, if one is given."""
+    variables = trees.variables_by_path(params)
+    storage: list[Storage] = []
+    for path, kind in trees.per_leaf(accumulate_dtype, params, paths, "accumulate_dtype").items():
+        if kind is None:
+            kind = getattr(variables.get(path), "grad_dtype", jnp.float32)
+        is_pair = isinstance(kind, str) and kind == "remainder"
+        storage.append("remainder" if is_pair else float_dtype(kind, "accumulate_dtype"))
+    sent = trees.per_leaf(reduce_dtype, params, paths, "reduce_dtype").values()
+    return storage, [None if kind is None else float_dtype(kind, "reduce_dtype") for kind in sent]
+
+
+def check_microbatches(microbatches: object) -> None:
+    if not isinstance(microbatches, int) or microbatches < 1:
+        raise ValueError(f"microbatches must be a whole number from 1, not {microbatches!r}.")
 
 
 def split_batch(batch: PyTree, microbatches: int) -> PyTree:
@@ -37,11 +59,10 @@ def check_batch(batch: PyTree, microbatches: int, devices: int) -> None:
     [(size,)] = sizes
     unit = microbatches * devices
     if size % unit or not size:
-        nearest = sorted({max(size // unit, 1) * unit, (size // unit + 1) * unit})
         raise ValueError(
             f"A batch of {size} does not divide into {microbatches} microbatches on each of "
             f"{devices} data-parallel devices. Use a multiple of {unit}, such as "
-            f"{' or '.join(map(str, nearest))}."
+            f"{nearest.multiples(size, unit)}."
         )
 
 
@@ -69,22 +90,28 @@ def sum_microbatches(
         outputs, grads = differentiate(jax.tree.map(lambda x: x[0], batches))
         return jax.tree.map(lambda x: x[None], outputs), list(map(store, grads, storage))
 
-    paired = [i for i, kind in enumerate(storage) if isinstance(kind, str)]
-
-    def add(totals: list[Any], batch: PyTree) -> tuple[list[Gradient], PyTree]:
+    def step(totals: list[Gradient], batch: PyTree) -> tuple[list[Gradient], PyTree]:
         outputs, grads = differentiate(batch)
-        pairs = accumulate(
-            [totals[i] for i in paired], [grads[i] for i in paired], implementation=implementation
-        )
-        new = dict(zip(paired, pairs, strict=True))
-        return [
-            new[i] if i in new else (widen(total) + widen(grad)).astype(total.dtype)
-            for i, (total, grad) in enumerate(zip(totals, grads, strict=True))
-        ], outputs
+        return add(totals, grads, implementation), outputs
 
     zeros = [store(jnp.zeros_like(like), kind) for like, kind in zip(likes, storage, strict=True)]
-    totals, outputs = lax.scan(add, zeros, batches)
+    totals, outputs = lax.scan(step, zeros, batches)
     return outputs, totals
+
+
+def add(
+    totals: Sequence[Any], grads: Sequence[jax.Array], implementation: Implementation
+) -> list[Gradient]:
+    """Adds in fp32, and keeps each total's form."""
+    paired = [i for i, total in enumerate(totals) if isinstance(total, SplitArray)]
+    pairs = accumulate(
+        [totals[i] for i in paired], [grads[i] for i in paired], implementation=implementation
+    )
+    new = dict(zip(paired, pairs, strict=True))
+    return [
+        new[i] if i in new else (widen(total) + widen(grad)).astype(total.dtype)
+        for i, (total, grad) in enumerate(zip(totals, grads, strict=True))
+    ]
 
 
 def store(gradient: jax.Array, kind: Storage) -> Gradient:

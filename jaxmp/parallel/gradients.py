@@ -18,8 +18,7 @@ from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel import accumulation
 from jaxmp.parallel.accumulation import Storage
 from jaxmp.parallel.data_parallel import over_devices
-from jaxmp.parallel.weight import Weight
-from jaxmp.policy import float_dtype
+from jaxmp.parallel.weight import Weight, sink_dtype
 from jaxmp_kernels import Implementation
 from jaxmp_kernels.backend import check_implementation
 from jaxmp_kernels.remainder import Gradient
@@ -69,8 +68,7 @@ def value_and_grad(
         has_aux: `loss_fn` returns `(loss, aux)`, and so does `f`, with `aux` averaged.
         implementation: "pallas", "xla" or None, for "remainder" accumulation.
     """
-    if not isinstance(microbatches, int) or microbatches < 1:
-        raise ValueError(f"microbatches must be a whole number from 1, not {microbatches!r}.")
+    accumulation.check_microbatches(microbatches)
     if count_fn is not None and not average:
         raise ValueError("count_fn says what to average over. Leave it out with average=False.")
     check_implementation(implementation)
@@ -94,7 +92,9 @@ def value_and_grad(
                 f"Inside a shard_map, value_and_grad needs parameters that are the same on all of "
                 f"{axes}. Pass them with no cast to varying, or call it outside the shard_map."
             )
-        storage, sent = _read_dtypes(params, list(leaves), accumulate_dtype, reduce_dtype)
+        storage, sent = accumulation.read_dtypes(
+            params, list(leaves), accumulate_dtype, reduce_dtype
+        )
         # A power of two scales 16-bit gradients exactly; the rest follows the reduction.
         parts = microbatches * devices if average and count_fn is None else 1
         divisor = 2 ** (parts - 1).bit_length()
@@ -189,29 +189,4 @@ def _widen_weight(primal: jax.Array, variable: Any) -> jax.Array:
 
     The layer casts the value back, and XLA drops the two casts.
     """
-    widens = isinstance(variable, Weight) and variable.grad_dtype != primal.dtype
-    return primal.astype(jnp.float32) if widens else primal
-
-
-def result_dtypes(params: PyTree, accumulate_dtype: Any, reduce_dtype: Any) -> dict[Path, Any]:
-    """The dtypes of the gradients that `value_and_grad` gives with a `data_axis`."""
-    paths = list(trees.by_path(params))
-    storage, sent = _read_dtypes(params, paths, accumulate_dtype, reduce_dtype)
-    return {
-        path: dtype if dtype is not None else jnp.float32 if isinstance(kind, str) else kind
-        for path, kind, dtype in zip(paths, storage, sent, strict=True)
-    }
-
-
-def _read_dtypes(
-    params: PyTree, paths: list[Path], accumulate_dtype: Any, reduce_dtype: Any
-) -> tuple[list[Storage], list[jnp.dtype | None]]:
-    variables = trees.variables_by_path(params)
-    storage: list[Storage] = []
-    for path, kind in trees.per_leaf(accumulate_dtype, params, paths, "accumulate_dtype").items():
-        if kind is None:
-            kind = getattr(variables.get(path), "grad_dtype", jnp.float32)
-        is_pair = isinstance(kind, str) and kind == "remainder"
-        storage.append("remainder" if is_pair else float_dtype(kind, "accumulate_dtype"))
-    sent = trees.per_leaf(reduce_dtype, params, paths, "reduce_dtype").values()
-    return storage, [None if kind is None else float_dtype(kind, "reduce_dtype") for kind in sent]
+    return primal.astype(sink_dtype(variable)) if isinstance(variable, Weight) else primal

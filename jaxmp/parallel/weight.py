@@ -51,6 +51,12 @@ class Weight(nnx.Param[Any]):
         return self.read(held.value.dtype)[options.get("index", ...)]
 
 
+def sink_dtype(weight: Weight) -> jnp.dtype:
+    """A dtype that holds the weight's gradient as its layer computed it."""
+    dtype = weight.get_raw_value().dtype
+    return dtype if weight.grad_dtype == dtype else jnp.dtype(jnp.float32)
+
+
 def tensor_spec(tensor_dim: int | None) -> P:
     return P() if tensor_dim is None else P(*[None] * tensor_dim, TENSOR)
 

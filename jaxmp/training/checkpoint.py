@@ -1,24 +1,41 @@
 """Asynchronous Orbax checkpoints of the logical state, which any mesh can restore."""
 
+import os
+from collections.abc import Collection
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
 from orbax.checkpoint import v1 as ocp
 
 from jaxmp.optim import trees
-from jaxmp.training.step import TrainState
+from jaxmp.parallel.stacks import assemble
+from jaxmp.training.state import TrainState
+from jaxmp.training.step import TrainStep
 
 FORMAT_VERSION = 1
 
 
 class Checkpoints:
-    """A context manager. Leaving it waits for the last save, and raises if that failed."""
+    """Saves the states of `train_step` in `folder`, and restores those that any mesh saved.
 
-    def __init__(self, folder: Path, *, keep: int) -> None:
-        self._folder = folder
+    A context manager: leaving it waits for the last save, and raises if that failed. In a job of
+    several processes all use it together, and all must see the same `folder`.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], train_step: TrainStep, *, keep: int = 2
+    ) -> None:
+        self._folder, self._train_step = Path(folder), train_step
+        context = ocp.Context()
+        context.array.saving.use_replica_parallel = False  # See _on_whole_mesh.
+        context.array.loading.enable_padding_and_truncation = True  # `restore` checks the shapes.
         self._checkpointer = ocp.training.Checkpointer(
-            folder.resolve(),
+            self._folder.resolve(),
+            context=context,
             preservation_policy=ocp.training.preservation_policies.LatestN(keep),
             cleanup_tmp_directories=True,
         )
@@ -35,39 +52,83 @@ class Checkpoints:
         latest = self._checkpointer.latest
         return None if latest is None else latest.step
 
-    def save(self, step: int, state: TrainState) -> None:
+    def save(self, state: TrainState) -> None:
         """Returns once `state` is copied to the host. Raises if the save before this one failed."""
-        self._checkpointer.save_async(
-            step, _named(state), force=True, custom_metadata={"format_version": FORMAT_VERSION}
-        )
+        mesh, fillers = state.step.sharding.mesh, {}  # type: ignore[attr-defined, var-annotated]
+        arrays = _named(self._train_step.unstack(state))
+        with jax.set_mesh(None):
+            self._checkpointer.save_async(
+                int(state.step),
+                {name: _on_whole_mesh(x, mesh, fillers) for name, x in arrays.items()},
+                force=True,
+                custom_metadata={"format_version": FORMAT_VERSION},
+            )
 
-    def restore(self, step: int, target: TrainState) -> TrainState:
-        """Loads a checkpoint in the shardings of the abstract state `target`."""
-        where, wanted = self._folder / str(step), _named(target)
-        stored = self._checkpointer.metadata(step)
+    def restore(self, step: int | None = None) -> TrainState:
+        """Loads a checkpoint, by default the newest. Each device reads only its own part."""
+        step = self.latest_step() if step is None else step
+        if step is None or not (where := self._folder / str(step)).is_dir():
+            which = "" if step is None else f" of step {step}"
+            raise FileNotFoundError(f"{self._folder} holds no checkpoint{which}.")
+        target = self._train_step.unstack(self._train_step.abstract_state())
+        wanted, stored = _named(target), self._checkpointer.metadata(step)
         version = (stored.custom_metadata or {}).get("format_version")
         if version != FORMAT_VERSION:
             raise ValueError(
                 f"{where} has checkpoint format {version}, but this jaxmp reads format "
                 f"{FORMAT_VERSION}. Upgrade jaxmp."
             )
-        # Orbax would cast or drop what does not match.
+        # Orbax would cast, cut or drop what does not match.
+        padded = self._train_step.padded_tables
         for name in sorted(wanted.keys() | stored.metadata.keys()):
-            found, needed = _describe(stored.metadata.get(name)), _describe(wanted.get(name))
-            if found != needed:
+            found, needed = stored.metadata.get(name), wanted.get(name)
+            rows = next(
+                (n for path, n in padded.items() if name.endswith(_name(("", *path)))), None
+            )
+            if not _fits(found, needed, rows):
                 raise ValueError(
-                    f"In {where}, {name} is {found}, but this run needs it to be {needed}. "
-                    "Resume with the run's own settings, or use another --out."
+                    f"In {where}, {name} is {_describe(found)}, but this run needs it to be "
+                    f"{_describe(needed)}. Resume with the settings that it was saved with."
                 )
-        loaded = self._checkpointer.load(step, wanted)
-        return trees.rebuild(
-            target, {path: loaded[".".join(path)] for path in trees.by_path(target)}
-        )
+        with jax.set_mesh(None):
+            loaded = self._checkpointer.load(step, wanted)
+        leaves = {path: loaded[_name(path)] for path in trees.by_path(target)}
+        return self._train_step.stack(trees.rebuild(target, leaves))
+
+
+def _on_whole_mesh(x: jax.Array, mesh: Mesh, fillers: dict[Any, jax.Array]) -> jax.Array:
+    """Orbax refuses an array that lies within one process of several, as a stage's may.
+
+    It writes only an array's first replica. So the stage goes first in a mesh of all devices, and
+    the others hold zeros that are never read. No process sends or copies a block.
+    """
+    own: NamedSharding = x.sharding  # type: ignore[assignment]
+    if own.mesh.size == mesh.size:
+        return x
+    rank = list(mesh.devices[:, 0, 0]).index(next(iter(own.mesh.devices.flat)))  # type: ignore[union-attr]
+    rolled = Mesh(np.roll(mesh.devices, -rank, 0), mesh.axis_names, axis_types=mesh.axis_types)
+    like = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(rolled, own.spec))
+    if like not in fillers:
+        fillers[like] = assemble([], like)
+    return assemble([fillers[like], x], like)
+
+
+def _fits(found: Any, needed: Any, rows: int | None) -> bool:
+    """A table may have other padding after its `rows`."""
+    if found is None or needed is None or found.dtype != needed.dtype:
+        return False
+    if rows is not None and len(found.shape) == len(needed.shape) == 2:
+        return found.shape[0] >= rows and found.shape[1] == needed.shape[1]
+    return tuple(found.shape) == needed.shape
 
 
 def _named(state: TrainState) -> dict[str, Any]:
     """Flat names keep the format independent of our classes."""
-    return {".".join(path): leaf for path, leaf in trees.by_path(state).items()}
+    return {_name(path): leaf for path, leaf in trees.by_path(state).items()}
+
+
+def _name(path: Collection[str]) -> str:
+    return ".".join(path)
 
 
 def _describe(array: Any) -> str:

@@ -3,13 +3,20 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+import tyro
+
+from jaxmp import nearest
 from jaxmp.data.text import BYTE_VOCABULARY
 from jaxmp.models import GPTConfig
+from jaxmp.parallel.collectives import check_positions
+from jaxmp.parallel.schedule import divide_layers
 from jaxmp.policy import Policy
 
 Dtype = Literal["fp32", "bf16", "fp16"]
+
+_MICROBATCHES_A_RANK = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,9 +24,47 @@ class MeshConfig:
     """The devices."""
 
     data: int | None = None
-    """Data-parallel size. By default, all the devices that the tensor axis leaves."""
+    """Data-parallel size. By default, all the devices that the other axes leave."""
     tensor: int = 1
-    """Devices that share each layer."""
+    """Devices that share each layer. They lie within one host."""
+    pipeline: int = 1
+    """Devices that divide the layers among them."""
+    virtual_stages: int = 1
+    """Stages on each pipeline rank. More of them shrink the idle time, and send more."""
+    stage_layers: tuple[int, ...] = ()
+    """The layers in each stage. By default as even as they can be, with the last stage lightest."""
+    sequence_parallel: bool = False
+    """The tensor ranks also divide the norms, dropout and residual stream, by position."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ClusterConfig:
+    """Several processes. Under Slurm's srun and Open MPI's mpirun, none of this is needed."""
+
+    coordinator: str | None = None
+    """HOST:PORT of process 0."""
+    num_processes: int | None = None
+    """How many take part."""
+    process_id: int | None = None
+    """This one's number, from 0."""
+    local_devices: tuple[int, ...] = ()
+    """This process's GPUs. By default all, or under srun and mpirun one."""
+    join_timeout: int = 300
+    """Seconds to wait for all processes to start."""
+    peer_timeout: int = 60
+    """Seconds after which a silent process counts as dead, and the others exit."""
+
+    def check(self) -> None:
+        host, _, port = (self.coordinator or "host:1").rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+            raise ValueError(
+                f"--coordinator must be HOST:PORT, such as node1:29500, not {self.coordinator!r}."
+            )
+        if self.num_processes is not None and (self.process_id or 0) >= self.num_processes:
+            raise ValueError(
+                f"--process-id {self.process_id} is not among --num-processes "
+                f"{self.num_processes}. Count from 0 to {self.num_processes - 1}."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +126,7 @@ class TrainConfig:
     global_batch: int = 32
     """Sequences in a step, over all devices."""
     micro_batch: int | None = None
-    """Sequences that a device takes at once. By default its whole share."""
+    """Sequences that a device takes at once. By default its share, or less with a pipeline."""
     checkpoint_every: int = 500
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: int = 2
@@ -99,6 +144,9 @@ class TrainConfig:
     model: GPTConfig = dataclasses.field(default_factory=GPTConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    cluster: Annotated[ClusterConfig, tyro.conf.OmitArgPrefixes] = dataclasses.field(
+        default_factory=ClusterConfig
+    )
 
     @property
     def policy(self) -> Policy:
@@ -112,6 +160,11 @@ class TrainConfig:
             return "dynamic" if self.policy.needs_loss_scale or sends_fp16 else None
         return None if setting == "none" else setting
 
+    def stages(self) -> list[range]:
+        """The layers of each pipeline stage."""
+        mesh, layers = self.mesh, self.model.layers
+        return divide_layers(layers, mesh.pipeline, mesh.virtual_stages, mesh.stage_layers or None)
+
     def microbatches(self, data: int) -> int:
         """How many microbatches each of `data` devices takes in a step."""
         unit = data * (self.micro_batch or 1)
@@ -119,9 +172,14 @@ class TrainConfig:
             micro = f"--micro-batch {self.micro_batch} x " if self.micro_batch else ""
             raise ValueError(
                 f"--global-batch {self.global_batch} does not divide by {micro}--mesh.data {data}. "
-                f"Use a multiple of {unit}, such as {-(-self.global_batch // unit) * unit}."
+                f"Use a multiple of {unit}, such as {nearest.multiples(self.global_batch, unit)}."
             )
-        return self.global_batch // unit if self.micro_batch else 1
+        share = self.global_batch // unit
+        if self.micro_batch or self.mesh.pipeline == 1:
+            return share if self.micro_batch else 1
+        # With fewer, a pipeline would stand idle for more than a fifth of the time.
+        enough = min(_MICROBATCHES_A_RANK * self.mesh.pipeline, share)
+        return next(count for count in range(enough, share + 1) if share % count == 0)
 
     def check(self) -> None:
         """Refuses settings that cannot work, before any device or file is touched."""
@@ -131,7 +189,14 @@ class TrainConfig:
             if value is not None and not lowest <= value <= highest:
                 limit = "" if highest == math.inf else f" and at most {highest}"
                 raise ValueError(f"{flag(name)} must be at least {lowest}{limit}, not {value}.")
-        self.model.check(self.mesh.tensor)
+        mesh = self.mesh
+        self.cluster.check()
+        self.model.check(mesh.tensor)
+        self.stages()
+        if mesh.sequence_parallel:
+            check_positions(self.model.sequence_length, mesh.tensor)
+        if mesh.data is not None:
+            self.microbatches(mesh.data)
         if self.model.vocab_size < BYTE_VOCABULARY:
             raise ValueError(
                 f"Tokens are bytes, so --model.vocab-size must be at least {BYTE_VOCABULARY}, "
@@ -155,10 +220,12 @@ _RANGES: dict[str, tuple[float, float]] = {
         (
             *("steps", "global_batch", "micro_batch", "checkpoint_every", "keep_checkpoints"),
             *("eval_every", "eval_batches", "cpu_devices", "mesh.data", "mesh.tensor"),
-            "optimizer.decay_steps",
+            *("mesh.pipeline", "mesh.virtual_stages", "optimizer.decay_steps"),
+            *("cluster.num_processes", "cluster.join_timeout", "cluster.peer_timeout"),
         ),
         (1, math.inf),
     ),
+    "cluster.process_id": (0, math.inf),
     "sample_bytes": (0, math.inf),
     "optimizer.warmup_steps": (0, math.inf),
     "optimizer.learning_rate": (0, 1000),
@@ -176,11 +243,16 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
         if dataclasses.is_dataclass(value):
             settings |= flatten(value, f"{name}.")
         elif isinstance(value, tuple):
-            settings[name] = list(map(str, value))
+            settings[name] = [str(x) if isinstance(x, Path) else x for x in value]
         else:
             settings[name] = str(value) if isinstance(value, Path) else value
     return settings
 
 
+def run_settings(config: TrainConfig) -> dict[str, Any]:
+    """Those that all processes of a run share."""
+    return {name: x for name, x in flatten(config).items() if not name.startswith("cluster.")}
+
+
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.removeprefix("cluster.").replace("_", "-")

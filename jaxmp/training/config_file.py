@@ -115,5 +115,5 @@ def _describe(kind: Any) -> str:
     if origin is Literal:
         return "one of " + ", ".join(options)
     if origin is tuple:
-        return "a path or a list of paths"
+        return "a path or a list of paths" if options[0] is Path else "a list of whole numbers"
     return " or ".join(map(_describe, options)) if origin else _NAMES.get(kind, "some text")

@@ -12,8 +12,10 @@ _PLAIN_LINES = 20
 class Report:
     """A context manager, within which the bar is shown."""
 
-    def __init__(self, steps: int) -> None:
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    def __init__(self, steps: int, *, quiet: bool) -> None:
+        self._console = Console(
+            highlight=False, markup=False, emoji=False, soft_wrap=True, quiet=quiet
+        )
         self._steps = steps
         self._progress = Progress(
             BarColumn(bar_width=24),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxmp.data.text import Corpus
-from jaxmp.training.config import TrainConfig, flag, flatten
+from jaxmp.training.config import TrainConfig, flag, run_settings
 
 FORMAT_VERSION = 1
 
@@ -15,7 +15,7 @@ _FIXED = (
     *("seed", "precision", "global_batch", "val_fraction"),
     *("optimizer.mu_dtype", "optimizer.nu_dtype"),
     *("model.layers", "model.hidden", "model.heads", "model.mlp_ratio", "model.sequence_length"),
-    *("model.vocab_size", "model.pad_vocab_to", "model.tie_embeddings"),
+    *("model.vocab_size", "model.tie_embeddings"),
 )
 
 
@@ -27,11 +27,11 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.jsonl"
         self._record_file = path / "run.json"
-        self._settings = flatten(config)
+        self._settings = run_settings(config)
         self._corpus = {"bytes": len(corpus.tokens), "sha256": corpus.fingerprint()}
         self.changes: list[str] = []
         """Settings that may differ from the stored run's, and do."""
-        if self._record_file.exists():
+        if self.has_begun():
             self._compare(self._read_record())
         elif path.exists() and (not path.is_dir() or any(not _is_draft(p) for p in path.iterdir())):
             raise ValueError(f"{path} exists and is not a jaxmp run. Use a new or empty --out.")
@@ -53,6 +53,9 @@ class RunFolder:
         finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
         with self.metrics.open("a") as file:
             file.write(json.dumps(finite) + "\n")
+
+    def has_begun(self) -> bool:
+        return self._record_file.exists()
 
     def has_checkpoint(self) -> bool:
         return self.checkpoints.is_dir() and any(

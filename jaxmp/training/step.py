@@ -1,26 +1,33 @@
 """One jitted training step over a mesh."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
-from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
-from jaxmp.nn import sample_keys
-from jaxmp.nn.initializers import check_divides
+from jaxmp.nn import Embedding
+from jaxmp.optim import layout as layouts
 from jaxmp.optim import trees
 from jaxmp.optim.trees import PyTree
-from jaxmp.parallel.accumulation import check_batch, split_batch
-from jaxmp.parallel.gradients import result_dtypes, value_and_grad
-from jaxmp.parallel.weight import Routed, Weight, tensor_spec
+from jaxmp.parallel import accumulation
+from jaxmp.parallel.schedule import divide_layers
+from jaxmp.parallel.stacks import Stacks
+from jaxmp.parallel.totals import Route
 from jaxmp.training import update
-from jaxmp_kernels.remainder import widen
+from jaxmp.training.chain import Chain, Measure, Template
+from jaxmp.training.model_checks import check_model, param_types
+from jaxmp.training.passes import Passes
+from jaxmp.training.state import StatePlan, TrainState, shardings
+
+type ModelSource = nnx.Module | Callable[[], nnx.Module]
 
 _GPU_OPTIONS = {
     # cuBLAS adds a weight gradient to its fp32 accumulator within the product; Triton does not.
@@ -28,14 +35,12 @@ _GPU_OPTIONS = {
     # Merged query, key and value products have to be sliced and joined again for cuDNN.
     "xla_gpu_dot_merger_threshold_mb": 0,
 }
-
-
-class TrainState(NamedTuple):
-    step: jax.Array
-    """Batches seen, skipped ones included."""
-    params: PyTree
-    """Nested dictionaries of arrays, as the model's attributes are nested."""
-    optimizer: PyTree
+_SEVERAL_GPUS_OPTIONS = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    # The buckets are made already. Merged again, they would wait for each other.
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**10,
+    "xla_gpu_all_reduce_combine_threshold_bytes": 2**10,
+}
 
 
 class StepMetrics(NamedTuple):
@@ -47,28 +52,35 @@ class StepMetrics(NamedTuple):
 
 
 def make_train_step(
-    model: nnx.Module,
+    model: ModelSource,
     tx: optax.GradientTransformation,
     mesh: Mesh,
     *,
     microbatches: int = 1,
+    virtual_stages: int = 1,
+    stage_layers: Sequence[int] | None = None,
+    sequence_parallel: bool = False,
     accumulate_dtype: Any = None,
     reduce_dtype: Any = None,
     seed: int = 0,
 ) -> "TrainStep":
-    """Builds the training step of `model` over the data and tensor axes of `mesh`.
+    """Builds the training step of `model` over the data, tensor and pipeline axes of `mesh`.
 
-        step = jaxmp.make_train_step(model, tx, mesh)
+        step = jaxmp.make_train_step(lambda: Model(rngs=nnx.Rngs(0)), tx, mesh, microbatches=8)
         state = step.init()
         state, metrics = step(state, batch)
 
     Args:
-        model: has `loss(batch, keys)`, the loss summed over a microbatch, with `keys` a dropout
-            key for each sample or None; and `count(batch)`, the number of terms in that sum.
+        model: a `jaxmp.nn.StagedModel`, or a function that makes one. Given the function, each
+            device creates only its own part. With no pipeline or sequence parallelism any module
+            will do that has `loss(batch, keys)` and `count(batch)`, as a StagedModel has.
         tx: any Optax transformation; it is also given the loss, as `value`.
             A jaxmp optimizer on its own steps in place.
         mesh: from `jaxmp.make_mesh`.
         microbatches, accumulate_dtype, reduce_dtype: as in `jaxmp.value_and_grad`.
+        virtual_stages: how many stages each pipeline rank holds. Above 1 they are interleaved.
+        stage_layers: the number of blocks in each stage. By default as even as they can be.
+        sequence_parallel: between split layers, a block's tensor ranks divide the positions.
         seed: for dropout.
     """
     if mesh.explicit_axes != (PIPELINE, DATA, TENSOR):
@@ -76,186 +88,188 @@ def make_train_step(
             f"make_train_step needs the Explicit axes {(PIPELINE, DATA, TENSOR)}, but got {mesh}. "
             "Make the mesh with jaxmp.make_mesh."
         )
-    if mesh.shape[PIPELINE] > 1:
-        raise ValueError(
-            f"make_train_step has no pipeline schedule, but the mesh has {mesh.shape[PIPELINE]} "
-            "stages. Use pipeline=1."
-        )
-    for method in ("loss", "count"):
-        if not callable(getattr(model, method, None)):
-            raise TypeError(
-                f"{type(model).__name__} has no method {method!r}. Give it loss(batch, keys) and "
-                "count(batch), or write your own step with jaxmp.value_and_grad."
-            )
-    return TrainStep(model, tx, mesh, microbatches, accumulate_dtype, reduce_dtype, seed)
+    accumulation.check_microbatches(microbatches)
+    with jax.set_mesh(mesh):
+        module = model if isinstance(model, nnx.Module) else nnx.eval_shape(model)
+    check_model(module, mesh, sequence_parallel=sequence_parallel)
+    chain = Chain(module, sequence_parallel=sequence_parallel)
+    layers = divide_layers(chain.layers, mesh.shape[PIPELINE], virtual_stages, stage_layers)
+
+    template, types = Template(module), param_types(module, mesh)
+    paths = list(trees.by_path(types))
+    kinds = accumulation.read_dtypes(template.variables, paths, accumulate_dtype, reduce_dtype)
+    dtypes = {
+        path: (storage, _sent_dtype(storage, sent))
+        for path, storage, sent in zip(paths, *kinds, strict=True)
+    }
+    stage_of = {block: stage for stage, blocks in enumerate(layers) for block in blocks}
+    stages = {path: stage_of[block] for path, block in chain.owners().items()}
+    stacks = Stacks(types, stages, dtypes, mesh)
+    dtypes = {stacks.homes.get(path, path): pair for path, pair in dtypes.items()}
+
+    plan = StatePlan(tx, stacks, {path: sent for path, (_, sent) in dtypes.items()}, mesh)
+    stored = trees.by_path(stacks.stored)
+    places = layouts.plan(stored, DATA if plan.scatters else None, None).leaves
+    routes = {path: Route(*dtypes[path], place) for path, place in zip(stored, places, strict=True)}
+    passes = Passes(chain, stacks, layers, routes)
+    return TrainStep(model, template, passes, plan, mesh, microbatches, seed)
 
 
 class TrainStep:
-    """See `make_train_step`."""
+    """See `make_train_step`. In a job of several processes, all call each method together."""
 
     def __init__(
         self,
-        model: Any,
-        tx: optax.GradientTransformation,
+        source: ModelSource,
+        template: Template,
+        passes: Passes,
+        plan: StatePlan,
         mesh: Mesh,
         microbatches: int,
-        accumulate_dtype: Any,
-        reduce_dtype: Any,
         seed: int,
     ) -> None:
-        self._graph: nnx.GraphDef[Any] = nnx.graphdef(model)
-        variables, others = nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
-        if other_paths := list(trees.by_path(others)):
-            raise ValueError(
-                f"make_train_step carries only nnx.Param variables, but the model also has "
-                f"{trees.name(other_paths[0])}. Write your own step with jaxmp.value_and_grad."
-            )
-        self._model, self._tx, self._mesh = model, tx, mesh
-        self._microbatches, self._seed = microbatches, seed
-        self._variables = jax.tree.map(jax.typeof, variables)  # Keeps no array alive.
-        self._specs = {
-            path: _spec(path, variable, mesh)
-            for path, variable in trees.variables_by_path(variables).items()
-        }
-        self._gradient_options = {
-            "microbatches": microbatches,
-            "accumulate_dtype": accumulate_dtype,
-            "reduce_dtype": reduce_dtype,
-        }
-        self._scatter, self._abstract = self._plan()
-        value_and_grad(model.loss, **self._gradient_options)  # Refuses bad options now.
-        options = _GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else None
+        self._source, self._template, self._passes, self._plan = source, template, passes, plan
+        self._mesh, self._microbatches, self._seed = mesh, microbatches, seed
+        self._stacks = passes.stacks
+        self._param_specs = jax.tree.map(lambda x: x.sharding.spec, self._stacks.stored)
+        self._batch_sharding = NamedSharding(mesh, P(DATA))
+        options: Any = None
+        if mesh.devices.flat[0].platform == "gpu":
+            options = _GPU_OPTIONS | (_SEVERAL_GPUS_OPTIONS if mesh.size > 1 else {})
         self._jitted_step = jax.jit(self._step, donate_argnums=0, compiler_options=options)
-        self._jitted_evaluate = jax.jit(self._evaluate, compiler_options=options)
+        self._jitted_evaluate = jax.jit(
+            self._evaluate, static_argnums=(0, 1), compiler_options=options
+        )
 
-    def init(self, model: nnx.Module | None = None) -> TrainState:
+    def init(self, model: ModelSource | None = None) -> TrainState:
         """The first state. It takes over the model's arrays, which the first step then consumes.
 
         Pass `model` if the step was made from an abstract one (`nnx.eval_shape`).
         """
-        shardings = jax.tree.map(lambda x: x.sharding, self._abstract.params)
+        source, stacks = self._source if model is None else model, self._stacks
+
+        def params() -> PyTree:
+            module = source if isinstance(source, nnx.Module) else source()
+            return nnx.to_pure_dict(nnx.state(module))
+
         with jax.set_mesh(self._mesh):
-            params = jax.device_put(_params(model or self._model), shardings)
-            state = TrainState(jnp.zeros((), jnp.int32), params, self._tx.init(params))
-            # Optax starts moments in the parameters' dtype, and widens them at the first step.
-            return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, self._abstract)
+            places = shardings(stacks.logical)
+            if not stacks.members:
+                stored = jax.device_put(params(), places)
+            elif isinstance(source, nnx.Module):
+                stored = jax.jit(stacks.collect)(jax.device_put(params(), places))
+            else:  # In one program, so that a rank never stores another's blocks.
+                stored = jax.jit(lambda: stacks.collect(jax.reshard(params(), places)))()
+            return self._plan.first(stored)
 
     def abstract_state(self) -> TrainState:
-        """The state's shapes, dtypes and shardings: the target for restoring a checkpoint."""
-        return self._abstract
+        """The state's shapes, dtypes and shardings."""
+        return self._plan.abstract
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, StepMetrics]:
         """Takes a step on the global `batch`. The old `state` cannot be used afterwards."""
         with jax.set_mesh(self._mesh):
-            return self._jitted_step(state, self._place(batch))
+            return self._jitted_step(state, self._place(batch, self._microbatches))
 
     def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
         with jax.set_mesh(self._mesh):
-            return self._jitted_step.lower(state, self._place(batch))
+            return self._jitted_step.lower(state, self._place(batch, self._microbatches))
 
-    def evaluate(self, state: TrainState, batch: PyTree) -> tuple[jax.Array, jax.Array]:
-        """The summed loss of `batch` without dropout, and the number of its terms."""
+    def evaluate(
+        self,
+        state: TrainState,
+        batch: PyTree,
+        measure: Measure | None = None,
+        *,
+        microbatches: int | None = None,
+    ) -> tuple[Any, jax.Array]:
+        """The summed loss of `batch` without dropout, and the number of its terms.
+
+        `measure(model, stream, microbatch)` takes the place of the model's `finish`. Its results,
+        a pytree, are summed as the loss is. It compiles once for each function.
+        """
+        microbatches = self._microbatches if microbatches is None else microbatches
+        accumulation.check_microbatches(microbatches)
         with jax.set_mesh(self._mesh):
-            return self._jitted_evaluate(state.params, self._place(batch))
+            batch = self._place(batch, microbatches)
+            return self._jitted_evaluate(microbatches, measure, state.params, batch)
+
+    def read_batch(self, size: int, read: Callable[[np.ndarray], PyTree]) -> PyTree:
+        """A global batch of `size` rows, of which this process reads only its own: `read(rows)`."""
+        accumulation.check_batch(np.empty(size), 1, self._mesh.shape[DATA])
+        sharding, everything = self._batch_sharding, np.arange(size)
+        shares = sharding.addressable_devices_indices_map((size,)).values()
+        rows = np.unique(np.concatenate([everything[share] for share in shares]))
+
+        def place(x: np.ndarray) -> jax.Array:
+            if len(x) != len(rows):
+                raise ValueError(f"read was asked for {len(rows)} rows, but gave {len(x)}.")
+            return jax.make_array_from_process_local_data(sharding, x, (size, *x.shape[1:]))
+
+        return jax.tree.map(place, read(rows))
+
+    def unstack(self, state: TrainState) -> TrainState:
+        """`state`, or its types, with the names and shapes that it has on one device.
+
+        Each block lies on its own pipeline rank. The arrays share their memory with `state`.
+        """
+        return self._plan.convert(self._stacks.unstack, state)
+
+    def stack(self, unstacked: TrainState) -> TrainState:
+        """The inverse of `unstack`, also for a state from another mesh or from the host."""
+        like = self.abstract_state()
+        placed = jax.device_put(unstacked, shardings(self.unstack(like)))
+        return self._plan.convert(self._stacks.stack, placed, like)
 
     def model(self, state: TrainState) -> Any:
-        """A model that holds the parameters of `state`."""
-        return nnx.merge(self._graph, self._as_variables(state.params))
+        """A model that holds the parameters of `state`. Every pipeline rank gets all blocks."""
+        params = state.params
+        if self._stacks.members:
+            with jax.set_mesh(self._mesh):
+                params = jax.jit(functools.partial(self._stacks.spread, divide=False))(params)
+        return self._template.filled(trees.by_path(params))
 
-    def _as_variables(self, params: PyTree) -> nnx.State[Any, Any]:
-        return trees.rebuild(self._variables, trees.by_path(params))
+    @property
+    def padded_tables(self) -> dict[trees.Path, int]:
+        """The rows that count in each table whose padding may differ from mesh to mesh."""
+        model = self._template.filled(trees.by_path(self._stacks.logical))
+        return {
+            (*map(str, path), "weight"): node.size
+            for path, node in nnx.iter_graph(model)
+            if isinstance(node, Embedding) and node.split
+        }
 
-    def _plan(self) -> tuple[bool, TrainState]:
-        """Whether gradients are scattered, and the abstract state."""
-
-        def like(x: Any, spec: P | None = None, dtype: Any = None) -> jax.ShapeDtypeStruct:
-            if spec is None:
-                spec = x.sharding.spec if x.sharding else P()
-            sharding = NamedSharding(self._mesh, spec)
-            return jax.ShapeDtypeStruct(x.shape, dtype or x.dtype, sharding=sharding)
-
-        params = _params(self._model)
-        params = jax.tree.map(like, params, trees.rebuild(params, self._specs))
-        options = self._gradient_options
-        dtypes = result_dtypes(
-            self._variables, options["accumulate_dtype"], options["reduce_dtype"]
-        )
-        grads = jax.tree.map(lambda x, t: like(x, dtype=t), params, trees.rebuild(params, dtypes))
-        with jax.set_mesh(self._mesh):
-            optimizer = jax.tree.map(like, jax.eval_shape(self._tx.init, params))
-            update.check_safeguards(params, optimizer)
-            scatter, optimizer = update.rehearse(self._tx, grads, optimizer, params)
-        step: Any = jax.ShapeDtypeStruct((), jnp.int32)
-        return scatter, jax.tree.map(like, TrainState(step, params, optimizer))
-
-    def _place(self, batch: PyTree) -> PyTree:
-        check_batch(batch, self._microbatches, self._mesh.shape[DATA])
-        return jax.device_put(batch, NamedSharding(self._mesh, P(DATA)))
+    def _place(self, batch: PyTree, microbatches: int) -> PyTree:
+        accumulation.check_batch(batch, microbatches, self._mesh.shape[DATA])
+        if all(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(batch)):
+            return jax.tree.map(lambda x: x.update(sharding=self._batch_sharding), batch)
+        return jax.device_put(batch, self._batch_sharding)
 
     def _step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, StepMetrics]:
         scale = update.loss_scale(state.optimizer)
-        grad_specs = update.gradient_specs(state.params, scatter=self._scatter)
-        param_specs = trees.rebuild(state.params, self._specs)
         key = jax.random.fold_in(jax.random.key(self._seed), state.step)
         loss, grads = jax.shard_map(
-            self._gradients,
-            in_specs=(param_specs, P(DATA), P(), P()),
-            out_specs=(P(), grad_specs),
+            functools.partial(self._passes.gradients, self._microbatches),
+            in_specs=(self._param_specs, P(DATA), P(), P()),
+            out_specs=(P(), update.gradient_specs(state.params, scatter=self._plan.scatters)),
             check_vma=False,
         )(state.params, batch, key, scale)
-        done = update.apply(self._tx, grads, state.optimizer, state.params, loss)
+        done = self._plan.apply(state, grads, loss)
         metrics = StepMetrics(loss, done.grad_norm, scale, done.skipped)
         return TrainState(state.step + 1, done.params, done.optimizer), metrics
 
-    def _gradients(
-        self, params: PyTree, batch: PyTree, key: jax.Array, scale: jax.Array
-    ) -> tuple[jax.Array, PyTree]:
-        """Runs on each device."""
-        values, variables = trees.by_path(params), self._as_variables(params)
-        weights = trees.variables_by_path(variables)
-
-        def loss_fn(primals: PyTree, microbatch: tuple[PyTree, jax.Array]) -> jax.Array:
-            leaves = {
-                path: Routed(values[path], primal) if isinstance(weights[path], Weight) else primal
-                for path, primal in trees.by_path(primals).items()
-            }
-            model = nnx.merge(self._graph, trees.rebuild(variables, leaves))
-            return model.loss(microbatch[0], sample_keys(key, microbatch[1]))
-
-        rows = len(jax.tree.leaves(batch)[0])
-        samples = lax.axis_index(DATA) * rows + jnp.arange(rows)
-        model = nnx.merge(self._graph, variables)
-        loss, grads = value_and_grad(
-            loss_fn,
-            data_axis=DATA,
-            scatter=self._scatter,
-            param_specs=trees.rebuild(params, self._specs),
-            count_fn=lambda microbatch: model.count(microbatch[0]),
-            **self._gradient_options,
-        )(variables, (batch, samples), loss_scale=scale)
-        return loss, trees.rebuild(params, trees.by_path(grads))
-
-    def _evaluate(self, params: PyTree, batch: PyTree) -> tuple[jax.Array, jax.Array]:
-        in_specs = (trees.rebuild(params, self._specs), P(DATA))
-
-        @functools.partial(jax.shard_map, in_specs=in_specs, out_specs=P(), check_vma=False)
-        def on_device(params: PyTree, batch: PyTree) -> tuple[jax.Array, jax.Array]:
-            model = nnx.merge(self._graph, self._as_variables(params))
-            losses, counts = lax.map(
-                lambda microbatch: (widen(model.loss(microbatch, None)), model.count(microbatch)),
-                split_batch(batch, self._microbatches),
-            )
-            return lax.psum((losses.sum(), counts.sum()), DATA)
-
-        return on_device(params, batch)
+    def _evaluate(
+        self, microbatches: int, measure: Measure | None, params: PyTree, batch: PyTree
+    ) -> tuple[Any, jax.Array]:
+        return jax.shard_map(
+            functools.partial(self._passes.evaluate, microbatches, measure),
+            in_specs=(self._param_specs, P(DATA)),
+            out_specs=P(),
+            check_vma=False,
+        )(params, batch)
 
 
-def _params(model: nnx.Module) -> PyTree:
-    return nnx.to_pure_dict(nnx.state(model, nnx.Param))
-
-
-def _spec(path: trees.Path, variable: nnx.Variable[Any], mesh: Mesh) -> P:
-    dim = variable.tensor_dim if isinstance(variable, Weight) and mesh.shape[TENSOR] > 1 else None
-    if dim is not None:
-        check_divides(variable.shape[dim], mesh.shape[TENSOR], f"The weight {trees.name(path)}")
-    return tensor_spec(dim)
+def _sent_dtype(storage: accumulation.Storage, given: jnp.dtype | None) -> jnp.dtype:
+    if given is not None:
+        return given
+    return jnp.dtype(jnp.float32) if isinstance(storage, str) else storage

@@ -1,0 +1,28 @@
+"""The nearest values that work, as text for error messages."""
+
+from collections.abc import Iterable
+
+
+def multiples(value: int, unit: int) -> str:
+    """The positive multiples of `unit` on either side of `value`.
+
+    >>> multiples(10, 4)
+    '8 or 12'
+    """
+    below = value // unit * unit
+    return _around(value, (n for n in (below, below + unit) if n > 0))
+
+
+def divisors(value: int, total: int) -> str:
+    """The divisors of `total` on either side of `value`.
+
+    >>> divisors(5, 12)
+    '4 or 6'
+    """
+    return _around(value, (n for n in range(1, total + 1) if total % n == 0))
+
+
+def _around(value: int, ascending: Iterable[int]) -> str:
+    options = list(ascending)
+    chosen = [n for n in options if n < value][-1:] + [n for n in options if n > value][:1]
+    return " or ".join(map(str, chosen))

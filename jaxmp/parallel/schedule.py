@@ -1,0 +1,104 @@
+"""Which layers each pipeline stage holds, and what each rank does at each tick.
+
+With P ranks and V virtual stages (chunks) on each, stage s is chunk s // P of rank s % P.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+IDLE = -1
+
+
+def divide_layers(
+    layers: int, ranks: int, chunks: int = 1, counts: Sequence[int] | None = None
+) -> list[range]:
+    """The layers of each stage. Without `counts`, any left over go to the middle stages first.
+
+    >>> divide_layers(10, 4)
+    [range(0, 2), range(2, 5), range(5, 8), range(8, 10)]
+    """
+    if not isinstance(chunks, int) or chunks < 1:
+        raise ValueError(f"Virtual stages must be a whole number from 1, not {chunks!r}.")
+    if chunks > 1 and ranks == 1:
+        raise ValueError(
+            f"{chunks} virtual stages need a pipeline of 2 or more, but it has 1. Use 1 virtual "
+            "stage, or a longer pipeline."
+        )
+    stages = ranks * chunks
+    what = f"{stages} stages (pipeline {ranks} x {chunks} virtual)"
+    if counts is None:
+        if layers < stages and stages > 1:
+            fewer = f"{layers // ranks} virtual stage(s)"
+            if layers < ranks:
+                fewer = f"pipeline {max(layers, 1)}" + " with 1 virtual stage" * (chunks > 1)
+            raise ValueError(
+                f"{layers} layer(s) cannot fill {what}. Use {stages} layers or more, or {fewer}."
+            )
+        # The first stage also embeds, and the last has the heavier head.
+        fuller = [*range(1, stages - 1), 0][: layers % stages]
+        counts = [layers // stages + (stage in fuller) for stage in range(stages)]
+    elif len(counts) != stages or sum(counts) != layers or not _all_can_run(counts):
+        even = max(layers, stages)
+        example = " ".join(str(len(stage)) for stage in divide_layers(even, ranks, chunks))
+        raise ValueError(
+            f"The stage layers {list(counts)} do not divide {layers} layers among {what}. Give "
+            f"{stages} numbers that add up to {layers}, with 0 only first or last"
+            + (f", such as {example}." if even == layers else ".")
+        )
+    ends = list(itertools.accumulate(counts))
+    return [range(end - count, end) for count, end in zip(counts, ends, strict=True)]
+
+
+def _all_can_run(counts: Sequence[int]) -> bool:
+    return all(isinstance(n, int) and n >= 0 for n in counts) and all(counts[1:-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    """The forward or the backward passes, as arrays of shape (ticks, ranks)."""
+
+    stage: np.ndarray
+    """IDLE where the rank has none."""
+    microbatch: np.ndarray
+    slot: np.ndarray
+    """Where the pass's residuals wait."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    forward: Passes
+    backward: Passes
+    slots: int
+    cooldown: int
+    """The tick of the last forward pass. From it on, stages finish their gradients."""
+
+
+def one_forward_one_backward(ranks: int, chunks: int, microbatches: int) -> Schedule:
+    """1F1B, interleaved if there are several chunks.
+
+    In a tick each rank runs a forward pass and then a backward pass. What it sends arrives for
+    the next tick. Microbatches travel in groups of `ranks`, each group through all the chunks.
+    """
+    events = []
+    for microbatch, chunk, rank in np.ndindex(microbatches, chunks, ranks):
+        group, place = divmod(microbatch, ranks)
+        start, stage = group * ranks * chunks + place, chunk * ranks + rank
+        back = start + 2 * (ranks * chunks - 1) - stage
+        events += [(start + stage, 0, stage, microbatch), (back, 1, stage, microbatch)]
+    events.sort()
+
+    table = np.zeros((2, 3, events[-1][0] + 1, ranks), np.int32)
+    table[:, 0] = IDLE
+    waiting: list[dict[tuple[int, int], int]] = [{} for _ in range(ranks)]
+    for tick, is_backward, stage, microbatch in events:
+        held = waiting[stage % ranks]
+        if is_backward:
+            slot = held.pop((stage, microbatch))
+        else:
+            slot = held[stage, microbatch] = min(set(range(len(held) + 1)) - set(held.values()))
+        table[is_backward, :, tick, stage % ranks] = stage, microbatch, slot
+    cooldown = max(tick for tick, is_backward, *_ in events if not is_backward)
+    return Schedule(Passes(*table[0]), Passes(*table[1]), int(table[:, 2].max()) + 1, cooldown)

@@ -1,0 +1,87 @@
+"""Ring buffers in which a stage's residuals wait for its backward pass."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jaxmp.optim.trees import PyTree
+from jaxmp.parallel.parts import Arrays, Call, Pullback
+
+type Ring = dict[str, jax.Array]
+
+_SAME_VALUES = ("reshape", "name")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    buffer: str
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+class Stash:
+    """Where the residuals of one stage's calls go.
+
+    Buffers are named by dtype and size, so that stages share them: the ring costs as much as the
+    largest stage, not as all. A residual that only depends on the parameters is not stored.
+    """
+
+    def __init__(
+        self, calls: Sequence[Call], params: Arrays, streams: Sequence[PyTree], microbatch: PyTree
+    ) -> None:
+        self._places: list[list[_Place | None]] = []
+        taken: collections.Counter[str] = collections.Counter()
+        for call, stream in zip(calls, streams, strict=True):
+            values = call.values(params)
+            trace = call.part.forward.trace(call.learned, values, stream, microbatch, jnp.int32(0))
+            outputs = len(jax.tree.leaves(trace.out_info[0]))
+            sources = _sources(trace.jaxpr, len(values))[outputs:]
+            places = {}
+            for source in dict.fromkeys(filter(None, sources)):
+                kind = f"{source.aval.dtype}[{source.aval.size}]"
+                taken[kind] += 1
+                places[source] = _Place(
+                    f"{kind}{taken[kind]}", (source.aval.size,), source.aval.dtype
+                )
+            self._places.append(list(map(places.get, sources)))
+
+    def empty(self, slots: int) -> Ring:
+        places = (place for call in self._places for place in call if place)
+        return {place.buffer: jnp.zeros((slots, *place.shape), place.dtype) for place in places}
+
+    def put(self, ring: Ring, slot: jax.Array, index: int, pullback: Pullback) -> Ring:
+        """Stores the residuals of the stage's call number `index`."""
+        residuals = dict(zip(self._places[index], jax.tree.leaves(pullback), strict=True))
+        return ring | {
+            place.buffer: lax.dynamic_update_index_in_dim(
+                ring[place.buffer], x.reshape(place.shape), slot, 0
+            )
+            for place, x in residuals.items()
+            if place
+        }
+
+    def get(self, ring: Ring, slot: jax.Array, index: int, blank: Pullback) -> Pullback:
+        """Fills `blank`, the call's pullback for any input. JAX drops the work that made it."""
+        leaves, structure = jax.tree.flatten(blank)
+        return structure.unflatten(
+            lax.dynamic_index_in_dim(ring[place.buffer], slot, 0).reshape(x.shape) if place else x
+            for place, x in zip(self._places[index], leaves, strict=True)
+        )
+
+
+def _sources(jaxpr: Any, parameters: int) -> list[Any]:
+    """For each output, the variable that it is a view of; None if no microbatch changes it."""
+    sources = {x: x for x in jaxpr.invars[parameters:]}
+    for equation in jaxpr.eqns:
+        changing = [x for x in equation.invars if isinstance(x, core.Var) and x in sources]
+        if not changing:
+            continue
+        is_view = equation.primitive.name in _SAME_VALUES and not equation.params.get("dimensions")
+        sources |= {x: sources[changing[0]] if is_view else x for x in equation.outvars}
+    return [sources.get(x) if isinstance(x, core.Var) else None for x in jaxpr.outvars]

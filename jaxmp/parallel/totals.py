@@ -1,0 +1,183 @@
+"""A step's gradients: added up over microbatches, then reduced in buckets as they are finished."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
+from jaxmp.optim.layout import Axes, LeafLayout
+from jaxmp.optim.trees import Path, PyTree
+from jaxmp.parallel import accumulation
+from jaxmp.parallel.parts import Arrays, Call, Pullback
+from jaxmp_kernels import SplitArray
+from jaxmp_kernels.remainder import Gradient, widen
+
+_TRAVELS_ALONE = 32 * 2**20
+"""Bytes from which an array fills the links by itself, and is not copied into a bucket."""
+
+
+class Route(NamedTuple):
+    """The way of one parameter's gradient."""
+
+    storage: accumulation.Storage
+    dtype: jnp.dtype
+    """In which it is sent and returned."""
+    layout: LeafLayout
+
+
+class Totals(NamedTuple):
+    running: dict[Path, Gradient]
+    reduced: Arrays
+    """Those that do not fit in the place of their running total."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reducer:
+    """Runs on each device, with all axes manual."""
+
+    params: Arrays
+    routes: Mapping[Path, Route]
+
+    def zeros(self) -> Totals:
+        """Running totals for a loop to carry."""
+        return Totals(
+            {
+                path: accumulation.store(jnp.zeros_like(self.params[path]), route.storage)
+                for path, route in self.routes.items()
+            },
+            {},
+        )
+
+    def with_room_to_reduce(self, totals: Totals) -> Totals:
+        """For a loop in which gradients are reduced."""
+        paths = [path for path in self.routes if not self._reduces_in_place(path)]
+        return totals._replace(reduced={path: self._zero_result(path) for path in paths})
+
+    def backward(
+        self,
+        calls: Sequence[Call],
+        pullbacks: Sequence[Pullback],
+        grad: PyTree,
+        totals: Totals,
+        finished: Collection[Path] = (),
+    ) -> tuple[PyTree, Totals]:
+        """Takes `grad` back through `calls`, and adds the parameters' gradients to `totals`.
+
+        Each of `finished` is reduced after its last use, while the call before that runs.
+        """
+        running, reduced = dict(totals.running), dict(totals.reduced)
+        last_use = {
+            path: index
+            for index, call in reversed(list(enumerate(calls)))
+            for path in call.learned_paths
+            if path in finished
+        }
+        under_way: Arrays = {}
+        done: Arrays = {}
+        for index, call in reversed(list(enumerate(calls))):
+            grads, grad = call.backward(pullbacks[index], grad)
+            new = self._added(running, grads)
+            if finished and index > 1:
+                # Or XLA leaves all weight gradients, and so all reductions, to the end. The last
+                # two calls stay free: the block's products can then hide the embedding's turn.
+                grad, new, under_way = lax.optimization_barrier((grad, new, under_way))
+            running |= new
+            done |= under_way
+            under_way = self._over_data({p: running[p] for p in new if last_use.get(p) == index})
+        for path, x in (done | under_way).items():
+            (running if self._reduces_in_place(path) else reduced)[path] = x
+        return grad, Totals(running, reduced)
+
+    def results(self, totals: Totals) -> Arrays:
+        """The gradients, from totals that are reduced over the data axis, if there is one."""
+        found = totals.running | totals.reduced
+        results = {
+            path: _as(found[path], route.dtype) if path in found else self._zero_result(path)
+            for path, route in self.routes.items()
+        }
+        # A parameter that is whole on an axis has a term of its gradient on each of its ranks.
+        by_axes: dict[Axes, Arrays] = defaultdict(dict)
+        for path, x in results.items():
+            divided = self.routes[path].layout.param_axes
+            axes = tuple(a for a in (PIPELINE, TENSOR) if a not in divided and manual_size(a) > 1)
+            by_axes[axes][path] = x
+        for axes, arrays in by_axes.items():
+            results |= _all_reduce(arrays, axes) if axes else {}
+        return results
+
+    def _added(self, running: Mapping[Path, Gradient], grads: Arrays) -> dict[Path, Gradient]:
+        begun = [path for path in grads if path in running]
+        sums = accumulation.add([running[p] for p in begun], [grads[p] for p in begun], None)
+        firsts = {
+            path: accumulation.store(grad, self.routes[path].storage)
+            for path, grad in grads.items()
+            if path not in running
+        }
+        return firsts | dict(zip(begun, sums, strict=True))
+
+    def _over_data(self, totals: Mapping[Path, Gradient]) -> Arrays:
+        sent = {path: _as(total, self.routes[path].dtype) for path, total in totals.items()}
+        layouts = {path: self.routes[path].layout for path in sent}
+        scattered = {path: x for path, x in sent.items() if layouts[path].zero_axes}
+        results = _all_reduce({p: x for p, x in sent.items() if p not in scattered}, (DATA,))
+        for bucket in _buckets(scattered):
+            rows = [_row_for_each_rank(sent[path], layouts[path]) for path in bucket]
+            own = lax.psum_scatter(jnp.concatenate(rows, 1), DATA)
+            shapes = {path: layouts[path].shard_shape(sent[path].shape) for path in bucket}
+            results |= _unpack(own, shapes)
+        return results
+
+    def _reduces_in_place(self, path: Path) -> bool:
+        storage, dtype, layout = self.routes[path]
+        return not layout.zero_axes and not isinstance(storage, str) and storage == dtype
+
+    def _zero_result(self, path: Path) -> jax.Array:
+        route = self.routes[path]
+        return jnp.zeros(route.layout.shard_shape(self.params[path].shape), route.dtype)
+
+
+def finished_by(calls: Iterable[Call], earlier: Iterable[Call] = ()) -> frozenset[Path]:
+    """What the last backward pass through `calls` finishes, if that through `earlier` is to come.
+
+    With one data rank there is nothing to reduce, so nothing counts.
+    """
+    paths = {path for call in calls for path in call.learned_paths}
+    paths -= {path for call in earlier for path in call.learned_paths}
+    return frozenset(paths if manual_size(DATA) > 1 else ())
+
+
+def _as(total: Gradient, dtype: jnp.dtype) -> jax.Array:
+    if isinstance(total, SplitArray):
+        total = total.high if dtype == jnp.bfloat16 else widen(total)
+    return total.astype(dtype)
+
+
+def _buckets(arrays: Arrays) -> list[list[Path]]:
+    buckets: dict[Any, list[Path]] = defaultdict(list)
+    for path, x in arrays.items():
+        buckets[path if x.size * x.dtype.itemsize >= _TRAVELS_ALONE else x.dtype].append(path)
+    return list(buckets.values())
+
+
+def _all_reduce(arrays: Arrays, axes: Axes) -> Arrays:
+    results: Arrays = {}
+    for bucket in _buckets(arrays):
+        total = lax.psum(jnp.concatenate([arrays[path].ravel() for path in bucket]), axes)
+        results |= _unpack(total, {path: arrays[path].shape for path in bucket})
+    return results
+
+
+def _row_for_each_rank(x: jax.Array, layout: LeafLayout) -> jax.Array:
+    cut = x.reshape(*x.shape[: layout.dim], layout.parts, -1)
+    return jnp.moveaxis(cut, layout.dim, 0).reshape(layout.parts, -1)
+
+
+def _unpack(flat: jax.Array, shapes: Mapping[Path, tuple[int, ...]]) -> Arrays:
+    pieces = lax.split(flat, [math.prod(shape) for shape in shapes.values()])
+    return {path: x.reshape(shapes[path]) for path, x in zip(shapes, pieces, strict=True)}

@@ -1,0 +1,80 @@
+"""Joins the processes of a job, and keeps them from waiting for each other in vain."""
+
+import ipaddress
+import os
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxmp.training.config import ClusterConfig
+
+
+def join(config: ClusterConfig) -> None:
+    """Starts `jax.distributed` if flags, Slurm or Open MPI say that there are several processes."""
+    launched = _launched_processes()
+    count = config.num_processes or launched
+    is_asked = config.coordinator is not None or config.process_id is not None
+    if count == 1 or (count is None and not is_asked):
+        if config.local_devices:
+            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, config.local_devices)))
+        return
+    if launched is None and None in (config.coordinator, config.num_processes, config.process_id):
+        raise ValueError(
+            "Outside Slurm and Open MPI, several processes need all of --coordinator HOST:PORT, "
+            "--num-processes and --process-id."
+        )
+    # That service catches SIGTERM, and the process would run on.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            config.coordinator,
+            config.num_processes,
+            config.process_id,
+            config.local_devices or None,
+            cluster_detection_method="deactivate" if launched is None else None,
+            coordinator_bind_address=config.coordinator if _is_loopback(config) else None,
+            initialization_timeout=config.join_timeout,
+            heartbeat_timeout_seconds=config.peer_timeout,
+        )
+    except RuntimeError as error:
+        raise ValueError(f"Could not join the job: {error}") from None
+
+
+def is_primary() -> bool:
+    """The process that writes the logs."""
+    return jax.process_index() == 0
+
+
+def require_agreement(facts: Mapping[str, Any], fix: str) -> None:
+    """Waits for all processes. Ones that differ would compile other programs, and hang."""
+    if jax.process_count() == 1:
+        return
+    own = np.array([zlib.crc32(repr(value).encode()) for value in facts.values()], np.uint32)
+    everyone = multihost_utils.process_allgather(own)
+    for (name, value), column in zip(facts.items(), everyone.T, strict=True):
+        if others := np.flatnonzero(column != column[jax.process_index()]).tolist():
+            raise ValueError(
+                f"The processes differ in {name}: process {jax.process_index()} has {value}, and "
+                f"process {others[0]} does not. {fix}"
+            )
+
+
+def _launched_processes() -> int | None:
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
+        return int(os.environ["OMPI_COMM_WORLD_SIZE"])
+    if "SLURM_STEP_NODELIST" in os.environ and "SLURM_NTASKS" in os.environ:  # Under srun.
+        return int(os.environ["SLURM_NTASKS"])
+    return None
+
+
+def _is_loopback(config: ClusterConfig) -> bool:
+    """JAX would listen on every interface even then."""
+    host = (config.coordinator or "").rpartition(":")[0].strip("[]")
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

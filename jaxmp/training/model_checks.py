@@ -1,0 +1,55 @@
+"""Refuses a model that does not fit the training step or the mesh."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+
+from jaxmp.mesh import PIPELINE, TENSOR
+from jaxmp.nn import SelfAttention, StagedModel, Weight
+from jaxmp.nn.attention import check_heads
+from jaxmp.nn.initializers import check_divides
+from jaxmp.optim import trees
+from jaxmp.optim.trees import PyTree
+from jaxmp.parallel.weight import tensor_spec
+from jaxmp.training.chain import is_staged
+
+
+def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
+    name = type(model).__name__
+    staged = is_staged(model)
+    for method in ("begin", "finish", "count") if staged else ("loss", "count"):
+        own = getattr(type(model), method, None)
+        if not callable(own) or (method != "loss" and own is getattr(StagedModel, method)):
+            raise TypeError(
+                f"{name} has no method {method!r}. Make it a jaxmp.nn.StagedModel with begin, "
+                "finish and count, or write your own step with jaxmp.value_and_grad."
+            )
+    if staged and not isinstance(getattr(model, "blocks", None), nnx.List):
+        raise TypeError(f"{name} must keep its layers in self.blocks, an nnx.List.")
+    if not staged and (mesh.shape[PIPELINE] > 1 or sequence_parallel):
+        raise TypeError(
+            f"A pipeline and sequence parallelism run a model block by block. Make {name} a "
+            "jaxmp.nn.StagedModel that overrides begin, run_block or finish, and not loss or stream."
+        )
+    if others := list(trees.by_path(nnx.state(model, nnx.Not(nnx.Param)))):
+        raise ValueError(
+            f"make_train_step carries only nnx.Param variables, but the model also has "
+            f"{trees.name(others[0])}. Write your own step with jaxmp.value_and_grad."
+        )
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, SelfAttention):
+            check_heads(node.heads, mesh.shape[TENSOR])
+
+
+def param_types(model: nnx.Module, mesh: Mesh) -> PyTree:
+    """The parameters' shapes and dtypes, with their shardings over the tensor axis."""
+    state, ranks, types = nnx.state(model), mesh.shape[TENSOR], {}
+    for path, variable in trees.variables_by_path(state).items():
+        dim = variable.tensor_dim if isinstance(variable, Weight) and ranks > 1 else None
+        if dim is not None:
+            check_divides(variable.shape[dim], ranks, f"The weight {trees.name(path)}")
+        sharding = NamedSharding(mesh, tensor_spec(dim))
+        types[path] = jax.ShapeDtypeStruct(variable.shape, variable.dtype, sharding=sharding)
+    return trees.rebuild(nnx.to_pure_dict(state), types)

@@ -1,0 +1,64 @@
+"""What each device runs in a step or an evaluation, within one fully manual `shard_map`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
+from jaxmp.nn import sample_keys
+from jaxmp.optim.trees import Path, PyTree
+from jaxmp.parallel import single_stage
+from jaxmp.parallel.accumulation import split_batch
+from jaxmp.parallel.parts import trace_chain
+from jaxmp.parallel.pipeline import Pipeline
+from jaxmp.parallel.stacks import Stacks
+from jaxmp.parallel.totals import Reducer, Route
+from jaxmp.training.chain import Chain, Measure
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    chain: Chain
+    stacks: Stacks
+    layers: Sequence[range]
+    """Of each stage."""
+    routes: Mapping[Path, Route]
+
+    def gradients(
+        self, microbatches: int, stored: PyTree, batch: PyTree, key: jax.Array, scale: jax.Array
+    ) -> tuple[jax.Array, PyTree]:
+        """The mean loss over the global batch, and this device's part of its scaled gradient."""
+        rows = len(jax.tree.leaves(batch)[0])
+        keys = sample_keys(key, lax.axis_index(DATA) * rows + jnp.arange(rows))
+        params, batches = self.stacks.local(stored), split_batch((batch, keys), microbatches)
+        count = self._count(batches[0]).astype(jnp.float32)
+        # Each tensor rank computes the whole loss, so each takes a share of it.
+        divisor = jnp.where(count == 0, 1, count) * manual_size(TENSOR)
+        calls, outputs = trace_chain(self.chain.calls(self.stacks.homes), params, batches)
+        reducer = Reducer(params, self.routes)
+        if manual_size(PIPELINE) > 1:
+            pipeline = Pipeline(calls, outputs, self.layers, params, batches)
+            loss, totals = pipeline.differentiate(reducer, scale / divisor)
+        else:
+            loss, totals = single_stage.differentiate(calls, reducer, batches, scale / divisor)
+        loss = lax.psum(loss, (PIPELINE, DATA, TENSOR)) / divisor
+        return loss, self.stacks.from_local(reducer.results(totals))
+
+    def evaluate(
+        self, microbatches: int, measure: Measure | None, stored: PyTree, batch: PyTree
+    ) -> tuple[Any, jax.Array]:
+        params, batches = self.stacks.local(stored), split_batch((batch, None), microbatches)
+        calls = self.chain.calls(self.stacks.homes, measure)
+        if manual_size(PIPELINE) > 1:
+            calls, outputs = trace_chain(calls, params, batches)
+            total = Pipeline(calls, outputs, self.layers, params, batches).evaluate()
+        else:
+            total = single_stage.evaluate(calls, params, batches)
+        return lax.psum(total, (PIPELINE, DATA)), self._count(batches[0])
+
+    def _count(self, batches: PyTree) -> jax.Array:
+        return lax.psum(jax.vmap(self.chain.count)(batches).sum(), DATA)

@@ -1,0 +1,114 @@
+"""The training state: where it lies on the mesh, and how an optimizer gets at it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxmp.optim import trees
+from jaxmp.optim.base import for_joined
+from jaxmp.optim.trees import Path, PyTree
+from jaxmp.parallel.stacks import Stacks
+from jaxmp.training import update
+
+_MIRRORS = ("mu", "nu", "remainder", "master")
+
+
+class TrainState(NamedTuple):
+    step: jax.Array
+    """Batches seen, skipped ones included."""
+    params: PyTree
+    """Nested dictionaries of arrays, as the model's attributes are nested.
+
+    With a pipeline the blocks are stacked. `TrainStep.unstack` takes them apart.
+    """
+    optimizer: PyTree
+
+
+class StatePlan:
+    """`jaxmp.adamw` steps the stacks as they lie.
+
+    Any other optimizer might take a norm over a layer, or tell layers apart by name. It gets the
+    logical tree, spread over the pipeline axis, and keeps its state in that form.
+    """
+
+    def __init__(
+        self,
+        tx: optax.GradientTransformation,
+        stacks: Stacks,
+        grad_dtypes: Mapping[Path, jnp.dtype],
+        mesh: Mesh,
+    ) -> None:
+        joined = tx
+        if stacks.members:
+            joined = for_joined(tx, stacks.logical, stacks.stored, stacks.homes)
+        self._spreads = joined is None
+        self._tx, self._stacks, self._mesh = tx if joined is None else joined, stacks, mesh
+        if self._spreads:
+            stacks.warn_of_undivided()
+        grads = {
+            path: x.update(dtype=grad_dtypes[path])
+            for path, x in trees.by_path(stacks.stored).items()
+        }
+        with jax.set_mesh(mesh):
+            params = self._types(self._as_seen, stacks.stored)
+            optimizer = self._types(self._tx.init, params)
+            update.check_safeguards(params, optimizer)
+            seen = self._types(self._as_seen, trees.rebuild(stacks.stored, grads))
+            self.scatters, optimizer = update.rehearse(self._tx, seen, optimizer, params)
+        step: Any = jax.ShapeDtypeStruct((), jnp.int32)
+        self.abstract = jax.tree.map(self._placed, TrainState(step, stacks.stored, optimizer))
+
+    def first(self, params: PyTree) -> TrainState:
+        """From the stored parameters."""
+
+        def rest(params: PyTree) -> Any:
+            optimizer = self._tx.init(self._as_seen(params))
+            # Optax starts moments in the parameters' dtype, and widens them at the first step.
+            cast = jax.tree.map(_as_type, optimizer, self.abstract.optimizer)
+            return jnp.zeros((), jnp.int32), cast
+
+        places = shardings((self.abstract.step, self.abstract.optimizer))
+        step, optimizer = jax.jit(rest, out_shardings=places)(params)
+        return TrainState(step, params, optimizer)
+
+    def apply(self, state: TrainState, grads: PyTree, loss: jax.Array) -> update.Applied:
+        if not self._spreads:
+            return update.apply(self._tx, grads, state.optimizer, state.params, loss)
+        params = self._stacks.spread(state.params)
+        specs = update.gradient_specs(params, scatter=self.scatters)
+        grads = jax.reshard(self._stacks.spread(grads), specs)
+        done = update.apply(self._tx, grads, state.optimizer, params, loss)
+        return done._replace(params=self._stacks.collect(done.params))
+
+    def convert(self, move: Callable[..., PyTree], state: TrainState, *others: Any) -> TrainState:
+        """Applies `move` to each tree of the state that is stacked, as `jax.tree.map` would."""
+        states, optimizer = (state, *others), state.optimizer
+        if not self._stacks.members:
+            return state
+        if not self._spreads:
+            moved = {name: move(*(getattr(s.optimizer, name) for s in states)) for name in _MIRRORS}
+            optimizer = optimizer._replace(**moved)
+        return TrainState(state.step, move(*(s.params for s in states)), optimizer)
+
+    def _as_seen(self, stored: PyTree) -> PyTree:
+        return self._stacks.spread(stored) if self._spreads else stored
+
+    def _types(self, function: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+        return jax.tree.map(self._placed, jax.eval_shape(function, tree))
+
+    def _placed(self, x: Any) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(self._mesh, x.sharding.spec if x.sharding else P())
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+
+def shardings(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.sharding, tree)
+
+
+def _as_type(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jnp.asarray(x, like.dtype)
