@@ -59,6 +59,8 @@ class Call:
     """Each of the part's parameter names, with the path of the array that it stands for."""
     learned: tuple[Path, ...] = ()
     """The names that get a gradient. `trace_chain` finds them."""
+    makes_stream: bool = False
+    """Whether it is the first of the chain, and takes no stream."""
 
     @property
     def learned_paths(self) -> list[Path]:
@@ -105,7 +107,7 @@ def trace_chain(
         used = set(map(id, operands))
         inputs = zip(sorted(values), jaxpr.invars, strict=False)  # The parameters come first.
         learned = [name for name, x in inputs if id(x) in used and is_float(values[name])]
-        traced.append(dataclasses.replace(call, learned=tuple(learned)))
+        traced.append(Call(call.part, call.paths, tuple(learned), makes_stream=not traced))
         outputs.append(jax.tree.map(_type, trace.out_info))
         stream = zeros(outputs[-1])
     return traced, outputs

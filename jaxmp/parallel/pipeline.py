@@ -29,9 +29,12 @@ class _Work:
     """A branch. Stages that do the same to the same arrays share one."""
 
     calls: tuple[Call, ...]
-    is_first: bool
     is_last: bool
     finished: frozenset[Path] = frozenset()
+
+    @property
+    def is_first(self) -> bool:
+        return self.calls[0].makes_stream
 
 
 class _Task(NamedTuple):
@@ -68,7 +71,7 @@ class Pipeline:
         ends = [*starts[1:], len(calls)]
         self._starts = np.array(starts, np.int32)
         self._stages = [
-            _Work(tuple(calls[start:end]), start == 0, end == len(calls))
+            _Work(tuple(calls[start:end]), end == len(calls))
             for start, end in zip(starts, ends, strict=True)
         ]
 
@@ -169,8 +172,7 @@ class Pipeline:
 
     def _blanks(self, work: _Work) -> list[PyTree]:
         """An input for each of the stashed calls."""
-        count = len(_stashed(work))
-        return [None if work.is_first and i == 0 else self._blank for i in range(count)]
+        return [None if call.makes_stream else self._blank for call in _stashed(work)]
 
     def _microbatch(self, task: _Task) -> PyTree:
         return jax.tree.map(lambda x: x[task.microbatch], self._batches)

@@ -20,6 +20,7 @@ from jaxmp_kernels.remainder import Gradient, widen
 
 _TRAVELS_ALONE = 32 * 2**20
 """Bytes from which an array fills the links by itself, and is not copied into a bucket."""
+_EARLY_SHARE = 0.6
 
 
 class Route(NamedTuple):
@@ -78,19 +79,26 @@ class Reducer:
             for path in call.learned_paths
             if path in finished
         }
-        under_way: Arrays = {}
         done: Arrays = {}
+        under_way: Arrays = {}
+        tail: list[Path] = []
+        # An embedding has no products to hide a reduction behind, so its block's wait for it.
+        tail_calls = 2 if calls[0].makes_stream else 1
         for index, call in reversed(list(enumerate(calls))):
             grads, grad = call.backward(pullbacks[index], grad)
             new = self._added(running, grads)
-            if finished and index > 1:
-                # Or XLA leaves all weight gradients, and so all reductions, to the end. The last
-                # two calls stay free: the block's products can then hide the embedding's turn.
+            due = [path for path in new if last_use.get(path) == index]
+            # Without the barriers XLA leaves all weight gradients, and so all reductions, to the end.
+            if finished and index >= tail_calls:
                 grad, new, under_way = lax.optimization_barrier((grad, new, under_way))
+                done |= under_way
+                under_way = self._over_data({path: new[path] for path in due})
+            elif finished:
+                grad, under_way = lax.optimization_barrier((grad, under_way))
+                tail += due
             running |= new
-            done |= under_way
-            under_way = self._over_data({p: running[p] for p in new if last_use.get(p) == index})
-        for path, x in (done | under_way).items():
+        done |= under_way | self._over_data_last({path: running[path] for path in tail})
+        for path, x in done.items():
             (running if self._reduces_in_place(path) else reduced)[path] = x
         return grad, Totals(running, reduced)
 
@@ -120,6 +128,17 @@ class Reducer:
             if path not in running
         }
         return firsts | dict(zip(begun, sums, strict=True))
+
+    def _over_data_last(self, totals: Mapping[Path, Gradient]) -> Arrays:
+        """No pass follows. So the largest go first, while the others' products run."""
+        sizes = {path: self.params[path].size for path in totals}
+        early: dict[Path, Gradient] = {}
+        for path in sorted(sizes, key=lambda path: -sizes[path]):
+            if sum(sizes[p] for p in early) < _EARLY_SHARE * sum(sizes.values()):
+                early[path] = totals[path]
+        late = {path: x for path, x in totals.items() if path not in early}
+        done, late = lax.optimization_barrier((self._over_data(early), late))
+        return done | self._over_data(late)
 
     def _over_data(self, totals: Mapping[Path, Gradient]) -> Arrays:
         sent = {path: _as(total, self.routes[path].dtype) for path, total in totals.items()}

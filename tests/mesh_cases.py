@@ -1,0 +1,112 @@
+"""Twenty steps with dropout on each kind of mesh. As a program, it is one process of a job:
+
+python mesh_cases.py FOLDER PORT PROCESSES NUMBER CASE...
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import jaxmp
+from jaxmp.optim import trees
+from tiny_gpt import make_batch, make_model
+
+STEPS = 20
+FP32 = {"layers": 4, "dropout": 0.1, "attention_dropout": 0.1}
+FUSED = {"precision": "bf16-O2", "layers": 4, "dropout": 0.1, "hidden": 128, "sequence_length": 64}
+FUSED |= {"init_std": 0.05}
+
+
+class Case(NamedTuple):
+    data: int = 1
+    tensor: int = 1
+    pipeline: int = 1
+    options: dict = {}  # noqa: RUF012
+    model: dict = FP32
+
+    @property
+    def devices(self):
+        return self.data * self.tensor * self.pipeline
+
+
+EVERYTHING = {"microbatches": 2, "virtual_stages": 2, "sequence_parallel": True}
+CASES = {
+    "data": Case(data=2),
+    "tensor": Case(tensor=2),
+    "pipeline": Case(pipeline=2, options={"microbatches": 4}),
+    "sequence": Case(tensor=2, options={"sequence_parallel": True}),
+    "interleaved": Case(pipeline=2, options={"microbatches": 3, "virtual_stages": 2}),
+    "odd-data": Case(data=3, options={"microbatches": 2}),
+    "4-stages": Case(data=2, pipeline=4, options={"microbatches": 3}),
+    "2x2x2": Case(2, 2, 2, {"microbatches": 2}),
+    "2x2x2-interleaved-sequence": Case(2, 2, 2, EVERYTHING),
+}
+GPU_CASES = CASES | {"2x2x2-bf16": Case(2, 2, 2, EVERYTHING, FUSED)}
+
+
+def make_step(case):
+    tx = jaxmp.adamw(0.003, clip_norm=1.0, shard_axis="data")
+    mesh = jaxmp.make_mesh(case.data, case.tensor, case.pipeline)
+    return jaxmp.make_train_step(make_model(**case.model), tx, mesh, **case.options)
+
+
+def run(case, folder):
+    """Leaves the first step's checkpoint, and every step's loss and norm, in `folder`."""
+    step, rows = make_step(case), []
+    state, positions = step.init(), case.model.get("sequence_length", 8)
+    with jaxmp.Checkpoints(folder / "checkpoints", step) as checkpoints:
+        for number in range(STEPS):
+            batch = make_batch(seed=number % 3, positions=positions)
+            share = step.read_batch(12, lambda rows, b=batch: {k: x[rows] for k, x in b.items()})
+            state, metrics = step(state, share)
+            rows.append([float(metrics.loss), float(metrics.grad_norm)])
+            if number == 0:
+                checkpoints.save(state)
+    record = {"rows": rows, "evaluation": float(step.evaluate(state, share)[0])}
+    if case.model is FUSED:
+        text = step.lower(state, share).compile().as_text()
+        record["kernels"] = [name for name in ("cudnn$fmha", "mosaic_gpu") if name in text]
+    if jax.process_index() == 0:
+        (folder / "record.json").write_text(json.dumps(record))
+
+
+def differences(case, folder, one_device):
+    """The largest relative errors of the losses, and of any parameter's first gradient."""
+    step = make_step(Case(model=case.model))
+
+    def read(folder):
+        with jaxmp.Checkpoints(folder / "checkpoints", step) as checkpoints:
+            moments = trees.by_path(checkpoints.restore().optimizer.mu)
+        record = json.loads((folder / "record.json").read_text())
+        losses, norms = np.array(record["rows"]).T
+        assert losses[-1] < 0.9 * losses[0]
+        # After one step the moment is the clipped gradient times 1 - b1.
+        grads = {path: np.asarray(x, "f8") * norms[0] for path, x in moments.items()}
+        return np.array([*losses, record["evaluation"]]), grads
+
+    (losses, grads), (expected_losses, expected) = read(folder), read(one_device)
+    errors = [
+        # The key's bias has a gradient of zero, so it is measured by the key's weight.
+        np.abs(x - expected[path]).max()
+        / np.abs(expected[(*path[:-1], "weight") if "key" in path else path]).max()
+        for path, x in grads.items()
+    ]
+    return np.abs(losses / expected_losses - 1).max(), np.max(errors)
+
+
+if __name__ == "__main__":
+    out, port, processes, process, *names = sys.argv[1:]
+    address = f"127.0.0.1:{port}"
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        address, int(processes), int(process), [0], coordinator_bind_address=address
+    )
+    for name in names:
+        start = time.perf_counter()
+        run(GPU_CASES[name], Path(out, name))
+        print(f"{name}: {time.perf_counter() - start:.0f} s", flush=True)

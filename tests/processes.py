@@ -1,0 +1,44 @@
+"""Real processes on loopback."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def job(folder, launches):
+    """Starts Python with each (arguments, environment). Process i writes to `folder`/i.log."""
+    paths = [*(str(ROOT / name) for name in (".", "kernels")), os.environ.get("PYTHONPATH", "")]
+    shared = {k: v for k, v in os.environ.items() if "_proxy" not in k.lower()}
+    shared |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
+    processes = []
+    try:
+        for number, (arguments, environment) in enumerate(launches):
+            with (folder / f"{number}.log").open("w") as log:
+                command = [sys.executable, *map(str, arguments)]
+                processes.append(
+                    subprocess.Popen(command, env=shared | environment, stdout=log, stderr=log)
+                )
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def run_job(folder, launches, timeout=240):
+    """The exit codes and the outputs."""
+    with job(folder, launches) as processes:
+        codes = [process.wait(timeout) for process in processes]
+    return codes, [(folder / f"{number}.log").read_text() for number in range(len(codes))]

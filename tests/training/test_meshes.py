@@ -1,0 +1,64 @@
+"""Every mesh trains as one device does, on virtual CPU devices and over NCCL."""
+
+import json
+
+import pytest
+
+import mesh_cases
+from mesh_cases import CASES, FP32, FUSED, GPU_CASES, Case
+from processes import free_port, run_job
+
+# NCCL refuses two ranks on one card of one host, so each claims a host of its own.
+NCCL_OVER_LOOPBACK = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "JAX_PLATFORMS": "cuda",
+}
+
+
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one-device")
+    mesh_cases.run(Case(), folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_twenty_steps_with_dropout_equal_one_devices(name, one_device, tmp_path):
+    mesh_cases.run(CASES[name], tmp_path)
+    loss_error, gradient_error = mesh_cases.differences(CASES[name], tmp_path, one_device)
+    print(f"{name}: losses {loss_error:.1e}, gradients {gradient_error:.1e}")
+    assert loss_error < 1e-4
+    assert gradient_error < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("processes", sorted({case.devices for case in GPU_CASES.values()}))
+def test_the_same_over_nccl(processes, one_device, tmp_path):
+    cases = {name: case for name, case in GPU_CASES.items() if case.devices == processes}
+    program = [mesh_cases.__file__, tmp_path, free_port(), processes]
+    codes, outputs = run_job(
+        tmp_path,
+        [
+            ([*program, number, *cases], NCCL_OVER_LOOPBACK | {"NCCL_HOSTID": f"rank{number}"})
+            for number in range(processes)
+        ],
+        timeout=800,
+    )
+    assert codes == [0] * processes, outputs
+    for name, case in cases.items():
+        reference, limits = one_device, (1e-4, 1e-5)
+        if case.model is not FP32:
+            reference, limits = tmp_path / "one-device", (2**-5, 2**-5)  # Sixteen roundings.
+            mesh_cases.run(Case(model=FUSED), reference)
+            record = json.loads((tmp_path / name / "record.json").read_text())
+            assert record["kernels"] == ["cudnn$fmha", "mosaic_gpu"]
+        loss_error, gradient_error = mesh_cases.differences(case, tmp_path / name, reference)
+        print(f"{name}: losses {loss_error:.1e}, gradients {gradient_error:.1e}")
+        assert loss_error < limits[0]
+        assert gradient_error < limits[1]
