@@ -52,7 +52,7 @@ def arrays(kind):
 def _walk(program, computation, trips, mesh):
     types = {name: kind for name, kind, _, _ in program[computation]}
     open_ones = {}
-    for name, kind, operation, rest in program[computation]:
+    for name, _, operation, rest in program[computation]:
         operands = re.findall(r"%([\w.-]+)", rest.partition(")")[0])
         if operation == "while":
             count = int(re.search(r'"known_trip_count":\{"n":"(\d+)"', rest)[1])

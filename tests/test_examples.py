@@ -40,6 +40,13 @@ def test_orbax_another_mesh():
     ]
 
 
+def test_own_model_on_three_axes():
+    output = python(ROOT / "examples/own_model_on_three_axes.py")
+    first, *_, held_out, restored = map(float, re.findall(r"loss (\S+)", output))
+    assert held_out < first / 10
+    assert abs(restored - held_out) < 0.01
+
+
 def test_import_loads_neither_orbax_nor_the_command_lines_libraries():
     loaded = python("-c", "import sys, jaxmp; jaxmp.adamw(0.1); print(*sys.modules)").split()
     assert "optax" in loaded

@@ -97,7 +97,8 @@ def trace_chain(
     calls: Sequence[Call], params: Arrays, batches: PyTree
 ) -> tuple[list[Call], list[PyTree]]:
     """Finds which parameters each call reads, and the types of what it returns."""
-    traced, outputs, stream = [], [], None
+    traced: list[Call] = []
+    outputs, stream = [], None
     microbatch = jax.tree.map(lambda x: x[0], batches)
     for call in calls:
         values = call.values(params)

@@ -19,7 +19,8 @@ def differentiate(
     def add(
         totals: Totals, microbatch: PyTree, finished: frozenset[Path] = frozenset()
     ) -> tuple[Totals, jax.Array]:
-        stream, pullbacks = None, []
+        stream: PyTree = None
+        pullbacks = []
         for number, call in enumerate(calls):
             stream, pullback = call.forward(reducer.params, stream, microbatch, number)
             pullbacks.append(pullback)

@@ -7,8 +7,9 @@ blocks: "0|6" holds a parameter of block 0 and the same of block 6, and "-" stan
 
 import collections
 import functools
+import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -51,6 +52,7 @@ class Stacks:
             leaves[stack] = self._stacked_type(self._types[next(filter(None, paths))])
         self.stored = nnx.traversals.unflatten_mapping(leaves) if self.members else logical
         """The stored tree's types."""
+        self._stored_types = trees.by_path(self.stored)
 
     def local(self, stored: PyTree) -> Leaves:
         """Within a `shard_map`, gives a scalar parameter its own shape back."""
@@ -81,19 +83,25 @@ class Stacks:
         return trees.rebuild(self.logical, leaves)
 
     def collect(self, logical: PyTree) -> PyTree:
-        """The inverse of `spread`. From parameters that are whole, each rank just takes its own."""
-        leaves, types = trees.by_path(logical), trees.by_path(self.stored)
-        for stack, paths in self.members.items():
-            like = leaves[next(filter(None, paths))]
-            pieces = [leaves[path] if path else jnp.zeros_like(like) for path in paths]
-            dims = [dim for dim, entry in enumerate(_spec(like)) if PIPELINE in as_axes(entry)]
-            keep = functools.partial(_keep_own, dim=dims[0] if dims else None)
-            out_specs = types[stack].sharding.spec
-            leaves[stack] = jax.shard_map(keep, out_specs=out_specs, check_vma=False)(pieces)
-        return trees.rebuild(self.stored, leaves)
+        """The inverse of `spread`."""
+        leaves = trees.by_path(logical)
+        return trees.rebuild(self.stored, {p: self._joined(p, leaves) for p in self._stored_types})
+
+    def build(self, make: Callable[[Sequence[Path]], Sequence[Any]]) -> PyTree:
+        """The stored tree, from `make(logical paths)`. It asks for one block a rank at a time."""
+        stored: Leaves = {}
+        for _, group in itertools.groupby(self._stored_types, lambda path: path[:2]):
+            stacks = list(group)
+            paths = [path for stack in stacks for path in self.members.get(stack, [stack]) if path]
+            places = [self._types[path].sharding for path in paths]
+            leaves = dict(zip(paths, jax.device_put(list(make(paths)), places), strict=True))
+            stored |= jax.block_until_ready(
+                {stack: self._joined(stack, leaves) for stack in stacks}
+            )
+        return trees.rebuild(self.stored, stored)
 
     def warn_of_undivided(self) -> None:
-        types = trees.by_path(self.stored)
+        types = self._stored_types
         for path, stack in self.homes.items():
             if self._types[path].size >= LARGE and self._spread_dim(types[stack]) is None:
                 warnings.warn(
@@ -125,6 +133,12 @@ class Stacks:
                 held = [leaves[path] for path in self.members[stack] if path]
                 leaves[stack] = assemble(held, kind)
         return trees.rebuild(like, leaves)
+
+    def _joined(self, path: Path, leaves: Leaves) -> jax.Array:
+        if path not in self.members:
+            return leaves[path]
+        pieces = [member and leaves[member] for member in self.members[path]]
+        return _join(pieces, self._stored_types[path].sharding.spec)
 
     def _view(self, x: Any, rank: int, shape: tuple[int, ...]) -> Any:
         devices = self._mesh.devices[rank : rank + 1]
@@ -194,6 +208,15 @@ def _exchange(x: jax.Array, dim: int | None, shape: tuple[()] | None) -> list[ja
     if dim is None:
         return list(lax.all_gather(x if shape is None else x.reshape(shape), PIPELINE))
     return list(lax.all_to_all(x[None], PIPELINE, dim + 1, 0, tiled=True))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _join(pieces: list[jax.Array | None], spec: P) -> jax.Array:
+    like = jax.tree.leaves(pieces)[0]
+    dims = [dim for dim, entry in enumerate(_spec(like)) if PIPELINE in as_axes(entry)]
+    keep = functools.partial(_keep_own, dim=dims[0] if dims else None)
+    filled = [jnp.zeros_like(like) if x is None else x for x in pieces]
+    return jax.shard_map(keep, out_specs=spec, check_vma=False)(filled)
 
 
 def _keep_own(pieces: list[jax.Array], dim: int | None) -> jax.Array:

@@ -69,9 +69,14 @@ class Stash:
     def get(self, ring: Ring, slot: jax.Array, index: int, blank: Pullback) -> Pullback:
         """Fills `blank`, the call's pullback for any input. JAX drops the work that made it."""
         leaves, structure = jax.tree.flatten(blank)
-        return structure.unflatten(
-            lax.dynamic_index_in_dim(ring[place.buffer], slot, 0).reshape(x.shape) if place else x
-            for place, x in zip(self._places[index], leaves, strict=True)
+        return jax.tree.unflatten(
+            structure,
+            (
+                lax.dynamic_index_in_dim(ring[place.buffer], slot, 0).reshape(x.shape)
+                if place
+                else x
+                for place, x in zip(self._places[index], leaves, strict=True)
+            ),
         )
 
 

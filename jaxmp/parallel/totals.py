@@ -88,7 +88,7 @@ class Reducer:
             grads, grad = call.backward(pullbacks[index], grad)
             new = self._added(running, grads)
             due = [path for path in new if last_use.get(path) == index]
-            # Without the barriers XLA leaves all weight gradients, and so all reductions, to the end.
+            # Without barriers XLA leaves all weight gradients, and their reductions, to the end.
             if finished and index >= tail_calls:
                 grad, new, under_way = lax.optimization_barrier((grad, new, under_way))
                 done |= under_way

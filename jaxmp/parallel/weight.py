@@ -13,8 +13,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+from numpy.lib.array_utils import normalize_axis_index
 
 from jaxmp.mesh import TENSOR, mark_varying, varying_axes
+from jaxmp.policy import float_dtype
 
 
 @jax.tree_util.register_dataclass
@@ -29,8 +32,21 @@ class Routed:
 class Weight(nnx.Param[Any]):
     """The parameter type of `jaxmp.nn`.
 
-    Its metadata are `grad_dtype`, and `tensor_dim`, the dimension that the tensor axis divides.
+    Its gradient is computed in `grad_dtype`, and the tensor axis divides dimension `tensor_dim`.
     """
+
+    def __init__(
+        self,
+        value: Any,
+        *,
+        grad_dtype: DTypeLike = jnp.float32,
+        tensor_dim: int | None = None,
+        **metadata: Any,
+    ) -> None:
+        if tensor_dim is not None:
+            tensor_dim = normalize_axis_index(tensor_dim, jnp.ndim(value), "tensor_dim")
+        grad_dtype = float_dtype(grad_dtype, "grad_dtype")
+        super().__init__(value, grad_dtype=grad_dtype, tensor_dim=tensor_dim, **metadata)
 
     def operands(self, beside: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
         """The value and the sink, for an operation with `beside`. A plain value is its own sink."""

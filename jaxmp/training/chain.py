@@ -47,7 +47,7 @@ def is_staged(model: nnx.Module) -> bool:
 class Chain:
     """A microbatch is a pair: the user's batch, and a dropout key for each sample or None.
 
-    The trunk is the model without its blocks. A model that is not staged is all trunk, and one part.
+    The trunk is the model without its blocks. Any other model is all trunk, and one part.
     """
 
     def __init__(self, model: Any, *, sequence_parallel: bool) -> None:

@@ -30,6 +30,7 @@ class Checkpoints:
         self, folder: str | os.PathLike[str], train_step: TrainStep, *, keep: int = 2
     ) -> None:
         self._folder, self._train_step = Path(folder), train_step
+        self._table_rows = {_name(path): n for path, n in train_step.padded_tables.items()}
         context = ocp.Context()
         context.array.saving.use_replica_parallel = False  # See _on_whole_mesh.
         context.array.loading.enable_padding_and_truncation = True  # `restore` checks the shapes.
@@ -61,7 +62,7 @@ class Checkpoints:
                 int(state.step),
                 {name: _on_whole_mesh(x, mesh, fillers) for name, x in arrays.items()},
                 force=True,
-                custom_metadata={"format_version": FORMAT_VERSION},
+                custom_metadata={"format_version": FORMAT_VERSION, "table_rows": self._table_rows},
             )
 
     def restore(self, step: int | None = None) -> TrainState:
@@ -71,29 +72,37 @@ class Checkpoints:
             which = "" if step is None else f" of step {step}"
             raise FileNotFoundError(f"{self._folder} holds no checkpoint{which}.")
         target = self._train_step.unstack(self._train_step.abstract_state())
-        wanted, stored = _named(target), self._checkpointer.metadata(step)
-        version = (stored.custom_metadata or {}).get("format_version")
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"{where} has checkpoint format {version}, but this jaxmp reads format "
-                f"{FORMAT_VERSION}. Upgrade jaxmp."
-            )
-        # Orbax would cast, cut or drop what does not match.
-        padded = self._train_step.padded_tables
-        for name in sorted(wanted.keys() | stored.metadata.keys()):
-            found, needed = stored.metadata.get(name), wanted.get(name)
-            rows = next(
-                (n for path, n in padded.items() if name.endswith(_name(("", *path)))), None
-            )
-            if not _fits(found, needed, rows):
-                raise ValueError(
-                    f"In {where}, {name} is {_describe(found)}, but this run needs it to be "
-                    f"{_describe(needed)}. Resume with the settings that it was saved with."
-                )
+        wanted = _named(target)
+        self._check(where, self._checkpointer.metadata(step), wanted)
         with jax.set_mesh(None):
             loaded = self._checkpointer.load(step, wanted)
         leaves = {path: loaded[_name(path)] for path in trees.by_path(target)}
         return self._train_step.stack(trees.rebuild(target, leaves))
+
+    def _check(self, where: Path, stored: Any, wanted: dict[str, Any]) -> None:
+        """Orbax would cast, cut or drop what does not match."""
+        notes, fix = (
+            stored.custom_metadata or {},
+            "Resume with the settings that it was saved with.",
+        )
+        if (version := notes.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(
+                f"{where} has checkpoint format {version}, but this jaxmp reads format "
+                f"{FORMAT_VERSION}. Upgrade jaxmp."
+            )
+        for table, rows in self._table_rows.items():
+            if (saved := notes.get("table_rows", {}).get(table, rows)) != rows:
+                raise ValueError(
+                    f"In {where}, {table} has {saved} rows, but this run needs {rows}. {fix}"
+                )
+        for name in sorted(wanted.keys() | stored.metadata.keys()):
+            found, needed = stored.metadata.get(name), wanted.get(name)
+            counted = [n for table, n in self._table_rows.items() if name.endswith(f".{table}")]
+            if not _fits(found, needed, max(counted, default=None)):
+                raise ValueError(
+                    f"In {where}, {name} is {_describe(found)}, but this run needs it to be "
+                    f"{_describe(needed)}. {fix}"
+                )
 
 
 def _on_whole_mesh(x: jax.Array, mesh: Mesh, fillers: dict[Any, jax.Array]) -> jax.Array:
@@ -105,7 +114,7 @@ def _on_whole_mesh(x: jax.Array, mesh: Mesh, fillers: dict[Any, jax.Array]) -> j
     own: NamedSharding = x.sharding  # type: ignore[assignment]
     if own.mesh.size == mesh.size:
         return x
-    rank = list(mesh.devices[:, 0, 0]).index(next(iter(own.mesh.devices.flat)))  # type: ignore[union-attr]
+    rank = list(mesh.devices[:, 0, 0]).index(next(iter(own.mesh.devices.flat)))
     rolled = Mesh(np.roll(mesh.devices, -rank, 0), mesh.axis_names, axis_types=mesh.axis_types)
     like = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(rolled, own.spec))
     if like not in fillers:

@@ -31,7 +31,7 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
     if not staged and (mesh.shape[PIPELINE] > 1 or sequence_parallel):
         raise TypeError(
             f"A pipeline and sequence parallelism run a model block by block. Make {name} a "
-            "jaxmp.nn.StagedModel that overrides begin, run_block or finish, and not loss or stream."
+            "jaxmp.nn.StagedModel that overrides begin, run_block or finish, not loss or stream."
         )
     if others := list(trees.by_path(nnx.state(model, nnx.Not(nnx.Param)))):
         raise ValueError(

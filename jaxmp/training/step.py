@@ -23,11 +23,10 @@ from jaxmp.parallel.stacks import Stacks
 from jaxmp.parallel.totals import Route
 from jaxmp.training import update
 from jaxmp.training.chain import Chain, Measure, Template
+from jaxmp.training.creation import ModelSource, parameter_maker
 from jaxmp.training.model_checks import check_model, param_types
 from jaxmp.training.passes import Passes
 from jaxmp.training.state import StatePlan, TrainState, shardings
-
-type ModelSource = nnx.Module | Callable[[], nnx.Module]
 
 _GPU_OPTIONS = {
     # cuBLAS adds a weight gradient to its fp32 accumulator within the product; Triton does not.
@@ -37,6 +36,8 @@ _GPU_OPTIONS = {
 }
 _SEVERAL_GPUS_OPTIONS = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
+    # With 1, a layer's tensor collectives and a gradient's reduction would take turns.
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
     # The buckets are made already. Merged again, they would wait for each other.
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**10,
     "xla_gpu_all_reduce_combine_threshold_bytes": 2**10,
@@ -146,21 +147,9 @@ class TrainStep:
 
         Pass `model` if the step was made from an abstract one (`nnx.eval_shape`).
         """
-        source, stacks = self._source if model is None else model, self._stacks
-
-        def params() -> PyTree:
-            module = source if isinstance(source, nnx.Module) else source()
-            return nnx.to_pure_dict(nnx.state(module))
-
         with jax.set_mesh(self._mesh):
-            places = shardings(stacks.logical)
-            if not stacks.members:
-                stored = jax.device_put(params(), places)
-            elif isinstance(source, nnx.Module):
-                stored = jax.jit(stacks.collect)(jax.device_put(params(), places))
-            else:  # In one program, so that a rank never stores another's blocks.
-                stored = jax.jit(lambda: stacks.collect(jax.reshard(params(), places)))()
-            return self._plan.first(stored)
+            make = parameter_maker(self._source if model is None else model)
+            return self._plan.first(self._stacks.build(make))
 
     def abstract_state(self) -> TrainState:
         """The state's shapes, dtypes and shardings."""

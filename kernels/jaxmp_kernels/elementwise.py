@@ -65,6 +65,8 @@ def _launch(
     flat_states, flat_operands, scalars = jax.tree.map(
         lambda x: retype(x.reshape(-1), ManualAxisType()), (states, operands, require_cuda(scalars))
     )
+    # Or XLA may pass a slice as a pointer into its array, less aligned than Mosaic demands.
+    flat_states, flat_operands = lax.optimization_barrier((flat_states, flat_operands))
     state_refs = jax.tree.map(jax.new_ref, flat_states)
     work = [
         (leaf, span)

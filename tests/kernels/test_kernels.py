@@ -184,6 +184,17 @@ def test_a_leaf_of_over_2_to_the_31_is_stepped_everywhere():
     assert all(jax.tree.leaves(jax.tree.map(matches, new, expected)))
 
 
+@pytest.mark.gpu
+def test_leaves_may_be_slices_of_one_buffer():
+    def from_slices(implementation, flat):
+        grad, param, mu, nu = (flat[32 + 512 * i :][:512] for i in range(4))
+        leaf = AdamLeaf(param, mu, nu, None, None)
+        return adam_step([leaf], [grad], SCALARS, implementation=implementation)[0]
+
+    run, flat = jax.jit(from_slices, static_argnums=0), jnp.linspace(1, 2, 4096)
+    assert_close(run("pallas", flat), run("xla", flat), 1e-6)
+
+
 def test_pallas_is_refused_where_it_cannot_run():
     args = jax.device_put((make_leaves("none", f32), make_grads(f32)), jax.devices("cpu")[0])
     with pytest.raises(ValueError, match=r'needs an NVIDIA GPU.*implementation="xla"'):

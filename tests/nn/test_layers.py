@@ -86,7 +86,7 @@ def test_dropout_depends_on_the_sample_and_the_position_alone():
     assert_close(np.unique(whole), np.array([0, 4 / 3]), 1e-6)
     assert (whole == 0).mean() == pytest.approx(0.25, abs=0.015)
     assert len(np.unique(np.reshape(whole, (24, -1)), axis=0)) == 24
-    assert_same_bits(nn.dropout(ones[2:, 3:], 0.25, keys[2:], first=3), whole[2:, 3:])
+    assert_same_bits(nn.dropout(ones[2:, :3], 0.25, keys[2:]), whole[2:, :3])
     assert (nn.dropout(ones, 0.25, nn.fold_keys(keys, 1)) != whole).any()
     assert nn.dropout(ones, 0.25, None) is ones
 

@@ -54,7 +54,8 @@ def batches(seed=0):
 def test_an_epoch_sees_every_token_but_the_held_out_once():
     epoch = [batches().training(step) for step in range(15)]
     assert all((batch["targets"] == batch["ids"] + 1).all() for batch in epoch)
-    held_out = [batch["ids"][batch["mask"][:, 0], 0] for batch in batches().validation(8)]
+    whole = [read(slice(None)) for read in batches().validation(8)]
+    held_out = [batch["ids"][batch["mask"][:, 0], 0] for batch in whole]
     assert [len(rows) for rows in held_out] == [3, 2]
     starts = np.concatenate([batch["ids"][:, 0] for batch in epoch] + held_out)
     assert sorted(starts) == list(range(0, 250, 5))

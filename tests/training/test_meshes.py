@@ -50,7 +50,7 @@ def test_the_same_over_nccl(processes, one_device, tmp_path):
         ],
         timeout=800,
     )
-    assert codes == [0] * processes, outputs
+    assert codes == [0] * processes, "\n".join(outputs)
     for name, case in cases.items():
         reference, limits = one_device, (1e-4, 1e-5)
         if case.model is not FP32:

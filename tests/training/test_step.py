@@ -62,25 +62,6 @@ def test_follows_a_plain_optax_loop():
         assert_close(flat(found.params), flat(params), 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("data", "tensor", "options"),
-    [
-        (3, 1, {"microbatches": 2}),
-        (2, 4, {}),
-        (2, 2, {"microbatches": 3, "accumulate_dtype": "remainder"}),
-    ],
-)
-def test_any_mesh_trains_as_one_device_with_dropout(data, tensor, options):
-    mesh = jaxmp.make_mesh(data, tensor)
-    step, state, metrics = train(make_model(**DROPOUT), sharded_adam(), mesh, **options)
-    one_step, one_state, expected = on_one_device()
-    assert_close(metrics[:2], expected[:2], 2e-6)
-    assert_close(flat(state.params), flat(one_state.params), 1e-5)
-    assert_close(
-        step.evaluate(state, make_batch()), one_step.evaluate(one_state, make_batch()), 2e-6
-    )
-
-
 def test_dropout_differs_by_step_and_is_off_in_evaluation():
     step, state, metrics = train(make_model(**DROPOUT), optax.sgd(0.0), jaxmp.make_mesh(), 3)
     assert metrics.loss[0] != metrics.loss[2]
@@ -151,9 +132,7 @@ def test_bad_meshes_models_and_batches_are_named():
         jaxmp.make_mesh(1, 0)
     with pytest.raises(ValueError, match=r"jaxmp\.make_mesh"):
         jaxmp.make_train_step(model, tx, mesh_of(data=2))
-    with pytest.raises(ValueError, match="pipeline=1"):
-        jaxmp.make_train_step(model, tx, jaxmp.make_mesh(pipeline=2))
-    with pytest.raises(ValueError, match="32 does not divide by 3"):
+    with pytest.raises(ValueError, match="tensor size of 2 or 4, or 3 or 6 heads"):
         jaxmp.make_train_step(model, tx, jaxmp.make_mesh(tensor=3))
     with pytest.raises(TypeError, match="no method 'loss'"):
         jaxmp.make_train_step(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), tx, jaxmp.make_mesh())

@@ -78,7 +78,13 @@ def test_a_stored_run_opens_whole_and_continues_on_another_mesh(old_run, capsys)
     assert train(old_run, "--steps 4") == 0
     assert "Nothing is left to train" in capsys.readouterr().out
     assert files(old_run) == before
-    assert train(old_run, "--steps 7 --mesh.data 2 --mesh.tensor 2 --sample-bytes 5") == 0
+    assert (
+        train(
+            old_run,
+            "--steps 7 --mesh.data 2 --mesh.tensor 2 --mesh.pipeline 2 --mesh.stage-layers 1 0",
+        )
+        == 0
+    )
     assert "--mesh.data was 1 and is now 2" in capsys.readouterr().out
     assert rows(old_run)[:4] == stored
     # An uninterrupted run on one device; bf16 sums round differently on this mesh.
@@ -166,9 +172,16 @@ def test_a_newer_format_and_a_foreign_folder_are_refused(old_run, capsys):
         ("--precision int8", "Unknown precision 'int8'"),
         ("--steps 0", "--steps must be at least 1"),
         ("--micro-batch 3", "--global-batch 4 does not divide by --micro-batch 3"),
-        ("--mesh.data 3", "--mesh.data 3. Use a multiple of 3, such as 6"),
+        ("--mesh.data 3", "--mesh.data 3. Use a multiple of 3, such as 3 or 6"),
         ("--mesh.data 16", "needs 16 devices"),
-        ("--mesh.tensor 4", "model.heads 2 does not divide by mesh.tensor 4"),
+        ("--mesh.tensor 4", "2 heads do not divide among 4 tensor ranks. Use a tensor size of 2,"),
+        ("--mesh.pipeline 2", "Use 2 layers or more, or pipeline 1"),
+        ("--mesh.virtual-stages 2", "need a pipeline of 2"),
+        ("--mesh.pipeline 2 --mesh.stage-layers 1 1", "2 numbers that add up to 1"),
+        ("--mesh.tensor 2 --mesh.sequence-parallel --model.sequence-length 7", "length of 6 or 8"),
+        ("--coordinator 127.0.0.1", "must be HOST:PORT"),
+        ("--num-processes 2", "need all of --coordinator"),
+        ("--num-processes 2 --process-id 2", "Count from 0 to 1"),
         ("--model.sequence-length 999", "lower --model.sequence-length"),
         ("--model.vocab-size 100", "at least 256"),
         ("--model.attention cudnn", "cuDNN attention needs"),

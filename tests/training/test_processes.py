@@ -1,0 +1,96 @@
+"""`jaxmp train` in two real processes on loopback."""
+
+import json
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxmp.cli import main
+from processes import free_port, job, run_job
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def settings(out, flags):
+    files = ["--config", FIXTURES / "tiny.yaml", "--data", FIXTURES / "text.txt", "--out", out]
+    fixed = "--precision fp32 --model.layers 2 --model.dropout 0.1 --optimizer.decay-steps 9"
+    return ["train", *map(str, files), *fixed.split(), *flags.split()]
+
+
+def launches(out, flags, launcher="flags"):
+    port = free_port()
+    for number in range(2):
+        own = f" --coordinator 127.0.0.1:{port} --num-processes 2 --process-id {number}"
+        environment = {
+            "flags": {},
+            "slurm": {
+                "SLURM_JOB_ID": "1",
+                "SLURM_STEP_NODELIST": "127.0.0.1",
+                "SLURM_NTASKS": "2",
+                "SLURM_PROCID": str(number),
+                "SLURM_LOCALID": str(number),
+            },
+            "mpi": {
+                "OMPI_MCA_orte_hnp_uri": "4096.0;tcp://127.0.0.1:1",
+                "OMPI_COMM_WORLD_SIZE": "2",
+                "OMPI_COMM_WORLD_RANK": str(number),
+                "OMPI_COMM_WORLD_LOCAL_RANK": str(number),
+            },
+        }[launcher]
+        if launcher != "flags":
+            own = ""
+            environment["JAX_COORDINATOR_PORT"] = str(port)
+            environment["JAX_COORDINATOR_BIND_ADDRESS"] = f"127.0.0.1:{port}"
+        yield ["-m", "jaxmp", *settings(out, flags.format(number=number) + own)], environment
+
+
+def rows(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_two_processes_train_save_and_resume_as_one_device_does(tmp_path):
+    out, alone = tmp_path / "run", tmp_path / "alone"
+    first = "--steps 3 --cpu-devices 2 --mesh.data 2 --mesh.pipeline 2 --sample-bytes 4"
+    codes, outputs = run_job(tmp_path, launches(out, first))
+    assert codes == [0, 0], "\n".join(outputs)
+    assert "4 x cpu in 2 processes (data 2, tensor 1, pipeline 2)" in outputs[0]
+    assert "Sample:" in outputs[0]
+    assert "step" not in outputs[1]
+
+    second = "--steps 6 --cpu-devices 2 --mesh.data 2 --mesh.tensor 2 --mesh.sequence-parallel"
+    codes, outputs = run_job(tmp_path, launches(out, second, "slurm"))
+    assert codes == [0, 0], "\n".join(outputs)
+    assert "Resuming after step 3" in outputs[0]
+    assert "4 x cpu in 2 processes (data 2, tensor 2, pipeline 1)" in outputs[0]
+
+    assert main(settings(out, "--steps 8 --optimizer.no-zero")) == 0
+    assert main(settings(alone, "--steps 8")) == 0
+    found, expected = rows(out), rows(alone)
+    assert [row["step"] for row in found] == list(range(1, 9))
+    for name, steps in (("loss", range(8)), ("grad_norm", range(8)), ("val_loss", (3, 7))):
+        np.testing.assert_allclose(
+            [found[i][name] for i in steps], [expected[i][name] for i in steps], rtol=1e-4
+        )
+
+
+def test_processes_that_differ_are_refused(tmp_path):
+    flags = "--cpu-devices 1 --mesh.data 2 --seed {number}"
+    codes, outputs = run_job(tmp_path, launches(tmp_path / "run", flags, "mpi"))
+    assert all(codes)
+    assert "The processes differ in --seed" in "".join(outputs)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("victim", "how"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
+def test_when_one_process_dies_or_freezes_the_other_exits_with_an_error(tmp_path, victim, how):
+    flags = "--steps 1000000 --cpu-devices 1 --mesh.data 2 --peer-timeout 10"
+    metrics = tmp_path / "run/metrics.jsonl"
+    with job(tmp_path, launches(tmp_path / "run", flags)) as processes:
+        while not (metrics.exists() and metrics.stat().st_size):
+            assert [process.poll() for process in processes] == [None, None]
+            time.sleep(0.2)
+        processes[victim].send_signal(how)
+        assert processes[1 - victim].wait(60) != 0
