@@ -43,7 +43,7 @@ def test_every_pass_runs_once_just_after_its_input_is_sent(ranks, chunks):
 def test_slots_and_idle_ticks_do_not_grow_with_the_microbatches(ranks, chunks):
     for microbatches in (8, 32, 256):
         schedule = one_forward_one_backward(ranks, chunks, microbatches)
-        assert schedule.slots == 2 * ranks * chunks - 1
+        assert schedule.slots == ranks * chunks + ranks - 1
         assert len(schedule.forward.stage) == microbatches * chunks + ranks * chunks + ranks - 2
 
 

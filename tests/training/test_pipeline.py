@@ -112,8 +112,8 @@ def test_data_traffic_does_not_grow_with_the_microbatches_and_buckets_are_few():
         return found
 
     # With no tensor axis these are the data axis's. Only the cooldown's
-    # 4 ticks reduce: each of the 4 stages once, in 2 buckets.
-    assert traffic(4) == traffic(32) == {4: 8}
+    # 4 ticks reduce: each of the 4 stages once, in 2 buckets, and the head in 1.
+    assert traffic(4) == traffic(32) == {4: 9}
 
 
 def test_the_tensor_axis_stays_within_a_host(monkeypatch):

@@ -173,7 +173,7 @@ def test_a_newer_format_and_a_foreign_folder_are_refused(old_run, capsys):
         ("--steps 0", "--steps must be at least 1"),
         ("--micro-batch 3", "--global-batch 4 does not divide by --micro-batch 3"),
         ("--mesh.data 3", "--mesh.data 3. Use a multiple of 3, such as 3 or 6"),
-        ("--mesh.data 16", "needs 16 devices"),
+        ("--mesh.data 16 --global-batch 16", "needs 16 devices"),
         ("--mesh.tensor 4", "2 heads do not divide among 4 tensor ranks. Use a tensor size of 2,"),
         ("--mesh.pipeline 2", "Use 2 layers or more, or pipeline 1"),
         ("--mesh.virtual-stages 2", "need a pipeline of 2"),
