@@ -118,6 +118,13 @@ def store(gradient: jax.Array, kind: Storage) -> Gradient:
     return split(widen(gradient)) if isinstance(kind, str) else gradient.astype(kind)
 
 
+def as_array(total: Gradient, dtype: jnp.dtype | None) -> jax.Array:
+    """`total` in `dtype`, or in its own. A pair's upper half is its bf16 value already."""
+    if isinstance(total, SplitArray):
+        total = total.high if dtype is not None and dtype == jnp.bfloat16 else widen(total)
+    return total if dtype is None else total.astype(dtype)
+
+
 def reduce_gradient(
     total: Gradient, dtype: jnp.dtype | None, axes: Axes, leaf: LeafLayout, factor: float
 ) -> Gradient:
@@ -125,11 +132,9 @@ def reduce_gradient(
 
     With no `dtype`, the total keeps its own; a pair becomes fp32 only if it has to be sent.
     """
-    if isinstance(total, SplitArray):
-        if dtype is None and not axes:
-            return total if factor == 1 else split(widen(total) * factor)
-        total = total.high if dtype is not None and dtype == jnp.bfloat16 else widen(total)
-    total = total if dtype is None else total.astype(dtype)
+    if isinstance(total, SplitArray) and dtype is None and not axes:
+        return total if factor == 1 else split(widen(total) * factor)
+    total = as_array(total, dtype)
     for dim, entry in enumerate(leaf.param_spec):
         # A parameter that was gathered over a data axis sends its gradient back the same way.
         for axis in itertools.dropwhile(lambda axis: axis not in axes, as_axes(entry)):

@@ -13,20 +13,20 @@ from jax import lax
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
 from jaxmp.optim.layout import Axes, LeafLayout
 from jaxmp.optim.trees import Path, PyTree
-from jaxmp.parallel import accumulation
+from jaxmp.parallel.accumulation import Storage, add, as_array, store
 from jaxmp.parallel.parts import Arrays, Call, Pullback
-from jaxmp_kernels import SplitArray
-from jaxmp_kernels.remainder import Gradient, widen
+from jaxmp_kernels.remainder import Gradient
 
 _TRAVELS_ALONE = 32 * 2**20
 """Bytes from which an array fills the links by itself, and is not copied into a bucket."""
 _EARLY_SHARE = 0.6
+"""Of a stage's last gradients: a block's MLP, or the embedding."""
 
 
 class Route(NamedTuple):
     """The way of one parameter's gradient."""
 
-    storage: accumulation.Storage
+    storage: Storage
     dtype: jnp.dtype
     """In which it is sent and returned."""
     layout: LeafLayout
@@ -49,7 +49,7 @@ class Reducer:
         """Running totals for a loop to carry."""
         return Totals(
             {
-                path: accumulation.store(jnp.zeros_like(self.params[path]), route.storage)
+                path: store(jnp.zeros_like(self.params[path]), route.storage)
                 for path, route in self.routes.items()
             },
             {},
@@ -106,7 +106,7 @@ class Reducer:
         """The gradients, from totals that are reduced over the data axis, if there is one."""
         found = totals.running | totals.reduced
         results = {
-            path: _as(found[path], route.dtype) if path in found else self._zero_result(path)
+            path: as_array(found[path], route.dtype) if path in found else self._zero_result(path)
             for path, route in self.routes.items()
         }
         # A parameter that is whole on an axis has a term of its gradient on each of its ranks.
@@ -121,9 +121,9 @@ class Reducer:
 
     def _added(self, running: Mapping[Path, Gradient], grads: Arrays) -> dict[Path, Gradient]:
         begun = [path for path in grads if path in running]
-        sums = accumulation.add([running[p] for p in begun], [grads[p] for p in begun], None)
+        sums = add([running[p] for p in begun], [grads[p] for p in begun], None)
         firsts = {
-            path: accumulation.store(grad, self.routes[path].storage)
+            path: store(grad, self.routes[path].storage)
             for path, grad in grads.items()
             if path not in running
         }
@@ -141,7 +141,7 @@ class Reducer:
         return done | self._over_data(late)
 
     def _over_data(self, totals: Mapping[Path, Gradient]) -> Arrays:
-        sent = {path: _as(total, self.routes[path].dtype) for path, total in totals.items()}
+        sent = {path: as_array(total, self.routes[path].dtype) for path, total in totals.items()}
         layouts = {path: self.routes[path].layout for path in sent}
         scattered = {path: x for path, x in sent.items() if layouts[path].zero_axes}
         results = _all_reduce({p: x for p, x in sent.items() if p not in scattered}, (DATA,))
@@ -169,12 +169,6 @@ def finished_by(calls: Iterable[Call], earlier: Iterable[Call] = ()) -> frozense
     paths = {path for call in calls for path in call.learned_paths}
     paths -= {path for call in earlier for path in call.learned_paths}
     return frozenset(paths if manual_size(DATA) > 1 else ())
-
-
-def _as(total: Gradient, dtype: jnp.dtype) -> jax.Array:
-    if isinstance(total, SplitArray):
-        total = total.high if dtype == jnp.bfloat16 else widen(total)
-    return total.astype(dtype)
 
 
 def _buckets(arrays: Arrays) -> list[list[Path]]:

@@ -107,7 +107,7 @@ class Mixer(nnx.Module):
 
     def __call__(self, x, memory, gain, mask, keys):
         inner = jnp.tanh(self.slope[...] * self.up(self.norm(x + memory)))
-        inner = nn.dropout(inner, 0.2, keys, split=-1)
+        inner = jax.checkpoint(lambda x, keys: nn.dropout(x, 0.2, keys, split=-1))(inner, keys)
         x = x + gain * self.down(inner)
         return nn.own_positions(jnp.cumsum(nn.gather_positions(x), 1) * mask[..., None]) / 2
 

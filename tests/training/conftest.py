@@ -1,0 +1,17 @@
+import jax
+import pytest
+from jax.experimental.compilation_cache import compilation_cache
+
+
+@pytest.fixture(autouse=True, scope="package")
+def share_compilations(tmp_path_factory):
+    """Each run makes its step anew. A folder for each worker, since JAX's writes are not atomic."""
+    if jax.default_backend() != "cpu":
+        yield
+        return
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.5)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_compilation_cache_dir", None)
+    compilation_cache.reset_cache()
