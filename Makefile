@@ -33,7 +33,7 @@ test-newest: | $(UV)
 	JAX_PLATFORMS=cpu .venv-newest/bin/$(PYTEST) $(CORE_TESTS)
 
 test-gpu: .venv/.tools
-	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -q -m gpu
+	XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -q -m gpu
 
 setup: .venv/.installed
 

@@ -16,6 +16,20 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def sharing_one_gpu(number):
+    """NCCL refuses two ranks on one card of one host, so each claims a host of its own."""
+    return {
+        "NCCL_HOSTID": f"rank{number}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_P2P_DISABLE": "1",
+        "NCCL_SHM_DISABLE": "1",
+        "NCCL_NVLS_ENABLE": "0",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "JAX_PLATFORMS": "cuda",
+    }
+
+
 @contextlib.contextmanager
 def job(folder, launches):
     """Starts Python with each (arguments, environment). Process i writes to `folder`/i.log."""

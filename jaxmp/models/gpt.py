@@ -10,6 +10,7 @@ from flax import nnx
 
 from jaxmp import nearest, nn
 from jaxmp.mesh import TENSOR
+from jaxmp.nn import products
 from jaxmp.nn.attention import AttentionImplementation, check_heads
 from jaxmp.nn.block import Checkpointing
 from jaxmp.nn.dropout import check_rate
@@ -33,7 +34,7 @@ class GPTConfig:
     vocab_size: int = 50257
     """Token ids that the model knows."""
     pad_vocab_to: int = 128
-    """The table is padded to a multiple of this and of the tensor size, to no effect on results."""
+    """The table is padded to a multiple of this and of the tensor size, with no probability."""
     tie_embeddings: bool = True
     """Use the token table as the output head."""
     dropout: float = 0.0
@@ -118,7 +119,7 @@ class GPT(nn.StagedModel):
         """From (samples, positions) to (samples, positions, vocab_size), in the compute dtype."""
         logits = nn.gather_columns(self.head(self.stream({"ids": ids}, keys)))
         if (spec := jax.typeof(logits).sharding.spec)[2] is not None:
-            logits = jax.reshard(logits, jax.P(spec[0], spec[1]))
+            logits = jax.reshard(logits, products.sharded(logits, (spec[0], spec[1])))
         return logits[..., : self.config.vocab_size]
 
     def begin(self, batch: Mapping[str, jax.Array], keys: jax.Array | None = None) -> jax.Array:

@@ -8,7 +8,7 @@ from jaxmp.nn.linear import Linear, project_columns
 from jaxmp.nn.loss import cross_entropy
 from jaxmp.nn.norm import LayerNorm
 from jaxmp.nn.staged import StagedModel
-from jaxmp.parallel.collectives import gather_columns, gather_positions, own_positions
+from jaxmp.parallel.collectives import gather_columns, gather_positions, own_positions, tensor_sum
 from jaxmp.parallel.weight import Weight
 
 __all__ = [
@@ -28,4 +28,5 @@ __all__ = [
     "own_positions",
     "project_columns",
     "sample_keys",
+    "tensor_sum",
 ]

@@ -9,12 +9,12 @@ from flax import nnx
 
 from jaxmp.mesh import TENSOR, manual_index
 from jaxmp.nn import initializers, products
-from jaxmp.parallel.collectives import enter_tensor_region, tensor_sum
+from jaxmp.parallel.collectives import enter_tensor_region, gather_positions, leave_tensor_region
 from jaxmp.policy import Policy
 
 
 class Embedding(nnx.Module):
-    """A table of `size` rows, padded to a multiple of `pad_to` so that products run fast.
+    """A table of `size` rows, padded with zeros to a multiple of `pad_to` for fast products.
 
     With `split=True` each tensor rank holds some of the rows.
     """
@@ -35,7 +35,7 @@ class Embedding(nnx.Module):
         self.split = split
         rows = -(-size // pad_to) * pad_to
         self.weight = initializers.normal(
-            rngs.params(), (rows, features), init_std, policy, 0 if split else None
+            rngs.params(), (rows, features), init_std, policy, 0 if split else None, drawn_rows=size
         )
 
     def __call__(self, ids: jax.Array) -> jax.Array:
@@ -44,10 +44,10 @@ class Embedding(nnx.Module):
             raise TypeError(f"Token ids must be integers, not {ids.dtype}. Cast them to int32.")
         ids = jnp.asarray(ids, jnp.int32)
         rank = manual_index(TENSOR) if self.split else 0
-        local_ids = ids - rank * self.weight.shape[0]
+        local_ids = (gather_positions(ids) if self.split else ids) - rank * self.weight.shape[0]
         table, sink = self.weight.operands(beside=local_ids)
         rows = _look_up(sink.dtype, local_ids, table, sink)
-        rows = tensor_sum(rows) if self.split else rows
+        rows = leave_tensor_region(rows) if self.split else rows
         return jnp.where(((ids >= 0) & (ids < self.size))[..., None], rows, jnp.nan)
 
     def logits(self, x: jax.Array) -> jax.Array:

@@ -18,8 +18,11 @@ def normal(
     std: float,
     policy: Policy,
     tensor_dim: int | None = None,
+    drawn_rows: int | None = None,
 ) -> Weight:
-    value = _draw(key, std, shape, jnp.dtype(policy.param_dtype), _spec(shape, tensor_dim))
+    """Any rows after `drawn_rows` are zero."""
+    rows = shape[0] if drawn_rows is None else drawn_rows
+    value = _draw(key, std, rows, shape, jnp.dtype(policy.param_dtype), _spec(shape, tensor_dim))
     return Weight(value, grad_dtype=policy.grad_dtype, tensor_dim=tensor_dim)
 
 
@@ -32,12 +35,15 @@ def constant(
     return Weight(array, grad_dtype=policy.grad_dtype, tensor_dim=tensor_dim)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _draw(
-    key: jax.Array, std: float, shape: tuple[int, ...], dtype: jnp.dtype, spec: P | None
+    key: jax.Array, std: float, rows: int, shape: tuple[int, ...], dtype: jnp.dtype, spec: P | None
 ) -> jax.Array:
     # Drawn in fp32, so that every recipe starts from the same weights, up to its rounding.
-    return (jax.random.normal(key, shape, jnp.float32, out_sharding=spec) * std).astype(dtype)
+    value = (jax.random.normal(key, shape, jnp.float32, out_sharding=spec) * std).astype(dtype)
+    if rows == shape[0]:
+        return value
+    return jnp.where(jax.lax.broadcasted_iota(int, shape, 0, out_sharding=spec) < rows, value, 0)
 
 
 def _spec(shape: tuple[int, ...], tensor_dim: int | None) -> P | None:

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -20,8 +21,15 @@ from jaxmp.optim.layout import Layout
 from jaxmp.optim.state import AdamState, MasterWeightsState
 from jaxmp.optim.trees import Path, PyTree
 
-ALREADY_UNSCALED = "grads_are_unscaled"
-"""An extra argument by which the caller says that it has divided the loss scale out."""
+_outer_specs = jax.make_user_context(None)
+
+
+def within_a_chain(specs: Mapping[Path, P]) -> AbstractContextManager[None]:
+    """The caller has divided the loss scale out, and made Auto the axes that `specs` name.
+
+    A context, since not every Optax wrapper passes extra arguments on.
+    """
+    return _outer_specs(tuple(specs.items()))
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
@@ -135,10 +143,12 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
         self, grads: PyTree, state: S, tree: PyTree, as_updates: bool, extra_args: dict[str, Any]
     ) -> tuple[PyTree, S]:
         state = trees.bare(state)
-        inputs = self._read(grads, state, tree)
-        if extra_args.pop(ALREADY_UNSCALED, False):
+        outer = _outer_specs.value
+        inputs = self._read(grads, state, tree, outer and dict(outer))
+        if outer:
             inputs = inputs._replace(limits=inputs.limits._replace(loss_scale=None))
-        outputs = self._step(inputs, state, as_updates, extra_args)
+        with _outer_specs(None):
+            outputs = self._step(inputs, state, as_updates, extra_args)
         results, new_params = list(outputs.params), list(outputs.params)
         for i, old in enumerate(inputs.params):
             if as_updates and old.dtype != jnp.float32:
@@ -165,10 +175,12 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
                 leaves[path] = jnp.zeros_like(untrained) if as_updates else untrained
         return trees.rebuild(tree, leaves), new_state
 
-    def _plan(self, tree: PyTree, params: dict[Path, jax.Array]) -> Layout:
+    def _plan(
+        self, tree: PyTree, params: dict[Path, jax.Array], specs: dict[Path, P] | None = None
+    ) -> Layout:
         options = self.options
-        specs = options.param_specs
-        specs = None if specs is None else trees.per_leaf(specs, tree, params, "param_specs")
+        if specs is None and options.param_specs is not None:
+            specs = trees.per_leaf(options.param_specs, tree, params, "param_specs")
         layout = layouts.plan(params, options.shard_axis, specs)
         mesh, shard_axes = layout.mesh, layouts.as_axes(options.shard_axis)
         unknown = [a for a in mesh.manual_axes if mesh.shape[a] > 1 and a not in shard_axes]
@@ -180,7 +192,7 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
             )
         return layout
 
-    def _read(self, grads: PyTree, state: S, tree: PyTree) -> Inputs:
+    def _read(self, grads: PyTree, state: S, tree: PyTree, specs: dict[Path, P] | None) -> Inputs:
         """Checks a step's arguments against each other."""
         if tree is None:
             raise ValueError("This optimizer needs the parameters: update(grads, state, params).")
@@ -194,7 +206,7 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
                 "The state was made with another loss_scale setting. Use the same, or call init."
             )
         params = arguments.trainable(tree)
-        layout = self._plan(tree, params)
+        layout = self._plan(tree, params, specs)
         inputs = Inputs(
             tree,
             list(params),

@@ -9,6 +9,7 @@ under `check_vma=False` takes the derivatives that are written out here.
 from contextlib import AbstractContextManager
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxmp import nearest
@@ -36,6 +37,8 @@ def splits_positions() -> bool:
 def enter_tensor_region(x: jax.Array) -> jax.Array:
     """The input of work that the ranks divide, with all its positions."""
     if manual_size(TENSOR) == 1 or _in_step.value:
+        if splits_positions():
+            _check_has_positions(x)
         return gather_positions(x)
     return mark_varying(x, [TENSOR]) if tracks_variance() else _sum_backward(x)
 
@@ -55,7 +58,7 @@ def gather_positions(x: jax.Array) -> jax.Array:
     """
     if not splits_positions():
         return x
-    _check_has_positions(x)
+    _check_has_positions(x, least=2)
     return lax.all_gather(x, TENSOR, axis=_POSITIONS, tiled=True)
 
 
@@ -82,6 +85,7 @@ def own_part(x: jax.Array, dim: int) -> jax.Array:
 
 
 def tensor_sum(x: jax.Array) -> jax.Array:
+    """The sum of `x` over the tensor ranks, on each of them."""
     if TENSOR not in jax.sharding.get_abstract_mesh().manual_axes:
         return x
     if tracks_variance():
@@ -110,10 +114,10 @@ def tensor_max(x: jax.Array) -> jax.Array:
 
 
 def _check_has_positions(x: jax.Array, least: int = 3) -> None:
-    if x.ndim < least:
+    if jnp.ndim(x) < least:
         raise ValueError(
             f"Sequence parallelism divides arrays of shape (samples, positions, features), but got "
-            f"{x.shape}. Keep those dimensions in the stream and the blocks, or turn it off."
+            f"{jnp.shape(x)}. Keep those dimensions in the stream and the blocks, or turn it off."
         )
 
 

@@ -5,13 +5,15 @@ it into the loss. Parts that are alike, as most blocks are, are traced once.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxmp.mesh import TENSOR, manual_size
 from jaxmp.optim.trees import Path, PyTree
+from jaxmp.parallel.dataflow import differs_by_tensor_rank
 from jaxmp.parallel.weight import Routed
 from jaxmp.policy import is_float
 
@@ -94,11 +96,15 @@ def _pull(pullback: Pullback, grad: PyTree) -> PyTree:
 
 
 def trace_chain(
-    calls: Sequence[Call], params: Arrays, batches: PyTree
+    calls: Sequence[Call], params: Arrays, split: Collection[Path], batches: PyTree
 ) -> tuple[list[Call], list[PyTree]]:
-    """Finds which parameters each call reads, and the types of what it returns."""
+    """Finds which parameters each call reads, and the types of what it returns.
+
+    `split` are the parameters that the tensor axis divides.
+    """
     traced: list[Call] = []
     outputs, stream = [], None
+    differs: list[bool] = []
     microbatch = jax.tree.map(lambda x: x[0], batches)
     for call in calls:
         values = call.values(params)
@@ -111,6 +117,14 @@ def trace_chain(
         traced.append(Call(call.part, call.paths, tuple(learned), makes_stream=not traced))
         outputs.append(jax.tree.map(_type, trace.out_info))
         stream = zeros(outputs[-1])
+        marks = [path in split for _, path in sorted(call.paths)] + differs
+        differs = differs_by_tensor_rank(jaxpr, marks + [False] * (len(jaxpr.invars) - len(marks)))
+    if any(differs) and manual_size(TENSOR) > 1:
+        raise ValueError(
+            "The model's loss or measure differs among the tensor ranks: it uses a split layer's "
+            "outputs or weights, of which each rank has only a part. Use jaxmp.nn's "
+            "cross_entropy(..., split=True), gather_columns or tensor_sum."
+        )
     return traced, outputs
 
 

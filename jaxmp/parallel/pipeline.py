@@ -18,7 +18,7 @@ from jax import lax
 from jaxmp.mesh import PIPELINE, manual_size
 from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel.parts import Arrays, Call, zeros
-from jaxmp.parallel.schedule import IDLE, Passes, one_forward_one_backward
+from jaxmp.parallel.schedule import IDLE, Table, one_forward_one_backward
 from jaxmp.parallel.stash import Ring, Stash
 from jaxmp.parallel.totals import Reducer, Totals, finished_by
 from jaxmp.policy import is_float
@@ -178,7 +178,7 @@ class Pipeline:
         return jax.tree.map(lambda x: x[task.microbatch], self._batches)
 
     def _tasks(
-        self, passes: Passes, ticks: range, *, finishing: bool = False
+        self, passes: Table, ticks: range, *, finishing: bool = False
     ) -> tuple[list[_Work], _Task]:
         """The branches that `ticks` need, and this rank's task in each tick."""
         branches: dict[_Work, int] = {}

@@ -53,11 +53,11 @@ def divide_layers(
 
 
 def _all_can_run(counts: Sequence[int]) -> bool:
-    return all(isinstance(n, int) and n >= 0 for n in counts) and all(counts[1:-1])
+    return all(isinstance(n, int | np.integer) and n >= 0 for n in counts) and all(counts[1:-1])
 
 
 @dataclasses.dataclass(frozen=True)
-class Passes:
+class Table:
     """The forward or the backward passes, as arrays of shape (ticks, ranks)."""
 
     stage: np.ndarray
@@ -69,8 +69,8 @@ class Passes:
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    forward: Passes
-    backward: Passes
+    forward: Table
+    backward: Table
     slots: int
     cooldown: int
     """The tick of the last forward pass. From it on, stages finish their gradients."""
@@ -101,4 +101,4 @@ def one_forward_one_backward(ranks: int, chunks: int, microbatches: int) -> Sche
             slot = held[stage, microbatch] = min(set(range(len(held) + 1)) - set(held.values()))
         table[is_backward, :, tick, stage % ranks] = stage, microbatch, slot
     cooldown = max(tick for tick, is_backward, *_ in events if not is_backward)
-    return Schedule(Passes(*table[0]), Passes(*table[1]), int(table[:, 2].max()) + 1, cooldown)
+    return Schedule(Table(*table[0]), Table(*table[1]), int(table[:, 2].max()) + 1, cooldown)

@@ -85,19 +85,27 @@ class Stacks:
     def collect(self, logical: PyTree) -> PyTree:
         """The inverse of `spread`."""
         leaves = trees.by_path(logical)
-        return trees.rebuild(self.stored, {p: self._joined(p, leaves) for p in self._stored_types})
+        for stack, paths in self.members.items():
+            like = leaves[next(filter(None, paths))]
+            dims = [dim for dim, entry in enumerate(_spec(like)) if PIPELINE in as_axes(entry)]
+            keep = functools.partial(_keep_own, dim=dims[0] if dims else None)
+            spec = self._stored_types[stack].sharding.spec
+            pieces = [leaves[path] if path else jnp.zeros_like(like) for path in paths]
+            leaves[stack] = jax.shard_map(keep, out_specs=spec, check_vma=False)(pieces)
+        return trees.rebuild(self.stored, leaves)
 
     def build(self, make: Callable[[Sequence[Path]], Sequence[Any]]) -> PyTree:
-        """The stored tree, from `make(logical paths)`. It asks for one block a rank at a time."""
-        stored: Leaves = {}
-        for _, group in itertools.groupby(self._stored_types, lambda path: path[:2]):
-            stacks = list(group)
-            paths = [path for stack in stacks for path in self.members.get(stack, [stack]) if path]
-            places = [self._types[path].sharding for path in paths]
-            leaves = dict(zip(paths, jax.device_put(list(make(paths)), places), strict=True))
-            stored |= jax.block_until_ready(
-                {stack: self._joined(stack, leaves) for stack in stacks}
-            )
+        """The stored tree, from `make(logical paths)`. It asks for one block at a time."""
+        types = self._stored_types
+        stored = {stack: assemble([], types[stack]) for stack in self.members}
+        for _, group in itertools.groupby(self._types, lambda path: path[:2]):
+            paths = list(group)
+            made = jax.device_put(list(make(paths)), [self._types[p].sharding for p in paths])
+            for path, x in zip(paths, jax.block_until_ready(made), strict=True):
+                if stack := self.homes.get(path):
+                    stored[stack] = _with_piece(stored[stack], x, self.members[stack].index(path))
+                else:
+                    stored[path] = x
         return trees.rebuild(self.stored, stored)
 
     def warn_of_undivided(self) -> None:
@@ -133,12 +141,6 @@ class Stacks:
                 held = [leaves[path] for path in self.members[stack] if path]
                 leaves[stack] = assemble(held, kind)
         return trees.rebuild(like, leaves)
-
-    def _joined(self, path: Path, leaves: Leaves) -> jax.Array:
-        if path not in self.members:
-            return leaves[path]
-        pieces = [member and leaves[member] for member in self.members[path]]
-        return _join(pieces, self._stored_types[path].sharding.spec)
 
     def _view(self, x: Any, rank: int, shape: tuple[int, ...]) -> Any:
         devices = self._mesh.devices[rank : rank + 1]
@@ -210,13 +212,12 @@ def _exchange(x: jax.Array, dim: int | None, shape: tuple[()] | None) -> list[ja
     return list(lax.all_to_all(x[None], PIPELINE, dim + 1, 0, tiled=True))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _join(pieces: list[jax.Array | None], spec: P) -> jax.Array:
-    like = jax.tree.leaves(pieces)[0]
-    dims = [dim for dim, entry in enumerate(_spec(like)) if PIPELINE in as_axes(entry)]
-    keep = functools.partial(_keep_own, dim=dims[0] if dims else None)
-    filled = [jnp.zeros_like(like) if x is None else x for x in pieces]
-    return jax.shard_map(keep, out_specs=spec, check_vma=False)(filled)
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_piece(stack: jax.Array, piece: jax.Array, rank: int) -> jax.Array:
+    def put(own: jax.Array, piece: jax.Array, rank: Any) -> jax.Array:
+        return jnp.where(lax.axis_index(PIPELINE) == rank, piece.reshape(own.shape), own)
+
+    return jax.shard_map(put, out_specs=_spec(stack), check_vma=False)(stack, piece, rank)
 
 
 def _keep_own(pieces: list[jax.Array], dim: int | None) -> jax.Array:

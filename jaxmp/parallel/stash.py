@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 
 from jaxmp.optim.trees import PyTree
+from jaxmp.parallel.dataflow import depends_on
 from jaxmp.parallel.parts import Arrays, Call, Pullback
 
 type Ring = dict[str, jax.Array]
@@ -82,11 +82,12 @@ class Stash:
 
 def _sources(jaxpr: Any, parameters: int) -> list[Any]:
     """For each output, the variable that it is a view of; None if no microbatch changes it."""
-    sources = {x: x for x in jaxpr.invars[parameters:]}
+    viewed: dict[int, Any] = {}
     for equation in jaxpr.eqns:
-        changing = [x for x in equation.invars if isinstance(x, core.Var) and x in sources]
-        if not changing:
-            continue
-        is_view = equation.primitive.name in _SAME_VALUES and not equation.params.get("dimensions")
-        sources |= {x: sources[changing[0]] if is_view else x for x in equation.outvars}
-    return [sources.get(x) if isinstance(x, core.Var) else None for x in jaxpr.outvars]
+        if equation.primitive.name in _SAME_VALUES and not equation.params.get("dimensions"):
+            viewed[id(equation.outvars[0])] = viewed.get(id(x := equation.invars[0]), x)
+    changes = depends_on(jaxpr, [i >= parameters for i in range(len(jaxpr.invars))])
+    return [
+        viewed.get(id(x), x) if changing else None
+        for x, changing in zip(jaxpr.outvars, changes, strict=True)
+    ]

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from orbax.checkpoint import v1 as ocp
 
 from jaxmp.optim import trees
+from jaxmp.optim.trees import PyTree
 from jaxmp.parallel.stacks import assemble
 from jaxmp.training.state import TrainState
 from jaxmp.training.step import TrainStep
@@ -34,6 +35,7 @@ class Checkpoints:
         context = ocp.Context()
         context.array.saving.use_replica_parallel = False  # See _on_whole_mesh.
         context.array.loading.enable_padding_and_truncation = True  # `restore` checks the shapes.
+        context.pytree.loading.partial_load = True
         self._checkpointer = ocp.training.Checkpointer(
             self._folder.resolve(),
             context=context,
@@ -55,11 +57,17 @@ class Checkpoints:
 
     def save(self, state: TrainState) -> None:
         """Returns once `state` is copied to the host. Raises if the save before this one failed."""
+        step, latest = int(state.step), self.latest_step()
+        if latest is not None and step <= latest:
+            raise ValueError(
+                f"{self._folder} already holds step {latest}, so step {step} would not be the "
+                "newest. Restore that one, or save to another folder."
+            )
         mesh, fillers = state.step.sharding.mesh, {}  # type: ignore[attr-defined, var-annotated]
         arrays = _named(self._train_step.unstack(state))
         with jax.set_mesh(None):
             self._checkpointer.save_async(
-                int(state.step),
+                step,
                 {name: _on_whole_mesh(x, mesh, fillers) for name, x in arrays.items()},
                 force=True,
                 custom_metadata={"format_version": FORMAT_VERSION, "table_rows": self._table_rows},
@@ -73,13 +81,15 @@ class Checkpoints:
             raise FileNotFoundError(f"{self._folder} holds no checkpoint{which}.")
         target = self._train_step.unstack(self._train_step.abstract_state())
         wanted = _named(target)
-        self._check(where, self._checkpointer.metadata(step), wanted)
+        self._check(where, self._checkpointer.metadata(step), target)
         with jax.set_mesh(None):
-            loaded = self._checkpointer.load(step, wanted)
+            own = {name: x for name, x in wanted.items() if x.sharding.addressable_devices}
+            loaded = self._checkpointer.load(step, own)
+        loaded |= {name: assemble([], x) for name, x in wanted.items() if name not in own}
         leaves = {path: loaded[_name(path)] for path in trees.by_path(target)}
         return self._train_step.stack(trees.rebuild(target, leaves))
 
-    def _check(self, where: Path, stored: Any, wanted: dict[str, Any]) -> None:
+    def _check(self, where: Path, stored: Any, target: TrainState) -> None:
         """Orbax would cast, cut or drop what does not match."""
         notes, fix = (
             stored.custom_metadata or {},
@@ -95,10 +105,13 @@ class Checkpoints:
                 raise ValueError(
                     f"In {where}, {table} has {saved} rows, but this run needs {rows}. {fix}"
                 )
+        wanted, params = _named(target), _named(target.params)
         for name in sorted(wanted.keys() | stored.metadata.keys()):
             found, needed = stored.metadata.get(name), wanted.get(name)
-            counted = [n for table, n in self._table_rows.items() if name.endswith(f".{table}")]
-            if not _fits(found, needed, max(counted, default=None)):
+            # An array mirrors the longest parameter name in which its own ends.
+            endings = (name.split(".", dots)[-1] for dots in range(name.count(".") + 1))
+            mirrored = next((ending for ending in endings if ending in params), "")
+            if not _fits(found, needed, self._table_rows.get(mirrored)):
                 raise ValueError(
                     f"In {where}, {name} is {_describe(found)}, but this run needs it to be "
                     f"{_describe(needed)}. {fix}"
@@ -124,14 +137,18 @@ def _on_whole_mesh(x: jax.Array, mesh: Mesh, fillers: dict[Any, jax.Array]) -> j
 
 def _fits(found: Any, needed: Any, rows: int | None) -> bool:
     """A table may have other padding after its `rows`."""
-    if found is None or needed is None or found.dtype != needed.dtype:
+    if found is None or needed is None:
+        return False
+    if jax.dtypes.issubdtype(needed.dtype, jax.dtypes.prng_key):
+        needed = jax.eval_shape(jax.random.key_data, needed.update(sharding=None))
+    if found.dtype != needed.dtype:
         return False
     if rows is not None and len(found.shape) == len(needed.shape) == 2:
         return found.shape[0] >= rows and found.shape[1] == needed.shape[1]
     return tuple(found.shape) == needed.shape
 
 
-def _named(state: TrainState) -> dict[str, Any]:
+def _named(state: PyTree) -> dict[str, Any]:
     """Flat names keep the format independent of our classes."""
     return {_name(path): leaf for path, leaf in trees.by_path(state).items()}
 

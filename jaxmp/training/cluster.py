@@ -1,7 +1,10 @@
 """Joins the processes of a job, and keeps them from waiting for each other in vain."""
 
+import collections
+import faulthandler
 import ipaddress
 import os
+import sys
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +32,10 @@ def join(config: ClusterConfig) -> None:
         )
     # That service catches SIGTERM, and the process would run on.
     jax.config.update("jax_enable_preemption_service", False)
+    print(
+        f"Waiting for all {count} processes. After {config.join_timeout} s this one aborts.",
+        file=sys.stderr,
+    )
     try:
         jax.distributed.initialize(
             config.coordinator,
@@ -42,6 +49,22 @@ def join(config: ClusterConfig) -> None:
         )
     except RuntimeError as error:
         raise ValueError(f"Could not join the job: {error}") from None
+    owned = collections.Counter(device.process_index for device in jax.devices())
+    if len(set(owned.values())) > 1:
+        raise ValueError(
+            f"The processes have {list(owned.values())} devices. Give each the same number, with "
+            "--local-devices or --cpu-devices."
+        )
+    expect_progress(config)
+
+
+def expect_progress(config: ClusterConfig) -> None:
+    """Ends this process, with its stacks, unless it comes here again in time.
+
+    A process that is stuck, say on a file system, still answers the others' heartbeats.
+    """
+    if jax.process_count() > 1:
+        faulthandler.dump_traceback_later(config.stall_timeout, exit=True)
 
 
 def is_primary() -> bool:

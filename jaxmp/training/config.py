@@ -53,6 +53,8 @@ class ClusterConfig:
     """Seconds to wait for all processes to start."""
     peer_timeout: int = 60
     """Seconds after which a silent process counts as dead, and the others exit."""
+    stall_timeout: int = 1800
+    """Seconds in which no step ends, compiling and saving included, after which all exit."""
 
     def check(self) -> None:
         host, _, port = (self.coordinator or "host:1").rpartition(":")
@@ -222,6 +224,7 @@ _RANGES: dict[str, tuple[float, float]] = {
             *("eval_every", "eval_batches", "cpu_devices", "mesh.data", "mesh.tensor"),
             *("mesh.pipeline", "mesh.virtual_stages", "optimizer.decay_steps"),
             *("cluster.num_processes", "cluster.join_timeout", "cluster.peer_timeout"),
+            "cluster.stall_timeout",
         ),
         (1, math.inf),
     ),

@@ -27,6 +27,8 @@ def parameter_maker(source: ModelSource) -> Callable[[Sequence[Path]], list[Any]
         part, _ = partial_eval.dce_jaxpr(program.jaxpr, [path in wanted for path in everything])
         # Not under jit: layers that are alike then share their small compiled programs.
         made = dict(zip(sorted(wanted), jax.core.eval_jaxpr(part, program.consts), strict=True))
-        return [made[path] for path in paths]
+        # A step consumes its state, which must not take an array that the function closed over.
+        borrowed = set(map(id, program.consts))
+        return [made[p].copy() if id(made[p]) in borrowed else made[p] for p in paths]
 
     return make

@@ -168,6 +168,7 @@ class Trainer:
         }
 
     def _log(self, row: dict[str, Any]) -> None:
+        cluster.expect_progress(self._config.cluster)
         if cluster.is_primary():
             self._folder.log(row)
         self._report.step(row)

@@ -1,5 +1,6 @@
 """Refuses a model that does not fit the training step or the mesh."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -14,6 +15,15 @@ from jaxmp.optim import trees
 from jaxmp.optim.trees import PyTree
 from jaxmp.parallel.weight import tensor_spec
 from jaxmp.training.chain import is_staged
+
+_MIX_POSITIONS = (
+    nnx.MultiHeadAttention,
+    nnx.Conv,
+    nnx.ConvTranspose,
+    nnx.RNN,
+    nnx.GroupNorm,
+    nnx.InstanceNorm,
+)
 
 
 def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
@@ -36,8 +46,18 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
     if others := list(trees.by_path(nnx.state(model, nnx.Not(nnx.Param)))):
         raise ValueError(
             f"make_train_step carries only nnx.Param variables, but the model also has "
-            f"{trees.name(others[0])}. Write your own step with jaxmp.value_and_grad."
+            f"{trees.name(others[0])}. Compute constant tables where they are used, and take "
+            "dropout from jaxmp.nn. For other state, write a step with jaxmp.value_and_grad."
         )
+    for path, node in nnx.iter_graph(model.blocks) if sequence_parallel else ():
+        if isinstance(node, _MIX_POSITIONS) and mesh.shape[TENSOR] > 1:
+            warnings.warn(
+                f"Block {path[0]} has an nnx.{type(node).__name__}, which mixes positions. Under "
+                "sequence parallelism it is wrong unless its input comes from "
+                "jaxmp.nn.gather_positions or a column layer.",
+                stacklevel=3,
+            )
+            break
     for _, node in nnx.iter_graph(model):
         if isinstance(node, SelfAttention):
             check_heads(node.heads, mesh.shape[TENSOR])

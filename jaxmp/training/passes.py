@@ -13,7 +13,7 @@ from jaxmp.nn import sample_keys
 from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel import single_stage
 from jaxmp.parallel.accumulation import split_batch
-from jaxmp.parallel.parts import trace_chain
+from jaxmp.parallel.parts import Arrays, Call, trace_chain
 from jaxmp.parallel.pipeline import Pipeline
 from jaxmp.parallel.stacks import Stacks
 from jaxmp.parallel.totals import Reducer, Route
@@ -38,7 +38,7 @@ class Passes:
         count = self._count(batches[0]).astype(jnp.float32)
         # Each tensor rank computes the whole loss, so each takes a share of it.
         divisor = jnp.where(count == 0, 1, count) * manual_size(TENSOR)
-        calls, outputs = trace_chain(self.chain.calls(self.stacks.homes), params, batches)
+        calls, outputs = self._trace(params, batches)
         reducer = Reducer(params, self.routes)
         if manual_size(PIPELINE) > 1:
             pipeline = Pipeline(calls, outputs, self.layers, params, batches)
@@ -52,13 +52,18 @@ class Passes:
         self, microbatches: int, measure: Measure | None, stored: PyTree, batch: PyTree
     ) -> tuple[Any, jax.Array]:
         params, batches = self.stacks.local(stored), split_batch((batch, None), microbatches)
-        calls = self.chain.calls(self.stacks.homes, measure)
+        calls, outputs = self._trace(params, batches, measure)
         if manual_size(PIPELINE) > 1:
-            calls, outputs = trace_chain(calls, params, batches)
             total = Pipeline(calls, outputs, self.layers, params, batches).evaluate()
         else:
             total = single_stage.evaluate(calls, params, batches)
         return lax.psum(total, (PIPELINE, DATA)), self._count(batches[0])
+
+    def _trace(
+        self, params: Arrays, batches: PyTree, measure: Measure | None = None
+    ) -> tuple[list[Call], list[PyTree]]:
+        split = {path for path, route in self.routes.items() if TENSOR in route.layout.param_axes}
+        return trace_chain(self.chain.calls(self.stacks.homes, measure), params, split, batches)
 
     def _count(self, batches: PyTree) -> jax.Array:
         return lax.psum(jax.vmap(self.chain.count)(batches).sum(), DATA)

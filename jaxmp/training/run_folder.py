@@ -79,8 +79,9 @@ class RunFolder:
 
     def _compare(self, record: dict[str, Any]) -> None:
         conflicts: list[str] = []
+        defaults = run_settings(TrainConfig())  # For settings that are newer than the run.
         for name, now in self._settings.items():
-            before = record["settings"].get(name, now)
+            before = record["settings"].get(name, defaults[name])
             if name not in ("out", "data") and str(before).lower() != str(now).lower():
                 change = f"{flag(name)} was {before} and is now {now}"
                 (conflicts if name in _FIXED else self.changes).append(change)

@@ -15,8 +15,6 @@ from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel.stacks import Stacks
 from jaxmp.training import update
 
-_MIRRORS = ("mu", "nu", "remainder", "master")
-
 
 class TrainState(NamedTuple):
     step: jax.Array
@@ -59,7 +57,9 @@ class StatePlan:
             optimizer = self._types(self._tx.init, params)
             update.check_safeguards(params, optimizer)
             seen = self._types(self._as_seen, trees.rebuild(stacks.stored, grads))
-            self.scatters, optimizer = update.rehearse(self._tx, seen, optimizer, params)
+            self.scatters = update.is_sharded(optimizer)
+            """Whether gradients are reduce-scattered."""
+            optimizer = update.types_after_a_step(self._tx, seen, optimizer, params)
         step: Any = jax.ShapeDtypeStruct((), jnp.int32)
         self.abstract = jax.tree.map(self._placed, TrainState(step, stacks.stored, optimizer))
 
@@ -68,7 +68,6 @@ class StatePlan:
 
         def rest(params: PyTree) -> Any:
             optimizer = self._tx.init(self._as_seen(params))
-            # Optax starts moments in the parameters' dtype, and widens them at the first step.
             cast = jax.tree.map(_as_type, optimizer, self.abstract.optimizer)
             return jnp.zeros((), jnp.int32), cast
 
@@ -80,9 +79,7 @@ class StatePlan:
         if not self._spreads:
             return update.apply(self._tx, grads, state.optimizer, state.params, loss)
         params = self._stacks.spread(state.params)
-        specs = update.gradient_specs(params, scatter=self.scatters)
-        grads = jax.reshard(self._stacks.spread(grads), specs)
-        done = update.apply(self._tx, grads, state.optimizer, params, loss)
+        done = update.apply(self._tx, self._stacks.spread(grads), state.optimizer, params, loss)
         return done._replace(params=self._stacks.collect(done.params))
 
     def convert(self, move: Callable[..., PyTree], state: TrainState, *others: Any) -> TrainState:
@@ -91,7 +88,8 @@ class StatePlan:
         if not self._stacks.members:
             return state
         if not self._spreads:
-            moved = {name: move(*(getattr(s.optimizer, name) for s in states)) for name in _MIRRORS}
+            mirrors = [name for name, x in optimizer._asdict().items() if isinstance(x, dict)]
+            moved = {name: move(*(getattr(s.optimizer, name) for s in states)) for name in mirrors}
             optimizer = optimizer._replace(**moved)
         return TrainState(state.step, move(*(s.params for s in states)), optimizer)
 

@@ -1,15 +1,17 @@
 """Applies any Optax transformation within the training step."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxmp.mesh import DATA
 from jaxmp.optim import layout as layouts
 from jaxmp.optim import trees
-from jaxmp.optim.base import ALREADY_UNSCALED, Optimizer
+from jaxmp.optim.base import Optimizer, within_a_chain
 from jaxmp.optim.state import find_states, stats
 from jaxmp.optim.trees import PyTree
 from jaxmp_kernels import SplitArray, sum_squares
@@ -47,52 +49,39 @@ def apply(
         path: widen(x) if isinstance(x, SplitArray) else x
         for path, x in trees.by_path(grads).items()
     }
-    extra_args = {}
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (params, optimizer))
     if any(state.loss_scale for state in own):
         scale = loss_scale(optimizer)
         leaves = {path: widen(x) / scale for path, x in leaves.items()}
-        extra_args[ALREADY_UNSCALED] = True
 
     def update(grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> Any:
         chain = optax.with_extra_args_support(tx)
-        updates, new = chain.update(grads, optimizer, params, value=loss, **extra_args)
+        with within_a_chain(trees.by_path(specs[0])):
+            updates, new = chain.update(grads, optimizer, params, value=loss)
         return optax.apply_updates(params, updates), new
 
-    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (params, optimizer))
-    if not own:  # Optax's optimizers give their products no output shardings, so XLA must choose.
-        update = jax.sharding.auto_axes(update, out_sharding=specs)
-    new_params, new = jax.reshard(
-        update(trees.rebuild(params, leaves), optimizer, params, loss), specs
+    # Optax's transformations give their products no output shardings, so XLA must choose.
+    new_params, new = jax.sharding.auto_axes(update, out_sharding=specs)(
+        trees.rebuild(params, leaves), optimizer, params, loss
     )
     skipped = stats(new).skipped > stats(optimizer).skipped if own else jnp.bool(False)
     return Applied(new_params, new, jnp.sqrt(sum_squares(list(leaves.values()))), skipped)
 
 
-def rehearse(
-    tx: optax.GradientTransformation, grads: PyTree, optimizer: PyTree, params: PyTree
-) -> tuple[bool, PyTree]:
-    """Whether to scatter the gradients, and the state's types after a step. All are abstract.
-
-    Gradients are scattered if the state is sharded and all of the chain can take them so.
-    """
+def is_sharded(optimizer: PyTree) -> bool:
+    """Whether a jaxmp optimizer in this abstract state shards it over the data axis."""
     arrays = jax.tree.leaves(find_states(optimizer))
-    sharded = any(DATA in layouts.as_axes(entry) for x in arrays for entry in x.sharding.spec)
+    return any(DATA in layouts.as_axes(entry) for x in arrays for entry in x.sharding.spec)
+
+
+def types_after_a_step(
+    tx: optax.GradientTransformation, grads: PyTree, optimizer: PyTree, params: PyTree
+) -> PyTree:
+    """Optax starts moments in the parameters' dtype, and widens them at the first step."""
     if isinstance(tx, Optimizer):
-        return sharded, optimizer
-
-    def step(scatter: bool) -> PyTree:
-        def run(grads: PyTree, optimizer: PyTree, params: PyTree) -> PyTree:
-            grads = jax.reshard(grads, gradient_specs(params, scatter=scatter))
-            return apply(tx, grads, optimizer, params, jnp.float32(0)).optimizer
-
-        return jax.eval_shape(run, grads, optimizer, params)
-
-    if sharded:
-        try:
-            return True, step(True)
-        except Exception:  # JAX has no public type for it. Any other fault is raised again below.
-            pass
-    return False, step(False)
+        return optimizer
+    step = functools.partial(apply, tx, loss=np.float32(0))
+    return jax.eval_shape(step, grads, optimizer, params).optimizer
 
 
 def check_safeguards(params: PyTree, optimizer: PyTree) -> None:

@@ -11,7 +11,14 @@ from tiny_gpt import make_model
 
 def make_step(sizes, precision="bf16-O2", zero=True, chain=False, pad=8, vocabulary=29, **options):
     tx = jaxmp.adamw(0.1, shard_axis="data" if zero else None, loss_scale="dynamic")
-    model = make_model(precision, layers=5, pad_vocab_to=pad, vocab_size=vocabulary)
+    model = make_model(
+        precision,
+        layers=5,
+        pad_vocab_to=pad,
+        vocab_size=vocabulary,
+        tie_embeddings=False,
+        hidden=16,
+    )
     tx = optax.chain(optax.clip_by_global_norm(1), tx) if chain else tx
     return jaxmp.make_train_step(model, tx, jaxmp.make_mesh(*sizes), **options)
 
@@ -45,6 +52,15 @@ def test_a_state_survives_a_tour_of_meshes_bit_for_bit(tmp_path, precision, chai
             assert x.sharding.is_equivalent_to(like.sharding, x.ndim)
 
 
+def test_a_random_key_in_the_optimizers_state_is_restored(tmp_path):
+    step = jaxmp.make_train_step(make_model(), optax.noisy_sgd(0.1, key=7), jaxmp.make_mesh(2))
+    with jaxmp.Checkpoints(tmp_path, step) as checkpoints:
+        checkpoints.save(step.init())
+    with jaxmp.Checkpoints(tmp_path, step) as checkpoints:
+        key = checkpoints.restore().optimizer[0].rng_key
+    assert jax.random.key_data(key).tolist() == [0, 7]
+
+
 def test_only_a_tables_padding_may_change(tmp_path):
     source = make_step((1, 1, 1))
     saved = random_state(source)
@@ -52,12 +68,17 @@ def test_only_a_tables_padding_may_change(tmp_path):
         with pytest.raises(FileNotFoundError, match="holds no checkpoint"):
             checkpoints.restore()
         checkpoints.save(source.stack(saved))
+    with (
+        jaxmp.Checkpoints(tmp_path, source) as checkpoints,
+        pytest.raises(ValueError, match="would not be the newest"),
+    ):
+        checkpoints.save(source.init())
     for pad in (2, 20):
         target = make_step((2, 2, 2), pad=pad)
         with jaxmp.Checkpoints(tmp_path, target) as checkpoints:
             found = trees.by_path(jax.device_get(target.unstack(checkpoints.restore())))
         for path, x in trees.by_path(saved).items():
-            rows = slice(29) if "tokens" in path else ...
+            rows = slice(29) if {"tokens", "output"} & set(path) and "blocks" not in path else ...
             assert_same_bits(found[path][rows], x[rows])
         assert not found["params", "tokens", "weight"][32:].any()
     for vocabulary in (20, 31):

@@ -6,18 +6,7 @@ import pytest
 
 import mesh_cases
 from mesh_cases import CASES, FP32, FUSED, GPU_CASES, Case
-from processes import free_port, run_job
-
-# NCCL refuses two ranks on one card of one host, so each claims a host of its own.
-NCCL_OVER_LOOPBACK = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_P2P_DISABLE": "1",
-    "NCCL_SHM_DISABLE": "1",
-    "NCCL_NVLS_ENABLE": "0",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    "JAX_PLATFORMS": "cuda",
-}
+from processes import free_port, run_job, sharing_one_gpu
 
 
 @pytest.fixture(scope="module")
@@ -44,10 +33,7 @@ def test_the_same_over_nccl(processes, one_device, tmp_path):
     program = [mesh_cases.__file__, tmp_path, free_port(), processes]
     codes, outputs = run_job(
         tmp_path,
-        [
-            ([*program, number, *cases], NCCL_OVER_LOOPBACK | {"NCCL_HOSTID": f"rank{number}"})
-            for number in range(processes)
-        ],
+        [([*program, number, *cases], sharing_one_gpu(number)) for number in range(processes)],
         timeout=800,
     )
     assert codes == [0] * processes, "\n".join(outputs)

@@ -130,12 +130,15 @@ class Uneven(nn.StagedModel):
         return {"x": x, "memory": jnp.sin(x)}
 
     def run_block(self, block, stream, batch, keys):
-        x = block(stream["x"], stream["memory"], self.gain[...], batch["mask"], keys)
+        again = self.tokens(nn.own_positions(batch["ids"]))
+        x = block(stream["x"], stream["memory"] + again, self.gain[...], batch["mask"], keys)
         return stream | {"x": x}
 
     def finish(self, stream, batch, keys):
         pooled = nn.dropout(stream["x"], 0.2, keys).mean(1)
-        return nn.cross_entropy(nn.gather_columns(self.head(pooled)), batch["labels"]).sum()
+        logits = self.head(pooled)
+        penalty = 0.1 * nn.tensor_sum(jnp.square(logits).sum())
+        return nn.cross_entropy(nn.gather_columns(logits), batch["labels"]).sum() + penalty
 
     def count(self, batch):
         return len(batch["labels"])
@@ -178,6 +181,7 @@ def matrices(params):
 
 
 BY_LAYER = optax.chain(optax.clip_by_global_norm(0.1), optax.lamb(0.01, eps=1e-3))
+BY_UNIT = optax.adaptive_grad_clip(0.01)
 ADAM = {"eps": 1e-3, "weight_decay": 1.0}
 
 
@@ -193,10 +197,15 @@ ADAM = {"eps": 1e-3, "weight_decay": 1.0}
         (
             (2, 2, 2),
             {"stage_layers": [1, 4], "microbatches": 2},
+            optax.chain(BY_UNIT, jaxmp.adamw(0.01, shard_axis="data", **ADAM)),
+            optax.chain(BY_UNIT, optax.adamw(0.01, **ADAM)),
+        ),
+        (
+            (2, 1, 3),
+            {"stage_layers": np.array([0, 5, 0])},
             jaxmp.with_master_weights(BY_LAYER, shard_axis="data"),
             BY_LAYER,
         ),
-        ((2, 1, 3), {"stage_layers": [0, 5, 0]}, BY_LAYER, BY_LAYER),
         (
             (1, 1, 2),
             {},
@@ -204,7 +213,7 @@ ADAM = {"eps": 1e-3, "weight_decay": 1.0}
             optax.adamw(0.01, mask=only_block_1, **ADAM),
         ),
     ],
-    ids=["interleaved", "norms by layer", "empty stages", "a mask that parts a stack"],
+    ids=["interleaved", "a chain", "empty stages and norms by layer", "a mask that parts a stack"],
 )
 def test_an_uneven_model_follows_plain_jax_and_optax(sizes, options, ours, theirs):
     step = jaxmp.make_train_step(Uneven, ours, jaxmp.make_mesh(*sizes), **options)
@@ -249,6 +258,30 @@ class NoSum(Tied):
         return stream
 
 
+class Split(Tied):
+    def __init__(self, block=Scale):
+        self.table = nn.Weight(jnp.zeros(2), tensor_dim=0)
+        self.blocks = nnx.List([block(), block()])
+
+
+def test_flaxs_layers_that_mix_positions_get_a_warning_under_sequence_parallelism():
+    model, mesh = Split(lambda: nnx.Conv(1, 1, 3, rngs=nnx.Rngs(0))), jaxmp.make_mesh(tensor=2)
+    with pytest.warns(UserWarning, match="nnx.Conv, which mixes positions"):
+        jaxmp.make_train_step(model, optax.sgd(1), mesh, sequence_parallel=True)
+
+
+def test_a_step_leaves_the_arrays_that_a_models_function_closes_over():
+    pretrained = jnp.ones(1)
+
+    def make():
+        model = Tied()
+        model.table = nn.Weight(pretrained)
+        return model
+
+    one_step(make, optax.sgd(1), jaxmp.make_mesh(), {"first": [[1]], "last": [[2]]})
+    assert pretrained == 1
+
+
 def test_an_overridden_loss_is_the_one_that_is_trained():
     batch = {"first": [[1]], "last": [[2]]}
     assert one_step(OwnOrder(), optax.sgd(1), jaxmp.make_mesh(), batch)[1].grad_norm == 6
@@ -262,6 +295,7 @@ def test_an_overridden_loss_is_the_one_that_is_trained():
         (Grows, {}, r"block 0 turns float32\[1, 1\] into float32\[1, 2\]"),
         (SendsIds, {}, "only floating-point"),
         (NoSum, {}, "must be one number"),
+        (Split, {}, "differs among the tensor ranks"),
         (Tied, {"sequence_parallel": True}, "cannot divide 1 positions among 2"),
         (Tied, {"microbatches": 0}, "whole number"),
     ],

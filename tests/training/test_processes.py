@@ -1,6 +1,7 @@
 """`jaxmp train` in two real processes on loopback."""
 
 import json
+import os
 import signal
 import time
 from pathlib import Path
@@ -9,14 +10,14 @@ import numpy as np
 import pytest
 
 from jaxmp.cli import main
-from processes import free_port, job, run_job
+from processes import free_port, job, run_job, sharing_one_gpu
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def settings(out, flags):
     files = ["--config", FIXTURES / "tiny.yaml", "--data", FIXTURES / "text.txt", "--out", out]
-    fixed = "--precision fp32 --model.layers 2 --model.dropout 0.1 --optimizer.decay-steps 9"
+    fixed = "--precision fp32 --model.layers 2 --model.no-tie-embeddings"
     return ["train", *map(str, files), *fixed.split(), *flags.split()]
 
 
@@ -26,6 +27,7 @@ def launches(out, flags, launcher="flags"):
         own = f" --coordinator 127.0.0.1:{port} --num-processes 2 --process-id {number}"
         environment = {
             "flags": {},
+            "flags, on a GPU": sharing_one_gpu(number),
             "slurm": {
                 "SLURM_JOB_ID": "1",
                 "SLURM_STEP_NODELIST": "127.0.0.1",
@@ -40,7 +42,7 @@ def launches(out, flags, launcher="flags"):
                 "OMPI_COMM_WORLD_LOCAL_RANK": str(number),
             },
         }[launcher]
-        if launcher != "flags":
+        if not launcher.startswith("flags"):
             own = ""
             environment["JAX_COORDINATOR_PORT"] = str(port)
             environment["JAX_COORDINATOR_BIND_ADDRESS"] = f"127.0.0.1:{port}"
@@ -53,18 +55,19 @@ def rows(out):
 
 def test_two_processes_train_save_and_resume_as_one_device_does(tmp_path):
     out, alone = tmp_path / "run", tmp_path / "alone"
-    first = "--steps 3 --cpu-devices 2 --mesh.data 2 --mesh.pipeline 2 --sample-bytes 4"
+    first = "--steps 3 --cpu-devices 2 --mesh.data 4 --sample-bytes 4"
     codes, outputs = run_job(tmp_path, launches(out, first))
     assert codes == [0, 0], "\n".join(outputs)
-    assert "4 x cpu in 2 processes (data 2, tensor 1, pipeline 2)" in outputs[0]
+    assert "4 x cpu in 2 processes (data 4, tensor 1, pipeline 1)" in outputs[0]
     assert "Sample:" in outputs[0]
     assert "step" not in outputs[1]
 
-    second = "--steps 6 --cpu-devices 2 --mesh.data 2 --mesh.tensor 2 --mesh.sequence-parallel"
+    # Each process holds one stage, so it has no shard of the other's blocks.
+    second = "--steps 6 --cpu-devices 2 --mesh.pipeline 2 --mesh.tensor 2 --mesh.sequence-parallel"
     codes, outputs = run_job(tmp_path, launches(out, second, "slurm"))
     assert codes == [0, 0], "\n".join(outputs)
     assert "Resuming after step 3" in outputs[0]
-    assert "4 x cpu in 2 processes (data 2, tensor 2, pipeline 1)" in outputs[0]
+    assert "4 x cpu in 2 processes (data 1, tensor 2, pipeline 2)" in outputs[0]
 
     assert main(settings(out, "--steps 8 --optimizer.no-zero")) == 0
     assert main(settings(alone, "--steps 8")) == 0
@@ -76,6 +79,18 @@ def test_two_processes_train_save_and_resume_as_one_device_does(tmp_path):
         )
 
 
+@pytest.mark.gpu
+def test_the_command_trains_and_resumes_a_pipeline_over_nccl(tmp_path):
+    out, flags = tmp_path / "run", "--mesh.pipeline 2 --local-devices 0 --steps "
+    for steps in ("2", "4 --sample-bytes 2"):
+        codes, outputs = run_job(tmp_path, launches(out, flags + steps, "flags, on a GPU"))
+        assert codes == [0, 0], "\n".join(outputs)
+    assert "Resuming after step 2" in outputs[0]
+    assert main(settings(tmp_path / "alone", "--steps 4")) == 0
+    losses = ([row["loss"] for row in rows(run)] for run in (out, tmp_path / "alone"))
+    np.testing.assert_allclose(*losses, rtol=1e-4)
+
+
 def test_processes_that_differ_are_refused(tmp_path):
     flags = "--cpu-devices 1 --mesh.data 2 --seed {number}"
     codes, outputs = run_job(tmp_path, launches(tmp_path / "run", flags, "mpi"))
@@ -84,9 +99,24 @@ def test_processes_that_differ_are_refused(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_stuck_process_ends_the_job(tmp_path):
+    os.mkfifo(tmp_path / "0")  # Reading it never returns.
+    (tmp_path / "1").symlink_to(FIXTURES / "text.txt")
+    stuck = [
+        ([str(tmp_path / str(n)) if x.endswith("text.txt") else x for x in arguments], environment)
+        for n, (arguments, environment) in enumerate(
+            launches(tmp_path / "run", "--cpu-devices 1 --mesh.data 2 --stall-timeout 8")
+        )
+    ]
+    codes, outputs = run_job(tmp_path, stuck, timeout=90)
+    assert all(codes)
+    assert "Timeout (0:00:08)" in "".join(outputs)
+
+
 @pytest.mark.parametrize(("victim", "how"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
 def test_when_one_process_dies_or_freezes_the_other_exits_with_an_error(tmp_path, victim, how):
     flags = "--steps 1000000 --cpu-devices 1 --mesh.data 2 --peer-timeout 10"
+    flags += " --model.layers 1 --model.dropout 0"
     metrics = tmp_path / "run/metrics.jsonl"
     with job(tmp_path, launches(tmp_path / "run", flags)) as processes:
         while not (metrics.exists() and metrics.stat().st_size):

@@ -170,8 +170,18 @@ def test_a_loss_on_whole_logits_does_not_depend_on_the_tensor_size():
         optax.MultiSteps(sharded_adam(), 2),
         optax.chain(optax.contrib.muon(0.1), optax.contrib.reduce_on_plateau()),
         optax.adamw(0.1),
+        optax.chain(optax.adaptive_grad_clip(0.1), sharded_adam()),
+        all_but_tokens(optax.contrib.muon(0.1), sharded_adam()),
     ],
-    ids=["frozen", "decay first", "MultiSteps", "muon", "plain"],
+    ids=[
+        "frozen",
+        "decay first",
+        "MultiSteps",
+        "muon",
+        "plain",
+        "clip by unit",
+        "muon beside ours",
+    ],
 )
 def test_any_chain_keeps_the_states_types_on_a_mesh(tx):
     step = jaxmp.make_train_step(make_model("bf16-O2"), tx, jaxmp.make_mesh(2, 2))
@@ -184,6 +194,7 @@ def test_any_chain_keeps_the_states_types_on_a_mesh(tx):
 
 def test_a_chain_sees_unscaled_gradients():
     tx = optax.chain(optax.clip_by_global_norm(1.0), jaxmp.adamw(0.01, eps=1e-4, loss_scale=1024))
+    tx = optax.GradientTransformation(*tx)  # As some wrappers do, it takes no extra arguments.
     _, state, metrics = train(make_model(**DROPOUT), tx, jaxmp.make_mesh())
     _, expected_state, expected = on_one_device()
     assert_close(metrics[:2], expected[:2], 2e-6)

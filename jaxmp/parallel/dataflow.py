@@ -1,0 +1,55 @@
+"""Follows a mark from a traced function's inputs to its outputs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jaxmp.mesh import TENSOR
+from jaxmp.optim.layout import as_axes
+
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat", "remat2")
+_EQUALIZING = ("psum", "pmax", "pmin", "all_gather")
+
+
+def depends_on(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
+    """Which outputs may depend on the marked inputs."""
+    return _follow(jaxpr, inputs, lambda _, marks: any(marks))
+
+
+def differs_by_tensor_rank(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
+    """Which outputs differ among the tensor ranks, if the marked inputs do.
+
+    A loop or conditional that holds a sum or a gather gets the benefit of the doubt.
+    """
+
+    def rule(equation: Any, marks: list[bool]) -> bool:
+        return not _equalizes(equation) and (any(marks) or _names_tensor_axis(equation))
+
+    return _follow(jaxpr, inputs, rule)
+
+
+def _follow(
+    jaxpr: Any, inputs: Sequence[bool], rule: Callable[[Any, list[bool]], bool]
+) -> list[bool]:
+    marked = {id(x) for x, mark in zip(jaxpr.invars, inputs, strict=True) if mark}
+    for equation in jaxpr.eqns:
+        marks = [id(x) in marked for x in equation.invars]
+        if equation.primitive.name in _CALLS:
+            [inner] = core.jaxprs_in_params(equation.params)
+            marks = _follow(inner, marks, rule)
+        else:
+            marks = [rule(equation, marks)] * len(equation.outvars)
+        marked |= {id(x) for x, mark in zip(equation.outvars, marks, strict=True) if mark}
+    return [id(x) in marked for x in jaxpr.outvars]
+
+
+def _equalizes(equation: Any) -> bool:
+    if equation.primitive.name in _EQUALIZING:
+        return _names_tensor_axis(equation)
+    inner = core.jaxprs_in_params(equation.params)
+    return any(_equalizes(nested) for jaxpr in inner for nested in jaxpr.eqns)
+
+
+def _names_tensor_axis(equation: Any) -> bool:
+    return TENSOR in as_axes(equation.params.get("axis_name") or equation.params.get("axes"))
