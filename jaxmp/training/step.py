@@ -72,8 +72,8 @@ def make_train_step(
         state, metrics = step(state, batch)
 
     Args:
-        model: a `jaxmp.nn.StagedModel`, or a function that makes one. Given the function, each
-            device creates only its own part. With no pipeline or sequence parallelism any module
+        model: a `jaxmp.nn.StagedModel`, or a function that makes one. Given the function, `init`
+            creates one block at a time. With no pipeline or sequence parallelism any module
             will do that has `loss(batch, keys)` and `count(batch)`, as a StagedModel has.
         tx: any Optax transformation; it is also given the loss, as `value`.
             A jaxmp optimizer on its own steps in place.
@@ -81,7 +81,7 @@ def make_train_step(
         microbatches, accumulate_dtype, reduce_dtype: as in `jaxmp.value_and_grad`.
         virtual_stages: how many stages each pipeline rank holds. Above 1 they are interleaved.
         stage_layers: the number of blocks in each stage. By default as even as they can be.
-        sequence_parallel: between split layers, a block's tensor ranks divide the positions.
+        sequence_parallel: the tensor ranks divide the positions of the blocks' stream.
         seed: for dropout.
     """
     if mesh.explicit_axes != (PIPELINE, DATA, TENSOR):

@@ -62,6 +62,25 @@ def test_follows_a_plain_optax_loop():
         assert_close(flat(found.params), flat(params), 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("data", "tensor", "options"),
+    [
+        (3, 1, {"microbatches": 2}),
+        (2, 4, {}),
+        (2, 2, {"microbatches": 3, "accumulate_dtype": "remainder"}),
+    ],
+)
+def test_any_mesh_trains_as_one_device_with_dropout(data, tensor, options):
+    mesh = jaxmp.make_mesh(data, tensor)
+    step, state, metrics = train(make_model(**DROPOUT), sharded_adam(), mesh, **options)
+    one_step, one_state, expected = on_one_device()
+    assert_close(metrics[:2], expected[:2], 2e-6)
+    assert_close(flat(state.params), flat(one_state.params), 1e-5)
+    assert_close(
+        step.evaluate(state, make_batch()), one_step.evaluate(one_state, make_batch()), 2e-6
+    )
+
+
 def test_dropout_differs_by_step_and_is_off_in_evaluation():
     step, state, metrics = train(make_model(**DROPOUT), optax.sgd(0.0), jaxmp.make_mesh(), 3)
     assert metrics.loss[0] != metrics.loss[2]

@@ -81,7 +81,8 @@ def test_a_stored_run_opens_whole_and_continues_on_another_mesh(old_run, capsys)
     assert (
         train(
             old_run,
-            "--steps 7 --mesh.data 2 --mesh.tensor 2 --mesh.pipeline 2 --mesh.stage-layers 1 0",
+            "--steps 7 --mesh.data 2 --mesh.tensor 2 --mesh.pipeline 2 --mesh.stage-layers 1 0"
+            " --sample-bytes 5",
         )
         == 0
     )
