@@ -8,7 +8,7 @@ CORE_TESTS := kernels tests/kernels tests/optim tests/parallel tests/test_exampl
 
 # CUDA 13 needs driver 580.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
-EXTRA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo '[cuda]' || echo '[cuda12]'))
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ',cuda' || echo ',cuda12'))
 
 .PHONY: train test lint test-pinned test-newest test-gpu setup wheel
 
@@ -28,7 +28,7 @@ test-pinned: .venv/.tools
 
 test-newest: | $(UV)
 	$(UV) venv --quiet --allow-existing .venv-newest
-	$(UV) pip install --quiet --python .venv-newest --upgrade --editable . --group test
+	$(UV) pip install --quiet --python .venv-newest --upgrade --editable '.[hf]' --group test
 	$(UV) pip list --quiet --python .venv-newest | grep -E '^(jax|flax|optax|orbax-checkpoint) '
 	JAX_PLATFORMS=cpu .venv-newest/bin/$(PYTEST) $(CORE_TESTS)
 
@@ -42,7 +42,7 @@ wheel: | $(UV)
 
 .venv/.installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --allow-existing .venv
-	$(UV) pip install --python .venv --constraint constraints.txt --editable '.$(EXTRA)'
+	$(UV) pip install --python .venv --constraint constraints.txt --editable '.[hf$(CUDA)]'
 	touch $@
 
 .venv/.tools: .venv/.installed

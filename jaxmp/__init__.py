@@ -13,8 +13,15 @@ from jaxmp.policy import Policy
 from jaxmp_kernels import SplitArray, join, split
 
 if TYPE_CHECKING:
+    from jaxmp.models.generation import generate
     from jaxmp.parallel.gradients import value_and_grad
     from jaxmp.training.checkpoint import Checkpoints
+    from jaxmp.training.loading import (
+        load_pretrained,
+        load_tokenizer,
+        open_pretrained,
+        save_pretrained,
+    )
     from jaxmp.training.step import make_train_step
 
 __version__ = "0.1.0"
@@ -27,10 +34,15 @@ __all__ = [
     "Policy",
     "SplitArray",
     "adamw",
+    "generate",
     "join",
+    "load_pretrained",
+    "load_tokenizer",
     "make_mesh",
     "make_train_step",
     "master_params",
+    "open_pretrained",
+    "save_pretrained",
     "set_master_params",
     "split",
     "stats",
@@ -41,6 +53,11 @@ __all__ = [
 # These need Flax or Orbax, which take seconds to import and which the optimizer does without.
 _LAZY_NAMES = {
     "Checkpoints": "jaxmp.training.checkpoint",
+    "generate": "jaxmp.models.generation",
+    **dict.fromkeys(
+        ("load_pretrained", "load_tokenizer", "open_pretrained", "save_pretrained"),
+        "jaxmp.training.loading",
+    ),
     "make_train_step": "jaxmp.training.step",
     "value_and_grad": "jaxmp.parallel.gradients",
 }

@@ -1,5 +1,7 @@
 """Models, thin over `jaxmp.nn`."""
 
+from jaxmp.models.bert import BERT, BERTConfig
 from jaxmp.models.gpt import GPT, GPTConfig
+from jaxmp.models.t5 import T5, T5Config
 
-__all__ = ["GPT", "GPTConfig"]
+__all__ = ["BERT", "GPT", "T5", "BERTConfig", "GPTConfig", "T5Config"]

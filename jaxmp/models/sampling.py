@@ -1,6 +1,9 @@
-"""Draws a short sample from a GPT, with a whole forward pass for each token."""
+"""Draws a short sample from a GPT, with a whole forward pass for each token.
 
-from collections.abc import Callable, Mapping, Sequence
+Unlike `generate` it runs through the training step, so it needs no rank to hold all blocks.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,22 +23,21 @@ def masked_logits(model: GPT, stream: jax.Array, batch: Mapping[str, jax.Array])
 def sample(
     logits_of: Callable[[dict[str, np.ndarray]], jax.Array],
     prompt: Sequence[int],
-    length: int,
     *,
     shape: tuple[int, int],
     choices: int,
     temperature: float,
     seed: int,
-) -> list[int]:
-    """Returns `length` tokens after `prompt`, each below `choices`.
+) -> Iterator[int]:
+    """Yields tokens after `prompt`, each below `choices`.
 
     `logits_of` gives `masked_logits` for a batch of `shape`.
     """
     tokens, generator = list(prompt), np.random.default_rng(seed)
-    for _ in range(length):
+    while True:
         context = tokens[-shape[1] :]
         ids, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
         ids[0, : len(context)], mask[0, len(context) - 1] = context, True
         logits = np.asarray(logits_of({"ids": ids, "targets": ids, "mask": mask}))[:choices]
         tokens.append(int(np.argmax(logits / temperature + generator.gumbel(size=choices))))
-    return tokens[len(prompt) :]
+        yield tokens[-1]

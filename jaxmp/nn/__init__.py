@@ -1,21 +1,26 @@
 """Flax NNX layers that carry a Policy and a tensor-parallel layout."""
 
-from jaxmp.nn.attention import SelfAttention
-from jaxmp.nn.block import MLP, TransformerBlock
+from jaxmp.nn.attention import CrossAttention, SelfAttention
+from jaxmp.nn.block import TransformerBlock
 from jaxmp.nn.dropout import dropout, fold_keys, sample_keys
 from jaxmp.nn.embedding import Embedding
 from jaxmp.nn.linear import Linear, project_columns
 from jaxmp.nn.loss import cross_entropy
-from jaxmp.nn.norm import LayerNorm
+from jaxmp.nn.mlp import MLP
+from jaxmp.nn.norm import LayerNorm, RMSNorm
+from jaxmp.nn.relative_bias import RelativePositionBias
 from jaxmp.nn.staged import StagedModel
 from jaxmp.parallel.collectives import gather_columns, gather_positions, own_positions, tensor_sum
 from jaxmp.parallel.weight import Weight
 
 __all__ = [
     "MLP",
+    "CrossAttention",
     "Embedding",
     "LayerNorm",
     "Linear",
+    "RMSNorm",
+    "RelativePositionBias",
     "SelfAttention",
     "StagedModel",
     "TransformerBlock",

@@ -1,4 +1,4 @@
-"""Multi-head self-attention, split by heads over the tensor axis."""
+"""Multi-head attention layers, split by heads over the tensor axis."""
 
 from typing import Any, Literal
 
@@ -8,9 +8,9 @@ from flax import nnx
 
 from jaxmp import nearest
 from jaxmp.mesh import TENSOR, manual_size
-from jaxmp.nn.dropout import dropout
+from jaxmp.nn import attend
+from jaxmp.nn.cache import Cache
 from jaxmp.nn.linear import Linear, project_columns
-from jaxmp.nn.products import precision
 from jaxmp.policy import Policy
 from jaxmp_kernels.backend import compute_capability
 
@@ -25,10 +25,14 @@ def check_heads(heads: int, ranks: int) -> None:
         )
 
 
-class SelfAttention(nnx.Module):
-    """From (samples, positions, hidden) to the same. The softmax is fp32.
+class Attention(nnx.Module):
+    """What self-attention and cross-attention share. The softmax is fp32.
 
+    Scores are multiplied by `scale`, by default one over the root of the head size.
     `implementation="auto"` takes cuDNN's fused attention where `cudnn_obstacle` finds none.
+
+    A `mask` says which positions may be attended to. It is (samples, positions) and true or 1 at
+    tokens; or (samples,) and counts each row's tokens, so that cuDNN skips the padding after them.
     """
 
     def __init__(
@@ -38,13 +42,15 @@ class SelfAttention(nnx.Module):
         *,
         policy: Policy,
         rngs: nnx.Rngs,
-        causal: bool = True,
+        head_size: int | None = None,
+        scale: float | None = None,
+        bias: bool = True,
         dropout: float = 0.0,
         implementation: AttentionImplementation = "auto",
         init_std: float = 0.02,
         output_std: float = 0.02,
     ) -> None:
-        if hidden % heads:
+        if head_size is None and hidden % heads:
             raise ValueError(
                 f"hidden {hidden} does not divide into {heads} heads. Use "
                 f"{nearest.divisors(heads, hidden)} heads."
@@ -52,67 +58,100 @@ class SelfAttention(nnx.Module):
         check_heads(heads, jax.sharding.get_abstract_mesh().shape.get(TENSOR, 1))
         self.policy = policy
         self.heads = heads
-        self.head_size = hidden // heads
-        self.causal = causal
+        self.head_size = head_size or hidden // heads
+        self.scale = self.head_size**-0.5 if scale is None else scale
         self.dropout = dropout
         self.implementation = implementation
         self.uses_cudnn(training=True)
+        # The first scores are equally large under any scale.
+        query_std = init_std * (self.head_size**-0.5 / self.scale)
         # Three products, because cuDNN would need copies of the slices of a joint one.
-        shared: dict[str, Any] = {"policy": policy, "rngs": rngs}
-        self.query = Linear(hidden, hidden, split="column", init_std=init_std, **shared)
-        self.key = Linear(hidden, hidden, split="column", init_std=init_std, **shared)
-        self.value = Linear(hidden, hidden, split="column", init_std=init_std, **shared)
-        self.output = Linear(hidden, hidden, split="row", init_std=output_std, **shared)
+        width = heads * self.head_size
+        shared: dict[str, Any] = {"policy": policy, "rngs": rngs, "bias": bias}
+        self.query = Linear(hidden, width, split="column", init_std=query_std, **shared)
+        self.key = Linear(hidden, width, split="column", init_std=init_std, **shared)
+        self.value = Linear(hidden, width, split="column", init_std=init_std, **shared)
+        self.output = Linear(width, hidden, split="row", init_std=output_std, **shared)
 
-    def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
-        projected = project_columns(x, self.query, self.key, self.value)
-        query, key, value = map(self._split_heads, projected)
-        if self.uses_cudnn(training=keys is not None):
-            mixed = jax.nn.dot_product_attention(
-                query, key, value, is_causal=self.causal, implementation="cudnn"
-            )
-        else:
-            mixed = self._attend(query, key, value, keys)
-        return self.output(mixed.reshape(*mixed.shape[:2], -1))
-
-    def uses_cudnn(self, *, training: bool) -> bool:
+    def uses_cudnn(self, *, training: bool, lengths: tuple[int, ...] = ()) -> bool:
         if self.implementation not in ("auto", "cudnn", "xla"):
             raise ValueError(
                 f'Unknown attention {self.implementation!r}. Use "auto", "cudnn" or "xla".'
             )
         if self.implementation == "xla":
             return False
-        obstacle = self.cudnn_obstacle(training=training)
+        obstacle = self.cudnn_obstacle(training=training, lengths=lengths)
         if obstacle and self.implementation == "cudnn":
             raise ValueError(f'cuDNN attention {obstacle}. Set attention to "auto" or "xla".')
         return obstacle is None
 
-    def cudnn_obstacle(self, *, training: bool) -> str | None:
+    def cudnn_obstacle(self, *, training: bool, lengths: tuple[int, ...] = ()) -> str | None:
+        """`lengths` are those of the queries and keys, if their scores get a bias or a mask."""
         if self.policy.compute_dtype == jnp.float32:
             return "needs a 16-bit compute dtype"
         if self.head_size % 8 or self.head_size > 128:
             return f"needs a head size that is a multiple of 8 up to 128, not {self.head_size}"
         if training and self.dropout:
             return "has no dropout that follows a JAX key"
+        if any(length % 2 for length in lengths):
+            return f"needs even sequence lengths with a position bias or a mask, not {lengths}"
         if (compute_capability() or 0) < 8:
             return "needs an NVIDIA GPU from the A100 on"
         return None
 
-    def _split_heads(self, x: jax.Array) -> jax.Array:
+    def _project(self, x: jax.Array, *layers: Linear) -> list[jax.Array]:
         check_heads(self.heads, manual_size(TENSOR))
-        return x.reshape(*x.shape[:2], -1, self.head_size)
+        return [y.reshape(*y.shape[:2], -1, self.head_size) for y in project_columns(x, *layers)]
 
-    def _attend(
-        self, query: jax.Array, key: jax.Array, value: jax.Array, keys: jax.Array | None
+    def _mix(self, operands: attend.Operands, keys: jax.Array | None, *, cached: bool) -> jax.Array:
+        operands.check()
+        lengths = operands.lengths if operands.needs_matrix else ()
+        if not cached and self.uses_cudnn(training=keys is not None, lengths=lengths):
+            mixed = attend.with_cudnn(operands, self.scale)
+        else:
+            mixed = attend.with_xla(operands, self.scale, self.dropout, keys)
+        return self.output(mixed.reshape(*mixed.shape[:2], -1))
+
+
+class SelfAttention(Attention):
+    """From (samples, positions, hidden) to the same. See `Attention` for the options."""
+
+    def __init__(self, hidden: int, heads: int, *, causal: bool = True, **options: Any) -> None:
+        super().__init__(hidden, heads, **options)
+        self.causal = causal
+
+    def __call__(
+        self,
+        x: jax.Array,
+        keys: jax.Array | None = None,
+        *,
+        mask: jax.Array | None = None,
+        position_bias: jax.Array | None = None,
+        cache: Cache | None = None,
     ) -> jax.Array:
-        exactness = precision(query.dtype)
-        scores = jnp.einsum(
-            "bqhd,bkhd->bhqk", query, key, precision=exactness, preferred_element_type=jnp.float32
-        )
-        scores *= self.head_size**-0.5
-        if self.causal:
-            scores = jnp.where(jnp.tri(scores.shape[-1], dtype=bool)[None, None], scores, -jnp.inf)
-        weights = dropout(jax.nn.softmax(scores), self.dropout, keys, split=1)
-        return jnp.einsum(
-            "bhqk,bkhd->bqhd", weights.astype(value.dtype), value, precision=exactness
-        )
+        """`position_bias`, (this rank's heads, positions, positions), is added to the scores."""
+        query, key, value = self._project(x, self.query, self.key, self.value)
+        first = 0 if cache is None else cache.length
+        if cache is not None:
+            key, value = cache.append(key, value)
+        operands = attend.Operands(query, key, value, mask, position_bias, self.causal, first)
+        return self._mix(operands, keys, cached=cache is not None)
+
+
+class CrossAttention(Attention):
+    """Attends from `x` to `source`, such as an encoder's output. See `Attention`."""
+
+    def __call__(
+        self,
+        x: jax.Array,
+        source: jax.Array,
+        keys: jax.Array | None = None,
+        *,
+        mask: jax.Array | None = None,
+        cache: Cache | None = None,
+    ) -> jax.Array:
+        [query] = self._project(x, self.query)
+        key, value = (cache and cache.source) or self._project(source, self.key, self.value)
+        if cache is not None:
+            cache.source = key, value
+        return self._mix(attend.Operands(query, key, value, mask), keys, cached=cache is not None)

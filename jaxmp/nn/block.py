@@ -1,16 +1,18 @@
-"""The transformer block and its feed-forward half."""
+"""The transformer block."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
-from jaxmp.nn.attention import AttentionImplementation, SelfAttention
+from jaxmp.nn.attention import AttentionImplementation, CrossAttention, SelfAttention
+from jaxmp.nn.cache import Cache
 from jaxmp.nn.dropout import dropout, fold_keys
-from jaxmp.nn.linear import PRODUCT, Linear
-from jaxmp.nn.norm import LayerNorm
+from jaxmp.nn.linear import PRODUCT
+from jaxmp.nn.mlp import MLP, Activation
+from jaxmp.nn.norm import LayerNorm, RMSNorm
 from jaxmp.policy import Policy
 
 Checkpointing = Literal["none", "selective", "full"]
@@ -21,48 +23,14 @@ _KEPT = {
 }
 
 
-class MLP(nnx.Module):
-    """Two linear layers around GELU (its tanh form, in fp32)."""
-
-    def __init__(
-        self,
-        hidden: int,
-        inner: int,
-        *,
-        policy: Policy,
-        rngs: nnx.Rngs,
-        init_std: float = 0.02,
-        output_std: float = 0.02,
-    ) -> None:
-        self.policy = policy
-        self.up = Linear(hidden, inner, policy=policy, rngs=rngs, split="column", init_std=init_std)
-        self.down = Linear(
-            inner, hidden, policy=policy, rngs=rngs, split="row", init_std=output_std
-        )
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(_gelu(self.up(x)))
-
-
-def _plain_gelu(x: jax.Array) -> jax.Array:
-    return jax.nn.gelu(x.astype(jnp.float32)).astype(x.dtype)
-
-
-def _gelu_backward(x: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
-    # Without the barriers XLA stores the forward pass's tanh, and then the result, in fp32.
-    x, grad = lax.optimization_barrier((x, grad))
-    return lax.optimization_barrier(jax.vjp(_plain_gelu, x)[1](grad))
-
-
-_gelu = jax.custom_vjp(_plain_gelu)
-_gelu.defvjp(lambda x: (_plain_gelu(x), x), _gelu_backward)
-
-
 class TransformerBlock(nnx.Module):
-    """Pre-norm attention and MLP. The residual stream keeps the dtype in which it comes.
+    """Self-attention, cross-attention if asked for, and an MLP.
+
+    Each has a norm before it, or with `post_norm` after its sum with the residual stream. The
+    stream keeps the dtype in which it comes. `bias` is that of the linear layers.
 
     With `checkpointing="selective"` the backward pass keeps the linear layers' outputs and
-    recomputes norms, attention and GELU. With "full" it keeps only the block's input.
+    recomputes norms, attention and the activation. With "full" it keeps only the block's inputs.
     """
 
     def __init__(
@@ -74,8 +42,18 @@ class TransformerBlock(nnx.Module):
         policy: Policy,
         rngs: nnx.Rngs,
         causal: bool = True,
+        cross_attention: bool = False,
+        head_size: int | None = None,
+        attention_scale: float | None = None,
+        activation: Activation = "gelu-tanh",
+        gated: bool = False,
+        bias: bool = True,
+        norm: type[LayerNorm | RMSNorm] = LayerNorm,
+        norm_eps: float = 1e-5,
+        post_norm: bool = False,
         dropout: float = 0.0,
         attention_dropout: float = 0.0,
+        mlp_dropout: float = 0.0,
         attention: AttentionImplementation = "auto",
         checkpointing: Checkpointing = "none",
         init_std: float = 0.02,
@@ -86,34 +64,78 @@ class TransformerBlock(nnx.Module):
                 f'Unknown checkpointing {checkpointing!r}. Use "none", "selective" or "full".'
             )
         self.policy = policy
+        self.post_norm = post_norm
         self.dropout = dropout
         self.checkpointing = checkpointing
-        shared: dict[str, Any] = {
+        linear: dict[str, Any] = {
             "policy": policy,
             "rngs": rngs,
+            "bias": bias,
             "init_std": init_std,
             "output_std": output_std,
         }
-        self.attention_norm = LayerNorm(hidden, policy=policy)
-        self.attention = SelfAttention(
-            hidden,
-            heads,
-            causal=causal,
-            dropout=attention_dropout,
-            implementation=attention,
-            **shared,
+        attending: dict[str, Any] = linear | {
+            "head_size": head_size,
+            "scale": attention_scale,
+            "dropout": attention_dropout,
+            "implementation": attention,
+        }
+        new_norm = functools.partial(norm, hidden, policy=policy, eps=norm_eps)
+        self.attention_norm = new_norm()
+        self.attention = SelfAttention(hidden, heads, causal=causal, **attending)
+        self.cross_attention_norm = nnx.data(new_norm() if cross_attention else None)
+        self.cross_attention = nnx.data(
+            CrossAttention(hidden, heads, **attending) if cross_attention else None
         )
-        self.mlp_norm = LayerNorm(hidden, policy=policy)
-        self.mlp = MLP(hidden, inner, **shared)
+        self.mlp_norm = new_norm()
+        self.mlp = MLP(
+            hidden, inner, activation=activation, gated=gated, dropout=mlp_dropout, **linear
+        )
 
-    def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
-        if self.checkpointing == "none":
-            return self._forward(x, keys)
-        forward = jax.checkpoint(TransformerBlock._forward, policy=_KEPT[self.checkpointing])
-        return forward(self, x, keys)
+    def __call__(
+        self,
+        x: jax.Array,
+        keys: jax.Array | None = None,
+        *,
+        mask: jax.Array | None = None,
+        position_bias: jax.Array | None = None,
+        source: jax.Array | None = None,
+        source_mask: jax.Array | None = None,
+        cache: Cache | None = None,
+    ) -> jax.Array:
+        """`source` and `source_mask` go to cross-attention, and the others to self-attention."""
+        if (source is None) != (self.cross_attention is None):
+            raise ValueError(
+                "A block takes a source if it has cross_attention=True, and only then."
+            )
+        forward = TransformerBlock._forward
+        if self.checkpointing != "none" and cache is None:
+            forward = jax.checkpoint(forward, policy=_KEPT[self.checkpointing])
+        return forward(self, x, keys, mask, position_bias, source, source_mask, cache)
 
-    def _forward(self, x: jax.Array, keys: jax.Array | None) -> jax.Array:
-        attended = self.attention(self.attention_norm(x), fold_keys(keys, 0))
-        x = x + dropout(attended, self.dropout, fold_keys(keys, 1)).astype(x.dtype)
-        transformed = self.mlp(self.mlp_norm(x))
-        return x + dropout(transformed, self.dropout, fold_keys(keys, 2)).astype(x.dtype)
+    def _forward(
+        self,
+        x: jax.Array,
+        keys: jax.Array | None,
+        mask: jax.Array | None,
+        position_bias: jax.Array | None,
+        source: jax.Array | None,
+        source_mask: jax.Array | None,
+        cache: Cache | None,
+    ) -> jax.Array:
+        def add(
+            x: jax.Array, norm: Any, layer: Callable[..., jax.Array], sites: tuple[int, int]
+        ) -> jax.Array:
+            inside, after = (fold_keys(keys, site) for site in sites)
+            change = layer(x if self.post_norm else norm(x), keys=inside)
+            x = x + dropout(change, self.dropout, after).astype(x.dtype)
+            return norm(x, x.dtype) if self.post_norm else x
+
+        own = functools.partial(self.attention, mask=mask, position_bias=position_bias, cache=cache)
+        x = add(x, self.attention_norm, own, (0, 1))
+        if self.cross_attention is not None and source is not None:
+            cross = functools.partial(
+                self.cross_attention, source=source, mask=source_mask, cache=cache
+            )
+            x = add(x, self.cross_attention_norm, cross, (4, 5))
+        return add(x, self.mlp_norm, self.mlp, (3, 2))

@@ -9,14 +9,19 @@ from flax import nnx
 
 from jaxmp.mesh import TENSOR, manual_index
 from jaxmp.nn import initializers, products
-from jaxmp.parallel.collectives import enter_tensor_region, gather_positions, leave_tensor_region
+from jaxmp.parallel.collectives import (
+    enter_tensor_region,
+    gather_columns,
+    gather_positions,
+    leave_tensor_region,
+)
 from jaxmp.policy import Policy
 
 
 class Embedding(nnx.Module):
     """A table of `size` rows, padded with zeros to a multiple of `pad_to` for fast products.
 
-    With `split=True` each tensor rank holds some of the rows.
+    With `split=True` each tensor rank holds some of the rows. `bias` is added to the logits.
     """
 
     def __init__(
@@ -28,15 +33,17 @@ class Embedding(nnx.Module):
         rngs: nnx.Rngs,
         pad_to: int = 1,
         split: bool = False,
+        bias: bool = False,
         init_std: float = 0.02,
     ) -> None:
         self.policy = policy
         self.size = size
         self.split = split
-        rows = -(-size // pad_to) * pad_to
+        rows, dim = -(-size // pad_to) * pad_to, 0 if split else None
         self.weight = initializers.normal(
-            rngs.params(), (rows, features), init_std, policy, 0 if split else None, drawn_rows=size
+            rngs.params(), (rows, features), init_std, policy, dim, drawn_rows=size
         )
+        self.bias = nnx.data(initializers.constant(0, (rows,), policy, dim) if bias else None)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """The rows `ids`, in fp32 for the caller to sum and round. An id out of range gives NaN."""
@@ -53,7 +60,27 @@ class Embedding(nnx.Module):
     def logits(self, x: jax.Array) -> jax.Array:
         """`x @ table.T`: padding included. If split, this rank's columns."""
         x = enter_tensor_region(x) if self.split else x
-        return products.matmul(x, self.weight, self.policy, transpose=True)
+        logits = products.matmul(x, self.weight, self.policy, transpose=True)
+        return logits if self.bias is None else products.add_bias(logits, self.bias)
+
+    def whole_logits(self, logits: jax.Array) -> jax.Array:
+        """All ranks' columns of `logits`, without the padding."""
+        logits = gather_columns(logits) if self.split else logits
+        *rows, columns = products.spec_of(logits)
+        if columns is not None:
+            logits = jax.reshard(logits, products.sharded(logits, tuple(rows)))
+        return logits[..., : self.size]
+
+
+def padded_rows(model: nnx.Module) -> dict[tuple[str, ...], int]:
+    """The rows that count, for each parameter whose padding may differ from mesh to mesh."""
+    return {
+        (*map(str, path), name): node.size
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, Embedding) and node.split
+        for name in ("weight", "bias")
+        if getattr(node, name) is not None
+    }
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

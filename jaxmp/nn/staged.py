@@ -19,6 +19,8 @@ class StagedModel(nnx.Module):
     """
 
     blocks: nnx.List[Any]
+    encoder_blocks: int = 0
+    """In an encoder-decoder, how many blocks the encoder has. The decoder starts a stage."""
 
     def begin(self, batch: PyTree, keys: jax.Array | None) -> PyTree:
         """The stream that the first block takes."""
@@ -29,7 +31,7 @@ class StagedModel(nnx.Module):
         return block(stream, keys)
 
     def finish(self, stream: PyTree, batch: PyTree, keys: jax.Array | None) -> jax.Array:
-        """The loss, summed over the microbatch."""
+        """The loss, summed over the microbatch. Or a vector of losses, each with its own count."""
         raise _missing(self, "finish(stream, batch, keys)")
 
     def count(self, batch: PyTree) -> jax.typing.ArrayLike:

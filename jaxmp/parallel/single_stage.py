@@ -30,14 +30,14 @@ def differentiate(
     count, finished = len(jax.tree.leaves(batches)[0]), finished_by(calls)
     if count > 1 and not finished:
         totals, losses = lax.scan(add, reducer.zeros(), batches)
-        return losses.sum(), totals
+        return losses.sum(0), totals
     # The last microbatch stands outside the loop, where reductions can run beside it.
-    totals, losses = Totals({}, {}), jnp.zeros(0)
+    totals, losses = Totals({}, {}), jnp.zeros((0, *loss_grad.shape))
     if count > 1:
         totals, losses = lax.scan(add, reducer.zeros(), jax.tree.map(lambda x: x[:-1], batches))
         totals = reducer.with_room_to_reduce(totals)
     totals, loss = add(totals, jax.tree.map(lambda x: x[-1], batches), finished)
-    return losses.sum() + loss, totals
+    return losses.sum(0) + loss, totals
 
 
 def evaluate(calls: Sequence[Call], params: Arrays, batches: PyTree) -> PyTree:

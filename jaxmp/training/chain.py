@@ -140,9 +140,11 @@ class Chain:
             loss = trunk.finish(whole, batch, keys)
         else:
             loss = trunk.loss(batch, keys)
-        if getattr(loss, "shape", None) != ():
-            shape = jax.tree.map(jnp.shape, loss)
-            raise TypeError(f"The model's loss must be one number, not the shape {shape}. Sum it.")
+        if getattr(loss, "shape", None) != jnp.shape(trunk.count(batch)):
+            raise TypeError(
+                "The model's loss must be one number, or one for each that count gives, not the "
+                f"shape {jax.tree.map(jnp.shape, loss)}. Sum it."
+            )
         return loss.astype(jnp.float32)
 
     def _run_measure(

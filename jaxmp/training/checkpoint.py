@@ -11,11 +11,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from orbax.checkpoint import v1 as ocp
 
+from jaxmp.models.pretrained import Shapes, Weights
 from jaxmp.optim import trees
 from jaxmp.optim.trees import PyTree
 from jaxmp.parallel.stacks import assemble
 from jaxmp.training.state import TrainState
 from jaxmp.training.step import TrainStep
+from jaxmp_kernels import join
 
 FORMAT_VERSION = 1
 
@@ -95,11 +97,7 @@ class Checkpoints:
             stored.custom_metadata or {},
             "Resume with the settings that it was saved with.",
         )
-        if (version := notes.get("format_version")) != FORMAT_VERSION:
-            raise ValueError(
-                f"{where} has checkpoint format {version}, but this jaxmp reads format "
-                f"{FORMAT_VERSION}. Upgrade jaxmp."
-            )
+        _check_version(where, notes)
         for table, rows in self._table_rows.items():
             if (saved := notes.get("table_rows", {}).get(table, rows)) != rows:
                 raise ValueError(
@@ -116,6 +114,45 @@ class Checkpoints:
                     f"In {where}, {name} is {_describe(found)}, but this run needs it to be "
                     f"{_describe(needed)}. {fix}"
                 )
+
+
+def read_weights(where: Path, shapes: Shapes) -> Weights:
+    """The fp32 masters in one checkpoint of a run, on the host."""
+    context = ocp.Context()
+    context.pytree.loading.partial_load = True
+    with context, jax.set_mesh(None):
+        stored = ocp.metadata(where.resolve())
+        _check_version(where, stored.custom_metadata or {})
+        homes = ("params", "optimizer.remainder", "optimizer.master")
+        names = {path: [f"{home}.{_name(path)}" for home in homes] for path in shapes}
+        wanted = {
+            name: np.broadcast_to(np.zeros((), found.dtype), found.shape)
+            for own in names.values()
+            for name in own
+            if (found := stored.metadata.get(name)) is not None
+        }
+        arrays = ocp.load(where.resolve(), wanted)
+    weights = {}
+    for path, shape in shapes.items():
+        value, remainder, master = (arrays.pop(name, None) for name in names[path])
+        if value is None or value.shape[1:] != shape[1:] or len(value) < shape[0]:
+            raise ValueError(
+                f"In {where}, {_name(path)} is {_describe(value)}, but the run's settings call for "
+                f"the shape {shape}. Restore the run.json that it was saved with."
+            )
+        if remainder is not None:
+            with jax.set_mesh(None):
+                master = np.asarray(join(value, remainder))
+        weights[path] = (value if master is None else master)[: shape[0]]
+    return weights
+
+
+def _check_version(where: Path, notes: dict[str, Any]) -> None:
+    if (version := notes.get("format_version")) != FORMAT_VERSION:
+        raise ValueError(
+            f"{where} has checkpoint format {version}, but this jaxmp reads format "
+            f"{FORMAT_VERSION}. Upgrade jaxmp."
+        )
 
 
 def _on_whole_mesh(x: jax.Array, mesh: Mesh, fillers: dict[Any, jax.Array]) -> jax.Array:
@@ -143,8 +180,8 @@ def _fits(found: Any, needed: Any, rows: int | None) -> bool:
         needed = jax.eval_shape(jax.random.key_data, needed.update(sharding=None))
     if found.dtype != needed.dtype:
         return False
-    if rows is not None and len(found.shape) == len(needed.shape) == 2:
-        return found.shape[0] >= rows and found.shape[1] == needed.shape[1]
+    if rows is not None and len(found.shape) == needed.ndim > 0:
+        return found.shape[0] >= rows and tuple(found.shape[1:]) == needed.shape[1:]
     return tuple(found.shape) == needed.shape
 
 

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from jaxmp import nearest
-from jaxmp.data.text import BYTE_VOCABULARY
+from jaxmp.data.documents import DEFAULT_FIELD
 from jaxmp.models import GPTConfig
+from jaxmp.models.config import ModelConfig
 from jaxmp.parallel.collectives import check_positions
-from jaxmp.parallel.schedule import divide_layers
+from jaxmp.parallel.schedule import divide_model
 from jaxmp.policy import Policy
 
 Dtype = Literal["fp32", "bf16", "fp16"]
@@ -33,6 +34,8 @@ class MeshConfig:
     """Stages on each pipeline rank. More of them shrink the idle time, and send more."""
     stage_layers: tuple[int, ...] = ()
     """The layers in each stage. By default as even as they can be, with the last stage lightest."""
+    split_rank: int | None = None
+    """The stage at which T5's decoder starts. By default by the two halves' layer counts."""
     sequence_parallel: bool = False
     """The tensor ranks also divide the norms, dropout and residual stream, by position."""
 
@@ -107,14 +110,24 @@ class OptimizerConfig:
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig:
-    """Trains a GPT on text. The same command with the same --out resumes."""
+    """Trains a model on text. The same command with the same --out resumes."""
 
     out: Path | None = None
     """The run's folder. By default runs/PRESET."""
     steps: int = 1000
     """Train until this step."""
     data: tuple[Path, ...] = ()
-    """Text files and folders. By default, the source of Python's standard library."""
+    """Text, JSON Lines, gzip, folders and .bin/.idx data. By default Python's standard library."""
+    text_field: str = DEFAULT_FIELD
+    """The field of a JSON Lines record that holds its text."""
+    tokenizer: str | None = None
+    """A hub name, a folder, or bytes. By default that of init_from or prepared data, else bytes."""
+    init_from: str | None = None
+    """First weights, and the model's size: a hub name, a folder of safetensors, or a run."""
+    mask_rate: float = 0.15
+    """The share of the tokens that T5 and BERT must guess."""
+    mean_span: float = 3.0
+    """The mean length of the spans that T5 must guess."""
     seed: int = 0
     """For the initial weights, the data order and dropout."""
     precision: str = "bf16-O2"
@@ -140,10 +153,10 @@ class TrainConfig:
     val_fraction: float = 0.02
     """The share of the text that is held out. With 0 there is no evaluation."""
     sample_bytes: int = 300
-    """The length of the sample that is printed at the end."""
+    """The length of the sample that is printed at the end, for a GPT."""
     cpu_devices: int | None = None
     """Run on this many virtual CPU devices."""
-    model: GPTConfig = dataclasses.field(default_factory=GPTConfig)
+    model: ModelConfig = dataclasses.field(default_factory=GPTConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     cluster: Annotated[ClusterConfig, tyro.conf.OmitArgPrefixes] = dataclasses.field(
@@ -164,8 +177,15 @@ class TrainConfig:
 
     def stages(self) -> list[range]:
         """The layers of each pipeline stage."""
-        mesh, layers = self.mesh, self.model.layers
-        return divide_layers(layers, mesh.pipeline, mesh.virtual_stages, mesh.stage_layers or None)
+        mesh, model = self.mesh, self.model
+        return divide_model(
+            model.blocks,
+            model.encoder_blocks,
+            mesh.pipeline,
+            mesh.virtual_stages,
+            mesh.stage_layers or None,
+            mesh.split_rank,
+        )
 
     def microbatches(self, data: int) -> int:
         """How many microbatches each of `data` devices takes in a step."""
@@ -195,15 +215,10 @@ class TrainConfig:
         self.cluster.check()
         self.model.check(mesh.tensor)
         self.stages()
-        if mesh.sequence_parallel:
-            check_positions(self.model.sequence_length, mesh.tensor)
+        for length in self.model.lengths if mesh.sequence_parallel else ():
+            check_positions(length, mesh.tensor)
         if mesh.data is not None:
             self.microbatches(mesh.data)
-        if self.model.vocab_size < BYTE_VOCABULARY:
-            raise ValueError(
-                f"Tokens are bytes, so --model.vocab-size must be at least {BYTE_VOCABULARY}, "
-                f"not {self.model.vocab_size}."
-            )
         master, param_dtype = self.optimizer.master, self.policy.param_dtype
         if param_dtype == "float16" and master in ("remainder", "none"):
             raise ValueError(
@@ -234,6 +249,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "optimizer.learning_rate": (0, 1000),
     "optimizer.final_ratio": (0, 1),
     "val_fraction": (0, 0.5),
+    "mask_rate": (0.001, 0.9),
+    "mean_span": (1, 1000),
     "seed": (0, 2**31 - 1),
 }
 

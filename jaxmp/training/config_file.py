@@ -57,7 +57,7 @@ def _merge(base: Any, node: yaml.Node, prefix: str) -> Any:
             raise _SettingError(key, f"unknown setting {prefix}{key.value}. {_hint(name, base)}")
         if name in changes:
             raise _SettingError(key, f"{prefix}{name} is set twice. Keep one.")
-        if dataclasses.is_dataclass(kinds[name]):
+        if dataclasses.is_dataclass(getattr(base, name)):
             changes[name] = _merge(getattr(base, name), value, f"{prefix}{name}.")
             continue
         try:

@@ -4,16 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.interpreters import partial_eval
 
+from jaxmp.models.pretrained import Weights, place
 from jaxmp.optim import trees
-from jaxmp.optim.trees import Path
+from jaxmp.optim.state import find_states, is_state
+from jaxmp.optim.trees import Path, PyTree
+from jaxmp_kernels import split
 
 type ModelSource = nnx.Module | Callable[[], nnx.Module]
+type Maker = Callable[[Sequence[Path]], list[Any]]
 
 
-def parameter_maker(source: ModelSource) -> Callable[[Sequence[Path]], list[Any]]:
+def parameter_maker(source: ModelSource) -> Maker:
     """Gives the parameters at some paths. Of a function it runs only the operations for those."""
     if isinstance(source, nnx.Module):
         held = trees.by_path(nnx.state(source))
@@ -32,3 +37,37 @@ def parameter_maker(source: ModelSource) -> Callable[[Sequence[Path]], list[Any]
         return [made[p].copy() if id(made[p]) in borrowed else made[p] for p in paths]
 
     return make
+
+
+def pretrained_maker(weights: Weights, params: PyTree, optimizer: PyTree) -> Maker:
+    """`params` and `optimizer` are types. A parameter with a remainder rounds as `split` does."""
+    types = trees.by_path(params)
+    halved = {path for state in find_states(optimizer) for path in trees.by_path(state.remainder)}
+
+    def read(path: Path) -> jax.Array:
+        if path in halved:
+            return split(place(weights, path, types[path].update(dtype=np.float32))).high
+        return place(weights, path, types[path])
+
+    return lambda paths: list(map(read, paths))
+
+
+def with_masters(optimizer: PyTree, weights: Weights) -> PyTree:
+    """Gives the jaxmp optimizers in an unstacked state the bits that the parameters lack."""
+
+    def filled(tree: PyTree, convert: Any = None) -> PyTree:
+        leaves = trees.by_path(tree)
+        types = {
+            p: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+            for p, x in leaves.items()
+        }
+        return trees.rebuild(tree, {p: place(weights, p, x, convert) for p, x in types.items()})
+
+    def rewrite(node: Any) -> Any:
+        if not is_state(node):
+            return node
+        low = filled(node.remainder, lambda x: x.view(np.int32).astype(np.int16))
+        return node._replace(remainder=low, master=filled(node.master))
+
+    with jax.set_mesh(None):
+        return jax.tree.map(rewrite, optimizer, is_leaf=is_state)

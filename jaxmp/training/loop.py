@@ -1,24 +1,31 @@
 """A training run, from its settings to its last checkpoint."""
 
 import functools
+import itertools
+import math
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 
-from jaxmp.data import text
 from jaxmp.data.batches import Batches
+from jaxmp.data.corpus import open_corpus
+from jaxmp.data.prefetch import Prefetcher
+from jaxmp.data.sources import find_sources
+from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, make_mesh
-from jaxmp.models import GPT
 from jaxmp.models.sampling import masked_logits, sample
+from jaxmp.nn import StagedModel
 from jaxmp.optim.state import stats
-from jaxmp.training import cluster
+from jaxmp.training import cluster, task
 from jaxmp.training.checkpoint import Checkpoints
 from jaxmp.training.config import TrainConfig, flag, run_settings
+from jaxmp.training.loading import open_pretrained
 from jaxmp.training.optimizer import make_optimizer, make_schedule
-from jaxmp.training.report import Report
+from jaxmp.training.report import Report, plain_console, printable
 from jaxmp.training.run_folder import RunFolder
 from jaxmp.training.state import TrainState
 from jaxmp.training.step import StepMetrics, make_train_step
@@ -47,21 +54,13 @@ class Trainer:
         self._mesh = make_mesh(config.mesh.data, config.mesh.tensor, config.mesh.pipeline)
         self._microbatches = config.microbatches(self._mesh.shape[DATA])
         tx = make_optimizer(config)
-        if config.data:
-            self._corpus = text.load_corpus(config.data, exclude=config.out)
-        else:
-            self._corpus = text.standard_library()
-        self._batches = Batches(
-            self._corpus.tokens,
-            length=config.model.sequence_length,
-            size=config.global_batch,
-            val_fraction=config.val_fraction,
-            seed=config.seed,
-        )
-        self._folder = RunFolder(config.out, config, self._corpus)
+        self._read_data(config.out)
+        self._pretrained = None
+        if config.init_from is not None and not self._folder.has_checkpoint():
+            self._pretrained = open_pretrained(config.init_from).checked(config.model)
         settings = {flag(name): x for name, x in run_settings(config).items()}
         cluster.require_agreement(
-            settings | {"--data": self._corpus.fingerprint(), "--out": config.out.resolve()},
+            settings | {"--data": self._folder.record.corpus, "--out": config.out.resolve()},
             "Start all of them with the same settings and text.",
         )
         self._step = make_train_step(
@@ -71,12 +70,37 @@ class Trainer:
             microbatches=self._microbatches,
             virtual_stages=config.mesh.virtual_stages,
             stage_layers=config.mesh.stage_layers or None,
+            split_rank=config.mesh.split_rank,
             sequence_parallel=config.mesh.sequence_parallel,
             accumulate_dtype=config.accumulate_dtype,
             reduce_dtype=config.reduce_dtype,
             seed=config.seed,
         )
         self._report = Report(config.steps, quiet=not cluster.is_primary())
+        self.data_wait = 0.0
+        """The share of the steps' time in which the host waited for a batch."""
+
+    def _read_data(self, out: Path) -> None:
+        config, sources = self._config, find_sources(self._config.data, exclude=out)
+        self._tokenizer = task.choose_tokenizer(config, sources)
+        task.check_vocabulary(config, self._tokenizer)
+        console = plain_console(quiet=not cluster.is_primary())
+        self._corpus = open_corpus(
+            sources,
+            self._tokenizer,
+            vocab_size=config.model.vocab_size,
+            field=config.text_field,
+            console=console if console.is_terminal else None,
+        )
+        self._objective = task.make_objective(config, self._corpus, self._tokenizer)
+        self._folder = RunFolder(out, config, self._corpus, self._tokenizer)
+        self._batches = Batches(
+            self._objective,
+            size=config.global_batch,
+            val_fraction=config.val_fraction,
+            seed=config.seed,
+            shuffle=self._folder.record.shuffle,
+        )
 
     def run(self) -> TrainState:
         config, folder = self._config, self._folder
@@ -91,15 +115,17 @@ class Trainer:
             done = int(state.step)
             if done < config.steps:
                 self._begin(done)
-                with self._report:
-                    state = self._train(state, checkpoints)
+                steps = range(done, config.steps)
+                with self._report, Prefetcher(self._training_batch, steps) as batches:
+                    state = self._train(state, batches, checkpoints)
+                self._report.say(f"Waited for data {self.data_wait:.1%} of the time.")
             else:
                 self._report.say("Nothing is left to train. Raise --steps, or use another --out.")
         if skipped := int(stats(state.optimizer).skipped):
             self._report.say(f"Skipped {skipped} of {int(state.step)} steps as not finite.")
         self._report.say(f"Metrics and checkpoints are in {folder.path}")
-        if config.sample_bytes:
-            self._show_sample(state)
+        if config.sample_bytes and config.model.family == "gpt" and self._tokenizer:
+            self._show_sample(state, self._tokenizer)
         return state
 
     def _begin(self, step: int) -> None:
@@ -108,13 +134,15 @@ class Trainer:
         cluster.require_agreement({"the first step": step}, _SHARE_OUT)
         cluster.require_agreement({"seeing the run": self._folder.has_begun()}, _SHARE_OUT)
 
-    def _new_model(self) -> GPT:
-        config = self._config
-        return GPT(config.model, policy=config.policy, rngs=nnx.Rngs(config.seed))
+    def _new_model(self) -> StagedModel:
+        return self._config.model.build(
+            policy=self._config.policy, rngs=nnx.Rngs(self._config.seed)
+        )
 
     def _first_state(self, checkpoints: Checkpoints) -> TrainState:
         if (step := checkpoints.latest_step()) is None:
-            return self._step.init()
+            pretrained, self._pretrained = self._pretrained, None  # Frees the host's copy.
+            return self._step.init(pretrained=pretrained)
         state = checkpoints.restore(step)
         self._report.say(f"Resuming after step {step}.")
         for change in self._folder.changes:
@@ -125,7 +153,13 @@ class Trainer:
             state = state._replace(optimizer=state.optimizer._replace(loss_scale=scale))
         return state
 
-    def _train(self, state: TrainState, checkpoints: Checkpoints) -> TrainState:
+    def _training_batch(self, step: int) -> Any:
+        read = functools.partial(self._batches.training, step)
+        return self._step.read_batch(self._config.global_batch, read)
+
+    def _train(
+        self, state: TrainState, batches: Prefetcher[Any], checkpoints: Checkpoints
+    ) -> TrainState:
         config = self._config
         first = int(state.step)
         self._updates = int(stats(state.optimizer).count)
@@ -133,9 +167,9 @@ class Trainer:
         self._rates = dict(zip(counts, np.asarray(make_schedule(config)(counts)), strict=True))
         self._clock = time.perf_counter()
         waiting = None
-        for step in range(first + 1, config.steps + 1):
-            read = functools.partial(self._batches.training, step - 1)
-            state, metrics = self._step(state, self._step.read_batch(config.global_batch, read))
+        self._seconds, self._logged = 0.0, False
+        for step, batch in enumerate(batches, first + 1):
+            state, metrics = self._step(state, batch)
             # A step's metrics are read after the next is launched, so the device never waits.
             if waiting is not None:
                 self._log(self._row(waiting))
@@ -149,12 +183,15 @@ class Trainer:
                 if saves:
                     checkpoints.save(state)
                 self._clock = time.perf_counter()
+        self.data_wait = batches.waited / (self._seconds or math.inf)
         return state
 
     def _row(self, launched: _Launched) -> dict[str, Any]:
         metrics = jax.device_get(launched.metrics)
         before, self._clock = self._clock, time.perf_counter()
-        tokens = self._config.global_batch * self._config.model.sequence_length
+        self._seconds += self._clock - before if self._logged else 0  # The first step compiles.
+        self._logged = True
+        tokens = self._config.global_batch * sum(self._config.model.lengths)
         rate = self._rates[self._updates]
         self._updates += not metrics.skipped
         return {
@@ -178,40 +215,50 @@ class Trainer:
         batches = (self._step.read_batch(self._config.global_batch, read) for read in readers)
         results = jax.device_get([self._step.evaluate(state, batch) for batch in batches])
         total, count = np.sum(results, axis=0, dtype=np.float64)
-        return float(total / count)
+        return float(np.sum(total / np.maximum(count, 1)))
 
     def _introduce(self) -> None:
         config, say, sizes = self._config, self._report.say, self._mesh.shape
         with jax.set_mesh(self._mesh):
             model = nnx.eval_shape(self._new_model)
         count = sum(x.size for x in jax.tree.leaves(model))
-        cudnn = model.blocks[0].attention.uses_cudnn(training=True)
+        # T5's position bias needs even lengths in cuDNN.
+        lengths = config.model.lengths if config.model.family == "t5" else ()
+        cudnn = model.blocks[0].attention.uses_cudnn(training=True, lengths=lengths)
         pallas = config.optimizer.implementation != "xla" and kernels_run_here()
         say(
-            f"GPT of {count:,} parameters in {config.precision}, with "
+            f"{type(model).__name__} of {count:,} parameters in {config.precision}, with "
             f"{'cuDNN' if cudnn else 'XLA'} attention and {'Pallas' if pallas else 'XLA'} Adam"
         )
         processes = f" in {jax.process_count()} processes" * (jax.process_count() > 1)
         say(
             f"{self._mesh.size} x {self._mesh.devices.flat[0].device_kind}{processes} (data "
             f"{sizes[DATA]}, tensor {sizes[TENSOR]}, pipeline {sizes[PIPELINE]}); a step takes "
-            f"{config.global_batch} sequences of {config.model.sequence_length} in "
+            f"{config.global_batch} sequences of {' + '.join(map(str, config.model.lengths))} in "
             f"{self._microbatches} microbatch(es) a device"
         )
         if sizes[PIPELINE] > 1:
             say(f"Layers in each stage: {' '.join(str(len(x)) for x in config.stages())}")
-        say(f"Text: {self._corpus.description}")
-        if left_out := self._corpus.left_out:
-            say(f"Left out {len(left_out)} binary file(s), such as {left_out[0]}")
+        if self._pretrained:
+            say(f"First weights: {self._pretrained.name}")
+        say(f"Text: {self._corpus}")
+        for remark in self._corpus.remarks:
+            say(remark)
+        say(f"Tokenizer: {self._tokenizer.name if self._tokenizer else 'not named'}")
+        say(f"Objective: {self._objective.description}")
 
-    def _show_sample(self, state: TrainState) -> None:
-        tokens = sample(
+    def _show_sample(self, state: TrainState, tokenizer: Tokenizer) -> None:
+        drawn = sample(
             lambda batch: self._step.evaluate(state, batch, masked_logits, microbatches=1)[0],
-            b"\n",
-            self._config.sample_bytes,
+            tokenizer.encode("\n") if tokenizer.end is None else [tokenizer.end],
             shape=(self._mesh.shape[DATA], self._config.model.sequence_length),
-            choices=text.BYTE_VOCABULARY,
+            choices=tokenizer.size,
             temperature=_SAMPLE_TEMPERATURE,
             seed=self._config.seed,
         )
-        self._report.sample(bytes(tokens))
+        tokens, length = [], self._config.sample_bytes
+        for token in itertools.islice(drawn, length):
+            tokens.append(token)
+            if len(tokenizer.decode(tokens)) >= length:
+                break
+        self._report.say("Sample:\n" + printable(tokenizer.decode(tokens)))

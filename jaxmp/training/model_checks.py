@@ -8,8 +8,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from jaxmp.mesh import PIPELINE, TENSOR
-from jaxmp.nn import SelfAttention, StagedModel, Weight
-from jaxmp.nn.attention import check_heads
+from jaxmp.nn import StagedModel, Weight
+from jaxmp.nn.attention import Attention, check_heads
 from jaxmp.nn.initializers import check_divides
 from jaxmp.optim import trees
 from jaxmp.optim.trees import PyTree
@@ -59,7 +59,7 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
             )
             break
     for _, node in nnx.iter_graph(model):
-        if isinstance(node, SelfAttention):
+        if isinstance(node, Attention):
             check_heads(node.heads, mesh.shape[TENSOR])
 
 

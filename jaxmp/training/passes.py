@@ -45,7 +45,7 @@ class Passes:
             loss, totals = pipeline.differentiate(reducer, scale / divisor)
         else:
             loss, totals = single_stage.differentiate(calls, reducer, batches, scale / divisor)
-        loss = lax.psum(loss, (PIPELINE, DATA, TENSOR)) / divisor
+        loss = (lax.psum(loss, (PIPELINE, DATA, TENSOR)) / divisor).sum()
         return loss, self.stacks.from_local(reducer.results(totals))
 
     def evaluate(
@@ -66,4 +66,4 @@ class Passes:
         return trace_chain(self.chain.calls(self.stacks.homes, measure), params, split, batches)
 
     def _count(self, batches: PyTree) -> jax.Array:
-        return lax.psum(jax.vmap(self.chain.count)(batches).sum(), DATA)
+        return lax.psum(jax.vmap(self.chain.count)(batches).sum(0), DATA)

@@ -1,8 +1,10 @@
 """Named starting points for a run's settings."""
 
+import dataclasses
 from collections.abc import Callable
 
-from jaxmp.models import GPTConfig
+from jaxmp.models import BERTConfig, GPTConfig, T5Config
+from jaxmp.models.pretrained import Pretrained
 from jaxmp.training.config import OptimizerConfig, TrainConfig
 
 DEFAULT_PRESET = "gpt-tiny"
@@ -31,10 +33,59 @@ def gpt_1_3b() -> TrainConfig:
     )
 
 
+def t5_tiny() -> TrainConfig:
+    model = T5Config(
+        layers=2, hidden=96, heads=4, sequence_length=64, target_length=32, vocab_size=384
+    )
+    return dataclasses.replace(gpt_tiny(), model=model)
+
+
+def t5_220m() -> TrainConfig:
+    return TrainConfig(global_batch=64, model=T5Config(layers=12, hidden=768, heads=12))
+
+
+def bert_tiny() -> TrainConfig:
+    model = BERTConfig(layers=2, hidden=128, heads=4, sequence_length=64, vocab_size=384)
+    return dataclasses.replace(gpt_tiny(), model=model, optimizer=OptimizerConfig(2e-3))
+
+
+def bert_base() -> TrainConfig:
+    return TrainConfig(
+        global_batch=64,
+        model=BERTConfig(layers=12, hidden=768, heads=12),
+        optimizer=OptimizerConfig(learning_rate=1e-4),
+    )
+
+
+def fine_tuning(pretrained: Pretrained, named: TrainConfig | None = None) -> TrainConfig:
+    """The model of `pretrained`, trained as the preset `named` says, or else gently."""
+    config = pretrained.config
+    if named is not None and named.model.family != config.family:
+        raise ValueError(
+            f"{pretrained.name} is a {config.family.upper()}, but the preset is a "
+            f"{named.model.family.upper()}. Leave the preset out."
+        )
+    base = named or TrainConfig(
+        global_batch=8,
+        sample_bytes=0,
+        model=dataclasses.replace(config, sequence_length=min(config.sequence_length, 256)),
+        optimizer=OptimizerConfig(
+            learning_rate=3e-4 if config.family == "t5" else 5e-5, b2=0.999, weight_decay=0.01
+        ),
+    )
+    length = base.model.sequence_length
+    length = min(length, getattr(config, "positions", length))
+    return dataclasses.replace(base, model=dataclasses.replace(config, sequence_length=length))
+
+
 PRESETS: dict[str, Callable[[], TrainConfig]] = {
     "gpt-tiny": gpt_tiny,
     "gpt2-124m": gpt2_124m,
     "gpt-1.3b": gpt_1_3b,
+    "t5-tiny": t5_tiny,
+    "t5-220m": t5_220m,
+    "bert-tiny": bert_tiny,
+    "bert-base": bert_base,
 }
 
 

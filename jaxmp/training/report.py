@@ -1,5 +1,7 @@
 """What a run shows: a progress bar on a terminal, and plain lines anywhere."""
 
+import sys
+import unicodedata
 from types import TracebackType
 from typing import Any, Self
 
@@ -9,13 +11,24 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 _PLAIN_LINES = 20
 
 
+def plain_console(*, quiet: bool = False) -> Console:
+    return Console(highlight=False, markup=False, emoji=False, soft_wrap=True, quiet=quiet)
+
+
+def printable(text: str) -> str:
+    """A model may emit any character, and control characters would drive the terminal."""
+    shown = "".join(
+        "\ufffd" if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text
+    )
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "replace").decode(encoding)
+
+
 class Report:
     """A context manager, within which the bar is shown."""
 
     def __init__(self, steps: int, *, quiet: bool) -> None:
-        self._console = Console(
-            highlight=False, markup=False, emoji=False, soft_wrap=True, quiet=quiet
-        )
+        self._console = plain_console(quiet=quiet)
         self._steps = steps
         self._progress = Progress(
             BarColumn(bar_width=24),
@@ -55,10 +68,3 @@ class Report:
             self.say(f"{name}  {status}  validation loss {row['val_loss']:.3f}")
         elif step == 1 or is_due:
             self.say(f"{name}  {status}")
-
-    def sample(self, data: bytes) -> None:
-        # A model may emit any byte, and control characters would drive the terminal.
-        text = data.decode(errors="replace")
-        shown = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
-        encoding = self._console.encoding
-        self.say("Sample:\n" + shown.encode(encoding, "replace").decode(encoding))

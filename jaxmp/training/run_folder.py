@@ -1,50 +1,65 @@
-"""The folder of a run: `run.json`, `metrics.jsonl` and `checkpoints/`."""
+"""Writes the folder of a run: `run.json`, `metrics.jsonl`, `tokenizer/` and `checkpoints/`."""
 
+import dataclasses
 import json
 import math
 from pathlib import Path
 from typing import Any
 
-from jaxmp.data.text import Corpus
+from jaxmp.data.corpus import Corpus
+from jaxmp.data.tokenizer import BYTES, Tokenizer
+from jaxmp.training import run_record
 from jaxmp.training.config import TrainConfig, flag, run_settings
+from jaxmp.training.run_record import RunRecord
 
-FORMAT_VERSION = 1
-
-# With another value of one of these, a checkpoint would not continue the same run.
+# With another value of one of these, or of the model's size, a checkpoint would not continue the
+# same run.
 _FIXED = (
-    *("seed", "precision", "global_batch", "val_fraction"),
+    *("seed", "precision", "global_batch", "val_fraction", "init_from", "mask_rate", "mean_span"),
     *("optimizer.mu_dtype", "optimizer.nu_dtype"),
-    *("model.layers", "model.hidden", "model.heads", "model.mlp_ratio", "model.sequence_length"),
-    *("model.vocab_size", "model.tie_embeddings"),
 )
+_JUDGED_BY_CONTENT = ("out", "data", "tokenizer", "text_field")
 
 
 class RunFolder:
     """Making one checks that `path` is free, or holds this same run, and writes nothing."""
 
-    def __init__(self, path: Path, config: TrainConfig, corpus: Corpus) -> None:
+    def __init__(
+        self, path: Path, config: TrainConfig, corpus: Corpus, tokenizer: Tokenizer | None
+    ) -> None:
         self.path = path
-        self.checkpoints = path / "checkpoints"
+        self.checkpoints = path / run_record.CHECKPOINTS
         self.metrics = path / "metrics.jsonl"
-        self._record_file = path / "run.json"
-        self._settings = run_settings(config)
-        self._corpus = {"bytes": len(corpus.tokens), "sha256": corpus.fingerprint()}
+        self._config, self._tokenizer = config, tokenizer
+        self.record = RunRecord(
+            path,
+            config.model.family,
+            run_settings(config),
+            {"tokens": len(corpus), "sha256": corpus.fingerprint()},
+            tokenizer.described() if tokenizer else None,
+            "computed",
+        )
         self.changes: list[str] = []
         """Settings that may differ from the stored run's, and do."""
-        if self.has_begun():
-            self._compare(self._read_record())
+        if stored := run_record.find(path):
+            if self.has_checkpoint():
+                self._compare(stored)
+                self.record = dataclasses.replace(
+                    self.record,
+                    shuffle=stored.shuffle,
+                    tokens_by=self.record.tokens_by or stored.tokens_by,
+                )
         elif path.exists() and (not path.is_dir() or any(not _is_draft(p) for p in path.iterdir())):
             raise ValueError(f"{path} exists and is not a jaxmp run. Use a new or empty --out.")
 
     def begin(self, step: int) -> None:
         """Records the settings, and drops the metrics after `step`: those steps run again."""
         self.path.mkdir(parents=True, exist_ok=True)
-        record = {
-            "format_version": FORMAT_VERSION,
-            "settings": self._settings,
-            "corpus": self._corpus,
-        }
-        _replace(self._record_file, json.dumps(record, indent=2) + "\n")
+        _replace(self.path / run_record.RECORD, self.record.as_json())
+        copy = self.path / run_record.TOKENIZER
+        if self._tokenizer and self._tokenizer.identity != BYTES and not (step and copy.exists()):
+            copy.mkdir(exist_ok=True)
+            self._tokenizer.save(copy)
         lines = self.metrics.read_text().splitlines(keepends=True) if self.metrics.exists() else []
         _replace(self.metrics, "".join(lines[:step]))
 
@@ -55,50 +70,50 @@ class RunFolder:
             file.write(json.dumps(finite) + "\n")
 
     def has_begun(self) -> bool:
-        return self._record_file.exists()
+        return (self.path / run_record.RECORD).exists()
 
     def has_checkpoint(self) -> bool:
-        return self.checkpoints.is_dir() and any(
-            p.name.isdigit() for p in self.checkpoints.iterdir()
-        )
+        return run_record.newest_step(self.path) is not None
 
-    def _read_record(self) -> dict[str, Any]:
-        try:
-            record = json.loads(self._record_file.read_text())
-            version = record["format_version"]
-        except (ValueError, KeyError, TypeError):
-            raise ValueError(
-                f"{self._record_file} is not the record of a jaxmp run. Use another --out."
-            ) from None
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"{self.path} has run format {version}, but this jaxmp reads format "
-                f"{FORMAT_VERSION}. Upgrade jaxmp."
-            )
-        return record
-
-    def _compare(self, record: dict[str, Any]) -> None:
-        conflicts: list[str] = []
-        defaults = run_settings(TrainConfig())  # For settings that are newer than the run.
-        for name, now in self._settings.items():
-            before = record["settings"].get(name, defaults[name])
-            if name not in ("out", "data") and str(before).lower() != str(now).lower():
-                change = f"{flag(name)} was {before} and is now {now}"
-                (conflicts if name in _FIXED else self.changes).append(change)
-        if record["corpus"] != self._corpus:
+    def _compare(self, stored: RunRecord) -> None:
+        own, conflicts = self.record, []
+        if stored.family != own.family:
+            conflicts.append(f"it trains a {stored.family.upper()}, not a {own.family.upper()}")
+        else:
+            conflicts += self._compare_settings(stored.settings)
+        before, now = stored.tokens_by, own.tokens_by
+        if before and now and before["identity"] != now["identity"]:
+            conflicts.append(f"--tokenizer was {before['name']} and is now {now['name']}")
+        elif stored.corpus != own.corpus:
             conflicts.append(
-                f"--data gave other text ({record['corpus']['bytes']:,} bytes, and now "
-                f"{self._corpus['bytes']:,})"
+                f"--data gave other text ({stored.corpus['tokens']:,} tokens, and now "
+                f"{own.corpus['tokens']:,})"
             )
-        if conflicts and self.has_checkpoint():
+        if conflicts:
             raise ValueError(
                 f"{self.path} holds another run: {'; '.join(conflicts)}. Repeat its settings to "
                 "resume it, or use another --out."
             )
 
+    def _compare_settings(self, stored: dict[str, Any]) -> list[str]:
+        model, conflicts = self._config.model, list[str]()
+        defaults = run_settings(TrainConfig(model=type(model)()))  # For those newer than the run.
+        for name, now in self.record.settings.items():
+            before = stored.get(name, defaults[name])
+            if name not in _JUDGED_BY_CONTENT and _plain(before) != _plain(now):
+                section, _, field = name.partition(".")
+                is_fixed = name in _FIXED or (section == "model" and field not in model.FREE)
+                change = f"{flag(name)} was {before} and is now {now}"
+                (conflicts if is_fixed else self.changes).append(change)
+        return conflicts
+
+
+def _plain(value: Any) -> str:
+    return str(value).lower().rstrip("/")
+
 
 def _is_draft(path: Path) -> bool:
-    return path.name == "run.json.draft"
+    return path.name == f"{run_record.RECORD}.draft"
 
 
 def _replace(path: Path, text: str) -> None:

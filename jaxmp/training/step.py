@@ -13,17 +13,18 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
-from jaxmp.nn import Embedding
+from jaxmp.models.pretrained import Pretrained
+from jaxmp.nn.embedding import padded_rows
 from jaxmp.optim import layout as layouts
 from jaxmp.optim import trees
 from jaxmp.optim.trees import PyTree
 from jaxmp.parallel import accumulation
-from jaxmp.parallel.schedule import divide_layers
+from jaxmp.parallel.schedule import divide_model
 from jaxmp.parallel.stacks import Stacks
 from jaxmp.parallel.totals import Route
-from jaxmp.training import update
+from jaxmp.training import creation, update
 from jaxmp.training.chain import Chain, Measure, Template
-from jaxmp.training.creation import ModelSource, parameter_maker
+from jaxmp.training.creation import ModelSource
 from jaxmp.training.model_checks import check_model, param_types
 from jaxmp.training.passes import Passes
 from jaxmp.training.state import StatePlan, TrainState, shardings
@@ -60,6 +61,7 @@ def make_train_step(
     microbatches: int = 1,
     virtual_stages: int = 1,
     stage_layers: Sequence[int] | None = None,
+    split_rank: int | None = None,
     sequence_parallel: bool = False,
     accumulate_dtype: Any = None,
     reduce_dtype: Any = None,
@@ -81,6 +83,8 @@ def make_train_step(
         microbatches, accumulate_dtype, reduce_dtype: as in `jaxmp.value_and_grad`.
         virtual_stages: how many stages each pipeline rank holds. Above 1 they are interleaved.
         stage_layers: the number of blocks in each stage. By default as even as they can be.
+        split_rank: the stage at which an encoder-decoder's decoder starts. By default the two
+            share the stages as they share the blocks.
         sequence_parallel: the tensor ranks divide the positions of the blocks' stream.
         seed: for dropout.
     """
@@ -94,7 +98,14 @@ def make_train_step(
         module = model if isinstance(model, nnx.Module) else nnx.eval_shape(model)
     check_model(module, mesh, sequence_parallel=sequence_parallel)
     chain = Chain(module, sequence_parallel=sequence_parallel)
-    layers = divide_layers(chain.layers, mesh.shape[PIPELINE], virtual_stages, stage_layers)
+    layers = divide_model(
+        chain.layers,
+        getattr(module, "encoder_blocks", 0),
+        mesh.shape[PIPELINE],
+        virtual_stages,
+        stage_layers,
+        split_rank,
+    )
 
     template, types = Template(module), param_types(module, mesh)
     paths = list(trees.by_path(types))
@@ -142,14 +153,35 @@ class TrainStep:
             self._evaluate, static_argnums=(0, 1), compiler_options=options
         )
 
-    def init(self, model: ModelSource | None = None) -> TrainState:
+    def init(
+        self, model: ModelSource | None = None, *, pretrained: Pretrained | None = None
+    ) -> TrainState:
         """The first state. It takes over the model's arrays, which the first step then consumes.
 
-        Pass `model` if the step was made from an abstract one (`nnx.eval_shape`).
+        Pass `model` if the step was made from an abstract one (`nnx.eval_shape`). Or pass
+        `jaxmp.open_pretrained(name)`: its weights go straight to their devices, and what the
+        parameters' dtype cannot hold of them goes into a jaxmp optimizer's master weights.
         """
+        if pretrained is not None:
+            if model is not None:
+                raise ValueError(
+                    "init takes its weights from a model or from pretrained. Give one."
+                )
+            return self._init_from(pretrained)
         with jax.set_mesh(self._mesh):
-            make = parameter_maker(self._source if model is None else model)
+            make = creation.parameter_maker(self._source if model is None else model)
             return self._plan.first(self._stacks.build(make))
+
+    def _init_from(self, pretrained: Pretrained) -> TrainState:
+        weights = pretrained.weights(self._abstract_model().config)
+        optimizer = self.unstack(self.abstract_state()).optimizer
+        with jax.set_mesh(self._mesh):
+            make = creation.pretrained_maker(weights, self._stacks.logical, optimizer)
+            state = self.unstack(self._plan.first(self._stacks.build(make)))
+        return self.stack(state._replace(optimizer=creation.with_masters(state.optimizer, weights)))
+
+    def _abstract_model(self) -> Any:
+        return self._template.filled(trees.by_path(self._stacks.logical))
 
     def abstract_state(self) -> TrainState:
         """The state's shapes, dtypes and shardings."""
@@ -221,12 +253,7 @@ class TrainStep:
     @property
     def padded_tables(self) -> dict[trees.Path, int]:
         """The rows that count in each table whose padding may differ from mesh to mesh."""
-        model = self._template.filled(trees.by_path(self._stacks.logical))
-        return {
-            (*map(str, path), "weight"): node.size
-            for path, node in nnx.iter_graph(model)
-            if isinstance(node, Embedding) and node.split
-        }
+        return padded_rows(self._abstract_model())
 
     def _place(self, batch: PyTree, microbatches: int) -> PyTree:
         accumulation.check_batch(batch, microbatches, self._mesh.shape[DATA])

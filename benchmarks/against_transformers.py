@@ -1,0 +1,104 @@
+"""Pretrained models beside transformers in fp32: logits, greedy output, and an export loaded back.
+
+python benchmarks/against_transformers.py [NAME...]      # needs torch and transformers
+"""
+
+import argparse
+import importlib.metadata
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import torch
+import transformers as hf
+
+import jaxmp
+from common import RESULTS, write_results
+
+NAMES = (
+    *("openai-community/gpt2", "distilbert/distilgpt2"),
+    *("google-t5/t5-small", "google/flan-t5-small", "google/flan-t5-base"),
+    *("google-bert/bert-base-uncased", "google-bert/bert-base-cased"),
+)
+TEXTS = [
+    "translate English to German: The house by the river has been empty since last winter.",
+    "The capital of France is",
+    "summarize: " + "A café on the corner sells 12 kinds of bread, and all are gone by noon. " * 9,
+]
+CLASSES = {"gpt": hf.AutoModelForCausalLM, "t5": hf.AutoModelForSeq2SeqLM}
+CLASSES["bert"] = hf.AutoModelForMaskedLM
+LIMIT, NEW_TOKENS = 1e-3, 40
+
+
+def logits_error(model, peer, tokenizer, side):
+    """The largest difference at any token of a padded batch."""
+    family = model.config.family
+    pairs = (TEXTS, TEXTS[::-1]) if family == "bert" else (TEXTS,)
+    inputs = dict(tokenizer(*pairs, padding=True, padding_side=side, return_tensors="pt"))
+    ours = {name: x.numpy() for name, x in inputs.items()}
+    ids, counts = [ours.pop("input_ids")], ours["attention_mask"]
+    if family == "t5":
+        inputs["decoder_input_ids"] = peer._shift_right(inputs["input_ids"].flip(0))
+        ids, counts = [*ids, inputs["decoder_input_ids"].numpy()], counts[::-1]
+    found = jax.jit(lambda model: model(*ids, **ours))(model)
+    return float(np.abs(found - peer(**inputs).logits.numpy())[counts > 0].max())
+
+
+def greedy_agrees(model, peer, tokenizer, name):
+    """Ours as one batch, and theirs one at a time."""
+    prompts, expected = tokenizer(TEXTS).input_ids, []
+    for prompt in prompts:
+        tokens = peer.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False)
+        expected.append(tokens[0, len(prompt) if model.config.family == "gpt" else 1 :].tolist())
+    texts = jaxmp.generate(
+        model, TEXTS, tokenizer=jaxmp.load_tokenizer(name), max_tokens=NEW_TOKENS
+    )
+    ends = model.config.end_tokens
+    return jaxmp.generate(model, prompts, max_tokens=NEW_TOKENS) == expected and texts == [
+        tokenizer.decode([x for x in row if x not in ends], clean_up_tokenization_spaces=False)
+        for row in expected
+    ]
+
+
+def load_peer(family, name):
+    peer, report = CLASSES[family].from_pretrained(name, dtype="float32", output_loading_info=True)
+    assert not report["missing_keys"], report
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return peer.eval(), tokenizer
+
+
+def compare(name):
+    model = jaxmp.load_pretrained(name)
+    family = model.config.family
+    peer, tokenizer = load_peer(family, name)
+    row = {side: logits_error(model, peer, tokenizer, side) for side in ("right", "left")}
+    if family != "bert":
+        row["greedy_equal"] = greedy_agrees(model, peer, tokenizer, name)
+    with tempfile.TemporaryDirectory() as folder:
+        jaxmp.save_pretrained(model, folder, tokenizer=jaxmp.load_tokenizer(name))
+        peer, exported = load_peer(family, folder)
+        row["exported"] = logits_error(model, peer, exported, "right")
+        row["exported_tokens_equal"] = exported(TEXTS) == tokenizer(TEXTS)
+    return row
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=NAMES)
+    parser.add_argument("--out", type=Path, default=RESULTS / "against_transformers.json")
+    arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
+    rows = {}
+    for name in arguments.names:
+        rows[name] = compare(name)
+        print(name, rows[name], flush=True)
+    write_results(arguments.out, {"transformers": importlib.metadata.version("transformers"), **rows})
+    values = [x for row in rows.values() for x in row.values()]
+    if not all(x if isinstance(x, bool) else x < LIMIT for x in values):
+        raise SystemExit(f"Some output differs, or some logits by {LIMIT} or more.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""The `jaxmp` command."""
+
+import importlib
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+
+import jax
+
+from jaxmp import __version__
+from jaxmp.hub import MissingExtraError
+
+_COMMANDS = {
+    "train": "Trains or fine-tunes a GPT, T5 or BERT. With no arguments, a small GPT.",
+    "generate": "Generates text with a run, a folder of weights or a Hugging Face model.",
+    "export": "Writes a run as a folder that transformers loads.",
+    "prepare": "Tokenizes a corpus once, into Megatron's .bin and .idx files.",
+}
+_USAGE = "\n".join(
+    [
+        "usage: jaxmp COMMAND [OPTIONS]\n",
+        *(f"  {name:10}{text}" for name, text in _COMMANDS.items()),
+        "\n`jaxmp COMMAND --help` lists the options.",
+    ]
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        status = _run(sys.argv[1:] if argv is None else argv)
+    except Exception:
+        if not jax.distributed.is_initialized():
+            raise
+        traceback.print_exc()
+        status = 1
+    if status and jax.distributed.is_initialized():
+        # An orderly exit would wait for the other processes, while they wait for this one.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+def _run(argv: Sequence[str]) -> int:
+    command, *rest = argv or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(__version__ if command == "--version" else _USAGE)
+        return 0
+    try:
+        if command not in _COMMANDS:
+            raise ValueError(f"Unknown command {command!r}.\n{_USAGE}")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            importlib.import_module(f"jaxmp.cli.{command}").run(rest)
+    except (ValueError, OSError, MissingExtraError) as error:
+        print(f"jaxmp: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        resumes = " The same command resumes from the last checkpoint." * (command == "train")
+        print(f"jaxmp: interrupted.{resumes}", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"jaxmp: warning: {message}", file=sys.stderr)

@@ -1,0 +1,53 @@
+"""`jaxmp generate`."""
+
+from collections.abc import Sequence
+
+import tyro
+
+from jaxmp.models.generation import generate
+from jaxmp.training.loading import load_pretrained, load_tokenizer
+from jaxmp.training.report import printable
+
+
+def _generate(
+    source: str,
+    /,
+    prompt: str,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    precision: str = "fp32",
+    tokenizer: str | None = None,
+) -> None:
+    """Prints a prompt with a GPT's continuation, or a T5's answer to it.
+
+    Args:
+        source: A run, a folder of Hugging Face weights, or a hub name.
+        prompt: The text to start from.
+        max_tokens: At most this many new tokens. By default 50.
+        temperature: 0 takes the likeliest token. By default 0, or 1 with --top-k or --top-p.
+        top_k: Draw among this many of the likeliest tokens.
+        top_p: Draw among the fewest tokens whose probabilities reach this sum.
+        seed: For the draws.
+        precision: fp32, bf16-O2 or another recipe.
+        tokenizer: A hub name, a folder, or bytes. By default that of the source.
+    """
+    model = load_pretrained(source, precision)
+    codec = load_tokenizer(source if tokenizer is None else tokenizer).fit(model.config.family)
+    text = generate(
+        model,
+        prompt,
+        tokenizer=codec,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+    )
+    print(printable(prompt + text if model.config.family == "gpt" else text))
+
+
+def run(argv: Sequence[str]) -> None:
+    tyro.cli(_generate, args=argv, prog="jaxmp generate")

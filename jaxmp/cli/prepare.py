@@ -1,0 +1,48 @@
+"""`jaxmp prepare`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tyro
+
+from jaxmp.data.corpus import open_corpus
+from jaxmp.data.documents import DEFAULT_FIELD
+from jaxmp.data.prepare import prepare
+from jaxmp.data.sources import Sources, find_sources
+from jaxmp.data.tokenizer import BYTES
+from jaxmp.training.loading import load_tokenizer
+from jaxmp.training.report import plain_console
+
+
+def _prepare(
+    paths: tuple[Path, ...] = (),
+    /,
+    *,
+    out: Path,
+    data: tuple[Path, ...] = (),
+    tokenizer: str = BYTES,
+    text_field: str = DEFAULT_FIELD,
+) -> None:
+    """Tokenizes text once, into Megatron's OUT.bin and OUT.idx, for `jaxmp train --data OUT`.
+
+    Args:
+        paths: Text and JSON Lines files, plain or gzipped, and folders of them.
+        out: The prefix of the files to write.
+        data: More paths, as `jaxmp train` takes them.
+        tokenizer: A hub name, a folder, a tokenizer.json, or bytes.
+        text_field: The field of a JSON Lines record that holds its text.
+    """
+    if not paths + data:
+        raise ValueError("There is nothing to prepare. Give text files or folders before --out.")
+    if out.is_dir():
+        raise ValueError(f"--out {out} is a folder. Give a prefix, such as {out / 'corpus'}.")
+    prefix = out.with_suffix("") if out.suffix in (".bin", ".idx") else out
+    codec, console = load_tokenizer(tokenizer), plain_console()
+    for remark in prepare(find_sources(paths + data), codec, prefix, text_field, console):
+        console.print(remark)
+    written = open_corpus(Sources(f"{prefix}.bin and .idx", prefixes=[prefix]), codec)
+    console.print(f"Wrote {written}. Train on it with --data {prefix}")
+
+
+def run(argv: Sequence[str]) -> None:
+    tyro.cli(_prepare, args=argv, prog="jaxmp prepare")

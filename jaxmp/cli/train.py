@@ -1,0 +1,85 @@
+"""`jaxmp train`."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import jax
+import tyro
+
+from jaxmp.data.sources import find_sources
+from jaxmp.models import BERTConfig, GPTConfig, T5Config
+from jaxmp.training import cluster, presets
+from jaxmp.training.config import TrainConfig
+from jaxmp.training.config_file import read_config
+from jaxmp.training.loading import open_pretrained
+from jaxmp.training.task import choose_tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arguments:
+    """Trains a GPT, T5 or BERT. Flags override the config file, which overrides the preset."""
+
+    settings: Annotated[TrainConfig, tyro.conf.arg(name="")]
+    preset: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="PRESET")] = None
+    """gpt-tiny (the default), gpt2-124m, gpt-1.3b, t5-tiny, t5-220m, bert-tiny or bert-base."""
+    config: Path | None = None
+    """A YAML file of settings, named and nested as the flags are."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _AnyModel(GPTConfig, T5Config, BERTConfig):  # type: ignore[misc]
+    """Takes any family's flags, while the family is not yet known."""
+
+
+def parse_train(argv: Sequence[str]) -> TrainConfig:
+    _check_data_flag(argv)
+    # The first pass finds the preset, the file and the weights, which give the second its defaults.
+    unknown = TrainConfig(model=_AnyModel())
+    quiet = [argument for argument in argv if argument not in ("-h", "--help")]
+    chosen = _parse(quiet, unknown)
+
+    def with_settings(base: TrainConfig, argv: Sequence[str] = quiet) -> TrainConfig:
+        from_file = base if chosen.config is None else read_config(chosen.config, base)
+        return _parse(argv, from_file).settings
+
+    given = with_settings(unknown)
+    base = presets.preset(chosen.preset or presets.DEFAULT_PRESET)
+    name = chosen.preset or presets.DEFAULT_PRESET
+    if given.init_from is not None:
+        pretrained = open_pretrained(given.init_from)
+        base = presets.fine_tuning(pretrained, base if chosen.preset else None)
+        name = f"{Path(given.init_from).resolve().name}-tuned"
+    elif given.tokenizer is not None or given.data:
+        sources = find_sources(given.data, exclude=given.out)
+        tokenizer = choose_tokenizer(dataclasses.replace(given, model=base.model), sources)
+        size = max(base.model.vocab_size, tokenizer.size if tokenizer else 0)
+        base = dataclasses.replace(base, model=dataclasses.replace(base.model, vocab_size=size))
+    return with_settings(dataclasses.replace(base, out=Path("runs", name.lower())), argv)
+
+
+def run(argv: Sequence[str]) -> None:
+    config = parse_train(argv)
+    config.check()
+    if config.cpu_devices is not None:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", config.cpu_devices)
+    cluster.join(config.cluster)
+
+    from jaxmp.training.loop import Trainer  # Here, so that --help does not wait for Orbax.
+
+    Trainer(config).run()
+
+
+def _parse(argv: Sequence[str], settings: TrainConfig) -> _Arguments:
+    return tyro.cli(_Arguments, args=argv, default=_Arguments(settings), prog="jaxmp train")
+
+
+def _check_data_flag(argv: Sequence[str]) -> None:
+    if sum(argument.partition("=")[0] == "--data" for argument in argv) > 1:
+        raise ValueError("--data is given more than once. List all the paths after one --data.")
+    if "--data" in argv and [*argv, "--"][argv.index("--data") + 1].startswith("--"):
+        raise ValueError(
+            "--data has no path after it. Give text files or folders, or leave it out."
+        )

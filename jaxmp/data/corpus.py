@@ -1,0 +1,126 @@
+"""Indexed datasets and tokenized text as one run of tokens, or one list of pairs."""
+
+import bisect
+import hashlib
+import itertools
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+
+from jaxmp.data.documents import DEFAULT_FIELD
+from jaxmp.data.indexed import IndexedDataset
+from jaxmp.data.prepare import tokenize
+from jaxmp.data.sources import Sources
+from jaxmp.data.tokenizer import Tokenizer
+
+
+class Corpus:
+    """Its length and slices are those of its tokens. It refuses ids from `vocab_size` on."""
+
+    def __init__(
+        self, name: str, parts: Sequence[IndexedDataset], vocab_size: int, remarks: Sequence[str]
+    ) -> None:
+        self._name, self._parts, self._vocab_size = name, parts, vocab_size
+        self.remarks = remarks
+        kinds = {part.notes.get("pairs", False) for part in parts}
+        if len(kinds) > 1:
+            raise ValueError(
+                f"{name} mixes plain text with inputs and outputs. Give one kind only."
+            )
+        self._token_starts = [0, *itertools.accumulate(map(len, parts))]
+        self._pair_starts = [0, *itertools.accumulate(part.sequences // 2 for part in parts)]
+        self.pairs = self._pair_starts[-1] if kinds == {True} else 0
+        """How many inputs with an output it holds."""
+
+    def __len__(self) -> int:
+        return self._token_starts[-1]
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(len(self))
+        pieces = []
+        while start < stop:
+            number = bisect.bisect(self._token_starts, start) - 1
+            part, first = self._parts[number], self._token_starts[number]
+            pieces.append(self._checked(part, part[start - first : stop - first]))
+            start += len(pieces[-1])
+        return np.concatenate(pieces)
+
+    def __str__(self) -> str:
+        documents = sum(part.documents for part in self._parts)
+        kind = "pair" if self.pairs else "document"
+        return f"{self._name} ({documents:,} {kind}{'s' * (documents != 1)}, {len(self):,} tokens)"
+
+    def pair(self, number: int) -> list[np.ndarray]:
+        place = bisect.bisect(self._pair_starts, number) - 1
+        part, first = self._parts[place], 2 * (number - self._pair_starts[place])
+        return [self._checked(part, part.sequence(first + half)) for half in range(2)]
+
+    def count_pairs(self, test: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> int:
+        """How many pass `test(lengths of inputs, lengths of outputs)`."""
+        chunks = (lengths for part in self._parts for lengths in part.lengths())
+        return sum(int(test(x[::2], x[1::2]).sum()) for x in chunks)
+
+    def check_samples(self) -> None:
+        """Finds another tokenizer's data at the start, not in the middle of a run."""
+        for part in self._parts:
+            for sample in part.samples():
+                self._checked(part, sample)
+
+    def fingerprint(self) -> str:
+        prints = [part.fingerprint() for part in self._parts]
+        if len(prints) == 1 and not self.pairs:
+            return prints[0]
+        digest = hashlib.sha256("".join(prints).encode())
+        for part in self._parts if self.pairs else ():
+            for lengths in part.lengths():
+                digest.update(lengths.data)
+        return digest.hexdigest()
+
+    def _checked(self, part: IndexedDataset, tokens: np.ndarray) -> np.ndarray:
+        for extreme in (int(tokens.min(initial=0)), int(tokens.max(initial=0))):
+            if not 0 <= extreme < self._vocab_size:
+                raise ValueError(
+                    f"{part.files.tokens} holds the token id {extreme}, but the vocabulary has "
+                    f"{self._vocab_size} ids. Give the --tokenizer that wrote it, or without one "
+                    "a larger --model.vocab-size."
+                )
+        return tokens.astype(np.int32)
+
+
+def open_corpus(
+    sources: Sources,
+    tokenizer: Tokenizer | None,
+    *,
+    vocab_size: int | None = None,
+    field: str = DEFAULT_FIELD,
+    console: Console | None = None,
+) -> Corpus:
+    """Text is tokenized into a temporary file, which lasts as long as the corpus.
+
+    `vocab_size` is for datasets whose tokenizer is unknown.
+    """
+    parts, remarks = [IndexedDataset(prefix) for prefix in sources.prefixes], []
+    for part in parts:
+        writer = part.notes.get("tokenizer")
+        if writer and tokenizer and writer["identity"] != tokenizer.identity:
+            raise ValueError(
+                f"{part.files.tokens} was prepared with the tokenizer {writer['name']}, but this "
+                f"run has {tokenizer.name}. Prepare it again, or give that --tokenizer."
+            )
+    if passed := sources.passed_over:
+        remarks.append(
+            f"Left out {len(passed):,} file(s) beside prepared data, such as {passed[0]}"
+        )
+    if sources.texts or not parts:
+        if tokenizer is None:
+            raise ValueError("Text needs a --tokenizer: the one that wrote the prepared data.")
+        with tempfile.TemporaryDirectory() as folder:
+            prefix = Path(folder, "text")
+            remarks += tokenize(sources, tokenizer, prefix, field, console or Console(quiet=True))
+            parts.append(IndexedDataset(prefix))
+    corpus = Corpus(sources.name, parts, tokenizer.size if tokenizer else vocab_size or 0, remarks)
+    corpus.check_samples()
+    return corpus

@@ -1,0 +1,87 @@
+"""Finds the files that data paths stand for."""
+
+import dataclasses
+import os
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from jaxmp.data import indexed
+
+# Installed packages, tests and generated tables.
+_NOT_LIBRARY = {
+    "site-packages",
+    "dist-packages",
+    "test",
+    "tests",
+    "idle_test",
+    "encodings",
+    "pydoc_data",
+}
+
+
+@dataclasses.dataclass
+class Sources:
+    name: str
+    texts: list[Path] = dataclasses.field(default_factory=list)
+    named: set[Path] = dataclasses.field(default_factory=set)
+    """Those of `texts` that were not found in a folder."""
+    prefixes: list[Path] = dataclasses.field(default_factory=list)
+    """Of indexed datasets."""
+    passed_over: list[Path] = dataclasses.field(default_factory=list)
+    """Files in a folder of indexed datasets, which may be the text that those were made from."""
+
+
+def find_sources(paths: Sequence[Path], *, exclude: Path | None = None) -> Sources:
+    """Files below folders come by name, except hidden ones and those in `exclude`.
+
+    Without `paths`, the source of the running Python's standard library.
+    """
+    if not paths:
+        root = Path(sysconfig.get_path("stdlib"))
+        library = _files_below(root, lambda folder: folder.name not in _NOT_LIBRARY)
+        return Sources("Python's standard library", [f for f in library if f.suffix == ".py"])
+    sources, excluded = Sources(", ".join(map(str, paths))), exclude and exclude.resolve()
+    seen: set[Path] = set()
+    for path in paths:
+        texts, prefixes = [], []
+        if path.is_dir():
+            files = list(_files_below(path, lambda folder: folder.resolve() != excluded))
+            prefixes = [f.with_suffix("") for f in files if indexed.is_index(f)]
+            if prefixes:
+                own = {file for prefix in prefixes for file in indexed.files_of(prefix)}
+                sources.passed_over += [file for file in files if file not in own]
+            else:
+                texts = files
+        elif prefix := indexed.prefix_of(path):
+            prefixes = [prefix]
+        elif path.exists():
+            texts = [path]
+            sources.named.add(path)
+        else:
+            raise FileNotFoundError(
+                f"The data path {path} does not exist. Give a text or JSON Lines file, a folder, "
+                "or the prefix of a .bin and an .idx file."
+            )
+        if repeated := [file for file in texts if file.resolve() in seen]:
+            raise ValueError(
+                f"The data names {repeated[0]} twice, so validation would overlap training. Give "
+                "it once."
+            )
+        sources.texts += texts
+        # A pattern such as `data.*` names both files of a dataset.
+        sources.prefixes += [p for p in prefixes if indexed.files_of(p).index.resolve() not in seen]
+        seen |= {file.resolve() for file in texts + [indexed.files_of(p).index for p in prefixes]}
+    return sources
+
+
+def _files_below(root: Path, enter: Callable[[Path], bool]) -> Iterator[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    seen = set()
+    for folder, folders, files in os.walk(root, onerror=fail, followlinks=True):
+        seen.add(Path(folder).resolve())  # A link may lead back to a parent.
+        below = (Path(folder, name) for name in sorted(folders) if not name.startswith("."))
+        folders[:] = [path.name for path in below if enter(path) and path.resolve() not in seen]
+        yield from (Path(folder, name) for name in sorted(files) if not name.startswith("."))

@@ -1,0 +1,165 @@
+"""The settings that all model families share, and the layers that follow from them."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import jax
+from flax import nnx
+
+from jaxmp import nearest, nn
+from jaxmp.mesh import TENSOR
+from jaxmp.nn.attention import AttentionImplementation, check_heads
+from jaxmp.nn.block import Checkpointing
+from jaxmp.nn.dropout import check_rate
+from jaxmp.nn.initializers import check_divides
+from jaxmp.nn.mlp import Activation
+from jaxmp.policy import Policy
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    """The model."""
+
+    family: ClassVar[str]
+    FREE: ClassVar[frozenset[str]] = frozenset(
+        {"dropout", "attention_dropout", "fp32_residual", "checkpointing", "attention"}
+        | {"init_std", "pad_vocab_to", "end_tokens"}
+    )
+    """Settings that may change without making the same weights another model."""
+
+    layers: int = 12
+    """Transformer blocks. In T5, the encoder's."""
+    hidden: int = 768
+    """Width of the residual stream."""
+    heads: int = 12
+    """Attention heads."""
+    mlp_ratio: int = 4
+    """Width of the MLP, as a multiple of hidden."""
+    sequence_length: int = 1024
+    """Tokens in a training sequence. In T5, the encoder's."""
+    vocab_size: int = 50257
+    """Token ids that the model knows."""
+    pad_vocab_to: int = 128
+    """The table is padded to a multiple of this and of the tensor size, with no probability."""
+    tie_embeddings: bool = True
+    """Use the token table as the output head."""
+    dropout: float = 0.0
+    """Dropout on the embeddings, and after attention and the MLP."""
+    attention_dropout: float = 0.0
+    """Dropout on attention weights. Above 0, attention runs in XLA, which is slower than cuDNN."""
+    fp32_residual: bool = False
+    """Keep the residual stream in fp32."""
+    checkpointing: Checkpointing = "none"
+    """What the backward pass recomputes: all but matrix products (selective), or all (full)."""
+    attention: AttentionImplementation = "auto"
+    """With auto, cuDNN where it supports the case, and otherwise XLA."""
+    init_std: float = 0.02
+    """Standard deviation of the initial weights."""
+    mlp_hidden: int | None = None
+    """Width of the MLP, in place of mlp_ratio."""
+    head_size: int | None = None
+    """By default hidden over heads."""
+    activation: Activation = "gelu-tanh"
+    """In the MLP."""
+    norm_eps: float = 1e-5
+    """Added to the variance in norms."""
+    end_tokens: tuple[int, ...] = ()
+    """Generation stops at these ids. By default at the tokenizer's end token."""
+
+    @property
+    def blocks(self) -> int:
+        return self.layers
+
+    @property
+    def encoder_blocks(self) -> int:
+        """Those before an encoder-decoder's decoder."""
+        return 0
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """Of each sequence in a sample."""
+        return (self.sequence_length,)
+
+    @property
+    def mlp_width(self) -> int:
+        return self.mlp_hidden or self.mlp_ratio * self.hidden
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.hidden // self.heads
+
+    def build(self, *, policy: Policy, rngs: nnx.Rngs) -> nn.StagedModel:
+        """The family's model."""
+        raise NotImplementedError("Use GPTConfig, T5Config or BERTConfig.")
+
+    def check(self, tensor: int = 1) -> None:
+        """Refuses sizes that do not fit each other, or `tensor` ranks."""
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type in (int, int | None) and value is not None:
+                if value < (least := field.metadata.get("least", 1)):
+                    raise ValueError(f"model.{field.name} must be at least {least}, not {value}.")
+            elif field.name in ("init_std", "norm_eps") and not 0 < value < math.inf:
+                raise ValueError(f"model.{field.name} must be above 0, not {value}.")
+        check_rate(self.dropout, "model.dropout")
+        check_rate(self.attention_dropout, "model.attention_dropout")
+        if self.head_size is None and self.hidden % self.heads:
+            raise ValueError(
+                f"model.hidden {self.hidden} does not divide by model.heads {self.heads}. Use "
+                f"{nearest.divisors(self.heads, self.hidden)} heads, or a hidden size of "
+                f"{nearest.multiples(self.hidden, self.heads)}."
+            )
+        check_heads(self.heads, tensor)
+        check_divides(self.mlp_width, tensor, "The MLP")
+
+
+@dataclasses.dataclass(frozen=True)
+class LearnedPositionsConfig(ModelConfig):
+    max_positions: int | None = None
+    """Rows of the position table. By default sequence_length."""
+
+    @property
+    def positions(self) -> int:
+        return self.max_positions or self.sequence_length
+
+    def check(self, tensor: int = 1) -> None:
+        super().check(tensor)
+        if self.sequence_length > self.positions:
+            raise ValueError(
+                f"model.sequence_length is {self.sequence_length}, but the model has only "
+                f"{self.positions} positions. Use that or less."
+            )
+
+
+class Layers:
+    """Makes the layers of a model, after checking its settings against the current mesh."""
+
+    def __init__(self, config: ModelConfig, policy: Policy, rngs: nnx.Rngs) -> None:
+        self._tensor = jax.sharding.get_abstract_mesh().shape.get(TENSOR, 1)
+        config.check(self._tensor)
+        self._config = config
+        self.shared: dict[str, Any] = {"policy": policy, "rngs": rngs, "init_std": config.init_std}
+
+    def table(self, size: int, **options: Any) -> nn.Embedding:
+        return nn.Embedding(size, self._config.hidden, **self.shared | options)
+
+    def vocabulary(self, **options: Any) -> nn.Embedding:
+        pad_to = math.lcm(self._config.pad_vocab_to, self._tensor)
+        return self.table(self._config.vocab_size, pad_to=pad_to, split=True, **options)
+
+    def block[B: nn.TransformerBlock](self, kind: type[B], **options: Any) -> B:
+        config = self._config
+        return kind(
+            config.hidden,
+            config.heads,
+            config.mlp_width,
+            head_size=config.head_size,
+            activation=config.activation,
+            norm_eps=config.norm_eps,
+            dropout=config.dropout,
+            attention_dropout=config.attention_dropout,
+            attention=config.attention,
+            checkpointing=config.checkpointing,
+            **self.shared | options,
+        )

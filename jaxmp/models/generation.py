@@ -1,0 +1,248 @@
+"""Generates tokens with a GPT or a T5, in one compiled loop over a key-value cache."""
+
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmp.models.gpt import GPT
+from jaxmp.models.t5 import T5
+from jaxmp.nn.cache import Cache
+
+DEFAULT_TOKENS = 50
+_WIDTH_STEP = 16
+"""Prompts are padded to a multiple of this, so that those of like lengths share a program."""
+
+
+class TextCodec(Protocol):
+    """What `generate` needs of `jaxmp.load_tokenizer`'s result."""
+
+    size: int
+
+    @property
+    def end(self) -> int | None: ...
+    def encode(self, text: str) -> list[int]: ...
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+def generate(
+    model: GPT | T5,
+    prompts: Any,
+    *,
+    tokenizer: TextCodec | None = None,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    end_tokens: Sequence[int] | None = None,
+) -> Any:
+    """Continues each prompt with a GPT, or answers it with a T5. Returns only what is new.
+
+    Args:
+        prompts: a text or a list of ids, or a list of several of any lengths. The result has the
+            same form. Ids include the end token, if one came. T5 gets one after a text.
+        tokenizer: from `jaxmp.load_tokenizer`, for texts. No id beyond it is chosen.
+        max_tokens: by default 50, or as many as a GPT has positions left.
+        temperature: 0 takes the likeliest token. By default 0, or 1 with `top_k` or `top_p`.
+        top_k: draws among this many of the likeliest tokens.
+        top_p: draws among the fewest of those whose probabilities reach this sum.
+        end_tokens: by default those of the model's config, or else the tokenizer's.
+    """
+    if not isinstance(model, GPT | T5):
+        raise ValueError(f"A {type(model).__name__} does not generate. Use a GPT or a T5.")
+    if len(prompts) == 0 and not isinstance(prompts, str):
+        raise ValueError("There is no prompt. Give at least one, with at least one token.")
+    is_single = isinstance(prompts, str) or isinstance(prompts[0], int | np.integer)
+    is_single = is_single or getattr(prompts, "ndim", None) == 1
+    given = [prompts] if is_single else list(prompts)
+    rows = [_as_ids(model, prompt, tokenizer) for prompt in given]
+    if end_tokens is None:
+        own_end = () if tokenizer is None or tokenizer.end is None else (tokenizer.end,)
+        end_tokens = model.config.end_tokens or own_end
+    choices = min(model.config.vocab_size, tokenizer.size if tokenizer else model.config.vocab_size)
+    sampler = Sampler.checked(choices, temperature, top_k, top_p)
+    count = _token_count(model, max(map(len, rows)), max_tokens)
+
+    found = _run(model, *_padded(model, rows), jax.random.key(seed), count, sampler, (*end_tokens,))
+    tokens, lengths, is_finite = jax.device_get(found)
+    if not is_finite:
+        raise ValueError(
+            "The model's logits are not finite. Its weights have diverged, or its activations "
+            "overflow fp16: then use bf16 or fp32."
+        )
+    results: list[Any] = [row[:n].tolist() for row, n in zip(tokens, lengths, strict=True)]
+    for number, prompt in enumerate(given):
+        if isinstance(prompt, str) and tokenizer:
+            results[number] = tokenizer.decode([x for x in results[number] if x not in end_tokens])
+    return results[0] if is_single else results
+
+
+class Sampler(NamedTuple):
+    choices: int
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+
+    @classmethod
+    def checked(
+        cls, choices: int, temperature: float | None, top_k: int | None, top_p: float | None
+    ) -> "Sampler":
+        is_filtered = top_k is not None or top_p is not None
+        if temperature is not None and not 0 <= temperature < math.inf:
+            raise ValueError(f"The temperature must be 0 or above, not {temperature}.")
+        if top_k is not None and top_k < 1:
+            raise ValueError(f"top_k must be at least 1, not {top_k}. Leave it out for no limit.")
+        if top_p is not None and not 0 < top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}.")
+        if temperature == 0 and is_filtered:
+            warnings.warn("At temperature 0, top_k and top_p change nothing.", stacklevel=3)
+        return cls(
+            choices, float(is_filtered) if temperature is None else temperature, top_k, top_p
+        )
+
+    def draw(self, key: jax.Array, logits: jax.Array) -> jax.Array:
+        logits = logits[:, : self.choices].astype(jnp.float32)
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        logits = (logits - logits.max(-1, keepdims=True)) / self.temperature
+        if self.top_k is None and self.top_p in (None, 1):
+            return jax.random.categorical(key, logits)
+        best, ids = lax.top_k(logits, min(self.top_k or self.choices, self.choices))
+        if self.top_p not in (None, 1):
+            shares = jax.nn.softmax(best)
+            best = jnp.where(shares.cumsum(-1) - shares < self.top_p, best, -jnp.inf)
+        return jnp.take_along_axis(ids, jax.random.categorical(key, best)[:, None], 1)[:, 0]
+
+
+def _as_ids(model: GPT | T5, prompt: Any, tokenizer: TextCodec | None) -> np.ndarray:
+    if isinstance(prompt, str):
+        if tokenizer is None:
+            raise ValueError("A text prompt needs tokenizer=jaxmp.load_tokenizer(...).")
+        prompt = tokenizer.encode(prompt)
+        if tokenizer.end is not None and (isinstance(model, T5) or not prompt):
+            prompt.append(tokenizer.end)
+    ids, size = np.asarray(prompt), model.config.vocab_size
+    if ids.size == 0:
+        raise ValueError("A prompt is empty. Give it at least one token.")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise ValueError(f"A prompt is a text or a list of ids, not {ids.dtype}{list(ids.shape)}.")
+    if (unknown := ids[(ids < 0) | (ids >= size)]).size:
+        raise ValueError(
+            f"A prompt has the id {unknown[0]}, but the model knows only {size} tokens. Use the "
+            "tokenizer that it was trained with."
+        )
+    return ids
+
+
+def _token_count(model: GPT | T5, longest: int, asked: int | None) -> int:
+    if asked is not None and asked < 1:
+        raise ValueError(f"max_tokens must be at least 1, not {asked}.")
+    if isinstance(model, T5):
+        return asked or DEFAULT_TOKENS
+    room = model.config.positions - longest + 1  # The last token is never fed back.
+    if room < (asked or 1):
+        fix = f"Ask for at most {room}, or shorten it" if room > 0 else "Shorten it"
+        raise ValueError(
+            f"The model has {model.config.positions} positions, too few for a prompt of {longest} "
+            f"tokens and {asked or 1} more. {fix}."
+        )
+    return asked or min(DEFAULT_TOKENS, room)
+
+
+def _padded(model: GPT | T5, rows: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and their mask. A GPT's padding goes first, so that all rows go on at one place."""
+    width = -(-max(map(len, rows)) // _WIDTH_STEP) * _WIDTH_STEP
+    if isinstance(model, GPT):
+        width = min(width, model.config.positions)
+    ids, mask = np.zeros((len(rows), width), np.int32), np.zeros((len(rows), width), bool)
+    for number, row in enumerate(rows):
+        place = slice(-len(row), None) if isinstance(model, GPT) else slice(len(row))
+        ids[number, place], mask[number, place] = row, True
+    return ids, mask
+
+
+class _GPTDecoder:
+    def __init__(self, model: GPT, ids: jax.Array, mask: jax.Array, count: int) -> None:
+        self._model, self._lengths = model, mask.sum(1, keepdims=True)
+        self._mask = jnp.pad(mask, ((0, 0), (0, count)), constant_values=True)
+        self.caches = [Cache(self._mask.shape[1]) for _ in model.blocks]
+        self.first_logits = self._feed(ids, jnp.maximum(mask.cumsum(1) - 1, 0), self.caches)
+
+    def advance(self, tokens: jax.Array, step: jax.Array, caches: list[Cache]) -> jax.Array:
+        return self._feed(tokens[:, None], self._lengths + step, caches)
+
+    def _feed(self, ids: jax.Array, positions: jax.Array, caches: list[Cache]) -> jax.Array:
+        batch = {"ids": ids, "position_ids": positions, "attention_mask": self._mask}
+        stream = self._model.begin(batch)
+        for block, cache in zip(self._model.blocks, caches, strict=True):
+            stream = self._model.run_block(block, stream, batch, None, cache)
+        return self._model.logits(stream[:, -1])
+
+
+class _T5Decoder:
+    def __init__(self, model: T5, ids: jax.Array, mask: jax.Array, count: int) -> None:
+        blocks = list(model.blocks)
+        self._model, self._blocks = model, blocks[model.encoder_blocks :]
+        self._batch, self._stream = {"attention_mask": mask.sum(1)}, {"encoder": model.embed(ids)}
+        for block in blocks[: model.encoder_blocks]:
+            self._stream = model.run_block(block, self._stream, self._batch, None)
+        self.caches = [Cache(count) for _ in self._blocks]
+        self.first_logits = self.advance(
+            jnp.full(len(ids), model.config.start_token), 0, self.caches
+        )
+
+    def advance(self, tokens: jax.Array, step: Any, caches: list[Cache]) -> jax.Array:
+        stream = self._stream | {"decoder": self._model.embed(tokens[:, None])}
+        for block, cache in zip(self._blocks, caches, strict=True):
+            stream = self._model.run_block(block, stream, self._batch, None, cache)
+        return self._model.logits(stream)[:, 0]
+
+
+class _Progress(NamedTuple):
+    tokens: jax.Array
+    lengths: jax.Array
+    has_ended: jax.Array
+    is_finite: jax.Array
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _run(
+    model: Any,
+    ids: jax.Array,
+    mask: jax.Array,
+    key: jax.Array,
+    count: int,
+    sampler: Sampler,
+    end_tokens: tuple[int, ...],
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    decoder: Any = (_T5Decoder if isinstance(model, T5) else _GPTDecoder)(model, ids, mask, count)
+
+    def choose(so_far: _Progress, step: Any, logits: jax.Array) -> _Progress:
+        chosen = sampler.draw(jax.random.fold_in(key, step), logits)
+        return _Progress(
+            so_far.tokens.at[:, step].set(chosen),
+            jnp.where(so_far.has_ended, so_far.lengths, step + 1),
+            so_far.has_ended | jnp.isin(chosen, jnp.array(end_tokens, jnp.int32)),
+            so_far.is_finite & (so_far.has_ended | jnp.isfinite(logits).all(1)).all(),
+        )
+
+    def advance(carry: Any) -> Any:
+        step, so_far, caches = carry
+        logits = decoder.advance(so_far.tokens[:, step], step, caches)
+        return step + 1, choose(so_far, step + 1, logits), caches
+
+    zeros = jnp.zeros((len(ids), count), jnp.int32)
+    nothing = _Progress(zeros, zeros[:, 0], zeros[:, 0] != 0, jnp.bool(True))
+    _, done, _ = lax.while_loop(
+        lambda carry: (carry[0] + 1 < count) & ~carry[1].has_ended.all(),
+        advance,
+        (0, choose(nothing, 0, decoder.first_logits), decoder.caches),
+    )
+    return done.tokens, done.lengths, done.is_finite

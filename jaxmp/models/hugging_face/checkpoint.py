@@ -1,0 +1,109 @@
+"""A transformers checkpoint as `Pretrained`, and the reverse."""
+
+import dataclasses
+import functools
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxmp import hub
+from jaxmp.models.bert import BERTConfig
+from jaxmp.models.config import ModelConfig
+from jaxmp.models.hugging_face import names, settings
+from jaxmp.models.hugging_face.tensors import WEIGHTS_FILE, Tensors, map_tensors
+from jaxmp.models.pretrained import Pretrained, Shapes, Weights, cast, parameter_shapes
+
+CONFIG_FILE = "config.json"
+
+
+def read(repository: hub.Repository) -> Pretrained:
+    where = repository.name
+    if (stored := repository.settings(CONFIG_FILE)) is None:
+        raise repository.missing(CONFIG_FILE, "Give a Hugging Face model, or a jaxmp run.")
+    config = settings.from_json(stored, where)
+    found = map_tensors(repository)
+    tensors = {names.canonical(config.family, name): x for name, x in found.items()}
+    if config.tie_embeddings:
+        config = dataclasses.replace(config, tie_embeddings=_merge_tied(config.family, tensors))
+    if isinstance(config, BERTConfig):
+        config = dataclasses.replace(config, sentence_order=names.BERT_ORDER_HEAD in tensors)
+        # Of the head's two biases, the one that is not in use may be stale.
+        biases = [tensors.pop(n) for n in (names.BERT_BIAS, names.BERT_HEAD_BIAS) if n in tensors]
+        if biases:
+            tensors[names.BERT_BIAS if config.tie_embeddings else names.BERT_HEAD_BIAS] = biases[-1]
+    if config.family == "t5":
+        for copy in names.T5_TABLE_COPIES:
+            if not _merge(tensors, names.TABLES["t5"], copy):
+                raise ValueError(f"In {where}, {copy} differs from the shared table. Tie them.")
+    return Pretrained(where, config, functools.partial(_find, where, config, tensors))
+
+
+def write(
+    config: ModelConfig, weights: Weights, folder: Path, dtype: np.dtype, **more: Any
+) -> None:
+    """`more` goes into the config file."""
+    stored = settings.to_json(config) | {"dtype": dtype.name} | more
+    parts: dict[str, dict[int, np.ndarray]] = {}
+    for path, x in weights.items():
+        name, transposed, third = names.link(config, path)
+        parts.setdefault(name, {})[third or 0] = cast(x.T if transposed else x, dtype, path)
+    tensors = {
+        name: np.concatenate([thirds[n] for n in range(3)], -1) if len(thirds) > 1 else thirds[0]
+        for name, thirds in parts.items()
+    }
+    if not stored["tie_word_embeddings"]:
+        tensors.setdefault(names.HEADS[config.family], tensors[names.TABLES[config.family]])
+    if names.BERT_HEAD_BIAS in tensors:
+        tensors[names.BERT_BIAS] = tensors[names.BERT_HEAD_BIAS]
+    hub.write_json(folder / CONFIG_FILE, stored)
+    hub.require("safetensors.numpy").save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
+    shutil.copymode(folder / CONFIG_FILE, folder / WEIGHTS_FILE)  # The library's is private.
+
+
+def _merge_tied(family: str, tensors: Tensors) -> bool:
+    """Whether the head is the table. As in transformers, a stored head that differs is kept."""
+    return _merge(tensors, names.TABLES[family], names.HEADS[family])
+
+
+def _merge(tensors: Tensors, name: str, copy: str) -> bool:
+    """Leaves only `name`, unless the two differ."""
+    if name in tensors and copy in tensors and not np.array_equal(tensors[name], tensors[copy]):
+        return False
+    if copy in tensors:
+        tensors.setdefault(name, tensors.pop(copy))
+    return True
+
+
+def _find(where: str, config: ModelConfig, tensors: Tensors, shapes: Shapes) -> Weights:
+    links = {path: names.link(config, path) for path in parameter_shapes(config)}
+    needed = {link.name for link in links.values()}
+    if missing := sorted(needed - tensors.keys()):
+        raise ValueError(
+            f"{where} lacks the tensor{_listed(missing)}. Use a whole checkpoint that has its "
+            "language-model head."
+        )
+    if unused := sorted(n for n in tensors.keys() - needed if not names.UNREAD.fullmatch(n)):
+        warnings.warn(
+            f"{where}: the model has no use for the tensor{_listed(unused)}.", stacklevel=2
+        )
+    weights = {}
+    for path, shape in shapes.items():
+        name, transposed, third = links[path]
+        if isinstance(x := tensors[name], str):
+            raise ValueError(f"In {where}, {name} is {x}. Use a checkpoint that holds floats.")
+        expected = shape if third is None else (*shape[:-1], 3 * shape[-1])
+        if x.shape != (expected := expected[::-1] if transposed else expected):
+            raise ValueError(
+                f"In {where}, {name} has the shape {x.shape}, but {CONFIG_FILE} calls for "
+                f"{expected}. Use the config that was saved with the weights."
+            )
+        weights[path] = x.T if transposed else x if third is None else np.split(x, 3, -1)[third]
+    return weights
+
+
+def _listed(found: list[str]) -> str:
+    more = f" and {len(found) - 3} more" if len(found) > 3 else ""
+    return f"{'s' * (len(found) > 1)} {', '.join(found[:3])}{more}"

@@ -1,0 +1,102 @@
+"""Stored weights, and how they get onto a mesh."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxmp.models.config import ModelConfig
+from jaxmp.nn.embedding import padded_rows
+from jaxmp.optim import trees
+from jaxmp.optim.trees import Path
+from jaxmp.policy import Policy
+
+type Shapes = Mapping[Path, tuple[int, ...]]
+type Weights = Mapping[Path, np.ndarray]
+"""By the model's own paths, without the vocabulary's padding. They may be memory maps."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    """A model's settings, and its weights, which are read when they are asked for."""
+
+    name: str
+    config: ModelConfig
+    _find: Callable[[Shapes], Weights]
+
+    def weights(self, config: ModelConfig | None = None) -> Weights:
+        """Those of a model with `config`, which may differ from ours in how it trains."""
+        config = self.config if config is None else config
+        self._check(config)
+        return self._find(parameter_shapes(config))
+
+    def checked(self, config: ModelConfig) -> "Pretrained":
+        """The same, after looking for the weights now: any error comes early, and only once."""
+        weights = self.weights(config)
+        return Pretrained(self.name, config, lambda shapes: {p: weights[p] for p in shapes})
+
+    def _check(self, config: ModelConfig) -> None:
+        if config.family != self.config.family:
+            raise ValueError(
+                f"{self.name} is a {self.config.family.upper()}, not a {config.family.upper()}. "
+                "Start from its own settings."
+            )
+        for field in dataclasses.fields(config):
+            ours, theirs = (getattr(x, field.name) for x in (self.config, config))
+            may_differ = field.name in (*config.FREE, "sequence_length", "target_length")
+            if ours != theirs and not may_differ and (field.name, ours) != ("sentence_order", True):
+                raise ValueError(
+                    f"model.{field.name} is {theirs}, but the weights of {self.name} need "
+                    f"{ours}. Leave it as they have it."
+                )
+
+
+def parameter_shapes(config: ModelConfig) -> Shapes:
+    """Without padding."""
+    plain = dataclasses.replace(config, pad_vocab_to=1, attention="xla")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        model = nnx.eval_shape(lambda: plain.build(policy=Policy(), rngs=nnx.Rngs(0)))
+    return {path: x.shape for path, x in trees.by_path(nnx.state(model)).items()}
+
+
+def weights_of(model: nnx.Module) -> Weights:
+    rows, arrays = padded_rows(model), trees.by_path(nnx.state(model))
+    return {path: np.asarray(x)[: rows.get(path)] for path, x in arrays.items()}
+
+
+def place(
+    weights: Weights,
+    path: Path,
+    like: jax.ShapeDtypeStruct,
+    convert: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> jax.Array:
+    """An array of the type `like`. Each device's part is read on its own, and padded with zeros.
+
+    `convert` makes a part from its fp32 values, in place of a cast.
+    """
+
+    def read(index: Any) -> np.ndarray:
+        found = weights[path][index]
+        part = np.zeros(like.sharding.shard_shape(like.shape), np.float32)
+        part[: len(found)] = cast(found, np.float32, path)
+        return cast(part, like.dtype, path) if convert is None else convert(part)
+
+    return jax.make_array_from_callback(like.shape, like.sharding, read, dtype=like.dtype)
+
+
+def cast(x: np.ndarray, dtype: Any, path: Collection[str]) -> np.ndarray:
+    """Refuses what is not finite in `dtype`."""
+    with np.errstate(over="ignore"):
+        result = x.astype(dtype, order="C", copy=False)
+    if not np.isfinite(result).all():
+        value = x[~np.isfinite(result)][0]
+        fix = "Use a wider dtype" if np.isfinite(value) else "The weights are damaged: use others"
+        raise ValueError(
+            f"The weight {'.'.join(path)} holds {float(value):g}, which is not finite in "
+            f"{jnp.dtype(dtype)}. {fix}."
+        )
+    return result

@@ -1,0 +1,87 @@
+"""The arithmetic of attention, in cuDNN and in XLA."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmp.nn.dropout import dropout
+from jaxmp.nn.products import precision
+
+_HIDDEN = -1e30
+"""Finite, so that a row of nothing but padding gives no NaN."""
+
+
+class Operands(NamedTuple):
+    query: jax.Array
+    """(samples, positions, heads, head size), as key and value are."""
+    key: jax.Array
+    value: jax.Array
+    mask: jax.Array | None = None
+    position_bias: jax.Array | None = None
+    causal: bool = False
+    first: jax.Array | int = 0
+    """The first query's position among the keys."""
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        return self.query.shape[1], self.key.shape[1]
+
+    @property
+    def needs_matrix(self) -> bool:
+        """Whether cuDNN gets an array to add to the scores."""
+        return self.position_bias is not None or (self.mask is not None and self.mask.ndim == 2)
+
+    def check(self) -> None:
+        shape = self.key.shape[:2]
+        if self.mask is not None and self.mask.shape not in (shape, shape[:1]):
+            raise ValueError(
+                f"The attention mask has the shape {self.mask.shape}. Give {shape}, with 1 at "
+                f"tokens and 0 at padding, or {shape[:1]}, with each row's number of tokens."
+            )
+
+    def visible_keys(self) -> jax.Array:
+        """(samples, keys)."""
+        assert self.mask is not None
+        if self.mask.ndim == 2:
+            return self.mask.astype(bool)
+        return jnp.arange(self.key.shape[1])[None] < self.mask[:, None]
+
+
+def with_cudnn(operands: Operands, scale: float) -> jax.Array:
+    query, key, value, mask, bias, causal, _ = operands
+    lengths = matrix = None
+    if mask is not None and mask.ndim == 1:
+        lengths = jnp.clip(mask, 1, key.shape[1]).astype(jnp.int32)
+    elif mask is not None:
+        matrix = operands.visible_keys()[:, None, None].repeat(query.shape[1], 2)
+    return jax.nn.dot_product_attention(
+        query,
+        key,
+        value,
+        None if bias is None else bias[None].astype(query.dtype),
+        matrix,
+        scale=scale,
+        is_causal=causal,
+        key_value_seq_lengths=lengths,
+        implementation="cudnn",
+    )
+
+
+def with_xla(operands: Operands, scale: float, rate: float, keys: jax.Array | None) -> jax.Array:
+    query, key, value, mask, bias, causal, first = operands
+    exactness = precision(query.dtype)
+    scores = jnp.einsum(
+        "bqhd,bkhd->bhqk", query, key, precision=exactness, preferred_element_type=jnp.float32
+    )
+    scores *= scale
+    if bias is not None:
+        scores += bias[None].astype(jnp.float32)
+    if mask is not None:
+        scores = jnp.where(operands.visible_keys()[:, None, None], scores, _HIDDEN)
+    if causal:
+        queries, known = map(jnp.arange, operands.lengths)
+        is_past = known[None] <= first + queries[:, None]
+        scores = jnp.where(is_past[None, None], scores, -jnp.inf)
+    weights = dropout(jax.nn.softmax(scores), rate, keys, split=1)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(value.dtype), value, precision=exactness)

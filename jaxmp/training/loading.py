@@ -1,0 +1,87 @@
+"""Loads models and tokenizers from the Hugging Face hub, folders and runs, and saves them."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxmp import hub
+from jaxmp.data.tokenizer import BYTES, Tokenizer, read_tokenizer
+from jaxmp.mesh import TENSOR
+from jaxmp.models.hugging_face import checkpoint as hugging_face
+from jaxmp.models.pretrained import Pretrained, place, weights_of
+from jaxmp.optim import trees
+from jaxmp.policy import Policy, float_dtype
+from jaxmp.training import run_record
+from jaxmp.training.model_checks import param_types
+
+
+def open_pretrained(name_or_folder: hub.Name) -> Pretrained:
+    """A GPT-2, T5 or BERT by its hub name or folder, or a run's newest checkpoint.
+
+    Its `config` builds the model, and `TrainStep.init(pretrained=...)` reads its weights.
+    """
+    if record := run_record.find(name_or_folder):
+        return record.pretrained()
+    return hugging_face.read(hub.Repository(name_or_folder))
+
+
+def load_pretrained(
+    name_or_folder: hub.Name, policy: Policy | str = "fp32", **settings: Any
+) -> Any:
+    """A GPT, T5 or BERT with the weights of a hub name, a folder of safetensors, or a run.
+
+    Under `jax.set_mesh` each device reads only its part of each weight. `settings` replace those
+    of the model's config that leave its weights alone, such as `dropout`, which is 0 by default.
+    """
+    pretrained = open_pretrained(name_or_folder)
+    config = dataclasses.replace(pretrained.config, **settings)
+    weights = pretrained.weights(config)
+    chosen = policy if isinstance(policy, Policy) else Policy.from_name(policy)
+    model = nnx.eval_shape(lambda: config.build(policy=chosen, rngs=nnx.Rngs(0)))
+    graph, state = nnx.split(model)
+    arrays = {path: place(weights, path, like) for path, like in _placed_types(model).items()}
+    return nnx.merge(graph, trees.rebuild(state, arrays))
+
+
+def load_tokenizer(name_or_folder: hub.Name) -> Tokenizer:
+    """That of a hub name, a folder, a tokenizer.json or a run; or "bytes".
+
+    It has `encode(text)`, `decode(ids)`, `size`, and `end`, the id that ends an output.
+    """
+    if name_or_folder != BYTES and (record := run_record.find(name_or_folder)):
+        return record.tokenizer()
+    return read_tokenizer(name_or_folder)
+
+
+def save_pretrained(
+    model: Any,
+    folder: hub.Name,
+    *,
+    tokenizer: Tokenizer | None = None,
+    dtype: DTypeLike = "float32",
+) -> None:
+    """Writes a GPT, T5 or BERT, or what `open_pretrained` gave, as transformers reads it."""
+    stored_dtype, config = float_dtype(dtype, "dtype"), model.config
+    more: dict[str, Any] = {"pad_token_id": 0} if config.family == "t5" else {}
+    with hub.new_folder(folder) as draft:
+        if tokenizer is not None:
+            tokenizer.fit(config.family).save(draft)
+            more["pad_token_id"] = tokenizer.role("pad_token")
+            if config.family != "bert" and not config.end_tokens and tokenizer.end is not None:
+                config = dataclasses.replace(config, end_tokens=(tokenizer.end,))
+        weights = model.weights() if isinstance(model, Pretrained) else weights_of(model)
+        hugging_face.write(config, weights, draft, stored_dtype, **more)
+
+
+def _placed_types(model: nnx.Module) -> dict[trees.Path, Any]:
+    mesh = jax.sharding.get_mesh()
+    if TENSOR in mesh.explicit_axes:
+        return trees.by_path(param_types(model, mesh))
+    everywhere = jax.numpy.zeros(()).sharding
+    types = trees.by_path(nnx.state(model))
+    return {
+        p: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere) for p, x in types.items()
+    }

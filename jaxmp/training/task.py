@@ -1,0 +1,107 @@
+"""What a run learns from: its tokenizer, and its model family's objective on its corpus."""
+
+from jaxmp.data import indexed, objectives
+from jaxmp.data.corpus import Corpus
+from jaxmp.data.sources import Sources
+from jaxmp.data.tokenizer import (
+    BYTE_VOCABULARY,
+    BYTES,
+    ByteTokenizer,
+    NoTokenizerError,
+    Tokenizer,
+)
+from jaxmp.models import BERTConfig, T5Config
+from jaxmp.training.config import TrainConfig
+from jaxmp.training.loading import load_tokenizer
+
+
+def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
+    """The one that is named, that of the first weights, that of prepared data, or bytes.
+
+    None if the data is another program's tokens, on which a GPT can train without knowing them.
+    """
+    family = config.model.family
+    if config.tokenizer is not None:
+        return load_tokenizer(config.tokenizer).fit(family)
+    if config.init_from is not None:
+        try:
+            return load_tokenizer(config.init_from).fit(family)
+        except NoTokenizerError:
+            if sources.texts:
+                raise
+    for prefix in sources.prefixes:
+        if writer := indexed.read_notes(prefix).get("tokenizer"):
+            try:
+                return load_tokenizer(writer["name"]).fit(family)
+            except FileNotFoundError as error:
+                raise FileNotFoundError(
+                    f"{prefix} was prepared with the tokenizer {writer['name']}, which is out of "
+                    f"reach. Give its new place with --tokenizer. ({error})"
+                ) from None
+    samples = (x for prefix in sources.prefixes for x in indexed.IndexedDataset(prefix).samples())
+    if config.init_from is None and all(x.max() < BYTE_VOCABULARY for x in samples):
+        return ByteTokenizer().fit(family)
+    if family != "gpt":
+        raise ValueError(
+            f"A {family.upper()} needs the special tokens of the tokenizer that wrote "
+            f"{sources.prefixes[0]}. Name it with --tokenizer."
+        )
+    return None
+
+
+def check_vocabulary(config: TrainConfig, tokenizer: Tokenizer | None) -> None:
+    if tokenizer is not None and config.model.vocab_size < tokenizer.size:
+        kind = (
+            "Tokens are bytes" if tokenizer.name == BYTES else f"The tokenizer is {tokenizer.name}"
+        )
+        fix = " Use the --tokenizer of the first weights." if config.init_from else ""
+        raise ValueError(
+            f"{kind}, so --model.vocab-size must be at least {tokenizer.size}, not "
+            f"{config.model.vocab_size}.{fix}"
+        )
+
+
+def make_objective(
+    config: TrainConfig, corpus: Corpus, tokenizer: Tokenizer | None
+) -> objectives.Objective:
+    model = config.model
+    if not corpus.pairs and model.family == "gpt":
+        return objectives.NextToken(corpus, model.sequence_length)
+    assert tokenizer is not None
+    if isinstance(model, BERTConfig):
+        if corpus.pairs:
+            raise ValueError(
+                'BERT does not learn outputs from inputs. Give text, or records with "text"; or '
+                "train a T5 or a GPT."
+            )
+        if model.sentence_order and model.token_types < 2:
+            raise ValueError(
+                "Sentence order needs 2 token types. Raise --model.token-types, or give "
+                "--model.no-sentence-order."
+            )
+        return objectives.MaskedTokens(
+            corpus,
+            model.sequence_length,
+            rate=config.mask_rate,
+            order=model.sentence_order,
+            start=tokenizer.needed("cls_token"),
+            separator=tokenizer.needed("sep_token"),
+            mask=tokenizer.needed("mask_token"),
+            vocabulary=tokenizer.size,
+        )
+    end = tokenizer.encode("\n")[-1] if tokenizer.end is None else tokenizer.end
+    if not isinstance(model, T5Config):
+        return objectives.DecoderPairs(corpus, model.sequence_length, end=end)
+    if corpus.pairs:
+        return objectives.EncoderDecoderPairs(
+            corpus, model.lengths, start=model.start_token, end=end
+        )
+    return objectives.SpanCorruption(
+        corpus,
+        model.lengths,
+        rate=config.mask_rate,
+        mean_span=config.mean_span,
+        sentinels=tokenizer.sentinels,
+        start=model.start_token,
+        end=end,
+    )
