@@ -4,6 +4,7 @@ python benchmarks/against_transformers.py [NAME...]      # needs torch and trans
 """
 
 import argparse
+import copy
 import importlib.metadata
 import tempfile
 from pathlib import Path
@@ -24,24 +25,31 @@ NAMES = (
 TEXTS = [
     "translate English to German: The house by the river has been empty since last winter.",
     "The capital of France is",
-    "summarize: " + "A café on the corner sells 12 kinds of bread, and all are gone by noon. " * 9,
+    "summarize: A café on the corner sells 12 kinds of bread, and all are gone by noon. Its owner "
+    "starts the ovens at four, when the street is dark and only the milk van is about. She learned "
+    "the trade from an uncle in Lyon, who weighed nothing and wrote nothing down. Last spring a "
+    "chain opened across the road, with longer hours and lower prices, and closed again in June. ",
 ]
+REPEATED = ["A café on the corner sells 12 kinds of bread, and all are gone by noon. " * 9]
 CLASSES = {"gpt": hf.AutoModelForCausalLM, "t5": hf.AutoModelForSeq2SeqLM}
 CLASSES["bert"] = hf.AutoModelForMaskedLM
 LIMIT, NEW_TOKENS = 1e-3, 40
 
 
-def logits_error(model, peer, tokenizer, side):
-    """The largest difference at any token of a padded batch."""
-    family = model.config.family
-    pairs = (TEXTS, TEXTS[::-1]) if family == "bert" else (TEXTS,)
+def logits_error(model, peer, tokenizer, side="right", texts=TEXTS):
+    """The largest difference at any token of a padded batch. `model` may be a peer too."""
+    family = peer.config.model_type
+    pairs = (texts, texts[::-1]) if family == "bert" else (texts,)
     inputs = dict(tokenizer(*pairs, padding=True, padding_side=side, return_tensors="pt"))
     ours = {name: x.numpy() for name, x in inputs.items()}
     ids, counts = [ours.pop("input_ids")], ours["attention_mask"]
     if family == "t5":
         inputs["decoder_input_ids"] = peer._shift_right(inputs["input_ids"].flip(0))
         ids, counts = [*ids, inputs["decoder_input_ids"].numpy()], counts[::-1]
-    found = jax.jit(lambda model: model(*ids, **ours))(model)
+    if isinstance(model, torch.nn.Module):
+        found = model(**inputs).logits.numpy()
+    else:
+        found = jax.jit(lambda model: model(*ids, **ours))(model)
     return float(np.abs(found - peer(**inputs).logits.numpy())[counts > 0].max())
 
 
@@ -74,12 +82,19 @@ def compare(name):
     family = model.config.family
     peer, tokenizer = load_peer(family, name)
     row = {side: logits_error(model, peer, tokenizer, side) for side in ("right", "left")}
+    # GPT-2 magnifies fp32's rounding on a text that repeats, whoever computes it.
+    row["repeated_text"] = {
+        "jaxmp": logits_error(model, peer, tokenizer, texts=REPEATED),
+        "its_own_float64": logits_error(
+            copy.deepcopy(peer).double(), peer, tokenizer, texts=REPEATED
+        ),
+    }
     if family != "bert":
         row["greedy_equal"] = greedy_agrees(model, peer, tokenizer, name)
     with tempfile.TemporaryDirectory() as folder:
         jaxmp.save_pretrained(model, folder, tokenizer=jaxmp.load_tokenizer(name))
         peer, exported = load_peer(family, folder)
-        row["exported"] = logits_error(model, peer, exported, "right")
+        row["exported"] = logits_error(model, peer, exported)
         row["exported_tokens_equal"] = exported(TEXTS) == tokenizer(TEXTS)
     return row
 
@@ -94,8 +109,10 @@ def main():
     for name in arguments.names:
         rows[name] = compare(name)
         print(name, rows[name], flush=True)
-    write_results(arguments.out, {"transformers": importlib.metadata.version("transformers"), **rows})
-    values = [x for row in rows.values() for x in row.values()]
+    write_results(
+        arguments.out, {"transformers": importlib.metadata.version("transformers"), **rows}
+    )
+    values = [x for row in rows.values() for key, x in row.items() if key != "repeated_text"]
     if not all(x if isinstance(x, bool) else x < LIMIT for x in values):
         raise SystemExit(f"Some output differs, or some logits by {LIMIT} or more.")
 

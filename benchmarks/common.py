@@ -11,6 +11,14 @@ from pathlib import Path
 
 import jax
 
+from jaxmp.cli.train import parse_train
+from jaxmp.data.batches import Batches
+from jaxmp.data.corpus import open_corpus
+from jaxmp.data.objectives import NextToken
+from jaxmp.data.sources import find_sources
+from jaxmp.data.tokenizer import ByteTokenizer
+from jaxmp.training.loop import Trainer
+
 RESULTS = Path(__file__).parent / "results"
 
 
@@ -44,6 +52,26 @@ def device_ms(step, state, calls=10):
     if not total:
         raise SystemExit("The profiler saw no GPU kernel. This benchmark needs an NVIDIA GPU.")
     return total, state
+
+
+def library_batches(config):
+    """The bytes of Python's standard library, as `jaxmp train` with `config` would draw them."""
+    corpus = open_corpus(find_sources([]), ByteTokenizer())
+    return Batches(
+        NextToken(corpus, config.model.sequence_length),
+        size=config.global_batch,
+        val_fraction=config.val_fraction,
+        seed=config.seed,
+    )
+
+
+def train(flags):
+    """Runs `jaxmp train` in a folder that does not stay. Returns its metrics, Trainer and state."""
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(parse_train([*flags, "--out", folder]))
+        state = trainer.run()
+        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
+    return list(map(json.loads, lines)), trainer, state
 
 
 def in_own_process(script, *arguments):

@@ -16,9 +16,7 @@ import optax
 from flax import nnx
 
 import jaxmp
-from common import RESULTS, write_results
-from jaxmp.data.batches import Batches
-from jaxmp.data.text import standard_library
+from common import RESULTS, library_batches, write_results
 from jaxmp.models import GPT
 from jaxmp.training.optimizer import make_optimizer, make_schedule
 from jaxmp.training.presets import preset
@@ -43,9 +41,7 @@ def optax_on_bf16(config):
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), adamw)
 
 
-def train(config, tx, grad_dtype, tokens):
-    length, size = config.model.sequence_length, config.global_batch
-    batches = Batches(tokens, length=length, size=size, val_fraction=config.val_fraction, seed=0)
+def train(config, tx, grad_dtype, batches):
     policy = jaxmp.Policy.from_name("bf16-O2", grad_dtype=grad_dtype)
     model = GPT(config.model, policy=policy, rngs=nnx.Rngs(0))
     step = jaxmp.make_train_step(model, tx, jaxmp.make_mesh())
@@ -65,9 +61,9 @@ def measure(learning_rate):
         "bf16 + fp32 masters": (with_master(config, "full"), "fp32"),
         "optax.adamw on bf16 weights": (optax_on_bf16(config), "bf16"),
     }
-    tokens = standard_library().tokens
+    batches = library_batches(config)
     with concurrent.futures.ThreadPoolExecutor() as pool:  # They compile side by side.
-        jobs = {name: pool.submit(train, config, *run, tokens) for name, run in runs.items()}
+        jobs = {name: pool.submit(train, config, *run, batches) for name, run in runs.items()}
     return {
         "learning_rate": learning_rate,
         "loss": {name: job.result() for name, job in jobs.items()},

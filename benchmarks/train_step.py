@@ -4,39 +4,31 @@ python benchmarks/train_step.py [--out FILE]
 """
 
 import argparse
-import dataclasses
 import json
 import statistics
-import tempfile
 from pathlib import Path
 
 import jax
 
 import plain_gpt
-from common import RESULTS, in_own_process, wall_ms, write_results
-from jaxmp.data.batches import Batches
-from jaxmp.data.text import standard_library
-from jaxmp.training.loop import Trainer
+from common import RESULTS, in_own_process, library_batches, train, wall_ms, write_results
+from jaxmp.cli.train import parse_train
 from jaxmp.training.optimizer import make_schedule
-from jaxmp.training.presets import preset
 
-CONFIG = dataclasses.replace(preset("gpt2-124m"), steps=60, val_fraction=0, sample_bytes=0)
+FLAGS = "gpt2-124m --steps 60 --val-fraction 0 --sample-bytes 0"
+CONFIG = parse_train(FLAGS.split())
 TOKENS = CONFIG.global_batch * CONFIG.model.sequence_length
 WARMUP = 10
 
 
 def through_the_trainer():
-    with tempfile.TemporaryDirectory() as folder:
-        optimizer = dataclasses.replace(CONFIG.optimizer, implementation="pallas")
-        Trainer(dataclasses.replace(CONFIG, out=Path(folder), optimizer=optimizer)).run()
-        rows = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+    rows, *_ = train([*FLAGS.split(), "--optimizer.implementation", "pallas"])
     rate = statistics.median(row["tokens_per_second"] for row in rows[WARMUP:])
     return TOKENS / rate * 1e3, rows[-1]["loss"]
 
 
 def plain(compiler_options):
-    length, size = CONFIG.model.sequence_length, CONFIG.global_batch
-    batches = Batches(standard_library().tokens, length=length, size=size, val_fraction=0, seed=0)
+    batches = library_batches(CONFIG)
     ready = iter(jax.device_put([batches.training(step) for step in range(CONFIG.steps)]))
     state, step = plain_gpt.make_step(CONFIG.model, make_schedule(CONFIG))
     step = jax.jit(step, donate_argnums=0, compiler_options=compiler_options)

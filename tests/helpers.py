@@ -1,6 +1,7 @@
 """Random trees, independent answers, and readers of compiled programs."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,8 @@ import optax
 from jax.sharding import AxisType, NamedSharding
 
 f32, bf16, f16 = jnp.float32, jnp.bfloat16, jnp.float16
+PEERS = Path(__file__).parent / "fixtures/peers"
+"""Files that transformers, tokenizers and megatron-core wrote."""
 
 
 def random_tree(shapes, dtype, seed=0, scale=1.0):

@@ -14,12 +14,15 @@ import numpy as np
 
 import jaxmp
 from jaxmp.optim import trees
-from tiny_gpt import make_batch, make_model
+from tiny_models import make_batch, make_model
 
 STEPS = 20
 FP32 = {"layers": 4, "dropout": 0.1, "attention_dropout": 0.1}
 FUSED = {"precision": "bf16-O2", "layers": 4, "dropout": 0.1, "hidden": 128, "sequence_length": 64}
 FUSED |= {"init_std": 0.05}
+T5 = FP32 | {"family": "t5", "layers": 3, "decoder_layers": 2, "tie_embeddings": False}
+T5 |= {"gated": True, "activation": "gelu-tanh"}
+BERT = FP32 | {"family": "bert", "layers": 2}
 
 
 class Case(NamedTuple):
@@ -33,6 +36,10 @@ class Case(NamedTuple):
     def devices(self):
         return self.data * self.tensor * self.pipeline
 
+    @property
+    def family(self):
+        return self.model.get("family", "gpt")
+
 
 EVERYTHING = {"microbatches": 2, "virtual_stages": 2, "sequence_parallel": True}
 CASES = {
@@ -45,6 +52,8 @@ CASES = {
     "4-stages": Case(data=2, pipeline=4, options={"microbatches": 3}),
     "2x2x2": Case(2, 2, 2, {"microbatches": 2}),
     "2x2x2-interleaved-sequence": Case(2, 2, 2, EVERYTHING),
+    "t5-2x2x2-interleaved-sequence": Case(2, 2, 2, EVERYTHING | {"split_rank": 3}, T5),
+    "bert-2x2x2-sequence": Case(2, 2, 2, EVERYTHING | {"virtual_stages": 1}, BERT),
 }
 GPU_CASES = CASES | {"2x2x2-bf16": Case(2, 2, 2, EVERYTHING, FUSED)}
 
@@ -61,13 +70,13 @@ def run(case, folder):
     state, positions = step.init(), case.model.get("sequence_length", 8)
     with jaxmp.Checkpoints(folder / "checkpoints", step) as checkpoints:
         for number in range(STEPS):
-            batch = make_batch(seed=number % 3, positions=positions)
+            batch = make_batch(seed=number % 3, positions=positions, family=case.family)
             share = step.read_batch(12, lambda rows, b=batch: {k: x[rows] for k, x in b.items()})
             state, metrics = step(state, share)
             rows.append([float(metrics.loss), float(metrics.grad_norm)])
             if number == 0:
                 checkpoints.save(state)
-    record = {"rows": rows, "evaluation": float(step.evaluate(state, share)[0])}
+    record = {"rows": rows, "evaluation": float(step.evaluate(state, share)[0].sum())}
     if case.model is FUSED:
         text = step.lower(state, share).compile().as_text()
         record["kernels"] = [name for name in ("cudnn$fmha", "mosaic_gpu") if name in text]

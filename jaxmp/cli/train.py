@@ -8,6 +8,7 @@ from typing import Annotated
 import jax
 import tyro
 
+from jaxmp.data import indexed
 from jaxmp.data.sources import find_sources
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.training import cluster, presets
@@ -45,17 +46,14 @@ def parse_train(argv: Sequence[str]) -> TrainConfig:
         return _parse(argv, from_file).settings
 
     given = with_settings(unknown)
-    base = presets.preset(chosen.preset or presets.DEFAULT_PRESET)
     name = chosen.preset or presets.DEFAULT_PRESET
+    base = presets.preset(name)
     if given.init_from is not None:
         pretrained = open_pretrained(given.init_from)
         base = presets.fine_tuning(pretrained, base if chosen.preset else None)
         name = f"{Path(given.init_from).resolve().name}-tuned"
-    elif given.tokenizer is not None or given.data:
-        sources = find_sources(given.data, exclude=given.out)
-        tokenizer = choose_tokenizer(dataclasses.replace(given, model=base.model), sources)
-        size = max(base.model.vocab_size, tokenizer.size if tokenizer else 0)
-        base = dataclasses.replace(base, model=dataclasses.replace(base.model, vocab_size=size))
+    else:
+        base = _with_room_for_tokenizer(base, given)
     return with_settings(dataclasses.replace(base, out=Path("runs", name.lower())), argv)
 
 
@@ -70,6 +68,17 @@ def run(argv: Sequence[str]) -> None:
     from jaxmp.training.loop import Trainer  # Here, so that --help does not wait for Orbax.
 
     Trainer(config).run()
+
+
+def _with_room_for_tokenizer(base: TrainConfig, given: TrainConfig) -> TrainConfig:
+    """A preset's vocabulary grows to hold a tokenizer that is named, or that prepared the data."""
+    prepared = [path for path in given.data if path.is_dir() or indexed.prefix_of(path)]
+    if given.tokenizer is None and not prepared:
+        return base
+    sources = find_sources(prepared, exclude=given.out)
+    tokenizer = choose_tokenizer(dataclasses.replace(given, model=base.model), sources)
+    size = max(base.model.vocab_size, tokenizer.size if tokenizer else 0)
+    return dataclasses.replace(base, model=dataclasses.replace(base.model, vocab_size=size))
 
 
 def _parse(argv: Sequence[str], settings: TrainConfig) -> _Arguments:

@@ -227,7 +227,16 @@ def read_tokenizer(name: hub.Name) -> Tokenizer:
 def _backend(repository: hub.Repository, file: Path | None, settings: dict[str, Any]) -> Any:
     library = hub.require("tokenizers")
     if file := file or repository.find("tokenizer.json"):
-        return _opened(file, lambda: library.Tokenizer.from_file(str(file)))
+        backend = _opened(file, lambda: library.Tokenizer.from_file(str(file)))
+        splits = library.pre_tokenizers
+        is_t5 = str(settings.get("tokenizer_class")).startswith("T5")
+        if is_t5 and isinstance(backend.pre_tokenizer, splits.Metaspace):
+            # Flan-T5's file would make a token of a space before a sentinel or the end, as
+            # neither SentencePiece nor transformers does.
+            backend.pre_tokenizer = splits.Sequence(
+                [splits.WhitespaceSplit(), backend.pre_tokenizer]
+            )
+        return backend
     if file := repository.find("vocab.txt"):
         lowercase = settings.get("do_lower_case", True)
         options = {"lowercase": lowercase, "strip_accents": settings.get("strip_accents")}

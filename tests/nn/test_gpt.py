@@ -11,7 +11,7 @@ from helpers import as_float64, assert_close, assert_same_bits, cast, equations,
 from jaxmp import nn
 from jaxmp.models import GPT
 from jaxmp.parallel.weight import tensor_spec
-from tiny_gpt import CONFIG, flat, make_batch, make_model, params_of
+from tiny_models import CONFIG, flat, make_batch, make_model, params_of
 
 BATCH = make_batch()
 # Sixteen roundings of the compute dtype.

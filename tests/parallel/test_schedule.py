@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxmp.parallel.schedule import IDLE, divide_layers, one_forward_one_backward
+from jaxmp.parallel.schedule import IDLE, divide_layers, divide_model, one_forward_one_backward
 
 
 def ticks_of(passes, ranks):
@@ -69,3 +69,38 @@ def test_left_over_layers_spare_the_last_stage_and_then_the_first():
 def test_layers_that_do_not_fit_are_refused_with_some_that_do(arguments, message):
     with pytest.raises(ValueError, match=message):
         divide_layers(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "decoder", "options", "sizes"),
+    [
+        (12, 12, {"ranks": 4}, [6, 6, 6, 6]),
+        (6, 2, {"ranks": 2}, [6, 2]),
+        (1, 11, {"ranks": 3}, [1, 6, 5]),
+        (12, 12, {"ranks": 4, "split_rank": 1}, [12, 4, 4, 4]),
+        (3, 2, {"ranks": 2, "chunks": 2}, [2, 1, 1, 1]),
+        (3, 2, {"ranks": 2, "counts": [2, 3]}, [2, 3]),
+        (3, 2, {"ranks": 1}, [5]),
+    ],
+)
+def test_the_decoder_starts_at_the_split_rank(encoder, decoder, options, sizes):
+    stages = divide_model(encoder + decoder, encoder, **options)
+    assert [len(stage) for stage in stages] == sizes
+    assert [layer for stage in stages for layer in stage] == list(range(encoder + decoder))
+
+
+@pytest.mark.parametrize(
+    ("encoder", "options", "message"),
+    [
+        (2, {"split_rank": 0}, "the encoder would have no stage. Use 1 to 2"),
+        (2, {"split_rank": 4}, "of 4 stage.s., the decoder would have none"),
+        (2, {"split_rank": 3}, "2 encoder layer.s. cannot fill 3 stages"),
+        (5, {"split_rank": 2}, "1 decoder layer.s. cannot fill 2 stages. Use 3,"),
+        (2, {"split_rank": 1, "ranks": 1}, "or add a pipeline"),
+        (2, {"split_rank": 1, "counts": [1, 1, 2, 2]}, "put 1 layers before the split rank 1"),
+        (0, {"split_rank": 1}, "is not an encoder-decoder"),
+    ],
+)
+def test_an_impossible_split_rank_is_refused_with_the_reason(encoder, options, message):
+    with pytest.raises(ValueError, match=message):
+        divide_model(6, encoder, **{"ranks": 4} | options)

@@ -6,7 +6,7 @@ import pytest
 import jaxmp
 from helpers import assert_same_bits
 from jaxmp.optim import trees
-from tiny_gpt import make_model
+from tiny_models import make_model
 
 
 def make_step(sizes, precision="bf16-O2", zero=True, chain=False, pad=8, vocabulary=29, **options):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxmp.cli import parse_train
+from jaxmp.cli.train import parse_train
 from jaxmp.models import GPT
 from jaxmp.training.optimizer import make_schedule
 from jaxmp.training.presets import preset

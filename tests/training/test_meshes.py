@@ -5,21 +5,29 @@ import json
 import pytest
 
 import mesh_cases
-from mesh_cases import CASES, FP32, FUSED, GPU_CASES, Case
+from mesh_cases import CASES, FUSED, GPU_CASES, Case
 from processes import free_port, run_job, sharing_one_gpu
 
 
 @pytest.fixture(scope="module")
 def one_device(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("one-device")
-    mesh_cases.run(Case(), folder)
-    return folder
+    """The folder of a run with a case's model."""
+    folders = {}
+
+    def folder_of(case):
+        if (name := str(case.model)) not in folders:
+            folders[name] = tmp_path_factory.mktemp("one-device")
+            mesh_cases.run(Case(model=case.model), folders[name])
+        return folders[name]
+
+    return folder_of
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_twenty_steps_with_dropout_equal_one_devices(name, one_device, tmp_path):
     mesh_cases.run(CASES[name], tmp_path)
-    loss_error, gradient_error = mesh_cases.differences(CASES[name], tmp_path, one_device)
+    reference = one_device(CASES[name])
+    loss_error, gradient_error = mesh_cases.differences(CASES[name], tmp_path, reference)
     print(f"{name}: losses {loss_error:.1e}, gradients {gradient_error:.1e}")
     assert loss_error < 1e-4
     assert gradient_error < 1e-5
@@ -27,9 +35,11 @@ def test_twenty_steps_with_dropout_equal_one_devices(name, one_device, tmp_path)
 
 @pytest.mark.gpu
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("processes", sorted({case.devices for case in GPU_CASES.values()}))
-def test_the_same_over_nccl(processes, one_device, tmp_path):
-    cases = {name: case for name, case in GPU_CASES.items() if case.devices == processes}
+@pytest.mark.parametrize(
+    ("processes", "family"), sorted({(case.devices, case.family) for case in GPU_CASES.values()})
+)
+def test_the_same_over_nccl(processes, family, one_device, tmp_path):
+    cases = {n: x for n, x in GPU_CASES.items() if (x.devices, x.family) == (processes, family)}
     program = [mesh_cases.__file__, tmp_path, free_port(), processes]
     codes, outputs = run_job(
         tmp_path,
@@ -38,10 +48,9 @@ def test_the_same_over_nccl(processes, one_device, tmp_path):
     )
     assert codes == [0] * processes, "\n".join(outputs)
     for name, case in cases.items():
-        reference, limits = one_device, (1e-4, 1e-5)
-        if case.model is not FP32:
-            reference, limits = tmp_path / "one-device", (2**-5, 2**-5)  # Sixteen roundings.
-            mesh_cases.run(Case(model=FUSED), reference)
+        reference, limits = one_device(case), (1e-4, 1e-5)
+        if case.model is FUSED:
+            limits = 2**-5, 2**-5  # Sixteen roundings.
             record = json.loads((tmp_path / name / "record.json").read_text())
             assert record["kernels"] == ["cudnn$fmha", "mosaic_gpu"]
         loss_error, gradient_error = mesh_cases.differences(case, tmp_path / name, reference)

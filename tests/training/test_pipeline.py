@@ -15,7 +15,7 @@ import jaxmp
 import reference_gpt
 from helpers import assert_close, assert_same_bits, cast, collectives, equations, f32
 from jaxmp.models import GPT
-from tiny_gpt import CONFIG, flat, make_batch, make_model, params_of
+from tiny_models import CONFIG, flat, make_batch, make_model, params_of
 
 
 def abstract_step(mesh, *, layers=2, checkpointing="none", **options):

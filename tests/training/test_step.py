@@ -15,7 +15,7 @@ from helpers import (
     mesh_of,
 )
 from jaxmp import nn
-from tiny_gpt import CONFIG, flat, make_batch, make_model, params_of
+from tiny_models import CONFIG, flat, make_batch, make_model, params_of
 
 DROPOUT = {"dropout": 0.1, "attention_dropout": 0.1}
 

@@ -155,9 +155,9 @@ def test_another_run_is_not_resumed_or_overwritten(old_run, capsys, flags, messa
 
 def test_a_newer_format_and_a_foreign_folder_are_refused(old_run, capsys):
     record = old_run / "run.json"
-    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 2'))
+    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 3'))
     assert train(old_run) == 2
-    assert "has run format 2" in capsys.readouterr().err
+    assert "has run format 3" in capsys.readouterr().err
     assert train(old_run.parent) == 2
     assert "is not a jaxmp run" in capsys.readouterr().err
 

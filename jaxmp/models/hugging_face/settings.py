@@ -112,7 +112,9 @@ def from_json(stored: Mapping[str, Any], where: str) -> ModelConfig:
         values[ours] = value = stored.get(theirs, default)
         kind = int if default is None else type(default)
         if value is not None and type(value) not in (kind, int if kind is float else kind):
-            raise ValueError(f"In {where}, {theirs} must be a {kind.__name__}, not {value!r}.")
+            raise ValueError(
+                f"In {where}, {theirs} must be of the type {kind.__name__}, not {value!r}."
+            )
     if values["activation"] not in _ACTIVATIONS:
         raise ValueError(
             f"{where} has the activation {values['activation']!r}. jaxmp supports "

@@ -1,0 +1,56 @@
+"""gpt2-124m, t5-220m and bert-base for 50 steps on one GPU, each with its own tokenizer.
+
+python benchmarks/full_size.py [--data PATH] [--out FILE]
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+import jax
+
+from common import RESULTS, in_own_process, train, write_results
+
+TOKENIZERS = {
+    "gpt2-124m": "openai-community/gpt2",
+    "t5-220m": "google-t5/t5-small",
+    "bert-base": "google-bert/bert-base-uncased",
+}
+RECIPES, WARMUP = ("bf16-O2", "fp16-O2"), 10
+SHARED = "--steps 50 --sample-bytes 0 --model.attention cudnn --optimizer.implementation pallas"
+
+
+def measure(preset, recipe, data):
+    flags = f"{preset} {SHARED} --precision {recipe} --tokenizer {TOKENIZERS[preset]}".split()
+    rows, trainer, _ = train(flags + ["--data", data] * bool(data))
+    rates = [row["tokens_per_second"] for row in rows[WARMUP:]]
+    return {
+        "first_loss": round(rows[0]["loss"], 3),
+        "last_loss": round(rows[-1]["loss"], 3),
+        "val_loss": round(rows[-1]["val_loss"], 3),
+        "skipped": sum(row["skipped"] for row in rows),
+        "tokens_per_second": round(statistics.median(rates)),
+        "peak_gib": round(jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 2**30, 2),
+        "data_wait_percent": round(100 * trainer.data_wait, 2),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=RESULTS / "full_size.json")
+    parser.add_argument("--data", default="", help="by default Python's standard library")
+    parser.add_argument("--only", nargs=2, metavar=("PRESET", "RECIPE"), help="print one row")
+    arguments = parser.parse_args()
+    if arguments.only:
+        print(json.dumps(measure(*arguments.only, arguments.data)))
+        return
+    rows = {}
+    for case in ((preset, recipe) for preset in TOKENIZERS for recipe in RECIPES):
+        rows[" ".join(case)] = in_own_process(__file__, "--data", arguments.data, "--only", *case)
+        print(*case, rows[" ".join(case)], flush=True)
+    write_results(arguments.out, rows)
+
+
+if __name__ == "__main__":
+    main()

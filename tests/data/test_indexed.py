@@ -1,0 +1,135 @@
+import json
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from helpers import PEERS
+from jaxmp import load_tokenizer
+from jaxmp.cli import main
+from jaxmp.data import indexed
+from jaxmp.data.batches import Batches
+from jaxmp.data.corpus import open_corpus
+from jaxmp.data.objectives import NextToken
+from jaxmp.data.sources import find_sources
+
+# As megatron-core's builder got them.
+DOCUMENTS = {
+    "megatron-uint16": [[[1, 2, 3]], [[4, 5]]],
+    "megatron-int32": [[[70000, 1], [2]], [[]], [[3, 4, 5, 6]]],
+}
+
+
+def corpus_of(*paths, vocab_size=2**17):
+    return open_corpus(find_sources(paths), None, vocab_size=vocab_size)
+
+
+@pytest.mark.parametrize(("name", "documents"), DOCUMENTS.items())
+def test_megatrons_files_are_read_and_written_byte_for_byte(tmp_path, name, documents):
+    dataset = indexed.IndexedDataset(PEERS / name)
+    sequences = [sequence for document in documents for sequence in document]
+    assert [dataset.sequence(n).tolist() for n in range(dataset.sequences)] == sequences
+    assert dataset.documents == len(documents)
+    with indexed.Writer(tmp_path / name, dataset[:].max() + 300) as writer:
+        for document in documents:
+            for sequence in document:
+                writer.add(np.array(sequence))
+                writer.end_sequence()
+            writer.end_document()
+        writer.finish()
+    for file in (f"{name}.bin", f"{name}.idx"):
+        assert (tmp_path / file).read_bytes() == (PEERS / file).read_bytes()
+
+
+@pytest.mark.parametrize("endings", [[""], [".bin"], [".idx"], [".bin", ".idx"]])
+def test_either_file_or_the_prefix_names_the_dataset(endings):
+    corpus = corpus_of(*(PEERS / f"megatron-uint16{ending}" for ending in endings))
+    assert corpus[:].tolist() == [1, 2, 3, 4, 5]
+
+
+def test_a_folders_datasets_follow_each_other(tmp_path):
+    for file in PEERS.glob("megatron-*"):
+        shutil.copy(file, tmp_path / file.name.replace("-", ".v1."))
+    (tmp_path / "README.md").write_text("About")
+    corpus = corpus_of(tmp_path)
+    assert corpus[5:9].tolist() == [5, 6, 1, 2]
+    assert "Left out 1 file(s) beside prepared data" in corpus.remarks[0]
+
+
+@pytest.mark.parametrize(
+    ("ending", "damage", "message"),
+    [
+        (".bin", lambda raw: raw[:-2], "is not the file that a.idx describes"),
+        (".idx", lambda raw: raw[:-1], "has 81 bytes, but an index of 2 text sequences has 82"),
+        (".idx", lambda raw: b"", "is not a Megatron index"),
+        (".idx", lambda raw: raw[:9] + b"\2" + raw[10:], "has version 2"),
+        (".idx", lambda raw: raw[:17] + b"\7" + raw[18:], "dtype code 7"),
+        (".idx", None, "needs a.idx beside it"),
+        (".bin", lambda raw: b"\xff\xff" + raw[2:], "holds the token id 65535"),
+    ],
+)
+def test_damaged_files_are_named(tmp_path, ending, damage, message):
+    for own in (".bin", ".idx"):
+        raw = (PEERS / f"megatron-uint16{own}").read_bytes()
+        if own != ending or damage:
+            (tmp_path / f"a{own}").write_bytes(damage(raw) if own == ending else raw)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        corpus_of(tmp_path / "a", vocab_size=6)
+
+
+def test_prepare_writes_the_tokens_that_training_would_make(tmp_path, capsys):
+    text, tokenizer = PEERS.parent / "text.txt", PEERS / "tokenizer"
+    command = ["prepare", str(text), "--tokenizer", str(tokenizer), "--out", str(tmp_path / "a.b")]
+    assert main(command) == 0
+    assert "348/348 bytes" in capsys.readouterr().out
+    direct, prepared = (
+        open_corpus(find_sources([path]), load_tokenizer(tokenizer))
+        for path in (text, tmp_path / "a.b")
+    )
+    assert load_tokenizer(tokenizer).decode(prepared[:].tolist()[:-1]) == text.read_text()
+    assert prepared.fingerprint() == direct.fingerprint()
+    assert main(command) == 2
+    assert "a.b.bin exists" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="was prepared with the tokenizer"):
+        open_corpus(find_sources([tmp_path]), load_tokenizer("bytes"))
+
+
+def test_a_failed_prepare_leaves_nothing(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{')
+    assert main(["prepare", str(tmp_path / "a.jsonl"), "--out", str(tmp_path / "b")]) == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl"]
+
+
+def test_stored_prepared_pairs_open_and_a_newer_format_is_refused(tmp_path):
+    """Made in format 1 by `jaxmp prepare`. Never make it again: users have such files."""
+    folder = Path(shutil.copytree(PEERS.parent / "prepared-v1", tmp_path / "data"))
+    corpus = corpus_of(folder)
+    pairs = [[bytes(x.tolist()) for x in corpus.pair(n)] for n in range(corpus.pairs)]
+    assert pairs == [[b"2+2", b"4"], [b"", b"nothing"]]
+    notes = folder / "pairs.jaxmp.json"
+    notes.write_text(json.dumps(json.loads(notes.read_text()) | {"format_version": 2}))
+    with pytest.raises(ValueError, match="has data format 2"):
+        corpus_of(folder)
+
+
+def test_batches_of_a_large_corpus_take_no_memory_for_its_size(tmp_path):
+    with indexed.Writer(tmp_path / "a", 256) as writer:
+        writer.tokens = 2**31 - 1
+        writer.end_sequence()
+        writer.finish()
+    with (tmp_path / "a.bin").open("wb") as file:
+        file.truncate(writer.tokens)  # Sparse, so it takes no room.
+
+    def mapped():
+        return int(Path("/proc/self/status").read_text().split("RssFile:")[1].split()[0]) * 1024
+
+    before = mapped()
+    tracemalloc.start()
+    batches = Batches(NextToken(corpus_of(tmp_path), 8), size=64, val_fraction=0.5, seed=0)
+    for step in range(100):
+        batches.training(step)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak + mapped() - before < 2**23

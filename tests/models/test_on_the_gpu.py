@@ -1,0 +1,60 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxmp
+from helpers import assert_close
+from jaxmp.models.pretrained import weights_of
+from tiny_models import make_batch, make_model
+
+SIZES = {"hidden": 128, "heads": 2, "sequence_length": 192}
+
+pytestmark = pytest.mark.gpu
+
+
+def mean_loss(model, batch):
+    return (model.loss(batch) / model.count(batch)).sum()
+
+
+@pytest.mark.parametrize("family", ["t5", "bert"])
+@pytest.mark.parametrize("padding", ["lengths", "left", "none"])
+@pytest.mark.parametrize(("precision", "limit"), [("bf16-O2", 2**-5), ("fp16-O2", 2**-8)])
+def test_cudnn_has_the_gradients_of_xla_in_fp32(family, padding, precision, limit):
+    """The limits are sixteen roundings."""
+    sizes = SIZES | {"activation": "gelu", "init_std": 0.05 if family == "bert" else 0.5}
+    model, batch = make_model(precision, family=family, **sizes), make_batch(12, 0, 192, family)
+    lengths = np.arange(12, dtype=np.int32) * 17 + 5
+    masks = {"lengths": lengths, "left": np.arange(192)[::-1] < lengths[:, None]}
+    del batch["attention_mask"]
+    batch |= {"attention_mask": masks[padding]} if padding in masks else {}
+    differentiate = jax.jit(jaxmp.value_and_grad(lambda *x: 256 * mean_loss(*x)))
+    compiled = differentiate.lower(model, batch).compile()
+    calls = compiled.as_text().count('custom_call_target="__cudnn$fmha')
+    assert calls == (6 if family == "t5" else 2)
+    wide = jaxmp.Policy().apply(make_model(precision, family=family, **sizes))
+    (loss, grads), (expected_loss, expected) = compiled(model, batch), differentiate(wide, batch)
+    assert_close(loss, expected_loss, limit)
+    found, expected = weights_of(grads), weights_of(expected)
+    errors = {
+        path: np.linalg.norm(found[path] - x) / np.linalg.norm(x)
+        for path, x in expected.items()
+        if path[-2:] != ("key", "bias")  # Its gradient is zero.
+    }
+    print(family, padding, precision, max(errors.items(), key=lambda item: item[1]))
+    assert all(error < limit for error in errors.values()), errors
+
+
+def test_odd_lengths_take_xla_unless_cudnn_is_demanded():
+    batch = make_batch(2, 0, 7, "t5")
+    assert np.isfinite(jax.jit(mean_loss)(make_model("bf16-O2", family="t5"), batch))
+    with pytest.raises(ValueError, match="needs even sequence lengths"):
+        mean_loss(make_model("bf16-O2", family="t5", attention="cudnn"), batch)
+
+
+@pytest.mark.parametrize("family", ["gpt", "t5"])
+def test_sixteen_bit_generation_picks_what_a_whole_pass_ranks_high(family):
+    model, prompt = make_model("bf16-O2", family=family, **SIZES), [3, 1, 4, 1, 5]
+    tokens = jaxmp.generate(model, [prompt, [2] * 9], max_tokens=12)[0]
+    inputs = [prompt, [0, *tokens[:-1]]] if family == "t5" else [prompt + tokens[:-1]]
+    logits = np.asarray(model(*(np.array([x]) for x in inputs)), np.float32)[0, -12:]
+    assert_close(logits[np.arange(12), tokens], logits.max(1), 2**-5)

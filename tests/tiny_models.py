@@ -1,0 +1,55 @@
+"""Models and batches small enough to compile in a few seconds."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jaxmp
+from jaxmp.models import BERTConfig, GPTConfig, T5Config
+
+SIZES = {"layers": 1, "hidden": 32, "heads": 4, "sequence_length": 8}
+SIZES |= {"vocab_size": 29, "pad_vocab_to": 8}
+CONFIG = GPTConfig(**SIZES, init_std=0.2)
+CONFIGS = {"gpt": CONFIG, "t5": T5Config(**SIZES), "bert": BERTConfig(**SIZES, init_std=0.2)}
+
+
+def make_model(precision="fp32", grad_dtype="fp32", family="gpt", **changes):
+    """Its biases and norms are moved off 0 and 1, where a missing term would not show."""
+    policy = jaxmp.Policy.from_name(precision, grad_dtype=grad_dtype)
+    model = dataclasses.replace(CONFIGS[family], **changes).build(policy=policy, rngs=nnx.Rngs(0))
+    generator = np.random.default_rng(0)
+
+    def nudge(x):
+        moved = np.asarray(x).astype("f4") + 0.1 * generator.normal(size=x.shape)
+        return jax.numpy.asarray(moved.astype(x.dtype))
+
+    return jax.tree.map(nudge, model)
+
+
+def make_batch(samples=12, seed=0, positions=8, family="gpt"):
+    """T5's and BERT's rows are padded, each to its own length."""
+    generator = np.random.default_rng(seed)
+    tokens = generator.integers(0, 29, (samples, positions + 1), np.int32)
+    batch = {"ids": tokens[:, :-1], "targets": tokens[:, 1:]}
+    if family == "gpt":
+        return batch
+    lengths = generator.integers(2, positions + 1, samples, np.int32)
+    is_token = np.arange(positions) < lengths[:, None]
+    if family == "t5":
+        batch = {"decoder_ids": batch["ids"], "targets": batch["targets"], "mask": is_token[::-1]}
+        batch = {name: x[:, : positions // 2] for name, x in batch.items()}
+        return batch | {"encoder_ids": tokens[:, :0:-1], "attention_mask": lengths}
+    labels = generator.integers(-1, 2, samples, np.int32)
+    batch |= {"token_type_ids": batch["ids"] % 2, "sentence_order": labels}
+    return batch | {"attention_mask": is_token, "mask": is_token & (batch["ids"] > 9)}
+
+
+def params_of(model):
+    return nnx.to_pure_dict(nnx.state(model))
+
+
+def flat(tree):
+    """One vector: the key's bias has a gradient of zero, so it has no scale of its own."""
+    return np.concatenate([np.asarray(x).astype("f8").ravel() for x in jax.tree.leaves(tree)])
