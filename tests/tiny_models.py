@@ -25,7 +25,11 @@ def make_model(precision="fp32", grad_dtype="fp32", family="gpt", **changes):
         moved = np.asarray(x).astype("f4") + 0.1 * generator.normal(size=x.shape)
         return jax.numpy.asarray(moved.astype(x.dtype))
 
-    return jax.tree.map(nudge, model)
+    model = jax.tree.map(nudge, model)
+    for path, layer in nnx.iter_graph(model) if family == "t5" else ():
+        if path[-1:] == ("query",):  # T5 scales no score, and a saturated softmax is all rounding.
+            layer.weight[...] /= 8
+    return model
 
 
 def make_batch(samples=12, seed=0, positions=8, family="gpt"):

@@ -8,6 +8,7 @@ from jaxmp.models.pretrained import weights_of
 from tiny_models import make_batch, make_model
 
 SIZES = {"hidden": 128, "heads": 2, "sequence_length": 192}
+UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 pytestmark = pytest.mark.gpu
 
@@ -22,17 +23,20 @@ def mean_loss(model, batch):
 def test_cudnn_has_the_gradients_of_xla_in_fp32(family, padding, precision, limit):
     """The limits are sixteen roundings."""
     sizes = SIZES | {"activation": "gelu", "init_std": 0.05 if family == "bert" else 0.5}
-    model, batch = make_model(precision, family=family, **sizes), make_batch(12, 0, 192, family)
+    batch = make_batch(12, 0, 192, family)
     lengths = np.arange(12, dtype=np.int32) * 17 + 5
     masks = {"lengths": lengths, "left": np.arange(192)[::-1] < lengths[:, None]}
     del batch["attention_mask"]
     batch |= {"attention_mask": masks[padding]} if padding in masks else {}
-    differentiate = jax.jit(jaxmp.value_and_grad(lambda *x: 256 * mean_loss(*x)))
-    compiled = differentiate.lower(model, batch).compile()
+    differentiate = jaxmp.value_and_grad(lambda *x: 256 * mean_loss(*x))
+    with jax.default_device(jax.devices("cpu")[0]):
+        model, wide = (make_model(precision, family=family, **sizes) for _ in range(2))
+        expected_loss, expected = jax.jit(differentiate)(jaxmp.Policy().apply(wide), batch)
+    model = jax.device_put(model, jax.devices()[0])
+    compiled = jax.jit(differentiate, compiler_options=UNTUNED).lower(model, batch).compile()
     calls = compiled.as_text().count('custom_call_target="__cudnn$fmha')
     assert calls == (6 if family == "t5" else 2)
-    wide = jaxmp.Policy().apply(make_model(precision, family=family, **sizes))
-    (loss, grads), (expected_loss, expected) = compiled(model, batch), differentiate(wide, batch)
+    loss, grads = compiled(model, batch)
     assert_close(loss, expected_loss, limit)
     found, expected = weights_of(grads), weights_of(expected)
     errors = {
