@@ -4,14 +4,10 @@ python benchmarks/corpus_memory.py [--tokenizer NAME] [--out FILE]
 """
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
-from common import RESULTS, write_results
+from common import RESULTS, in_own_process, write_results
 from jaxmp.data.sources import find_sources
 from jaxmp.data.text import read_text
 
@@ -19,17 +15,16 @@ SIZES = {"10 MB": 10**7, "1 GB": 10**9}
 TRAIN = ["train", "--steps", "1000", "--sample-bytes", "0", "--cpu-devices", "1"]
 
 
-def measure(*arguments):
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "jaxmp", *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{command} failed.")
-    return {
-        "peak_mib": round(usage.ru_maxrss / 1024),
-        "seconds": round(time.perf_counter() - start),
-    }
+# The process reads its own peak: what wait4 reports would start from this one's.
+PROGRAM = """
+import jaxmp.cli, pathlib
+assert jaxmp.cli.main() == 0
+print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+"""
+
+
+def peak_mib(*arguments):
+    return round(in_own_process("-c", PROGRAM, *arguments) / 1024)
 
 
 def write_text(path, size):
@@ -52,10 +47,10 @@ def main():
             write_text(text, size)
             named = ("--tokenizer", arguments.tokenizer, "--out", f"{prefix}.named")
             rows[name] = {
-                "prepare bytes": measure("prepare", text, "--out", prefix),
-                f"prepare {arguments.tokenizer}": measure("prepare", text, *named),
-                "train on text": measure(*TRAIN, "--data", text, "--out", run / "text"),
-                "train on .bin": measure(*TRAIN, "--data", prefix, "--out", run / "bin"),
+                "prepare bytes": peak_mib("prepare", text, "--out", prefix),
+                f"prepare {arguments.tokenizer}": peak_mib("prepare", text, *named),
+                "train on text": peak_mib(*TRAIN, "--data", text, "--out", run / "text"),
+                "train on .bin": peak_mib(*TRAIN, "--data", prefix, "--out", run / "bin"),
             }
         print(name, rows[name], flush=True)
     write_results(arguments.out, rows)

@@ -41,7 +41,7 @@ def _prepare(
     for remark in prepare(find_sources(paths + data), codec, prefix, text_field, console):
         console.print(remark)
     written = open_corpus(Sources(f"{prefix}.bin and .idx", prefixes=[prefix]), codec)
-    console.print(f"Wrote {written}. Train on it with --data {prefix}")
+    console.print(f"Wrote {written}. Train on it with --data {prefix}.bin")
 
 
 def run(argv: Sequence[str]) -> None:

@@ -11,7 +11,8 @@ import tyro
 from jaxmp.data import indexed
 from jaxmp.data.sources import find_sources
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
-from jaxmp.training import cluster, presets
+from jaxmp.models.pretrained import Pretrained
+from jaxmp.training import cluster, presets, run_record
 from jaxmp.training.config import TrainConfig
 from jaxmp.training.config_file import read_config
 from jaxmp.training.loading import open_pretrained
@@ -47,14 +48,17 @@ def parse_train(argv: Sequence[str]) -> TrainConfig:
 
     given = with_settings(unknown)
     name = chosen.preset or presets.DEFAULT_PRESET
-    base = presets.preset(name)
-    if given.init_from is not None:
-        pretrained = open_pretrained(given.init_from)
+    base, init_from = presets.preset(name), given.init_from
+    if init_from is not None:
+        name = f"{Path(init_from).resolve().name}-tuned"
+    out = given.out or Path("runs", name.lower())
+    if init_from is not None:
+        init_from, pretrained = _first_weights(init_from, out)
         base = presets.fine_tuning(pretrained, base if chosen.preset else None)
-        name = f"{Path(given.init_from).resolve().name}-tuned"
     else:
-        base = _with_room_for_tokenizer(base, given)
-    return with_settings(dataclasses.replace(base, out=Path("runs", name.lower())), argv)
+        base = _with_room_for_tokenizer(base, dataclasses.replace(given, out=out))
+    config = with_settings(dataclasses.replace(base, out=out), argv)
+    return dataclasses.replace(config, init_from=init_from)
 
 
 def run(argv: Sequence[str]) -> None:
@@ -68,6 +72,15 @@ def run(argv: Sequence[str]) -> None:
     from jaxmp.training.loop import Trainer  # Here, so that --help does not wait for Orbax.
 
     Trainer(config).run()
+
+
+def _first_weights(name: str, out: Path) -> tuple[str, Pretrained]:
+    """A folder is named by its whole path. A run that began with them holds their settings."""
+    path, stored = Path(name).expanduser().resolve(), run_record.find(out)
+    has_begun = stored is not None and run_record.newest_step(out) is not None
+    if stored and has_begun and stored.settings.get("init_from") in (name, str(path)):
+        return stored.settings["init_from"], stored.pretrained()
+    return str(path) if path.is_dir() else name, open_pretrained(name)
 
 
 def _with_room_for_tokenizer(base: TrainConfig, given: TrainConfig) -> TrainConfig:

@@ -108,7 +108,7 @@ def open_corpus(
         if writer and tokenizer and writer["identity"] != tokenizer.identity:
             raise ValueError(
                 f"{part.files.tokens} was prepared with the tokenizer {writer['name']}, but this "
-                f"run has {tokenizer.name}. Prepare it again, or give that --tokenizer."
+                f"run has {tokenizer.name}. Prepare it again with that one."
             )
     if passed := sources.passed_over:
         remarks.append(

@@ -12,10 +12,15 @@ from jaxmp.data.text import NotTextError, Progress, lines_of, text_blocks
 
 DEFAULT_FIELD = "text"
 
-_PAIR_FIELDS = (("input", "output"), ("prompt", "completion"))
+_PAIR_FIELDS = (  # The last is the output. The others are joined, with an empty line between.
+    ("instruction", "input", "output"),
+    ("instruction", "output"),
+    ("input", "output"),
+    ("prompt", "completion"),
+)
 _PIECE = 2**15
-# A tokenizer starts a token anyway before a lone space, and nearly always after a line.
-_CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
+# A tokenizer starts a token anyway before a lone space, and nearly always before any other blank.
+_CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
 
 
 class Piece(NamedTuple):
@@ -31,10 +36,22 @@ class Documents:
         self._sources, self._field, self._progress = sources, field, progress
         self._first: str | None = None
         self.are_pairs = False
-        self.binary: list[Path] = []
-        """Files in folders that were left out."""
-        self.empty = 0
-        """Records with no text, which were left out."""
+        self._binary: list[Path] = []
+        self._plain: list[Path] = []
+        self._records_seen = self._empty = self._half_empty = 0
+
+    def remarks(self) -> list[str]:
+        """On what was left out, or may not be what the user meant."""
+        remarks = []
+        if self._empty:
+            remarks.append(f"Left out {self._empty:,} empty record(s)")
+        if self._half_empty:
+            remarks.append(f"Kept {self._half_empty:,} pair(s) with an empty input or output")
+        if binary := self._binary:
+            remarks.append(f"Left out {len(binary):,} binary file(s), such as {binary[0]}")
+        if self._records_seen and (plain := self._plain):
+            remarks.append(f"Read {len(plain):,} file(s) as plain text, such as {plain[0]}")
+        return remarks
 
     def __iter__(self) -> Iterator[Piece]:
         for path in self._sources.texts:
@@ -44,23 +61,25 @@ class Documents:
             except NotTextError:
                 if path in self._sources.named:
                     raise
-                self.binary.append(path)
+                self._binary.append(path)
                 continue
             blocks = itertools.chain([start], blocks)
             if self._holds_records(path, start):
                 yield from self._records(path, blocks)
             elif start:
                 self._expect(False, str(path))
+                self._plain.append(path)
                 yield from _pieces(blocks, ends_document=True)
 
     def _holds_records(self, path: Path, start: str) -> bool:
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if suffix in (".jsonl", ".ndjson") or (suffix == ".json" and path in self._sources.named):
             return True
-        # A folder's .json may be a corpus's shard, or some program's settings.
-        line, names = start.lstrip().partition("\n")[0], (self._field, "input", "prompt")
-        has_field = any(re.search(rf'"{re.escape(name)}"\s*:\s*"', line) for name in names)
-        return suffix in (".json", "") and line.startswith("{") and has_field
+        # A shard may have any name, and a folder's .json may be some program's settings.
+        first, second, *_ = [*start.lstrip().split("\n", 2), ""]
+        names = "|".join(map(re.escape, {self._field, *(pair[0] for pair in _PAIR_FIELDS)}))
+        has_field = re.search(rf'"({names})"\s*:\s*"', first) is not None
+        return first.startswith("{") and (has_field or (suffix == ".json" and second[:1] == "{"))
 
     def _records(self, path: Path, blocks: Iterator[str]) -> Iterator[Piece]:
         for number, line in enumerate(lines_of(blocks), 1):
@@ -70,8 +89,10 @@ class Documents:
             texts = self._texts(_parse(line, where), where)
             self._expect(len(texts) == 2, where)
             if not any(texts):
-                self.empty += 1
+                self._empty += 1
                 continue
+            self._records_seen += 1
+            self._half_empty += not all(texts)
             for place, text in enumerate(texts, 1):
                 yield from _pieces([text], ends_document=place == len(texts))
 
@@ -93,7 +114,8 @@ class Documents:
                 raise ValueError(
                     f'{where}: "{name}" holds half of a surrogate pair. Remove that escape.'
                 ) from None
-        return [record[name] for name in names]
+        *given, last = (record[name] for name in names)
+        return ["\n\n".join(filter(None, given)), last] if given else [last]
 
     def _expect(self, is_pair: bool, where: str) -> None:
         if self._first is None:
@@ -113,6 +135,8 @@ def _parse(line: str, where: str) -> dict[str, Any]:
         raise ValueError(
             f"{where} is not valid JSON: {error.msg}, column {error.colno}. {fix}"
         ) from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{where} cannot be read: {error}. Mend or remove it.") from None
     if not isinstance(record, dict):
         raise ValueError(f"{where} is not a JSON object. {fix}")
     return record

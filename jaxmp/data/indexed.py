@@ -165,7 +165,7 @@ class IndexedDataset:
         if size != (expected := _HEADER.size + 12 * sequences + 8 * borders):
             raise ValueError(
                 f"{path} has {size:,} bytes, but an index of {sequences:,} text sequences has "
-                f"{expected:,}. Copy it again, or prepare the data again."
+                f"{expected:,}. Copy it again; multimodal data is not read."
             )
         return np.dtype(_DTYPES[code]), sequences, max(borders - 1, 0)
 

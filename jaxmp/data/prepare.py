@@ -61,10 +61,7 @@ def tokenize(
         if not writer.tokens:
             raise ValueError(f"There is no text in {sources.name}. Give files that hold some.")
         writer.finish(pairs=documents.are_pairs, tokenizer=tokenizer.described())
-    remarks = [f"Left out {documents.empty:,} empty record(s)"] if documents.empty else []
-    if binary := documents.binary:
-        remarks.append(f"Left out {len(binary):,} binary file(s), such as {binary[0]}")
-    return remarks
+    return documents.remarks()
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

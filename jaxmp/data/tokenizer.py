@@ -18,6 +18,7 @@ BYTES, BYTE_VOCABULARY = "bytes", 256
 _KNOWN_NAMES = {  # For each of transformers' roles. The first is added where a model needs one.
     "pad_token": ("<pad>", "[PAD]"),
     "eos_token": ("</s>", "<|endoftext|>"),
+    "bos_token": ("<|endoftext|>",),
     "unk_token": ("<unk>", "[UNK]"),
     "cls_token": ("[CLS]",),
     "sep_token": ("[SEP]",),
@@ -45,6 +46,7 @@ class Tokenizer(abc.ABC):
         self.name = name
         self._roles: dict[str, str] = {}
         self._family = "gpt"
+        self._kept_settings: dict[str, Any] = {}
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]: ...
@@ -102,11 +104,13 @@ class Tokenizer(abc.ABC):
         """Writes the files that transformers' AutoTokenizer reads."""
         backend = self._as_hugging_face()
         settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **self._roles}
-        settings |= {"clean_up_tokenization_spaces": False}
+        settings |= {"clean_up_tokenization_spaces": False, **self._kept_settings}
         if self.identity == BYTES:
             settings["jaxmp_bytes_for"] = self._family
         if self._family != "gpt":
             backend.post_processor = self._template()
+        elif backend.num_special_tokens_to_add(False):
+            backend.post_processor = None
         inputs = ["input_ids", *["token_type_ids"] * (self._family == "bert"), "attention_mask"]
         backend.save(str(folder / "tokenizer.json"))
         hub.write_json(folder / "tokenizer_config.json", settings | {"model_input_names": inputs})
@@ -132,6 +136,11 @@ class ByteTokenizer(Tokenizer):
         super().__init__(BYTES)
         self._added: dict[str, int] = {}
         self.size = BYTE_VOCABULARY
+
+    def fit(self, family: str) -> Self:
+        """Runs record no ids, so those of the special tokens depend on the family alone."""
+        self._added, self._roles, self.size = {}, {}, BYTE_VOCABULARY
+        return super().fit(family)
 
     def encode(self, text: str) -> list[int]:
         pieces = re.split(r"(<[/\w]+>|\[\w+\])", text)
@@ -181,6 +190,7 @@ class HuggingFaceTokenizer(Tokenizer):
                 self._roles[role] = found[0]
         self._add([token for token in self._roles.values() if token not in special])
         self.document_end = self.end
+        self._kept_settings = {k: settings[k] for k in ("model_max_length",) if k in settings}
 
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids

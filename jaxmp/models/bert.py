@@ -73,9 +73,9 @@ class BERT(LanguageModel):
     def __call__(
         self,
         ids: jax.Array,
-        keys: jax.Array | None = None,
-        *,
         attention_mask: jax.Array | None = None,
+        *,
+        keys: jax.Array | None = None,
         token_type_ids: jax.Array | None = None,
         position_ids: jax.Array | None = None,
     ) -> jax.Array:

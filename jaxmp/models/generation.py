@@ -41,7 +41,7 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int = 0,
-    end_tokens: Sequence[int] | None = None,
+    end_tokens: Sequence[int] | int | None = None,
 ) -> Any:
     """Continues each prompt with a GPT, or answers it with a T5. Returns only what is new.
 
@@ -66,11 +66,14 @@ def generate(
     if end_tokens is None:
         own_end = () if tokenizer is None or tokenizer.end is None else (tokenizer.end,)
         end_tokens = model.config.end_tokens or own_end
+    ends = tuple(np.ravel(end_tokens).tolist())
+    if not 0 <= seed < 2**31:
+        raise ValueError(f"The seed must be from 0 to {2**31 - 1}, not {seed}.")
     choices = min(model.config.vocab_size, tokenizer.size if tokenizer else model.config.vocab_size)
     sampler = Sampler.checked(choices, temperature, top_k, top_p)
     count = _token_count(model, max(map(len, rows)), max_tokens)
 
-    found = _run(model, *_padded(model, rows), jax.random.key(seed), count, sampler, (*end_tokens,))
+    found = _run(model, *_padded(model, rows), jax.random.key(seed), count, sampler, ends)
     tokens, lengths, is_finite = jax.device_get(found)
     if not is_finite:
         raise ValueError(
@@ -80,7 +83,7 @@ def generate(
     results: list[Any] = [row[:n].tolist() for row, n in zip(tokens, lengths, strict=True)]
     for number, prompt in enumerate(given):
         if isinstance(prompt, str) and tokenizer:
-            results[number] = tokenizer.decode([x for x in results[number] if x not in end_tokens])
+            results[number] = tokenizer.decode([x for x in results[number] if x not in ends])
     return results[0] if is_single else results
 
 

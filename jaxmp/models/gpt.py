@@ -59,9 +59,9 @@ class GPT(LanguageModel):
     def __call__(
         self,
         ids: jax.Array,
-        keys: jax.Array | None = None,
-        *,
         attention_mask: jax.Array | None = None,
+        *,
+        keys: jax.Array | None = None,
         position_ids: jax.Array | None = None,
     ) -> jax.Array:
         """From (samples, positions) to (samples, positions, vocab_size), in the compute dtype."""

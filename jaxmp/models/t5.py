@@ -139,9 +139,9 @@ class T5(LanguageModel):
         self,
         encoder_ids: jax.Array,
         decoder_ids: jax.Array,
-        keys: jax.Array | None = None,
-        *,
         attention_mask: jax.Array | None = None,
+        *,
+        keys: jax.Array | None = None,
         decoder_attention_mask: jax.Array | None = None,
     ) -> jax.Array:
         """(samples, the decoder's positions, vocab_size), in the compute dtype."""

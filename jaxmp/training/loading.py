@@ -34,7 +34,7 @@ def load_pretrained(
     """A GPT, T5 or BERT with the weights of a hub name, a folder of safetensors, or a run.
 
     Under `jax.set_mesh` each device reads only its part of each weight. `settings` replace those
-    of the model's config that leave its weights alone, such as `dropout`, which is 0 by default.
+    of the model's config that leave its weights alone, such as `dropout`.
     """
     pretrained = open_pretrained(name_or_folder)
     config = dataclasses.replace(pretrained.config, **settings)

@@ -3,9 +3,8 @@
 import functools
 import itertools
 import math
-import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,20 +23,16 @@ from jaxmp.training import cluster, task
 from jaxmp.training.checkpoint import Checkpoints
 from jaxmp.training.config import TrainConfig, flag, run_settings
 from jaxmp.training.loading import open_pretrained
-from jaxmp.training.optimizer import make_optimizer, make_schedule
+from jaxmp.training.meter import Meter
+from jaxmp.training.optimizer import make_optimizer
 from jaxmp.training.report import Report, plain_console, printable
 from jaxmp.training.run_folder import RunFolder
 from jaxmp.training.state import TrainState
-from jaxmp.training.step import StepMetrics, make_train_step
+from jaxmp.training.step import make_train_step
 from jaxmp_kernels.backend import kernels_run_here
 
 _SAMPLE_TEMPERATURE = 0.7
 _SHARE_OUT = "Put --out on a file system that all hosts share."
-
-
-class _Launched(NamedTuple):
-    step: int
-    metrics: StepMetrics
 
 
 class Trainer:
@@ -83,7 +78,7 @@ class Trainer:
     def _read_data(self, out: Path) -> None:
         config, sources = self._config, find_sources(self._config.data, exclude=out)
         self._tokenizer = task.choose_tokenizer(config, sources)
-        task.check_vocabulary(config, self._tokenizer)
+        task.check_tokenizer(config, self._tokenizer)
         console = plain_console(quiet=not cluster.is_primary())
         self._corpus = open_corpus(
             sources,
@@ -93,6 +88,7 @@ class Trainer:
             console=console if console.is_terminal else None,
         )
         self._objective = task.make_objective(config, self._corpus, self._tokenizer)
+        config = task.with_end_token(config, self._corpus, self._tokenizer)
         self._folder = RunFolder(out, config, self._corpus, self._tokenizer)
         self._batches = Batches(
             self._objective,
@@ -160,49 +156,24 @@ class Trainer:
     def _train(
         self, state: TrainState, batches: Prefetcher[Any], checkpoints: Checkpoints
     ) -> TrainState:
-        config = self._config
-        first = int(state.step)
-        self._updates = int(stats(state.optimizer).count)
-        counts = np.arange(self._updates, self._updates + config.steps - first)
-        self._rates = dict(zip(counts, np.asarray(make_schedule(config)(counts)), strict=True))
-        self._clock = time.perf_counter()
-        waiting = None
-        self._seconds, self._logged = 0.0, False
-        for step, batch in enumerate(batches, first + 1):
+        config, meter, waiting = self._config, Meter(self._config, state), None
+        for step, batch in enumerate(batches, int(state.step) + 1):
             state, metrics = self._step(state, batch)
             # A step's metrics are read after the next is launched, so the device never waits.
             if waiting is not None:
-                self._log(self._row(waiting))
-            waiting = _Launched(step, metrics)
+                self._log(meter.row(*waiting))
+            waiting = step, metrics
             is_last = step == config.steps
             evaluates = config.val_fraction > 0 and (is_last or step % config.eval_every == 0)
             saves = is_last or step % config.checkpoint_every == 0
             if evaluates or saves:
-                row, waiting = self._row(waiting), None
+                row, waiting = meter.row(*waiting), None
                 self._log(row | {"val_loss": self._validation_loss(state)} if evaluates else row)
                 if saves:
                     checkpoints.save(state)
-                self._clock = time.perf_counter()
-        self.data_wait = batches.waited / (self._seconds or math.inf)
+                meter.restart_clock()
+        self.data_wait = batches.waited / (meter.seconds or math.inf)
         return state
-
-    def _row(self, launched: _Launched) -> dict[str, Any]:
-        metrics = jax.device_get(launched.metrics)
-        before, self._clock = self._clock, time.perf_counter()
-        self._seconds += self._clock - before if self._logged else 0  # The first step compiles.
-        self._logged = True
-        tokens = self._config.global_batch * sum(self._config.model.lengths)
-        rate = self._rates[self._updates]
-        self._updates += not metrics.skipped
-        return {
-            "step": launched.step,
-            "loss": float(metrics.loss),
-            "grad_norm": float(metrics.grad_norm),
-            "learning_rate": float(rate),
-            "loss_scale": float(metrics.loss_scale),
-            "skipped": bool(metrics.skipped),
-            "tokens_per_second": round(tokens / (self._clock - before), 1),
-        }
 
     def _log(self, row: dict[str, Any]) -> None:
         cluster.expect_progress(self._config.cluster)

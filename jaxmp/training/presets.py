@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
+from jaxmp.models.config import LearnedPositionsConfig
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.training.config import OptimizerConfig, TrainConfig
 
@@ -73,9 +74,10 @@ def fine_tuning(pretrained: Pretrained, named: TrainConfig | None = None) -> Tra
             learning_rate=3e-4 if config.family == "t5" else 5e-5, b2=0.999, weight_decay=0.01
         ),
     )
-    length = base.model.sequence_length
-    length = min(length, getattr(config, "positions", length))
-    return dataclasses.replace(base, model=dataclasses.replace(config, sequence_length=length))
+    lengths = dict(zip(("sequence_length", "target_length"), base.model.lengths, strict=False))
+    if isinstance(config, LearnedPositionsConfig):
+        lengths["sequence_length"] = min(base.model.sequence_length, config.positions)
+    return dataclasses.replace(base, model=dataclasses.replace(config, **lengths))  # type: ignore[arg-type]
 
 
 PRESETS: dict[str, Callable[[], TrainConfig]] = {

@@ -109,7 +109,7 @@ class RunFolder:
 
 
 def _plain(value: Any) -> str:
-    return str(value).lower().rstrip("/")
+    return str(value).lower()
 
 
 def _is_draft(path: Path) -> bool:

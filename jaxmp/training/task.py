@@ -1,5 +1,9 @@
 """What a run learns from: its tokenizer, and its model family's objective on its corpus."""
 
+import contextlib
+import dataclasses
+import warnings
+
 from jaxmp.data import indexed, objectives
 from jaxmp.data.corpus import Corpus
 from jaxmp.data.sources import Sources
@@ -11,6 +15,7 @@ from jaxmp.data.tokenizer import (
     Tokenizer,
 )
 from jaxmp.models import BERTConfig, T5Config
+from jaxmp.training import run_record
 from jaxmp.training.config import TrainConfig
 from jaxmp.training.loading import load_tokenizer
 
@@ -23,12 +28,12 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
     family = config.model.family
     if config.tokenizer is not None:
         return load_tokenizer(config.tokenizer).fit(family)
-    if config.init_from is not None:
-        try:
-            return load_tokenizer(config.init_from).fit(family)
-        except NoTokenizerError:
-            if sources.texts:
-                raise
+    try:
+        if own := _tokenizer_of_weights(config):
+            return own.fit(family)
+    except NoTokenizerError:
+        if sources.texts:
+            raise
     for prefix in sources.prefixes:
         if writer := indexed.read_notes(prefix).get("tokenizer"):
             try:
@@ -49,7 +54,15 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
     return None
 
 
-def check_vocabulary(config: TrainConfig, tokenizer: Tokenizer | None) -> None:
+def _tokenizer_of_weights(config: TrainConfig) -> Tokenizer | None:
+    """A run that has a checkpoint no longer needs its first weights to be in reach."""
+    if config.init_from is None:
+        return None
+    resumes = config.out is not None and run_record.newest_step(config.out) is not None
+    return load_tokenizer(config.out if config.out and resumes else config.init_from)
+
+
+def check_tokenizer(config: TrainConfig, tokenizer: Tokenizer | None) -> None:
     if tokenizer is not None and config.model.vocab_size < tokenizer.size:
         kind = (
             "Tokens are bytes" if tokenizer.name == BYTES else f"The tokenizer is {tokenizer.name}"
@@ -59,6 +72,31 @@ def check_vocabulary(config: TrainConfig, tokenizer: Tokenizer | None) -> None:
             f"{kind}, so --model.vocab-size must be at least {tokenizer.size}, not "
             f"{config.model.vocab_size}.{fix}"
         )
+    with contextlib.suppress(NoTokenizerError):
+        own = _tokenizer_of_weights(config) if config.tokenizer else None
+        if own and tokenizer and own.identity != tokenizer.identity:
+            warnings.warn(
+                f"The weights learned the ids of {own.name}, and those of {tokenizer.name} mean "
+                "other text. Leave --tokenizer out, unless they are to learn all ids anew.",
+                stacklevel=2,
+            )
+
+
+def with_end_token(config: TrainConfig, corpus: Corpus, tokenizer: Tokenizer | None) -> TrainConfig:
+    """Notes for generation where outputs end, if the tokenizer cannot say."""
+    if not corpus.pairs or tokenizer is None or tokenizer.end is not None:
+        return config
+    ends = config.model.end_tokens or (_end_of_output(tokenizer),)
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, end_tokens=ends))
+
+
+def _end_of_output(tokenizer: Tokenizer) -> int:
+    """Without an end token it is the zero byte, which no text holds."""
+    if tokenizer.end is not None:
+        return tokenizer.end
+    if not (zero := tokenizer.encode("\0")):
+        raise ValueError(f"Pairs need an end token, and {tokenizer.name} has none. Use another.")
+    return zero[-1]
 
 
 def make_objective(
@@ -89,7 +127,7 @@ def make_objective(
             mask=tokenizer.needed("mask_token"),
             vocabulary=tokenizer.size,
         )
-    end = tokenizer.encode("\n")[-1] if tokenizer.end is None else tokenizer.end
+    end = _end_of_output(tokenizer)
     if not isinstance(model, T5Config):
         return objectives.DecoderPairs(corpus, model.sequence_length, end=end)
     if corpus.pairs:

@@ -62,7 +62,9 @@ def test_what_is_not_text_is_named(tmp_path, content, message):
         load_corpus([tmp_path / "a"])
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "A.JSONL.gz", "a.json", "a.json.gz", "a.ndjson", "a"])
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "A.JSONL.gz", "a.json", "a.json.gz", "a.ndjson", "a.1"]
+)
 def test_each_record_is_a_document(tmp_path, name):
     lines = '\ufeff{"text": "caf\\u00e9\u2028"}\r\n\r\n{"text": ""}\n {"id": 2, "text": "b\\n"}'
     pack = gzip.compress if name.endswith(".gz") else bytes
@@ -83,6 +85,7 @@ def test_another_field_and_a_folders_other_json(tmp_path):
     ("line", "message"),
     [
         ('{"text": "cut', "is not valid JSON"),
+        pytest.param("[" * 10**5, "cannot be read", id="deep"),
         ('["a"]', "is not a JSON object"),
         ('{"body": "a"}', r"has the fields \['body'\].*--text-field"),
         ('{"text": null}', '"text" is null'),
@@ -97,6 +100,24 @@ def test_a_bad_record_is_named_with_its_line(tmp_path, line, message):
         load_corpus([tmp_path])
 
 
+def test_what_may_be_a_mistake_in_a_folder_is_said(tmp_path):
+    (tmp_path / "README.md").write_text("About")
+    (tmp_path / "a.json").write_text('{"body": "a"}\n{"body": "b"}')
+    with pytest.raises(ValueError, match="--text-field"):
+        load_corpus([tmp_path])
+    [remark] = load_corpus([tmp_path], field="body").remarks
+    assert remark == f"Read 1 file(s) as plain text, such as {tmp_path / 'README.md'}"
+
+
+def test_an_instruction_goes_before_the_input(tmp_path):
+    records = [{"instruction": "Add", "input": given, "output": "3"} for given in ("1 2", "")]
+    records.append({"instruction": "Wait", "output": ""})
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    corpus = load_corpus([tmp_path])
+    assert [bytes_of(corpus.pair(n)[0]) for n in range(3)] == [b"Add\n\n1 2", b"Add", b"Wait"]
+    assert corpus.remarks == ["Kept 1 pair(s) with an empty input or output"]
+
+
 def test_a_file_that_is_named_twice_is_refused(tmp_path):
     (tmp_path / "a").write_text("a")
     with pytest.raises(ValueError, match="twice, so validation would overlap"):
@@ -106,7 +127,7 @@ def test_a_file_that_is_named_twice_is_refused(tmp_path):
 def test_a_long_text_gets_the_tokens_that_it_would_get_whole(tmp_path):
     from tokenizers import Tokenizer
 
-    text = (PEERS.parent / "text.txt").read_text() * 1000 + "語語語\n" * 20_000 + "  end  "
+    text = (PEERS.parent / "text.txt").read_text() * 1000 + "語語語\n\n" * 20_000 + "  end  "
     (tmp_path / "a.gz").write_bytes(gzip.compress(text.encode()))
     (tmp_path / "b.jsonl").write_text(json.dumps({"text": text}))
     whole = Tokenizer.from_file(str(PEERS / "tokenizer/tokenizer.json")).encode(text).ids

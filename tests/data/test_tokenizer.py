@@ -33,6 +33,20 @@ def test_a_fitted_tokenizer_is_saved_with_its_ids(tmp_path, name, family):
         assert ours.encode("a<extra_id_1>") == [*ours.encode("a"), ours.sentinels[1]]
 
 
+def test_a_tokenizer_from_another_family_keeps_nothing_of_its_framing(tmp_path):
+    assert (
+        load_tokenizer("bytes").fit("bert").fit("t5").end == load_tokenizer("bytes").fit("t5").end
+    )
+    load_tokenizer(PEERS / "tokenizer").fit("t5").save(tmp_path)
+    settings = tmp_path / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"model_max_length": 7}))
+    ours = load_tokenizer(tmp_path).fit("gpt")
+    ours.save(tmp_path)
+    theirs = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert theirs.encode(TEXT).ids == ours.encode(TEXT)
+    assert json.loads(settings.read_text())["model_max_length"] == 7
+
+
 def test_a_files_own_truncation_and_padding_are_off(tmp_path):
     stored = tokenizers.Tokenizer.from_file(str(PEERS / "tokenizer/tokenizer.json"))
     expected = stored.encode(TEXT).ids

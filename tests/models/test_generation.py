@@ -66,6 +66,7 @@ def test_each_new_token_costs_one_position():
         ([1] * 4, {"max_tokens": 6}, "Ask for at most 5"),
         ([1], {"max_tokens": 0}, "at least 1"),
         ([1], {"temperature": -1}, "must be 0 or above"),
+        ([1], {"seed": 2**64}, "The seed must be"),
         ([1], {"top_k": 0}, "top_k must be at least 1"),
         ([1], {"top_p": 1.5}, "top_p must be above 0"),
     ],

@@ -84,6 +84,11 @@ def test_other_spellings(tmp_path, name, change):
     assert_same_bits(weights(rewritten(tmp_path, name, change)), weights(PEERS / name))
 
 
+def test_the_generation_config_names_the_end_tokens(tmp_path):
+    (rewritten(tmp_path, "gpt") / "generation_config.json").write_text('{"eos_token_id": [2, 3]}')
+    assert jaxmp.open_pretrained(tmp_path).config.end_tokens == (2, 3)
+
+
 def without(pattern):
     return lambda tensors: {k: x for k, x in tensors.items() if not re.search(pattern, k)}
 

@@ -13,6 +13,7 @@ from jaxmp.cli import main
 from jaxmp.cli.train import parse_train
 from jaxmp.models.pretrained import parameter_shapes
 from jaxmp.training.presets import preset
+from jaxmp.training.task import check_tokenizer
 
 FIXTURES = PEERS.parent
 PAIRS = {"red": "rot", "blue": "blau", "two": "zwei", "yes": "ja"}
@@ -57,6 +58,22 @@ def test_t5_learns_pairs_and_its_export_answers_and_trains_on(pairs, tmp_path, c
     assert before["decoder_norm", "scale"].view(np.uint32).astype(np.uint16).any()
     assert run(f"{T5} {flags} --out {second} --init-from {first}") == 2
     assert "--init-from was" in capsys.readouterr().err
+    shutil.rmtree(export)
+    assert run(f"{T5} {flags} --out {second} --init-from {export}/../export --steps 2") == 0
+    assert len(losses(second)) == 2
+
+
+def test_a_gpt_on_bytes_learns_where_an_output_ends(pairs, tmp_path, capsys):
+    flags = "--model.hidden 32 --model.dropout 0 --optimizer.decay-steps 80 --val-fraction 0"
+    flags += f" --config {FIXTURES}/tiny.yaml --data {pairs} --steps 80 --out {tmp_path}"
+    assert run(f"train {flags}") == run(f"generate {tmp_path} --prompt yes") == 0
+    assert capsys.readouterr().out.endswith("\nyesja\n")
+
+
+def test_another_tokenizer_than_the_first_weights_gets_a_warning():
+    config = parse_train(f"--init-from {FIXTURES}/run-v2 --tokenizer bytes".split())
+    with pytest.warns(UserWarning, match="those of bytes mean other text"):
+        check_tokenizer(config, jaxmp.load_tokenizer("bytes"))
 
 
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")

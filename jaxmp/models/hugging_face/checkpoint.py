@@ -17,12 +17,15 @@ from jaxmp.models.hugging_face.tensors import WEIGHTS_FILE, Tensors, map_tensors
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights, cast, parameter_shapes
 
 CONFIG_FILE = "config.json"
+_GENERATION_IDS = ("eos_token_id", "decoder_start_token_id")
 
 
 def read(repository: hub.Repository) -> Pretrained:
     where = repository.name
     if (stored := repository.settings(CONFIG_FILE)) is None:
         raise repository.missing(CONFIG_FILE, "Give a Hugging Face model, or a jaxmp run.")
+    generation = repository.settings("generation_config.json") or {}
+    stored |= {name: x for name in _GENERATION_IDS if (x := generation.get(name)) is not None}
     config = settings.from_json(stored, where)
     found = map_tensors(repository)
     tensors = {names.canonical(config.family, name): x for name, x in found.items()}
