@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmp.models.decoders import GPTDecoder, T5Decoder
 from jaxmp.models.gpt import GPT
 from jaxmp.models.t5 import T5
-from jaxmp.nn.cache import Cache
 
 DEFAULT_TOKENS = 50
 _WIDTH_STEP = 16
@@ -171,43 +171,6 @@ def _padded(model: GPT | T5, rows: Sequence[np.ndarray]) -> tuple[np.ndarray, np
     return ids, mask
 
 
-class _GPTDecoder:
-    def __init__(self, model: GPT, ids: jax.Array, mask: jax.Array, count: int) -> None:
-        self._model, self._lengths = model, mask.sum(1, keepdims=True)
-        self._mask = jnp.pad(mask, ((0, 0), (0, count)), constant_values=True)
-        self.caches = [Cache(self._mask.shape[1]) for _ in model.blocks]
-        self.first_logits = self._feed(ids, jnp.maximum(mask.cumsum(1) - 1, 0), self.caches)
-
-    def advance(self, tokens: jax.Array, step: jax.Array, caches: list[Cache]) -> jax.Array:
-        return self._feed(tokens[:, None], self._lengths + step, caches)
-
-    def _feed(self, ids: jax.Array, positions: jax.Array, caches: list[Cache]) -> jax.Array:
-        batch = {"ids": ids, "position_ids": positions, "attention_mask": self._mask}
-        stream = self._model.begin(batch)
-        for block, cache in zip(self._model.blocks, caches, strict=True):
-            stream = self._model.run_block(block, stream, batch, None, cache)
-        return self._model.logits(stream[:, -1])
-
-
-class _T5Decoder:
-    def __init__(self, model: T5, ids: jax.Array, mask: jax.Array, count: int) -> None:
-        blocks = list(model.blocks)
-        self._model, self._blocks = model, blocks[model.encoder_blocks :]
-        self._batch, self._stream = {"attention_mask": mask.sum(1)}, {"encoder": model.embed(ids)}
-        for block in blocks[: model.encoder_blocks]:
-            self._stream = model.run_block(block, self._stream, self._batch, None)
-        self.caches = [Cache(count) for _ in self._blocks]
-        self.first_logits = self.advance(
-            jnp.full(len(ids), model.config.start_token), 0, self.caches
-        )
-
-    def advance(self, tokens: jax.Array, step: Any, caches: list[Cache]) -> jax.Array:
-        stream = self._stream | {"decoder": self._model.embed(tokens[:, None])}
-        for block, cache in zip(self._blocks, caches, strict=True):
-            stream = self._model.run_block(block, stream, self._batch, None, cache)
-        return self._model.logits(stream)[:, 0]
-
-
 class _Progress(NamedTuple):
     tokens: jax.Array
     lengths: jax.Array
@@ -225,7 +188,7 @@ def _run(
     sampler: Sampler,
     end_tokens: tuple[int, ...],
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    decoder: Any = (_T5Decoder if isinstance(model, T5) else _GPTDecoder)(model, ids, mask, count)
+    decoder: Any = (T5Decoder if isinstance(model, T5) else GPTDecoder)(model, ids, mask, count)
 
     def choose(so_far: _Progress, step: Any, logits: jax.Array) -> _Progress:
         chosen = sampler.draw(jax.random.fold_in(key, step), logits)

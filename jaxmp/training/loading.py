@@ -8,7 +8,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxmp import hub
-from jaxmp.data.tokenizer import BYTES, Tokenizer, read_tokenizer
+from jaxmp.data.tokenizer import BYTES, Tokenizer
+from jaxmp.data.tokenizer_files import read_tokenizer
 from jaxmp.mesh import TENSOR
 from jaxmp.models.hugging_face import checkpoint as hugging_face
 from jaxmp.models.pretrained import Pretrained, place, weights_of

@@ -7,7 +7,8 @@ from typing import Any
 
 from jaxmp import hub
 from jaxmp.data.order import Shuffle
-from jaxmp.data.tokenizer import BYTES, ByteTokenizer, NoTokenizerError, Tokenizer, read_tokenizer
+from jaxmp.data.tokenizer import BYTES, ByteTokenizer, NoTokenizerError, Tokenizer
+from jaxmp.data.tokenizer_files import read_tokenizer
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.config import LearnedPositionsConfig, ModelConfig
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights

@@ -30,7 +30,9 @@ def read(repository: hub.Repository) -> Pretrained:
     found = map_tensors(repository)
     tensors = {names.canonical(config.family, name): x for name, x in found.items()}
     if config.tie_embeddings:
-        config = dataclasses.replace(config, tie_embeddings=_merge_tied(config.family, tensors))
+        # As in transformers, a stored head that differs from the table is kept.
+        is_tied = _merge(tensors, names.TABLES[config.family], names.HEADS[config.family])
+        config = dataclasses.replace(config, tie_embeddings=is_tied)
     if isinstance(config, BERTConfig):
         config = dataclasses.replace(config, sentence_order=names.BERT_ORDER_HEAD in tensors)
         # Of the head's two biases, the one that is not in use may be stale.
@@ -64,11 +66,6 @@ def write(
     hub.write_json(folder / CONFIG_FILE, stored)
     hub.require("safetensors.numpy").save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
     shutil.copymode(folder / CONFIG_FILE, folder / WEIGHTS_FILE)  # The library's is private.
-
-
-def _merge_tied(family: str, tensors: Tensors) -> bool:
-    """Whether the head is the table. As in transformers, a stored head that differs is kept."""
-    return _merge(tensors, names.TABLES[family], names.HEADS[family])
 
 
 def _merge(tensors: Tensors, name: str, copy: str) -> bool:
