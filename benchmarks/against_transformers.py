@@ -31,16 +31,22 @@ TEXTS = [
     "chain opened across the road, with longer hours and lower prices, and closed again in June. ",
 ]
 REPEATED = ["A café on the corner sells 12 kinds of bread, and all are gone by noon. " * 9]
+SENSITIVE = {"repeated": {"texts": REPEATED}, "left_unshifted": {"side": "left", "shift": False}}
 CLASSES = {"gpt": hf.AutoModelForCausalLM, "t5": hf.AutoModelForSeq2SeqLM}
 CLASSES["bert"] = hf.AutoModelForMaskedLM
 LIMIT, NEW_TOKENS = 1e-3, 40
 
 
-def logits_error(model, peer, tokenizer, side="right", texts=TEXTS):
-    """The largest difference at any token of a padded batch. `model` may be a peer too."""
+def logits_error(model, peer, tokenizer, side="right", texts=TEXTS, shift=True):
+    """The largest difference at any token of a padded batch. `model` may be a peer too.
+
+    With `shift`, a GPT's positions count from each row's first token, as they do in generation.
+    """
     family = peer.config.model_type
     pairs = (texts, texts[::-1]) if family == "bert" else (texts,)
     inputs = dict(tokenizer(*pairs, padding=True, padding_side=side, return_tensors="pt"))
+    if family == "gpt2" and shift:
+        inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
     ours = {name: x.numpy() for name, x in inputs.items()}
     ids, counts = [ours.pop("input_ids")], ours["attention_mask"]
     if family == "t5":
@@ -82,13 +88,13 @@ def compare(name):
     family = model.config.family
     peer, tokenizer = load_peer(family, name)
     row = {side: logits_error(model, peer, tokenizer, side) for side in ("right", "left")}
-    # GPT-2 magnifies fp32's rounding on a text that repeats, whoever computes it.
-    row["repeated_text"] = {
-        "jaxmp": logits_error(model, peer, tokenizer, texts=REPEATED),
-        "its_own_float64": logits_error(
-            copy.deepcopy(peer).double(), peer, tokenizer, texts=REPEATED
-        ),
-    }
+    # GPT-2 magnifies fp32's rounding on these, whoever computes it. No limit applies to them.
+    exact = copy.deepcopy(peer).double()
+    for case, options in SENSITIVE.items() if family == "gpt" else ():
+        row[case] = {
+            "jaxmp": logits_error(model, peer, tokenizer, **options),
+            "its_own_float64": logits_error(exact, peer, tokenizer, **options),
+        }
     if family != "bert":
         row["greedy_equal"] = greedy_agrees(model, peer, tokenizer, name)
     with tempfile.TemporaryDirectory() as folder:
@@ -112,7 +118,7 @@ def main():
     write_results(
         arguments.out, {"transformers": importlib.metadata.version("transformers"), **rows}
     )
-    values = [x for row in rows.values() for key, x in row.items() if key != "repeated_text"]
+    values = [x for row in rows.values() for key, x in row.items() if key not in SENSITIVE]
     if not all(x if isinstance(x, bool) else x < LIMIT for x in values):
         raise SystemExit(f"Some output differs, or some logits by {LIMIT} or more.")
 

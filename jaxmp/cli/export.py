@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import tyro
 
@@ -11,8 +11,8 @@ from jaxmp.training.loading import load_tokenizer, open_pretrained, save_pretrai
 
 
 def _export(
-    run: str,
-    folder: Path,
+    run: Annotated[str, tyro.conf.arg(metavar="RUN")],
+    folder: Annotated[Path, tyro.conf.arg(metavar="DIR")],
     /,
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
     tokenizer: str | None = None,

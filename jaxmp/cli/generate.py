@@ -1,6 +1,7 @@
 """`jaxmp generate`."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import tyro
 
@@ -10,7 +11,7 @@ from jaxmp.training.report import printable
 
 
 def _generate(
-    source: str,
+    source: Annotated[str, tyro.conf.arg(metavar="SOURCE")],
     /,
     prompt: str,
     max_tokens: int | None = None,
