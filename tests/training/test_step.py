@@ -167,7 +167,7 @@ class OwnLoss(nnx.Module):
         self.gpt = make_model()
 
     def loss(self, batch, keys):
-        return nn.cross_entropy(self.gpt(batch["ids"], keys), batch["targets"]).sum()
+        return nn.cross_entropy(self.gpt(batch["ids"], keys=keys), batch["targets"]).sum()
 
     def count(self, batch):
         return batch["targets"].size
