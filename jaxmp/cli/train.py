@@ -9,7 +9,7 @@ import jax
 import tyro
 
 from jaxmp.data import indexed
-from jaxmp.data.sources import find_sources
+from jaxmp.data.sources import Sources, find_sources
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.training import cluster, presets, run_record
@@ -46,7 +46,7 @@ def parse_train(argv: Sequence[str]) -> TrainConfig:
         from_file = base if chosen.config is None else read_config(chosen.config, base)
         return _parse(argv, from_file).settings
 
-    given = with_settings(unknown)
+    given = chosen.settings if chosen.config is None else with_settings(unknown)
     name = chosen.preset or presets.DEFAULT_PRESET
     base, init_from = presets.preset(name), given.init_from
     if init_from is not None:
@@ -88,7 +88,7 @@ def _with_room_for_tokenizer(base: TrainConfig, given: TrainConfig) -> TrainConf
     prepared = [path for path in given.data if path.is_dir() or indexed.prefix_of(path)]
     if given.tokenizer is None and not prepared:
         return base
-    sources = find_sources(prepared, exclude=given.out)
+    sources = find_sources(prepared, exclude=given.out) if prepared else Sources("no data")
     tokenizer = choose_tokenizer(dataclasses.replace(given, model=base.model), sources)
     size = max(base.model.vocab_size, tokenizer.size if tokenizer else 0)
     return dataclasses.replace(base, model=dataclasses.replace(base.model, vocab_size=size))

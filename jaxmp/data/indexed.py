@@ -12,6 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from jaxmp import hub
+
 NOTES_VERSION = 1
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -102,8 +104,8 @@ class IndexedDataset:
         self.dtype, self.sequences, self.documents = self._read_header()
         expected = 0
         if self.sequences:
-            [last] = self._index.read("<i4", _HEADER.size + 4 * (self.sequences - 1), 1).tolist()
-            expected = self._offset(self.sequences - 1) + last * self.dtype.itemsize
+            last = self.sequences - 1
+            expected = self._offset(last) + self._length(last) * self.dtype.itemsize
         if expected != self._tokens.size or self.notes.get("tokens", len(self)) != len(self):
             other = self.files.index if expected != self._tokens.size else self.files.notes
             raise ValueError(
@@ -119,8 +121,7 @@ class IndexedDataset:
         return self._tokens.read(self.dtype, start * self.dtype.itemsize, max(stop - start, 0))
 
     def sequence(self, number: int) -> np.ndarray:
-        [length] = self._index.read("<i4", _HEADER.size + 4 * number, 1).tolist()
-        return self._tokens.read(self.dtype, self._offset(number), length)
+        return self._tokens.read(self.dtype, self._offset(number), self._length(number))
 
     def lengths(self) -> Iterator[np.ndarray]:
         """Of all sequences, an even number at a time."""
@@ -144,6 +145,9 @@ class IndexedDataset:
         for sample in self.samples():
             digest.update(sample.data)
         return digest.hexdigest()
+
+    def _length(self, number: int) -> int:
+        return int(self._index.read("<i4", _HEADER.size + 4 * number, 1)[0])
 
     def _offset(self, number: int) -> int:
         return int(self._index.read("<i8", _HEADER.size + 4 * self.sequences + 8 * number, 1)[0])
@@ -217,5 +221,4 @@ class Writer:
                 column.seek(0)
                 shutil.copyfileobj(column, index)
         own = {"tokens": self.tokens, "sha256": self._digest.hexdigest()}
-        record = {"format_version": NOTES_VERSION} | own | notes
-        self._files.notes.write_text(json.dumps(record, indent=2) + "\n")
+        hub.write_json(self._files.notes, {"format_version": NOTES_VERSION} | own | notes)

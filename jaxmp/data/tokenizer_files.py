@@ -102,7 +102,9 @@ def _backend(repository: hub.Repository, file: Path | None, settings: dict[str, 
 
 
 def _opened(file: Path, read: Any) -> Any:
+    kind = hub.require("tokenizers").Tokenizer
     try:
-        return hub.require("tokenizers").Tokenizer.from_str(read().to_str())
+        found = read()  # The older formats come in a wrapper, which lacks some methods.
+        return found if isinstance(found, kind) else kind.from_str(found.to_str())
     except Exception as error:  # The library raises no narrower kind.
         raise ValueError(f"{file} is not a tokenizer: {error}. Replace it.") from None
