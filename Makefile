@@ -6,6 +6,9 @@ BIN := .venv/bin
 PYTEST := pytest -q -n 2 --dist worksteal
 CORE_TESTS := kernels tests/kernels tests/optim tests/parallel tests/test_examples.py
 
+# Without stored bytecode, each process that a test starts spends seconds on compiling its imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 # CUDA 13 needs driver 580.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ',cuda' || echo ',cuda12'))
@@ -23,8 +26,9 @@ lint: .venv/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# Compiling takes most of the time, so LLVM optimizes only in test-newest.
 test-pinned: .venv/.tools
-	JAX_PLATFORMS=cpu $(BIN)/$(PYTEST)
+	JAX_PLATFORMS=cpu XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/$(PYTEST)
 
 test-newest: | $(UV)
 	$(UV) venv --quiet --allow-existing .venv-newest
