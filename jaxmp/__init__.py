@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         load_pretrained,
         load_tokenizer,
         open_pretrained,
+        save_adapter,
         save_pretrained,
     )
     from jaxmp.training.step import make_train_step
@@ -42,6 +43,7 @@ __all__ = [
     "make_train_step",
     "master_params",
     "open_pretrained",
+    "save_adapter",
     "save_pretrained",
     "set_master_params",
     "split",
@@ -55,7 +57,7 @@ _LAZY_NAMES = {
     "Checkpoints": "jaxmp.training.checkpoint",
     "generate": "jaxmp.models.generation",
     **dict.fromkeys(
-        ("load_pretrained", "load_tokenizer", "open_pretrained", "save_pretrained"),
+        ("load_pretrained", "load_tokenizer", "open_pretrained", "save_adapter", "save_pretrained"),
         "jaxmp.training.loading",
     ),
     "make_train_step": "jaxmp.training.step",
@@ -64,7 +66,7 @@ _LAZY_NAMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("nn", "models"):
+    if name in ("nn", "models", "peft"):
         return importlib.import_module(f"jaxmp.{name}")
     if name in _LAZY_NAMES:
         return getattr(importlib.import_module(_LAZY_NAMES[name]), name)

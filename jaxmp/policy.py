@@ -67,9 +67,10 @@ class Policy:
     def apply[M](self, model: M) -> M:
         """Puts an NNX model under this policy, in place, and returns it.
 
-        Every floating-point `nnx.Param` is cast to the parameter dtype and marked with the
-        gradient dtype. Modules that carry a Policy get this one, and Flax's own layers get their
-        `dtype` and `param_dtype`. Other variables, such as batch statistics, stay as they are.
+        Every floating-point `nnx.Param` and frozen weight is cast to the parameter dtype and
+        marked with the gradient dtype. Modules that carry a Policy get this one, and Flax's own
+        layers get their `dtype` and `param_dtype`. Other variables, such as batch statistics, stay
+        as they are.
         """
         from flax import nnx  # Here, so that `import jaxmp` does not need Flax.
 
@@ -79,7 +80,7 @@ class Policy:
                 "arrays, cast with jax.tree.map."
             )
         for _, node in nnx.iter_graph(model):
-            if isinstance(node, nnx.Param) and is_float(node.get_value()):
+            if (isinstance(node, nnx.Param) or is_frozen(node)) and is_float(node.get_value()):
                 value = node.get_value()
                 abstract = isinstance(value, jax.ShapeDtypeStruct)
                 dtype = self.param_dtype
@@ -92,6 +93,11 @@ class Policy:
                 for name in settings.keys() & vars(node).keys():
                     setattr(node, name, settings[name])
         return model
+
+
+def is_frozen(node: object) -> bool:
+    """Whether it is a `jaxmp.peft.Frozen` variable."""
+    return getattr(type(node), "is_frozen", False) is True
 
 
 def is_float(x: Any) -> bool:

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import jaxmp
+from jaxmp import peft
 from jaxmp.optim import trees
 from tiny_models import make_batch, make_model
 
@@ -23,6 +24,11 @@ FUSED |= {"init_std": 0.05}
 T5 = FP32 | {"family": "t5", "layers": 3, "decoder_layers": 2, "tie_embeddings": False}
 T5 |= {"gated": True, "activation": "gelu-tanh"}
 BERT = FP32 | {"family": "bert", "layers": 2}
+EVERY_LAYER = peft.LoRA(rank=3, alpha=2, dropout=0.2, targets=("attention", "mlp"))
+PROMPTED = peft.Adapters(6, dropout=0.2), peft.PTuning(2, "lstm", 16)
+TUNED_GPT = FP32 | {"layers": 2, "max_positions": 10, "peft": (EVERY_LAYER, *PROMPTED)}
+TUNED_T5 = T5 | {"layers": 1, "decoder_layers": 1, "peft": (peft.IA3(), peft.PTuning(2, width=16))}
+TUNED_T5 |= {"rate": 0.02}
 
 
 class Case(NamedTuple):
@@ -54,14 +60,17 @@ CASES = {
     "2x2x2-interleaved-sequence": Case(2, 2, 2, EVERYTHING),
     "t5-2x2x2-interleaved-sequence": Case(2, 2, 2, EVERYTHING | {"split_rank": 3}, T5),
     "bert-2x2x2-sequence": Case(2, 2, 2, EVERYTHING | {"virtual_stages": 1}, BERT),
+    "tuned-2x2x2-sequence": Case(2, 2, 2, EVERYTHING | {"virtual_stages": 1}, TUNED_GPT),
+    "tuned-t5-tensor-pipeline": Case(1, 2, 2, {"microbatches": 2}, TUNED_T5),
 }
 GPU_CASES = CASES | {"2x2x2-bf16": Case(2, 2, 2, EVERYTHING, FUSED)}
 
 
 def make_step(case):
-    tx = jaxmp.adamw(0.003, clip_norm=1.0, shard_axis="data")
+    settings = dict(case.model)
+    tx = jaxmp.adamw(settings.pop("rate", 0.003), clip_norm=1.0, shard_axis="data")
     mesh = jaxmp.make_mesh(case.data, case.tensor, case.pipeline)
-    return jaxmp.make_train_step(make_model(**case.model), tx, mesh, **case.options)
+    return jaxmp.make_train_step(make_model(**settings), tx, mesh, **case.options)
 
 
 def run(case, folder):

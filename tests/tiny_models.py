@@ -15,10 +15,11 @@ CONFIG = GPTConfig(**SIZES, init_std=0.2)
 CONFIGS = {"gpt": CONFIG, "t5": T5Config(**SIZES), "bert": BERTConfig(**SIZES, init_std=0.2)}
 
 
-def make_model(precision="fp32", grad_dtype="fp32", family="gpt", **changes):
-    """Its biases and norms are moved off 0 and 1, where a missing term would not show."""
+def make_model(precision="fp32", grad_dtype="fp32", family="gpt", peft=(), **changes):
+    """Its biases, norms and adapters are moved off 0 and 1, where a missing term would not show."""
     policy = jaxmp.Policy.from_name(precision, grad_dtype=grad_dtype)
     model = dataclasses.replace(CONFIGS[family], **changes).build(policy=policy, rngs=nnx.Rngs(0))
+    model = jaxmp.peft.apply(model, *peft) if peft else model
     generator = np.random.default_rng(0)
 
     def nudge(x):
@@ -48,6 +49,16 @@ def make_batch(samples=12, seed=0, positions=8, family="gpt"):
     labels = generator.integers(-1, 2, samples, np.int32)
     batch |= {"token_type_ids": batch["ids"] % 2, "sentence_order": labels}
     return batch | {"attention_mask": is_token, "mask": is_token & (batch["ids"] > 9)}
+
+
+@jax.jit
+def logits_of(model, batch):
+    masks = {key: batch[key] for key in ("attention_mask", "token_type_ids") if key in batch}
+    return model(*(batch[key] for key in model.INPUTS), **masks)
+
+
+def mean_loss(model, batch):
+    return (model.loss(batch) / model.count(batch)).sum()
 
 
 def params_of(model):

@@ -15,7 +15,7 @@ from jaxmp.hub import MissingExtraError
 _COMMANDS = {
     "train": "Trains or fine-tunes a GPT, T5 or BERT. With no arguments, a small GPT.",
     "generate": "Generates text with a run, a folder of weights or a Hugging Face model.",
-    "export": "Writes a run as a folder that transformers loads.",
+    "export": "Writes a run as a folder that transformers or peft loads.",
     "prepare": "Tokenizes a corpus once, into Megatron's .bin and .idx files.",
 }
 _USAGE = "\n".join(

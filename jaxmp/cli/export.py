@@ -6,8 +6,16 @@ from typing import Annotated, Literal
 
 import tyro
 
-from jaxmp.data.tokenizer import NoTokenizerError
-from jaxmp.training.loading import load_tokenizer, open_pretrained, save_pretrained
+from jaxmp.data.tokenizer import NoTokenizerError, Tokenizer
+from jaxmp.peft import PTuning
+from jaxmp.training import run_record
+from jaxmp.training.loading import (
+    load_pretrained,
+    load_tokenizer,
+    open_pretrained,
+    save_adapter,
+    save_pretrained,
+)
 
 
 def _export(
@@ -16,25 +24,46 @@ def _export(
     /,
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
     tokenizer: str | None = None,
+    adapter: bool = False,
+    base: str | None = None,
 ) -> None:
     """Writes a run's newest weights and its tokenizer as a folder that transformers loads.
+
+    LoRA and IA3 are merged into their base. P-tuning is written as an adapter.
 
     Args:
         run: A run's folder. A Hugging Face folder or a hub name is converted.
         folder: A new or empty one.
         dtype: With fp32 the master weights, low bits included.
         tokenizer: A hub name, a folder, or bytes. By default that of the run.
+        adapter: Write only the adapter of a --peft run, for Hugging Face's peft.
+        base: Where the base of a --peft run is now, if it has moved.
     """
-    pretrained = open_pretrained(run)
-    try:
-        codec = load_tokenizer(run if tokenizer is None else tokenizer)
-    except NoTokenizerError as error:
-        if tokenizer is not None:
-            raise
-        codec = None
-        print(f"No tokenizer is written. {error}")
-    save_pretrained(pretrained, folder, tokenizer=codec, dtype=dtype)
+    record = run_record.find(run)
+    kind = record.settings.get("peft") if record else None
+    if adapter and not kind:
+        raise ValueError(f"{run} is not a --peft run, so it has no adapter. Leave --adapter out.")
+    if record and (adapter or kind == PTuning.kind):
+        model, codec = load_pretrained(run, base=base), _tokenizer(run, tokenizer)
+        base = base or record.settings["init_from"]
+        save_adapter(model, folder, base=base, tokenizer=codec, dtype=dtype)
+        print(f"Wrote the {kind} adapter of {run} to {folder} in {dtype}. Its base is {base}.")
+        if run_record.find(base):
+            print("That base is a run. Export it too, and load the adapter onto the result.")
+        return
+    pretrained = open_pretrained(run, base=base)
+    save_pretrained(pretrained, folder, tokenizer=_tokenizer(run, tokenizer), dtype=dtype)
     print(f"Wrote {pretrained.name} to {folder} in {dtype}.")
+
+
+def _tokenizer(run: str, named: str | None) -> Tokenizer | None:
+    try:
+        return load_tokenizer(run if named is None else named)
+    except NoTokenizerError as error:
+        if named is not None:
+            raise
+        print(f"No tokenizer is written. {error}")
+        return None
 
 
 def run(argv: Sequence[str]) -> None:

@@ -21,6 +21,7 @@ def _generate(
     seed: int = 0,
     precision: str = "fp32",
     tokenizer: str | None = None,
+    base: str | None = None,
 ) -> None:
     """Prints a prompt with a GPT's continuation, or a T5's answer to it.
 
@@ -34,8 +35,9 @@ def _generate(
         seed: For the draws.
         precision: fp32, bf16-O2 or another recipe.
         tokenizer: A hub name, a folder, or bytes. By default that of the source.
+        base: Where the base of a --peft run is now, if it has moved.
     """
-    model = load_pretrained(source, precision)
+    model = load_pretrained(source, precision, base=base)
     codec = load_tokenizer(source if tokenizer is None else tokenizer).fit(model.config.family)
     text = generate(
         model,

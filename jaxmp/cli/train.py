@@ -50,11 +50,11 @@ def parse_train(argv: Sequence[str]) -> TrainConfig:
     name = chosen.preset or presets.DEFAULT_PRESET
     base, init_from = presets.preset(name), given.init_from
     if init_from is not None:
-        name = f"{Path(init_from).resolve().name}-tuned"
+        name = f"{Path(init_from).resolve().name}-{given.peft or 'tuned'}"
     out = given.out or Path("runs", name.lower())
     if init_from is not None:
         init_from, pretrained = _first_weights(init_from, out)
-        base = presets.fine_tuning(pretrained, base if chosen.preset else None)
+        base = presets.fine_tuning(pretrained, base if chosen.preset else None, given.peft)
     else:
         base = _with_room_for_tokenizer(base, dataclasses.replace(given, out=out))
     config = with_settings(dataclasses.replace(base, out=out), argv)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxmp import nn
 from jaxmp.models.config import ModelConfig
+from jaxmp.nn.prompt import Prompt
 from jaxmp.policy import Policy
 
 type Batch = Mapping[str, jax.Array]
@@ -26,6 +27,18 @@ class LanguageModel(nn.StagedModel):
     policy: Policy
     tokens: nn.Embedding
     output: nn.Embedding | None
+    methods: tuple[Any, ...] = ()
+    """The settings of what `jaxmp.peft` added."""
+    prompt: Prompt | None = None
+    """From `jaxmp.peft`: virtual tokens, which stand before "ids" or "encoder_ids"."""
+
+    @property
+    def virtual_tokens(self) -> int:
+        return 0 if self.prompt is None else self.prompt.table.shape[0]
+
+    def at_targets(self, stream: Any) -> Any:
+        """`stream` without the positions of the virtual tokens."""
+        return stream[:, self.virtual_tokens :]
 
     def head(self, stream: Any, keys: jax.Array | None = None) -> jax.Array:
         """This tensor rank's logits, padding included."""
@@ -33,10 +46,12 @@ class LanguageModel(nn.StagedModel):
 
     def logits(self, stream: Any) -> jax.Array:
         """(samples, positions, vocab_size), in the compute dtype."""
-        return self.tokens.whole_logits(self.head(stream))
+        return self.tokens.whole_logits(self.head(self.at_targets(stream)))
 
     def finish(self, stream: Any, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
-        logits = self.head(stream, keys)
+        return self._token_loss(self.head(self.at_targets(stream), keys), batch)
+
+    def _token_loss(self, logits: jax.Array, batch: Batch) -> jax.Array:
         losses = nn.cross_entropy(logits, batch["targets"], self.config.vocab_size, split=True)
         return (jnp.where(batch["mask"], losses, 0) if "mask" in batch else losses).sum()
 
@@ -51,16 +66,40 @@ class LanguageModel(nn.StagedModel):
     def _project(self, x: jax.Array) -> jax.Array:
         return (self.tokens if self.output is None else self.output).logits(x)
 
+    def _prompted(self, embeddings: jax.Array) -> jax.Array:
+        return embeddings if self.prompt is None else _joined(self.prompt(), embeddings)
+
+    def _prompted_ids(self, ids: jax.Array, value: Any) -> jax.Array:
+        """`ids`, (samples, positions), after `value` for each virtual token."""
+        if self.prompt is None:
+            return ids
+        return _joined(jnp.broadcast_to(value, self.virtual_tokens), ids)
+
+    def _attention_mask(self, batch: Batch) -> jax.Array | None:
+        if (mask := batch.get("attention_mask")) is None or self.prompt is None:
+            return mask
+        return mask + self.virtual_tokens if mask.ndim == 1 else self._prompted_ids(mask, 1)
+
+    def _position_ids(self, batch: Batch) -> jax.Array:
+        # For every sample: a broadcast row of the table makes XLA transpose the residual stream.
+        ids, first = batch["ids"], self.virtual_tokens
+        own = batch.get("position_ids", jnp.arange(ids.shape[1])[None])
+        return self._prompted_ids(jnp.zeros_like(ids, jnp.int32) + own + first, jnp.arange(first))
+
     def _as_stream(self, x: jax.Array, keys: jax.Array | None) -> jax.Array:
         """From fp32 embeddings."""
         x = nn.dropout(x, self.config.dropout, keys)
         return x if self.config.fp32_residual else x.astype(self.policy.compute_dtype)
 
-    def _check_ids(self, ids: jax.Array, longest: int | None = None) -> None:
+    def _check_ids(self, ids: jax.Array, positions: int | None = None) -> None:
+        longest = None if positions is None else positions - self.virtual_tokens
         if ids.ndim != 2 or not 0 < ids.shape[1] <= (longest or ids.shape[1]):
+            others = f" {self.virtual_tokens} virtual tokens take the other positions."
             raise ValueError(
                 f"{type(self).__name__} takes ids of shape (samples, "
                 f"{f'up to {longest} ' if longest else ''}positions), not {ids.shape}."
+                + others
+                * bool(longest and self.virtual_tokens)
             )
 
 
@@ -69,9 +108,7 @@ def batch_of(**arrays: Any) -> Batch:
     return {name: jnp.asarray(x) for name, x in arrays.items() if x is not None}
 
 
-def position_ids(batch: Batch) -> jax.Array:
-    # For every sample: a broadcast row of the table makes XLA transpose the whole residual stream.
-    ids = batch["ids"]
-    return jnp.zeros_like(ids, jnp.int32) + batch.get(
-        "position_ids", jnp.arange(ids.shape[1])[None]
-    )
+def _joined(shared: jax.Array, x: jax.Array) -> jax.Array:
+    """Each sample of `x` after `shared`."""
+    # Added to zeros, which gives it the samples' sharding.
+    return jnp.concatenate([jnp.zeros_like(x[:, :1]) + shared[None].astype(x.dtype), x], 1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxmp import nn
-from jaxmp.models.base import Batch, LanguageModel, batch_of, position_ids
+from jaxmp.models.base import Batch, LanguageModel, batch_of
 from jaxmp.models.config import Layers, LearnedPositionsConfig
 from jaxmp.nn.mlp import Activation, activate
 from jaxmp.policy import Policy
@@ -91,14 +91,15 @@ class BERT(LanguageModel):
     def begin(self, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
         ids = batch["ids"]
         self._check_ids(ids, self.config.positions)
-        types = self.token_types(batch.get("token_type_ids", jnp.zeros_like(ids)))
-        x = self.tokens(ids) + types + self.positions(position_ids(batch))
+        types = self._prompted_ids(batch.get("token_type_ids", jnp.zeros_like(ids)), 0)
+        x = self._prompted(self.tokens(ids)) + self.token_types(types)
+        x += self.positions(self._position_ids(batch))
         return self._as_stream(self.embedding_norm(x, jnp.float32), keys)
 
     def run_block(
         self, block: Any, stream: jax.Array, batch: Batch, keys: jax.Array | None
     ) -> jax.Array:
-        return block(stream, keys, mask=batch.get("attention_mask"))
+        return block(stream, keys, mask=self._attention_mask(batch))
 
     def head(self, stream: jax.Array, keys: jax.Array | None = None) -> jax.Array:
         x = activate(self.config.activation, self.transform(stream))
@@ -111,13 +112,13 @@ class BERT(LanguageModel):
                 'This BERT has no binary head. Set sentence_order=True, or drop "sentence_order" '
                 "from the batch."
             )
-        return self.order(jnp.tanh(self.pooler(stream[:, 0]).astype(jnp.float32)))
+        return self.order(jnp.tanh(self.pooler(self.at_targets(stream)[:, 0]).astype(jnp.float32)))
 
     def finish(self, stream: jax.Array, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
-        chosen = stream
+        chosen = self.at_targets(stream)
         if "target_positions" in batch:
-            chosen = jax.vmap(lambda row, at: row[at])(stream, batch["target_positions"])
-        tokens = super().finish(chosen, batch, keys)
+            chosen = jax.vmap(lambda row, at: row[at])(chosen, batch["target_positions"])
+        tokens = self._token_loss(self.head(chosen, keys), batch)
         if (labels := batch.get("sentence_order")) is None:
             return tokens
         losses = nn.cross_entropy(self.order_logits(stream), labels)

@@ -14,6 +14,7 @@ from jax import lax
 from jaxmp.models.decoders import GPTDecoder, T5Decoder
 from jaxmp.models.gpt import GPT
 from jaxmp.models.t5 import T5
+from jaxmp.nn.prompt import reading_tables, refresh_tables
 
 DEFAULT_TOKENS = 50
 _WIDTH_STEP = 16
@@ -73,7 +74,9 @@ def generate(
     sampler = Sampler.checked(choices, temperature, top_k, top_p)
     count = _token_count(model, max(map(len, rows)), max_tokens)
 
-    found = _run(model, *_padded(model, rows), jax.random.key(seed), count, sampler, ends)
+    refresh_tables(model)
+    with reading_tables():
+        found = _run(model, *_padded(model, rows), jax.random.key(seed), count, sampler, ends)
     tokens, lengths, is_finite = jax.device_get(found)
     if not is_finite:
         raise ValueError(
@@ -149,21 +152,27 @@ def _token_count(model: GPT | T5, longest: int, asked: int | None) -> int:
         raise ValueError(f"max_tokens must be at least 1, not {asked}.")
     if isinstance(model, T5):
         return asked or DEFAULT_TOKENS
-    room = model.config.positions - longest + 1  # The last token is never fed back.
+    positions = _free_positions(model)
+    room = positions - longest + 1  # The last token is never fed back.
     if room < (asked or 1):
         fix = f"Ask for at most {room}, or shorten it" if room > 0 else "Shorten it"
+        beside = " beside its virtual tokens" * bool(model.virtual_tokens)
         raise ValueError(
-            f"The model has {model.config.positions} positions, too few for a prompt of {longest} "
+            f"The model has {positions} positions{beside}, too few for a prompt of {longest} "
             f"tokens and {asked or 1} more. {fix}."
         )
     return asked or min(DEFAULT_TOKENS, room)
+
+
+def _free_positions(model: GPT) -> int:
+    return model.config.positions - model.virtual_tokens
 
 
 def _padded(model: GPT | T5, rows: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The ids and their mask. A GPT's padding goes first, so that all rows go on at one place."""
     width = -(-max(map(len, rows)) // _WIDTH_STEP) * _WIDTH_STEP
     if isinstance(model, GPT):
-        width = min(width, model.config.positions)
+        width = min(width, _free_positions(model))
     ids, mask = np.zeros((len(rows), width), np.int32), np.zeros((len(rows), width), bool)
     for number, row in enumerate(rows):
         place = slice(-len(row), None) if isinstance(model, GPT) else slice(len(row))

@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from jaxmp import nn
-from jaxmp.models.base import Batch, LanguageModel, batch_of, position_ids
+from jaxmp.models.base import Batch, LanguageModel, batch_of
 from jaxmp.models.config import Layers, LearnedPositionsConfig
 from jaxmp.nn.cache import Cache
 from jaxmp.policy import Policy
@@ -70,7 +70,7 @@ class GPT(LanguageModel):
 
     def begin(self, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
         self._check_ids(batch["ids"], self.config.positions)
-        x = self.tokens(batch["ids"]) + self.positions(position_ids(batch))
+        x = self._prompted(self.tokens(batch["ids"])) + self.positions(self._position_ids(batch))
         return self._as_stream(x, keys)
 
     def run_block(
@@ -81,7 +81,7 @@ class GPT(LanguageModel):
         keys: jax.Array | None,
         cache: Cache | None = None,
     ) -> jax.Array:
-        return block(stream, keys, mask=batch.get("attention_mask"), cache=cache)
+        return block(stream, keys, mask=self._attention_mask(batch), cache=cache)
 
     def head(self, stream: jax.Array, keys: jax.Array | None = None) -> jax.Array:
         return self._project(self.final_norm(stream))

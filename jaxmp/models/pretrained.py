@@ -31,7 +31,7 @@ class Pretrained:
     def weights(self, config: ModelConfig | None = None) -> Weights:
         """Those of a model with `config`, which may differ from ours in how it trains."""
         config = self.config if config is None else config
-        self._check(config)
+        self.check(config)
         return self._find(parameter_shapes(config))
 
     def checked(self, config: ModelConfig) -> "Pretrained":
@@ -39,7 +39,8 @@ class Pretrained:
         weights = self.weights(config)
         return Pretrained(self.name, config, lambda shapes: {p: weights[p] for p in shapes})
 
-    def _check(self, config: ModelConfig) -> None:
+    def check(self, config: ModelConfig) -> None:
+        """Refuses a `config` that is another model's."""
         if config.family != self.config.family:
             raise ValueError(
                 f"{self.name} is a {self.config.family.upper()}, not a {config.family.upper()}. "

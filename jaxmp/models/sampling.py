@@ -15,7 +15,7 @@ from jaxmp.models.gpt import GPT
 
 def masked_logits(model: GPT, stream: jax.Array, batch: Mapping[str, jax.Array]) -> jax.Array:
     """The logits at the one position where `batch["mask"]` is true, or zeros without one."""
-    chosen = jnp.where(batch["mask"][..., None], stream, 0).sum((0, 1))
+    chosen = jnp.where(batch["mask"][..., None], model.at_targets(stream), 0).sum((0, 1))
     logits = nn.gather_columns(model.head(chosen)).astype(jnp.float32)
     return jnp.where(batch["mask"].any(), logits, 0)
 

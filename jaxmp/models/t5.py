@@ -155,13 +155,17 @@ class T5(LanguageModel):
 
     def begin(self, batch: Batch, keys: jax.Array | None = None) -> Stream:
         return {
-            half: self.embed(batch[f"{half}_ids"], nn.fold_keys(keys, site))
+            half: self.embed(half, batch[f"{half}_ids"], nn.fold_keys(keys, site))
             for site, half in enumerate(("encoder", "decoder"))
         }
 
-    def embed(self, ids: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+    def embed(self, half: str, ids: jax.Array, keys: jax.Array | None = None) -> jax.Array:
         self._check_ids(ids)
-        return self._as_stream(self.tokens(ids), keys)
+        x = self.tokens(ids)
+        return self._as_stream(self._prompted(x) if half == "encoder" else x, keys)
+
+    def at_targets(self, stream: Stream) -> Stream:
+        return stream
 
     def run_block(
         self,
@@ -171,7 +175,7 @@ class T5(LanguageModel):
         keys: jax.Array | None,
         cache: Cache | None = None,
     ) -> Stream:
-        source, mask = stream["encoder"], batch.get("attention_mask")
+        source, mask = stream["encoder"], self._attention_mask(batch)
         if block.cross_attention is None:
             bias = self.encoder_bias(_length(source), _length(source))
             x = block(source, keys, mask=mask, position_bias=bias)

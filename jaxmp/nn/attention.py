@@ -99,9 +99,10 @@ class Attention(nnx.Module):
             return "needs an NVIDIA GPU from the A100 on"
         return None
 
-    def _project(self, x: jax.Array, *layers: Linear) -> list[jax.Array]:
+    def _project(self, x: jax.Array, keys: jax.Array | None, *layers: Linear) -> list[jax.Array]:
         check_heads(self.heads, manual_size(TENSOR))
-        return [y.reshape(*y.shape[:2], -1, self.head_size) for y in project_columns(x, *layers)]
+        projected = project_columns(x, *layers, keys=keys)
+        return [y.reshape(*y.shape[:2], -1, self.head_size) for y in projected]
 
     def _mix(self, operands: attend.Operands, keys: jax.Array | None, *, cached: bool) -> jax.Array:
         operands.check()
@@ -110,7 +111,7 @@ class Attention(nnx.Module):
             mixed = attend.with_cudnn(operands, self.scale)
         else:
             mixed = attend.with_xla(operands, self.scale, self.dropout, keys)
-        return self.output(mixed.reshape(*mixed.shape[:2], -1))
+        return self.output(mixed.reshape(*mixed.shape[:2], -1), keys)
 
 
 class SelfAttention(Attention):
@@ -130,7 +131,7 @@ class SelfAttention(Attention):
         cache: Cache | None = None,
     ) -> jax.Array:
         """`position_bias`, (this rank's heads, positions, positions), is added to the scores."""
-        query, key, value = self._project(x, self.query, self.key, self.value)
+        query, key, value = self._project(x, keys, self.query, self.key, self.value)
         first = 0 if cache is None else cache.length
         if cache is not None:
             key, value = cache.append(key, value)
@@ -150,8 +151,8 @@ class CrossAttention(Attention):
         mask: jax.Array | None = None,
         cache: Cache | None = None,
     ) -> jax.Array:
-        [query] = self._project(x, self.query)
-        key, value = (cache and cache.source) or self._project(source, self.key, self.value)
+        [query] = self._project(x, keys, self.query)
+        key, value = (cache and cache.source) or self._project(source, keys, self.key, self.value)
         if cache is not None:
             cache.source = key, value
         return self._mix(attend.Operands(query, key, value, mask), keys, cached=cache is not None)

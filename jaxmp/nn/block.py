@@ -91,6 +91,8 @@ class TransformerBlock(nnx.Module):
         self.mlp = MLP(
             hidden, inner, activation=activation, gated=gated, dropout=mlp_dropout, **linear
         )
+        self.adapters: Any = nnx.data(None)
+        """From `jaxmp.peft`: for each of the three parts by name, a layer that follows it."""
 
     def __call__(
         self,
@@ -124,18 +126,20 @@ class TransformerBlock(nnx.Module):
         cache: Cache | None,
     ) -> jax.Array:
         def add(
-            x: jax.Array, norm: Any, layer: Callable[..., jax.Array], sites: tuple[int, int]
+            x: jax.Array, part: str, layer: Callable[..., jax.Array], sites: tuple[int, int]
         ) -> jax.Array:
+            norm = getattr(self, f"{part}_norm")
             inside, after = (fold_keys(keys, site) for site in sites)
             change = layer(x if self.post_norm else norm(x), keys=inside)
+            change = change if self.adapters is None else self.adapters[part](change, inside)
             x = x + dropout(change, self.dropout, after).astype(x.dtype)
             return norm(x, x.dtype) if self.post_norm else x
 
         own = functools.partial(self.attention, mask=mask, position_bias=position_bias, cache=cache)
-        x = add(x, self.attention_norm, own, (0, 1))
+        x = add(x, "attention", own, (0, 1))
         if self.cross_attention is not None and source is not None:
             cross = functools.partial(
                 self.cross_attention, source=source, mask=source_mask, cache=cache
             )
-            x = add(x, self.cross_attention_norm, cross, (4, 5))
-        return add(x, self.mlp_norm, self.mlp, (3, 2))
+            x = add(x, "cross_attention", cross, (4, 5))
+        return add(x, "mlp", self.mlp, (3, 2))

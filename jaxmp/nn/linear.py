@@ -1,6 +1,7 @@
 """The linear layer, whole or split over the tensor axis."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, Self
 
 import jax
 from flax import nnx
@@ -16,11 +17,27 @@ PRODUCT = "linear_output"
 _TENSOR_DIMS = {None: (None, None), "column": (1, 0), "row": (0, None)}
 
 
+class LinearAdapter(nnx.Module):
+    """Changes what a linear layer takes, or what it returns."""
+
+    def before(self, x: jax.Array) -> jax.Array:
+        """Asked of any but a column layer, whose input other layers may share."""
+        return x
+
+    @classmethod
+    def after(
+        cls, adapters: Sequence[Self], x: jax.Array, ys: Sequence[jax.Array], keys: jax.Array | None
+    ) -> list[jax.Array]:
+        """The layers of `adapters` made `ys`, all from `x`."""
+        raise NotImplementedError
+
+
 class Linear(nnx.Module):
     """`x @ weight + bias`, from (..., inputs) to (..., outputs) in the compute dtype.
 
     With `split="column"` each tensor rank holds and returns some of the outputs. With
     `split="row"` each takes some of the inputs, and the ranks sum their results.
+    `keys` are for the dropout of its `adapter`, which `jaxmp.peft` sets.
     """
 
     def __init__(
@@ -45,26 +62,48 @@ class Linear(nnx.Module):
         self.bias = nnx.data(
             initializers.constant(0, (outputs,), policy, bias_dim) if bias else None
         )
+        self.adapter: LinearAdapter | None = nnx.data(None)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
         if self.split == "column":
-            return project_columns(x, self)[0]
+            return project_columns(x, self, keys=keys)[0]
+        x = x if self.adapter is None else self.adapter.before(x)
+        x, again = products.fan_out(x, 2) if self.adapter else (x, x)
         y = products.matmul(x, self.weight, self.policy)
-        return self._with_bias(leave_tensor_region(y) if self.split == "row" else y)
+        return _finish([self], again, [leave_tensor_region(y) if self.split == "row" else y], keys)[
+            0
+        ]
 
-    def _with_bias(self, y: jax.Array) -> jax.Array:
-        return checkpoint_name(y if self.bias is None else products.add_bias(y, self.bias), PRODUCT)
 
-
-def project_columns(x: jax.Array, *layers: Linear) -> list[jax.Array]:
+def project_columns(
+    x: jax.Array, *layers: Linear, keys: jax.Array | None = None
+) -> list[jax.Array]:
     """Applies several column layers to `x`, with the communication of one."""
     if others := [layer.split for layer in layers if layer.split != "column"]:
         raise ValueError(f'project_columns takes layers with split="column", not {others[0]!r}.')
 
     def multiply(x: jax.Array, layers: tuple[Linear, ...]) -> list[jax.Array]:
-        x = enter_tensor_region(x)
-        return [products.matmul(x, layer.weight, layer.policy) for layer in layers]
+        inputs = products.fan_out(enter_tensor_region(x), len(layers))
+        return [
+            products.matmul(x, layer.weight, layer.policy)
+            for x, layer in zip(inputs, layers, strict=True)
+        ]
 
+    x, again = products.fan_out(x, 2) if any(layer.adapter for layer in layers) else (x, x)
     # Keeps this rank's positions for the backward pass, which gathers the others again.
     results = (jax.checkpoint(multiply) if splits_positions() else multiply)(x, layers)
-    return [layer._with_bias(y) for layer, y in zip(layers, results, strict=True)]
+    return _finish(layers, again, results, keys)
+
+
+def _finish(
+    layers: Sequence[Linear], x: jax.Array, results: Sequence[jax.Array], keys: jax.Array | None
+) -> list[jax.Array]:
+    """Applies the layers' biases, and their adapters, which are all of one type."""
+    ys = {
+        number: y if layer.bias is None else products.add_bias(y, layer.bias)
+        for number, (layer, y) in enumerate(zip(layers, results, strict=True))
+    }
+    if adapters := {n: layer.adapter for n, layer in enumerate(layers) if layer.adapter}:
+        own = list(adapters.values())
+        ys.update(zip(adapters, own[0].after(own, x, [ys[n] for n in adapters], keys), strict=True))
+    return [checkpoint_name(y, PRODUCT) for y in ys.values()]

@@ -59,8 +59,8 @@ class MLP(nnx.Module):
 
     def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
         layers = [self.up] if self.gate is None else [self.gate, self.up]
-        inner = activate(self.activation, *project_columns(x, *layers))
-        return self.down(dropout(inner, self.dropout, keys, split=-1))
+        inner = activate(self.activation, *project_columns(x, *layers, keys=keys))
+        return self.down(dropout(inner, self.dropout, keys, split=-1), keys)
 
 
 def _activate(name: Activation, x: jax.Array, factor: jax.Array | None = None) -> jax.Array:

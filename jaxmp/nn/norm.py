@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxmp.nn import initializers
-from jaxmp.parallel.weight import Weight
+from jaxmp.parallel.weight import LayerVariable
 from jaxmp.policy import Policy
 
 
@@ -24,8 +24,7 @@ class LayerNorm(nnx.Module):
         self.bias = initializers.constant(0, (features,), policy)
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-        kind = _Norm(self.eps, jnp.dtype(self.policy.compute_dtype if dtype is None else dtype))
-        return _normalize(kind, x, _row(self.scale, x), _row(self.bias, x))
+        return _normalize(_kind(self, dtype), x, _row(self.scale, x), _row(self.bias, x))
 
 
 class RMSNorm(nnx.Module):
@@ -37,16 +36,22 @@ class RMSNorm(nnx.Module):
         self.scale = initializers.constant(1, (features,), policy)
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-        kind = _Norm(self.eps, jnp.dtype(self.policy.compute_dtype if dtype is None else dtype))
-        return _normalize(kind, x, _row(self.scale, x), None)
+        return _normalize(_kind(self, dtype), x, _row(self.scale, x), None)
 
 
 class _Norm(NamedTuple):
     eps: float
     dtype: jnp.dtype
+    is_frozen: bool
 
 
-def _row(weight: Weight, x: jax.Array) -> jax.Array:
+def _kind(norm: LayerNorm | RMSNorm, dtype: DTypeLike | None) -> _Norm:
+    dtype = jnp.dtype(norm.policy.compute_dtype if dtype is None else dtype)
+    weights = (norm.scale, norm.bias) if isinstance(norm, LayerNorm) else (norm.scale,)
+    return _Norm(norm.eps, dtype, all(weight.is_frozen for weight in weights))
+
+
+def _row(weight: LayerVariable, x: jax.Array) -> jax.Array:
     return lax.broadcast_to_rank(weight.read(jnp.float32, beside=x), x.ndim)
 
 
@@ -75,13 +80,15 @@ def _backward(kind: _Norm, saved: Any, grad: jax.Array) -> Any:
     def widened(x: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
         return _centered(x, mean) * inverse_std, grad.astype(jnp.float32)
 
-    # Sums along rows and along columns are two kernels. With a barrier between them, each reads
-    # the 16-bit arrays; without, XLA hands fp32 products from one to the other.
-    normal, wide = widened(x, grad)
-    rows = tuple(range(x.ndim - 1))
-    scale_grad = (wide * normal).sum(rows, keepdims=True)
-    weight_grads = scale_grad, None if mean is None else wide.sum(rows, keepdims=True)
-    x, grad, weight_grads = lax.optimization_barrier((x, grad, weight_grads))
+    weight_grads: Any = None, None
+    if not kind.is_frozen:
+        # Sums along rows and along columns are two kernels. With a barrier between them, each
+        # reads the 16-bit arrays; without, XLA hands fp32 products from one to the other.
+        normal, wide = widened(x, grad)
+        rows = tuple(range(x.ndim - 1))
+        scale_grad = (wide * normal).sum(rows, keepdims=True)
+        weight_grads = scale_grad, None if mean is None else wide.sum(rows, keepdims=True)
+        x, grad, weight_grads = lax.optimization_barrier((x, grad, weight_grads))
     normal, wide = widened(x, grad)
     scaled = wide * scale
     along_normal = (scaled * normal).mean(-1, keepdims=True)

@@ -1,6 +1,7 @@
 """Matrix products and bias sums that compute a weight's gradient directly in the gradient dtype."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +11,38 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import mark_varying, varying_axes
-from jaxmp.parallel.weight import Weight
+from jaxmp.parallel.weight import LayerVariable, Weight
 from jaxmp.policy import Policy
 
 
-def matmul(x: jax.Array, weight: Weight, policy: Policy, *, transpose: bool = False) -> jax.Array:
+def matmul(
+    x: jax.Array, weight: LayerVariable, policy: Policy, *, transpose: bool = False
+) -> jax.Array:
     """`x @ weight`, or `x @ weight.T`, in the compute dtype with fp32 accumulation."""
-    value, sink = weight.operands(beside=x)
+    return _product(
+        x,
+        *weight.operands(beside=x),
+        None if weight.is_frozen else policy.grad_dtype,
+        policy,
+        transpose,
+    )
+
+
+def joint_matmul(x: jax.Array, weights: Sequence[Weight], policy: Policy) -> list[jax.Array]:
+    """`x @ weight` for each of a few narrow, whole `weights`, in one pass over `x`."""
+    values, sinks = zip(*(weight.operands(beside=x) for weight in weights), strict=True)
+    joint = _product(x, jnp.hstack(values), jnp.hstack(sinks), policy.grad_dtype, policy, False)
+    return list(lax.split(joint, [value.shape[1] for value in values], x.ndim - 1))
+
+
+def _product(
+    x: jax.Array,
+    value: jax.Array,
+    sink: jax.Array,
+    grad_dtype: Any,
+    policy: Policy,
+    transpose: bool,
+) -> jax.Array:
     if x.shape[-1] != value.shape[transpose]:
         raise ValueError(
             f"This layer takes {value.shape[transpose]} features, but got the shape {x.shape}."
@@ -25,15 +51,33 @@ def matmul(x: jax.Array, weight: Weight, policy: Policy, *, transpose: bool = Fa
     rows = mark_varying(x.astype(policy.compute_dtype), varying_axes(value)).reshape(
         -1, x.shape[-1]
     )
-    kind = _Product(int(transpose), jnp.dtype(policy.grad_dtype), sink.dtype)
+    kind = _Product(int(transpose), spec_of(rows), grad_dtype, sink.dtype)
     product = _matmul(kind, rows, value, sink)
     spec = (*spec_of(x)[:-1], spec_of(product)[-1])
     return lax.reshape(product, (*x.shape[:-1], product.shape[-1]), out_sharding=sharded(x, spec))
 
 
-def add_bias(x: jax.Array, bias: Weight) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def fan_out(x: jax.Array, count: int) -> tuple[jax.Array, ...]:
+    """`x` for each of `count` products, whose gradients are then summed within the products."""
+    return (x,) * count
+
+
+# XLA folds a sum into a product only if that is its first term, and holds no sum yet.
+fan_out.defvjp(
+    lambda x, count: ((x,) * count, None),
+    lambda _, __, grads: (functools.reduce(lambda total, grad: grad + total, grads),),
+)
+
+
+def add_bias(x: jax.Array, bias: LayerVariable) -> jax.Array:
     """`x + bias` in the dtype of `x`. The bias's gradient is summed in fp32."""
     return _add_bias(x, bias.read(jnp.float32, beside=x))
+
+
+def scale_features(x: jax.Array, factors: jax.Array) -> jax.Array:
+    """`x * factors` in the dtype of `x`. The product and the factors' gradient are fp32."""
+    return _scale(x, lax.broadcast_to_rank(factors, x.ndim))
 
 
 def precision(dtype: Any) -> lax.Precision | None:
@@ -53,14 +97,16 @@ def sharded(like: jax.Array, spec: tuple[Any, ...]) -> NamedSharding | None:
 
 class _Product(NamedTuple):
     weight_axis: int
-    grad_dtype: jnp.dtype
+    x_spec: tuple[Any, ...]
+    grad_dtype: jnp.dtype | None
+    """None for a frozen weight, whose input is then not kept for the backward pass."""
     sink_dtype: jnp.dtype
 
 
 def _contract(
-    a: jax.Array, a_axis: int, b: jax.Array, b_axis: int, dtype: Any, like: jax.Array | None = None
+    a: jax.Array, a_axis: int, b: jax.Array, b_axis: int, dtype: Any, spec: Any = None
 ) -> jax.Array:
-    spec = (spec_of(a)[1 - a_axis], spec_of(b)[1 - b_axis]) if like is None else spec_of(like)
+    spec = spec or (spec_of(a)[1 - a_axis], spec_of(b)[1 - b_axis])
     return lax.dot_general(
         a,
         b,
@@ -77,14 +123,17 @@ def _matmul(kind: _Product, x: jax.Array, value: jax.Array, sink: jax.Array) -> 
 
 
 def _matmul_forward(kind: _Product, x: jax.Array, value: jax.Array, sink: jax.Array) -> Any:
-    return _matmul(kind, x, value, sink), (x, value)
+    return _matmul(kind, x, value, sink), (None if kind.grad_dtype is None else x, value)
 
 
 def _matmul_backward(kind: _Product, saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> Any:
     x, value = saved
-    x_grad = _contract(grad, 1, value.astype(x.dtype), 1 - kind.weight_axis, x.dtype, like=x)
+    dtype = grad.dtype
+    x_grad = _contract(grad, 1, value.astype(dtype), 1 - kind.weight_axis, dtype, kind.x_spec)
+    if kind.grad_dtype is None:
+        return x_grad, None, None
     left, right = (grad, x) if kind.weight_axis else (x, grad)
-    weight_grad = _contract(left, 0, right, 0, kind.grad_dtype, like=value)
+    weight_grad = _contract(left, 0, right, 0, kind.grad_dtype, spec_of(value))
     return x_grad, None, weight_grad.astype(kind.sink_dtype)
 
 
@@ -100,3 +149,18 @@ _add_bias.defvjp(
     lambda x, bias: (_add_bias(x, bias), None),
     lambda _, grad: (grad, grad.astype(jnp.float32).sum(tuple(range(grad.ndim - 1)))),
 )
+
+
+# The derivative is written out so that the backward pass keeps `x`, not its fp32 copy.
+@jax.custom_vjp
+def _scale(x: jax.Array, factors: jax.Array) -> jax.Array:
+    return (x.astype(jnp.float32) * factors).astype(x.dtype)
+
+
+def _scale_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> Any:
+    x, factors = saved
+    terms = grad.astype(jnp.float32) * x.astype(jnp.float32)
+    return _scale(grad, factors), terms.sum(tuple(range(x.ndim - 1)), keepdims=True)
+
+
+_scale.defvjp(lambda x, factors: (_scale(x, factors), (x, factors)), _scale_backward)

@@ -10,7 +10,7 @@ from jaxmp.optim import master, trees
 from jaxmp.optim.guard import Limits
 from jaxmp.optim.layout import Layout, LeafLayout
 from jaxmp.optim.trees import Path, PyTree
-from jaxmp.policy import FLOAT_DTYPES
+from jaxmp.policy import FLOAT_DTYPES, is_frozen
 from jaxmp_kernels import SplitArray
 from jaxmp_kernels.remainder import Gradient
 
@@ -28,11 +28,15 @@ class Inputs(NamedTuple):
 
 
 def trainable(tree: PyTree) -> dict[Path, jax.Array]:
-    """The floating-point leaves. Integer and empty leaves get no state and no update."""
-    params = {}
+    """The floating-point leaves. Integer, empty and frozen leaves get no state and no update."""
+    params, variables = {}, trees.variables_by_path(tree)
     for path, leaf in trees.by_path(tree).items():
         leaf = leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
-        if jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size:
+        if (
+            jnp.issubdtype(leaf.dtype, jnp.inexact)
+            and leaf.size
+            and not is_frozen(variables.get(path))
+        ):
             _check_dtype(leaf, "The parameter", path)
             params[path] = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
     return params

@@ -172,7 +172,7 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
         leaves = dict(zip(inputs.paths, results, strict=True))
         for path, untrained in trees.by_path(tree).items():
             if path not in leaves:
-                leaves[path] = jnp.zeros_like(untrained) if as_updates else untrained
+                leaves[path] = updates.no_change(untrained) if as_updates else untrained
         return trees.rebuild(tree, leaves), new_state
 
     def _plan(

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxmp.optim import shards
 from jaxmp.optim.layout import Axes
+from jaxmp.policy import is_float
 from jaxmp_kernels.rounding import mix
 
 
@@ -17,6 +18,11 @@ def as_update(old: jax.Array, new: jax.Array) -> jax.Array:
     """The fp32 update that `optax.apply_updates` turns into `new`."""
     difference = new.astype(jnp.float32) - old.astype(jnp.float32)
     return jnp.where(difference == 0, jnp.float32(-0.0), difference)  # Keeps a zero's sign.
+
+
+def no_change(param: jax.Array) -> jax.Array:
+    """Minus zero, since adding zero would turn a parameter's -0 into 0."""
+    return -jnp.zeros_like(param) if is_float(param) else jnp.zeros_like(param)
 
 
 def applied(param: jax.Array, update: jax.Array) -> jax.Array:

@@ -96,9 +96,13 @@ def _pull(pullback: Pullback, grad: PyTree) -> PyTree:
 
 
 def trace_chain(
-    calls: Sequence[Call], params: Arrays, split: Collection[Path], batches: PyTree
+    calls: Sequence[Call],
+    params: Arrays,
+    trainable: Collection[Path],
+    split: Collection[Path],
+    batches: PyTree,
 ) -> tuple[list[Call], list[PyTree]]:
-    """Finds which parameters each call reads, and the types of what it returns.
+    """Finds which `trainable` parameters each call reads, and the types of what it returns.
 
     `split` are the parameters that the tensor axis divides.
     """
@@ -113,7 +117,8 @@ def trace_chain(
         operands = [x for equation in jaxpr.eqns for x in equation.invars] + list(jaxpr.outvars)
         used = set(map(id, operands))
         inputs = zip(sorted(values), jaxpr.invars, strict=False)  # The parameters come first.
-        learned = [name for name, x in inputs if id(x) in used and is_float(values[name])]
+        wanted = {name for name, path in call.paths if path in trainable and is_float(params[path])}
+        learned = [name for name, x in inputs if id(x) in used and name in wanted]
         traced.append(Call(call.part, call.paths, tuple(learned), makes_stream=not traced))
         outputs.append(jax.tree.map(_type, trace.out_info))
         stream = zeros(outputs[-1])

@@ -33,7 +33,8 @@ class Stacks:
     Args:
         logical: the parameters' types, sharded over the tensor axis.
         stages: the stage of each parameter that only one block uses. Its path is
-            ("blocks", number, ...). All other parameters stay whole on every rank.
+            ("blocks", number, ...). All other parameters stay whole on every rank. Paths that
+            `logical` lacks are passed over.
         tags: anything else in which the members of a stack must agree.
     """
 
@@ -54,6 +55,15 @@ class Stacks:
         """The stored tree's types."""
         self._stored_types = trees.by_path(self.stored)
 
+    @property
+    def specs(self) -> PyTree:
+        return jax.tree.map(lambda x: x.sharding.spec, self.stored)
+
+    @property
+    def split_by_tensor_rank(self) -> set[Path]:
+        types = self._stored_types.items()
+        return {path for path, x in types if any(TENSOR in as_axes(e) for e in x.sharding.spec)}
+
     def local(self, stored: PyTree) -> Leaves:
         """Within a `shard_map`, gives a scalar parameter its own shape back."""
         return {
@@ -64,6 +74,13 @@ class Stacks:
     def from_local(self, leaves: Leaves) -> PyTree:
         arrays = {p: jnp.atleast_1d(x) if p in self.members else x for p, x in leaves.items()}
         return trees.rebuild(self.stored, arrays)
+
+    def gathered(self, stored: PyTree) -> PyTree:
+        """The logical tree, with all blocks on every pipeline rank."""
+        if not self.members:
+            return stored
+        with jax.set_mesh(self._mesh):
+            return jax.jit(functools.partial(self.spread, divide=False))(stored)
 
     def spread(self, stored: PyTree, *, divide: bool = True) -> PyTree:
         """The logical tree on the whole mesh, under `jit`.
@@ -185,7 +202,7 @@ def _group(
 ) -> dict[Path, tuple[Path | None, ...]]:
     groups: dict[Any, list[Path | None]] = collections.defaultdict(lambda: [None] * ranks)
     seen: collections.Counter[Any] = collections.Counter()
-    for path in sorted(stages, key=lambda path: int(path[1])):
+    for path in sorted(filter(types.__contains__, stages), key=lambda path: int(path[1])):
         x, (chunk, rank) = types[path], divmod(stages[path], ranks)
         kind = (chunk, path[2:], x.shape, x.dtype, x.sharding.spec, tags[path])
         seen[kind, rank] += 1

@@ -6,7 +6,7 @@ value, which it reads, and a sink, which it never reads but to which it sends th
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,11 +29,11 @@ class Routed:
     sink: jax.Array
 
 
-class Weight(nnx.Param[Any]):
-    """The parameter type of `jaxmp.nn`.
+class LayerVariable(nnx.Variable[Any]):
+    """What a layer of `jaxmp.nn` computes with: a `Weight`, or a `Frozen` one."""
 
-    Its gradient is computed in `grad_dtype`, and the tensor axis divides dimension `tensor_dim`.
-    """
+    is_frozen: ClassVar[bool] = False
+    """For policies and optimizers, which do not import Flax."""
 
     def __init__(
         self,
@@ -53,18 +53,32 @@ class Weight(nnx.Param[Any]):
         held = self.get_raw_value()
         value, sink = (held.value, held.sink) if isinstance(held, Routed) else (held, held)
         axes = () if beside is None else varying_axes(beside)
-        return lax.stop_gradient(mark_varying(value, axes)), mark_varying(sink, axes)
+        value = lax.stop_gradient(mark_varying(value, axes))
+        return value, value if self.is_frozen else mark_varying(sink, axes)
 
     def read(self, dtype: Any, beside: jax.Array | None = None) -> jax.Array:
         """The value in `dtype`. Its gradient reaches the sink without passing the value's dtype."""
         value, sink = self.operands(beside)
         return _read(jnp.dtype(dtype), sink.dtype, value, sink)
 
+
+class Weight(LayerVariable, nnx.Param[Any]):
+    """The parameter type of `jaxmp.nn`.
+
+    Its gradient is computed in `grad_dtype`, and the tensor axis divides dimension `tensor_dim`.
+    """
+
     def get_value(self, **options: Any) -> Any:
         held = self.get_raw_value()
         if not isinstance(held, Routed):
             return super().get_value(**options)
         return self.read(held.value.dtype)[options.get("index", ...)]
+
+
+class Frozen(LayerVariable):
+    """A weight that gets no gradient and no optimizer state. It is not an `nnx.Param`."""
+
+    is_frozen = True
 
 
 def sink_dtype(weight: Weight) -> jnp.dtype:

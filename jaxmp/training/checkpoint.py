@@ -11,15 +11,17 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from orbax.checkpoint import v1 as ocp
 
-from jaxmp.models.pretrained import Shapes, Weights
+from jaxmp.models.pretrained import Pretrained, Shapes, Weights
 from jaxmp.optim import trees
 from jaxmp.optim.trees import PyTree
 from jaxmp.parallel.stacks import assemble
+from jaxmp.training.creation import ModelSource
 from jaxmp.training.state import TrainState
 from jaxmp.training.step import TrainStep
 from jaxmp_kernels import join
 
-FORMAT_VERSION = 1
+WHOLE_FORMAT, ADAPTER_FORMAT = 1, 2
+"""The second leaves out the frozen base, and notes its fingerprint."""
 
 
 class Checkpoints:
@@ -27,6 +29,8 @@ class Checkpoints:
 
     A context manager: leaving it waits for the last save, and raises if that failed. In a job of
     several processes all use it together, and all must see the same `folder`.
+
+    Of a model with adapters it saves those and their optimizer state, and not the frozen base.
     """
 
     def __init__(
@@ -66,30 +70,53 @@ class Checkpoints:
                 "newest. Restore that one, or save to another folder."
             )
         mesh, fillers = state.step.sharding.mesh, {}  # type: ignore[attr-defined, var-annotated]
-        arrays = _named(self._train_step.unstack(state))
+        frozen = self._train_step.frozen_plan
+        arrays = self._saved(
+            self._train_step.unstack(state._replace(frozen=frozen.refreshed(state)))
+        )
+        notes = {"format_version": WHOLE_FORMAT, "table_rows": self._table_rows}
+        if base := frozen.identity(state.frozen):
+            notes |= {"format_version": ADAPTER_FORMAT, "base": base}
         with jax.set_mesh(None):
             self._checkpointer.save_async(
                 step,
                 {name: _on_whole_mesh(x, mesh, fillers) for name, x in arrays.items()},
                 force=True,
-                custom_metadata={"format_version": FORMAT_VERSION, "table_rows": self._table_rows},
+                custom_metadata=notes,
             )
 
-    def restore(self, step: int | None = None) -> TrainState:
-        """Loads a checkpoint, by default the newest. Each device reads only its own part."""
+    def restore(
+        self, step: int | None = None, *, base: ModelSource | Pretrained | None = None
+    ) -> TrainState:
+        """Loads a checkpoint, by default the newest. Each device reads only its own part.
+
+        Frozen weights come from `base`: what `TrainStep.init` was given, if anything. Others than
+        those that the adapters were trained on are refused.
+        """
         step = self.latest_step() if step is None else step
         if step is None or not (where := self._folder / str(step)).is_dir():
             which = "" if step is None else f" of step {step}"
             raise FileNotFoundError(f"{self._folder} holds no checkpoint{which}.")
-        target = self._train_step.unstack(self._train_step.abstract_state())
-        wanted = _named(target)
-        self._check(where, self._checkpointer.metadata(step), target)
+        abstract, stored = self._train_step.abstract_state(), self._checkpointer.metadata(step)
+        self._check(where, stored, self._train_step.unstack(abstract))
+        frozen = self._train_step.load_frozen(base)
+        if self._train_step.frozen_plan.identity(frozen) != stored.custom_metadata.get("base"):
+            if isinstance(base, Pretrained):
+                raise another_base(where, base.name, "Give the one that it began with.")
+            raise another_base(where, "this model's", "Pass that one to restore, as base.")
+        target = self._train_step.unstack(abstract._replace(frozen=frozen))
+        wanted = self._saved(target)
         with jax.set_mesh(None):
             own = {name: x for name, x in wanted.items() if x.sharding.addressable_devices}
             loaded = self._checkpointer.load(step, own)
         loaded |= {name: assemble([], x) for name, x in wanted.items() if name not in own}
-        leaves = {path: loaded[_name(path)] for path in trees.by_path(target)}
+        leaves = {path: loaded.get(_name(path), x) for path, x in trees.by_path(target).items()}
         return self._train_step.stack(trees.rebuild(target, leaves))
+
+    def _saved(self, unstacked: TrainState) -> dict[str, Any]:
+        frozen = trees.by_path(unstacked.frozen)
+        tables = {path: frozen[path] for path in self._train_step.frozen_plan.tables}
+        return _named(unstacked._replace(frozen=trees.rebuild(unstacked.frozen, tables)))
 
     def _check(self, where: Path, stored: Any, target: TrainState) -> None:
         """Orbax would cast, cut or drop what does not match."""
@@ -103,7 +130,7 @@ class Checkpoints:
                 raise ValueError(
                     f"In {where}, {table} has {saved} rows, but this run needs {rows}. {fix}"
                 )
-        wanted, params = _named(target), _named(target.params)
+        wanted, params = self._saved(target), _named(target.params)
         for name in sorted(wanted.keys() | stored.metadata.keys()):
             found, needed = stored.metadata.get(name), wanted.get(name)
             # An array mirrors the longest parameter name in which its own ends.
@@ -114,6 +141,16 @@ class Checkpoints:
                     f"In {where}, {name} is {_describe(found)}, but this run needs it to be "
                     f"{_describe(needed)}. {fix}"
                 )
+
+
+def another_base(where: Path, given: str, fix: str) -> ValueError:
+    return ValueError(f"The adapter in {where} was trained on another base than {given}. {fix}")
+
+
+def read_base_identity(where: Path) -> str | None:
+    notes = ocp.metadata(where.resolve()).custom_metadata or {}
+    _check_version(where, notes)
+    return notes.get("base")
 
 
 def read_weights(where: Path, shapes: Shapes) -> Weights:
@@ -148,10 +185,10 @@ def read_weights(where: Path, shapes: Shapes) -> Weights:
 
 
 def _check_version(where: Path, notes: dict[str, Any]) -> None:
-    if (version := notes.get("format_version")) != FORMAT_VERSION:
+    if (version := notes.get("format_version")) not in (WHOLE_FORMAT, ADAPTER_FORMAT):
         raise ValueError(
-            f"{where} has checkpoint format {version}, but this jaxmp reads format "
-            f"{FORMAT_VERSION}. Upgrade jaxmp."
+            f"{where} has checkpoint format {version}, but this jaxmp reads formats up to "
+            f"{ADAPTER_FORMAT}. Upgrade jaxmp."
         )
 
 

@@ -13,7 +13,11 @@ from jaxmp.models import GPTConfig
 from jaxmp.models.config import ModelConfig
 from jaxmp.parallel.collectives import check_positions
 from jaxmp.parallel.schedule import divide_model
+from jaxmp.peft import Adapters, LoRA, PTuning
+from jaxmp.peft.method import Method
+from jaxmp.peft.surgery import Kind
 from jaxmp.policy import Policy
+from jaxmp.training.run_record import read_methods
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 
@@ -124,6 +128,8 @@ class TrainConfig:
     """A hub name, a folder, or bytes. By default that of init_from or prepared data, else bytes."""
     init_from: str | None = None
     """First weights, and the model's size: a hub name, a folder of safetensors, or a run."""
+    peft: Kind | None = None
+    """Freeze the first weights, and train only what this method adds."""
     mask_rate: float = 0.15
     """The share of the tokens that T5 and BERT must guess."""
     mean_span: float = 3.0
@@ -157,6 +163,9 @@ class TrainConfig:
     cpu_devices: int | None = None
     """Run on this many virtual CPU devices."""
     model: ModelConfig = dataclasses.field(default_factory=GPTConfig)
+    lora: LoRA = dataclasses.field(default_factory=LoRA)
+    adapter: Adapters = dataclasses.field(default_factory=Adapters)
+    ptuning: PTuning = dataclasses.field(default_factory=PTuning)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     cluster: Annotated[ClusterConfig, tyro.conf.OmitArgPrefixes] = dataclasses.field(
@@ -174,6 +183,16 @@ class TrainConfig:
             sends_fp16 = "fp16" in (self.accumulate_dtype, self.reduce_dtype)
             return "dynamic" if self.policy.needs_loss_scale or sends_fp16 else None
         return None if setting == "none" else setting
+
+    @property
+    def methods(self) -> tuple[Method, ...]:
+        return read_methods(flatten(self))
+
+    @property
+    def text_lengths(self) -> tuple[int, ...]:
+        """What virtual tokens leave of each sequence in a sample."""
+        first, *others = self.model.lengths
+        return first - sum(x.tokens for x in self.methods if isinstance(x, PTuning)), *others
 
     def stages(self) -> list[range]:
         """The layers of each pipeline stage."""
@@ -214,6 +233,7 @@ class TrainConfig:
         mesh = self.mesh
         self.cluster.check()
         self.model.check(mesh.tensor)
+        self._check_peft()
         self.stages()
         for length in self.model.lengths if mesh.sequence_parallel else ():
             check_positions(length, mesh.tensor)
@@ -229,6 +249,26 @@ class TrainConfig:
             raise ValueError(
                 f"{self.precision} loses small gradients with no loss scale. Set "
                 "--optimizer.loss-scale (optimizer.loss_scale) to dynamic or a number."
+            )
+
+    def _check_peft(self) -> None:
+        if self.peft and self.init_from is None:
+            raise ValueError(
+                f"--peft {self.peft} would freeze random weights. Name a base with --init-from."
+            )
+        methods = self.methods
+        for method in (self.lora, self.adapter, self.ptuning):
+            if method in methods:
+                method.check()
+            elif method != type(method)():
+                raise ValueError(
+                    f"The --{method.kind}.* settings need --peft {method.kind}. Add that, or "
+                    "leave them out."
+                )
+        if self.text_lengths[0] < 1:
+            raise ValueError(
+                f"--ptuning.tokens {self.ptuning.tokens} leaves no room for text in "
+                f"--model.sequence-length {self.model.sequence_length}. Use fewer."
             )
 
 

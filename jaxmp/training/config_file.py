@@ -18,6 +18,7 @@ from jaxmp.data.text import read_text
 _NULLS = ("", "~", "null", "none")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", types.NoneType: "null"}
+_LISTS = {Path: "a path or a list of paths", int: "a list of whole numbers", str: "a list of names"}
 
 
 def read_config[C](path: Path, base: C) -> C:
@@ -115,5 +116,5 @@ def _describe(kind: Any) -> str:
     if origin is Literal:
         return "one of " + ", ".join(options)
     if origin is tuple:
-        return "a path or a list of paths" if options[0] is Path else "a list of whole numbers"
+        return _LISTS[options[0]]
     return " or ".join(map(_describe, options)) if origin else _NAMES.get(kind, "some text")

@@ -1,6 +1,7 @@
 """Creates a model's parameters a few at a time, so that no device ever holds them all."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +23,11 @@ def parameter_maker(source: ModelSource) -> Maker:
     """Gives the parameters at some paths. Of a function it runs only the operations for those."""
     if isinstance(source, nnx.Module):
         held = trees.by_path(nnx.state(source))
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in held.values()):
+            raise ValueError(
+                "The model is abstract, so it has no values to start from. Give a real one, or "
+                "make the step from a function that builds it."
+            )
         return lambda paths: [held[path] for path in paths]
 
     program, types = jax.make_jaxpr(lambda: trees.by_path(nnx.state(source())), return_shape=True)()
@@ -39,9 +45,14 @@ def parameter_maker(source: ModelSource) -> Maker:
     return make
 
 
-def pretrained_maker(weights: Weights, params: PyTree, optimizer: PyTree) -> Maker:
-    """`params` and `optimizer` are types. A parameter with a remainder rounds as `split` does."""
-    types = trees.by_path(params)
+def pretrained_maker(
+    weights: Weights, types: Mapping[Path, Any], optimizer: PyTree, source: ModelSource
+) -> Maker:
+    """`optimizer` holds types too. A parameter with a remainder rounds as `split` does.
+
+    What is not among `weights`, such as an adapter, comes from `source`.
+    """
+    make_new = functools.cache(lambda: parameter_maker(source))
     halved = {path for state in find_states(optimizer) for path in trees.by_path(state.remainder)}
 
     def read(path: Path) -> jax.Array:
@@ -49,7 +60,12 @@ def pretrained_maker(weights: Weights, params: PyTree, optimizer: PyTree) -> Mak
             return split(place(weights, path, types[path].update(dtype=np.float32))).high
         return place(weights, path, types[path])
 
-    return lambda paths: list(map(read, paths))
+    def make(paths: Sequence[Path]) -> list[Any]:
+        new = [path for path in paths if path not in weights]
+        made = dict(zip(new, make_new()(new) if new else (), strict=True))
+        return [made[path] if path in made else read(path) for path in paths]
+
+    return make
 
 
 def with_masters(optimizer: PyTree, weights: Weights) -> PyTree:
@@ -60,8 +76,11 @@ def with_masters(optimizer: PyTree, weights: Weights) -> PyTree:
         types = {
             p: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
             for p, x in leaves.items()
+            if p in weights
         }
-        return trees.rebuild(tree, {p: place(weights, p, x, convert) for p, x in types.items()})
+        return trees.rebuild(
+            tree, leaves | {p: place(weights, p, x, convert) for p, x in types.items()}
+        )
 
     def rewrite(node: Any) -> Any:
         if not is_state(node):

@@ -1,6 +1,7 @@
 """Loads models and tokenizers from the Hugging Face hub, folders and runs, and saves them."""
 
 import dataclasses
+import os
 from typing import Any
 
 import jax
@@ -13,38 +14,52 @@ from jaxmp.data.tokenizer_files import read_tokenizer
 from jaxmp.mesh import TENSOR
 from jaxmp.models.hugging_face import checkpoint as hugging_face
 from jaxmp.models.pretrained import Pretrained, place, weights_of
+from jaxmp.nn.prompt import refresh_tables
 from jaxmp.optim import trees
+from jaxmp.peft import hugging_face as peft_files
+from jaxmp.peft.surgery import merged_weights, methods_of
 from jaxmp.policy import Policy, float_dtype
 from jaxmp.training import run_record
 from jaxmp.training.model_checks import param_types
+from jaxmp.training.tuned_run import TunedRun, abstract_model
 
 
-def open_pretrained(name_or_folder: hub.Name) -> Pretrained:
+def open_pretrained(name_or_folder: hub.Name, *, base: hub.Name | None = None) -> Pretrained:
     """A GPT-2, T5 or BERT by its hub name or folder, or a run's newest checkpoint.
 
-    Its `config` builds the model, and `TrainStep.init(pretrained=...)` reads its weights.
+    Its `config` builds the model, and `TrainStep.init(pretrained=...)` reads its weights. Those of
+    a LoRA or IA3 run are merged. `base` is the place of such a run's base, if that has moved.
     """
+    if tuned := _open_tuned(name_or_folder, base):
+        return tuned.merged()
     if record := run_record.find(name_or_folder):
         return record.pretrained()
     return hugging_face.read(hub.Repository(name_or_folder))
 
 
 def load_pretrained(
-    name_or_folder: hub.Name, policy: Policy | str = "fp32", **settings: Any
+    name_or_folder: hub.Name,
+    policy: Policy | str = "fp32",
+    *,
+    base: hub.Name | None = None,
+    **settings: Any,
 ) -> Any:
     """A GPT, T5 or BERT with the weights of a hub name, a folder of safetensors, or a run.
 
     Under `jax.set_mesh` each device reads only its part of each weight. `settings` replace those
-    of the model's config that leave its weights alone, such as `dropout`.
+    of the model's config that leave its weights alone, such as `dropout`. A `--peft` run gives its
+    frozen base with its adapters; `base` is the place of that base, if it has moved.
     """
-    pretrained = open_pretrained(name_or_folder)
-    config = dataclasses.replace(pretrained.config, **settings)
-    weights = pretrained.weights(config)
+    tuned = _open_tuned(name_or_folder, base)
+    source = tuned or open_pretrained(name_or_folder)
+    config = dataclasses.replace(source.config, **settings)
+    weights = source.weights(config)
     chosen = policy if isinstance(policy, Policy) else Policy.from_name(policy)
-    model = nnx.eval_shape(lambda: config.build(policy=chosen, rngs=nnx.Rngs(0)))
+    model = abstract_model(config, tuned.methods if tuned else (), chosen)
     graph, state = nnx.split(model)
     arrays = {path: place(weights, path, like) for path, like in _placed_types(model).items()}
-    return nnx.merge(graph, trees.rebuild(state, arrays))
+    refresh_tables(model := nnx.merge(graph, trees.rebuild(state, arrays)))
+    return model
 
 
 def load_tokenizer(name_or_folder: hub.Name) -> Tokenizer:
@@ -64,7 +79,10 @@ def save_pretrained(
     tokenizer: Tokenizer | None = None,
     dtype: DTypeLike = "float32",
 ) -> None:
-    """Writes a GPT, T5 or BERT, or what `open_pretrained` gave, as transformers reads it."""
+    """Writes a GPT, T5 or BERT, or what `open_pretrained` gave, as transformers reads it.
+
+    LoRA and IA3 are merged into the weights that are written.
+    """
     stored_dtype, config = float_dtype(dtype, "dtype"), model.config
     more: dict[str, Any] = {"pad_token_id": 0} if config.family == "t5" else {}
     with hub.new_folder(folder) as draft:
@@ -74,7 +92,35 @@ def save_pretrained(
             if config.family != "bert" and not config.end_tokens and tokenizer.end is not None:
                 config = dataclasses.replace(config, end_tokens=(tokenizer.end,))
         weights = model.weights() if isinstance(model, Pretrained) else weights_of(model)
+        weights = merged_weights(methods_of(model), weights)
         hugging_face.write(config, weights, draft, stored_dtype, **more)
+
+
+def save_adapter(
+    model: Any,
+    folder: hub.Name,
+    *,
+    base: hub.Name | None = None,
+    tokenizer: Tokenizer | None = None,
+    dtype: DTypeLike = "float32",
+) -> None:
+    """Writes a model's LoRA, IA3 or virtual tokens as Hugging Face's peft reads them.
+
+    `base` is the hub name or folder from which peft's `AutoPeftModel` loads the base model.
+    """
+    stored_dtype = float_dtype(dtype, "dtype")
+    with hub.new_folder(folder) as draft:
+        peft_files.write(model, draft, stored_dtype, None if base is None else os.fspath(base))
+        if tokenizer is not None:
+            tokenizer.fit(model.config.family).save(draft)
+
+
+def _open_tuned(name_or_folder: hub.Name, base: hub.Name | None) -> TunedRun | None:
+    if (record := run_record.find(name_or_folder)) and record.methods:
+        return TunedRun(record, base, open_pretrained)
+    if base is not None:
+        raise ValueError(f"{name_or_folder} is not a --peft run, so it has no base. Leave it out.")
+    return None
 
 
 def _placed_types(model: nnx.Module) -> dict[trees.Path, Any]:

@@ -10,14 +10,15 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxmp import peft
 from jaxmp.data.batches import Batches
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.prefetch import Prefetcher
 from jaxmp.data.sources import find_sources
 from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, make_mesh
+from jaxmp.models.base import LanguageModel
 from jaxmp.models.sampling import masked_logits, sample
-from jaxmp.nn import StagedModel
 from jaxmp.optim.state import stats
 from jaxmp.training import cluster, task
 from jaxmp.training.checkpoint import Checkpoints
@@ -51,7 +52,7 @@ class Trainer:
         tx = make_optimizer(config)
         self._read_data(config.out)
         self._pretrained = None
-        if config.init_from is not None and not self._folder.has_checkpoint():
+        if config.init_from is not None and (config.peft or not self._folder.has_checkpoint()):
             self._pretrained = open_pretrained(config.init_from).checked(config.model)
         settings = {flag(name): x for name, x in run_settings(config).items()}
         cluster.require_agreement(
@@ -130,16 +131,16 @@ class Trainer:
         cluster.require_agreement({"the first step": step}, _SHARE_OUT)
         cluster.require_agreement({"seeing the run": self._folder.has_begun()}, _SHARE_OUT)
 
-    def _new_model(self) -> StagedModel:
-        return self._config.model.build(
-            policy=self._config.policy, rngs=nnx.Rngs(self._config.seed)
-        )
+    def _new_model(self) -> LanguageModel:
+        config, rngs = self._config, nnx.Rngs(self._config.seed)
+        model: Any = config.model.build(policy=config.policy, rngs=rngs)
+        return peft.apply(model, *config.methods, rngs=rngs) if config.peft else model
 
     def _first_state(self, checkpoints: Checkpoints) -> TrainState:
+        pretrained, self._pretrained = self._pretrained, None  # Frees the host's copy.
         if (step := checkpoints.latest_step()) is None:
-            pretrained, self._pretrained = self._pretrained, None  # Frees the host's copy.
             return self._step.init(pretrained=pretrained)
-        state = checkpoints.restore(step)
+        state = checkpoints.restore(step, base=pretrained)
         self._report.say(f"Resuming after step {step}.")
         for change in self._folder.changes:
             self._report.say(f"Note: {change}.")
@@ -211,7 +212,12 @@ class Trainer:
         if sizes[PIPELINE] > 1:
             say(f"Layers in each stage: {' '.join(str(len(x)) for x in config.stages())}")
         if self._pretrained:
-            say(f"First weights: {self._pretrained.name}")
+            say(f"{'Frozen base' if config.peft else 'First weights'}: {self._pretrained.name}")
+        if config.peft:
+            trained = sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
+            say(f"Training {config.peft}: {trained:,} parameters, {trained / count:.2%} of all")
+        if virtual := model.virtual_tokens:
+            say(f"{virtual} virtual tokens leave {config.text_lengths[0]} positions for text")
         say(f"Text: {self._corpus}")
         for remark in self._corpus.remarks:
             say(remark)
@@ -222,7 +228,7 @@ class Trainer:
         drawn = sample(
             lambda batch: self._step.evaluate(state, batch, masked_logits, microbatches=1)[0],
             tokenizer.encode("\n") if tokenizer.end is None else [tokenizer.end],
-            shape=(self._mesh.shape[DATA], self._config.model.sequence_length),
+            shape=(self._mesh.shape[DATA], self._config.text_lengths[0]),
             choices=tokenizer.size,
             temperature=_SAMPLE_TEMPERATURE,
             seed=self._config.seed,

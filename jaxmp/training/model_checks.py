@@ -8,12 +8,12 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from jaxmp.mesh import PIPELINE, TENSOR
-from jaxmp.nn import StagedModel, Weight
+from jaxmp.nn import StagedModel
 from jaxmp.nn.attention import Attention, check_heads
 from jaxmp.nn.initializers import check_divides
 from jaxmp.optim import trees
 from jaxmp.optim.trees import PyTree
-from jaxmp.parallel.weight import tensor_spec
+from jaxmp.parallel.weight import Frozen, LayerVariable, tensor_spec
 from jaxmp.training.chain import is_staged
 
 _MIX_POSITIONS = (
@@ -43,7 +43,7 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
             f"A pipeline and sequence parallelism run a model block by block. Make {name} a "
             "jaxmp.nn.StagedModel that overrides begin, run_block or finish, not loss or stream."
         )
-    if others := list(trees.by_path(nnx.state(model, nnx.Not(nnx.Param)))):
+    if others := list(trees.by_path(nnx.state(model, nnx.Not((nnx.Param, Frozen))))):
         raise ValueError(
             f"make_train_step carries only nnx.Param variables, but the model also has "
             f"{trees.name(others[0])}. Compute constant tables where they are used, and take "
@@ -63,11 +63,11 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
             check_heads(node.heads, mesh.shape[TENSOR])
 
 
-def param_types(model: nnx.Module, mesh: Mesh) -> PyTree:
-    """The parameters' shapes and dtypes, with their shardings over the tensor axis."""
-    state, ranks, types = nnx.state(model), mesh.shape[TENSOR], {}
+def param_types(model: nnx.Module, mesh: Mesh, kind: Any = ...) -> PyTree:
+    """The shapes and dtypes of the variables of a `kind`, sharded over the tensor axis."""
+    state, ranks, types = nnx.state(model, kind), mesh.shape[TENSOR], {}
     for path, variable in trees.variables_by_path(state).items():
-        dim = variable.tensor_dim if isinstance(variable, Weight) and ranks > 1 else None
+        dim = variable.tensor_dim if isinstance(variable, LayerVariable) and ranks > 1 else None
         if dim is not None:
             check_divides(variable.shape[dim], ranks, f"The weight {trees.name(path)}")
         sharding = NamedSharding(mesh, tensor_spec(dim))

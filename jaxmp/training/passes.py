@@ -19,22 +19,26 @@ from jaxmp.parallel.stacks import Stacks
 from jaxmp.parallel.totals import Reducer, Route
 from jaxmp.training.chain import Chain, Measure
 
+type Stored = tuple[PyTree, PyTree]
+"""The parameters that train, and the frozen ones."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Passes:
     chain: Chain
     stacks: Stacks
+    frozen: Stacks
     layers: Sequence[range]
     """Of each stage."""
     routes: Mapping[Path, Route]
 
     def gradients(
-        self, microbatches: int, stored: PyTree, batch: PyTree, key: jax.Array, scale: jax.Array
+        self, microbatches: int, stored: Stored, batch: PyTree, key: jax.Array, scale: jax.Array
     ) -> tuple[jax.Array, PyTree]:
         """The mean loss over the global batch, and this device's part of its scaled gradient."""
         rows = len(jax.tree.leaves(batch)[0])
         keys = sample_keys(key, lax.axis_index(DATA) * rows + jnp.arange(rows))
-        params, batches = self.stacks.local(stored), split_batch((batch, keys), microbatches)
+        params, batches = self._local(stored), split_batch((batch, keys), microbatches)
         count = self._count(batches[0]).astype(jnp.float32)
         # Each tensor rank computes the whole loss, so each takes a share of it.
         divisor = jnp.where(count == 0, 1, count) * manual_size(TENSOR)
@@ -49,9 +53,9 @@ class Passes:
         return loss, self.stacks.from_local(reducer.results(totals))
 
     def evaluate(
-        self, microbatches: int, measure: Measure | None, stored: PyTree, batch: PyTree
+        self, microbatches: int, measure: Measure | None, stored: Stored, batch: PyTree
     ) -> tuple[Any, jax.Array]:
-        params, batches = self.stacks.local(stored), split_batch((batch, None), microbatches)
+        params, batches = self._local(stored), split_batch((batch, None), microbatches)
         calls, outputs = self._trace(params, batches, measure)
         if manual_size(PIPELINE) > 1:
             total = Pipeline(calls, outputs, self.layers, params, batches).evaluate()
@@ -62,8 +66,12 @@ class Passes:
     def _trace(
         self, params: Arrays, batches: PyTree, measure: Measure | None = None
     ) -> tuple[list[Call], list[PyTree]]:
-        split = {path for path, route in self.routes.items() if TENSOR in route.layout.param_axes}
-        return trace_chain(self.chain.calls(self.stacks.homes, measure), params, split, batches)
+        split = self.stacks.split_by_tensor_rank | self.frozen.split_by_tensor_rank
+        calls = self.chain.calls(self.stacks.homes | self.frozen.homes, measure)
+        return trace_chain(calls, params, self.routes, split, batches)
+
+    def _local(self, stored: Stored) -> Arrays:
+        return self.stacks.local(stored[0]) | self.frozen.local(stored[1])
 
     def _count(self, batches: PyTree) -> jax.Array:
         return lax.psum(jax.vmap(self.chain.count)(batches).sum(0), DATA)

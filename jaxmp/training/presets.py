@@ -6,9 +6,21 @@ from collections.abc import Callable
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.config import LearnedPositionsConfig
 from jaxmp.models.pretrained import Pretrained
+from jaxmp.peft import PTuning
+from jaxmp.peft.surgery import Kind
 from jaxmp.training.config import OptimizerConfig, TrainConfig
 
 DEFAULT_PRESET = "gpt-tiny"
+
+_FINE_TUNING_RATES: dict[Kind | None, tuple[float, float]] = {
+    None: (5e-5, 3e-4),
+    "lora": (5e-4, 1e-3),
+    "adapter": (1e-3, 3e-3),
+    "ia3": (1e-2, 1e-2),
+    "ptuning": (1e-3, 3e-2),
+    "adapter+ptuning": (1e-3, 3e-3),
+}
+"""For GPT and BERT, and for T5, whose weights are larger."""
 
 
 def gpt_tiny() -> TrainConfig:
@@ -58,8 +70,10 @@ def bert_base() -> TrainConfig:
     )
 
 
-def fine_tuning(pretrained: Pretrained, named: TrainConfig | None = None) -> TrainConfig:
-    """The model of `pretrained`, trained as the preset `named` says, or else gently."""
+def fine_tuning(
+    pretrained: Pretrained, named: TrainConfig | None = None, peft: Kind | None = None
+) -> TrainConfig:
+    """The model of `pretrained`, trained as the preset `named` says, or else as suits `peft`."""
     config = pretrained.config
     if named is not None and named.model.family != config.family:
         raise ValueError(
@@ -71,12 +85,17 @@ def fine_tuning(pretrained: Pretrained, named: TrainConfig | None = None) -> Tra
         sample_bytes=0,
         model=dataclasses.replace(config, sequence_length=min(config.sequence_length, 256)),
         optimizer=OptimizerConfig(
-            learning_rate=3e-4 if config.family == "t5" else 5e-5, b2=0.999, weight_decay=0.01
+            learning_rate=_FINE_TUNING_RATES[peft][config.family == "t5"],
+            b2=0.999,
+            weight_decay=0.01,
         ),
     )
     lengths = dict(zip(("sequence_length", "target_length"), base.model.lengths, strict=False))
     if isinstance(config, LearnedPositionsConfig):
         lengths["sequence_length"] = min(base.model.sequence_length, config.positions)
+    if peft and PTuning.kind in peft:
+        tokens = min(base.ptuning.tokens, max(lengths["sequence_length"] // 4, 1))
+        base = dataclasses.replace(base, ptuning=PTuning(tokens))
     return dataclasses.replace(base, model=dataclasses.replace(config, **lengths))  # type: ignore[arg-type]
 
 

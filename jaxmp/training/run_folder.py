@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxmp.data.corpus import Corpus
 from jaxmp.data.tokenizer import BYTES, Tokenizer
+from jaxmp.peft.surgery import METHODS
 from jaxmp.training import run_record
 from jaxmp.training.config import TrainConfig, flag, run_settings
 from jaxmp.training.run_record import RunRecord
@@ -16,7 +17,7 @@ from jaxmp.training.run_record import RunRecord
 # same run.
 _FIXED = (
     *("seed", "precision", "global_batch", "val_fraction", "init_from", "mask_rate", "mean_span"),
-    *("optimizer.mu_dtype", "optimizer.nu_dtype"),
+    *("peft", "optimizer.mu_dtype", "optimizer.nu_dtype"),
 )
 _JUDGED_BY_CONTENT = ("out", "data", "tokenizer", "text_field")
 
@@ -101,11 +102,16 @@ class RunFolder:
         for name, now in self.record.settings.items():
             before = stored.get(name, defaults[name])
             if name not in _JUDGED_BY_CONTENT and _plain(before) != _plain(now):
-                section, _, field = name.partition(".")
-                is_fixed = name in _FIXED or (section == "model" and field not in model.FREE)
                 change = f"{flag(name)} was {before} and is now {now}"
-                (conflicts if is_fixed else self.changes).append(change)
+                (conflicts if self._is_fixed(name) else self.changes).append(change)
         return conflicts
+
+    def _is_fixed(self, name: str) -> bool:
+        section, _, field = name.partition(".")
+        if section == "model" or section in METHODS:
+            return field not in self._config.model.FREE
+        # A base may move: the checkpoint knows it by its weights.
+        return name in _FIXED and not (name == "init_from" and self._config.peft)
 
 
 def _plain(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from jaxmp.data.tokenizer_files import read_tokenizer
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.config import LearnedPositionsConfig, ModelConfig
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights
+from jaxmp.peft.method import Method
+from jaxmp.peft.surgery import METHODS
 
 FORMAT_VERSION = 2
 RECORD, CHECKPOINTS, TOKENIZER = "run.json", "checkpoints", "tokenizer"
@@ -35,12 +38,11 @@ class RunRecord:
         return json.dumps({"format_version": FORMAT_VERSION} | fields, indent=2) + "\n"
 
     def model_config(self) -> ModelConfig:
-        values: dict[str, Any] = {
-            name.removeprefix("model."): tuple(x) if isinstance(x, list) else x
-            for name, x in self.settings.items()
-            if name.startswith("model.")
-        }
-        return _FAMILIES[self.family](**values)
+        return _FAMILIES[self.family](**_section(self.settings, "model"))
+
+    @property
+    def methods(self) -> tuple[Method, ...]:
+        return read_methods(self.settings)
 
     def tokenizer(self) -> Tokenizer:
         if self.tokens_by is None:
@@ -52,9 +54,14 @@ class RunRecord:
             return ByteTokenizer().fit(self.family)
         return read_tokenizer(self.folder / TOKENIZER).fit(self.family)
 
-    def pretrained(self) -> Pretrained:
+    def newest_checkpoint(self) -> Path:
         if (step := newest_step(self.folder)) is None:
             raise FileNotFoundError(f"{self.folder} has no checkpoint yet. Train it first.")
+        return self.folder / CHECKPOINTS / str(step)
+
+    def pretrained(self) -> Pretrained:
+        """With the weights that it trained."""
+        checkpoint = self.newest_checkpoint()
         # These belong to the machine and the run, not to the weights.
         config = dataclasses.replace(self.model_config(), attention="auto", checkpointing="none")
         if isinstance(config, LearnedPositionsConfig):
@@ -63,9 +70,9 @@ class RunRecord:
         def find(shapes: Shapes) -> Weights:
             from jaxmp.training.checkpoint import read_weights  # Orbax takes seconds to import.
 
-            return read_weights(self.folder / CHECKPOINTS / str(step), shapes)
+            return read_weights(checkpoint, shapes)
 
-        return Pretrained(f"{self.folder}, step {step}", config, find)
+        return Pretrained(f"{self.folder}, step {checkpoint.name}", config, find)
 
 
 def find(folder: hub.Name) -> RunRecord | None:
@@ -89,6 +96,20 @@ def find(folder: hub.Name) -> RunRecord | None:
 def newest_step(folder: Path) -> int | None:
     names = (path.name for path in (folder / CHECKPOINTS).glob("*"))
     return max((int(name) for name in names if name.isdecimal()), default=None)
+
+
+def read_methods(settings: Mapping[str, Any]) -> tuple[Method, ...]:
+    """Those of `--peft`, from settings by their dotted names."""
+    kinds = settings["peft"].split("+") if settings.get("peft") else ()
+    return tuple(METHODS[kind](**_section(settings, kind)) for kind in kinds)
+
+
+def _section(settings: Mapping[str, Any], section: str) -> dict[str, Any]:
+    return {
+        name.removeprefix(f"{section}."): tuple(x) if isinstance(x, list) else x
+        for name, x in settings.items()
+        if name.startswith(f"{section}.")
+    }
 
 
 def _from_format_1(settings: dict[str, Any], corpus: dict[str, Any]) -> dict[str, Any]:

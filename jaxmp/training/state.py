@@ -25,6 +25,8 @@ class TrainState(NamedTuple):
     With a pipeline the blocks are stacked. `TrainStep.unstack` takes them apart.
     """
     optimizer: PyTree
+    frozen: PyTree = None
+    """The base of a model that has adapters, in the form of `params`. No step writes to it."""
 
 
 class StatePlan:
@@ -91,7 +93,7 @@ class StatePlan:
             mirrors = [name for name, x in optimizer._asdict().items() if isinstance(x, dict)]
             moved = {name: move(*(getattr(s.optimizer, name) for s in states)) for name in mirrors}
             optimizer = optimizer._replace(**moved)
-        return TrainState(state.step, move(*(s.params for s in states)), optimizer)
+        return state._replace(params=move(*(s.params for s in states)), optimizer=optimizer)
 
     def _as_seen(self, stored: PyTree) -> PyTree:
         return self._stacks.spread(stored) if self._spreads else stored

@@ -13,8 +13,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
-from jaxmp.models.pretrained import Pretrained
+from jaxmp.models.pretrained import Pretrained, Weights
 from jaxmp.nn.embedding import padded_rows
+from jaxmp.nn.prompt import reading_tables
 from jaxmp.optim import layout as layouts
 from jaxmp.optim import trees
 from jaxmp.optim.trees import PyTree
@@ -25,8 +26,9 @@ from jaxmp.parallel.totals import Route
 from jaxmp.training import creation, update
 from jaxmp.training.chain import Chain, Measure, Template
 from jaxmp.training.creation import ModelSource
+from jaxmp.training.frozen import FrozenPlan
 from jaxmp.training.model_checks import check_model, param_types
-from jaxmp.training.passes import Passes
+from jaxmp.training.passes import Passes, Stored
 from jaxmp.training.state import StatePlan, TrainState, shardings
 
 _GPU_OPTIONS = {
@@ -107,7 +109,7 @@ def make_train_step(
         split_rank,
     )
 
-    template, types = Template(module), param_types(module, mesh)
+    template, types = Template(module), param_types(module, mesh, nnx.Param)
     paths = list(trees.by_path(types))
     kinds = accumulation.read_dtypes(template.variables, paths, accumulate_dtype, reduce_dtype)
     dtypes = {
@@ -123,8 +125,9 @@ def make_train_step(
     stored = trees.by_path(stacks.stored)
     places = layouts.plan(stored, DATA if plan.scatters else None, None).leaves
     routes = {path: Route(*dtypes[path], place) for path, place in zip(stored, places, strict=True)}
-    passes = Passes(chain, stacks, layers, routes)
-    return TrainStep(model, template, passes, plan, mesh, microbatches, seed)
+    frozen = FrozenPlan(module, stages, mesh)
+    passes = Passes(chain, stacks, frozen.stacks, layers, routes)
+    return TrainStep(model, template, passes, plan, frozen, mesh, microbatches, seed)
 
 
 class TrainStep:
@@ -136,14 +139,15 @@ class TrainStep:
         template: Template,
         passes: Passes,
         plan: StatePlan,
+        frozen: FrozenPlan,
         mesh: Mesh,
         microbatches: int,
         seed: int,
     ) -> None:
         self._source, self._template, self._passes, self._plan = source, template, passes, plan
         self._mesh, self._microbatches, self._seed = mesh, microbatches, seed
-        self._stacks = passes.stacks
-        self._param_specs = jax.tree.map(lambda x: x.sharding.spec, self._stacks.stored)
+        self._stacks, self._frozen = passes.stacks, frozen
+        self._specs = self._stacks.specs, frozen.stacks.specs
         self._batch_sharding = NamedSharding(mesh, P(DATA))
         options: Any = None
         if mesh.devices.flat[0].platform == "gpu":
@@ -161,40 +165,61 @@ class TrainStep:
         Pass `model` if the step was made from an abstract one (`nnx.eval_shape`). Or pass
         `jaxmp.open_pretrained(name)`: its weights go straight to their devices, and what the
         parameters' dtype cannot hold of them goes into a jaxmp optimizer's master weights.
+        Adapters start as the model's function makes them.
         """
-        if pretrained is not None:
-            if model is not None:
-                raise ValueError(
-                    "init takes its weights from a model or from pretrained. Give one."
-                )
-            return self._init_from(pretrained)
+        if pretrained is not None and model is not None:
+            raise ValueError("init takes its weights from a model or from pretrained. Give one.")
+        weights = None if pretrained is None else self._weights(pretrained)
         with jax.set_mesh(self._mesh):
-            make = creation.parameter_maker(self._source if model is None else model)
-            return self._plan.first(self._stacks.build(make))
-
-    def _init_from(self, pretrained: Pretrained) -> TrainState:
-        weights = pretrained.weights(self._abstract_model().config)
-        optimizer = self.unstack(self.abstract_state()).optimizer
-        with jax.set_mesh(self._mesh):
-            make = creation.pretrained_maker(weights, self._stacks.logical, optimizer)
-            state = self.unstack(self._plan.first(self._stacks.build(make)))
+            make = self._maker(model, weights)
+            state = self._plan.first(self._stacks.build(make))
+            state = state._replace(frozen=self._frozen.stacks.build(make))
+        if weights is None:
+            return state
+        state = self.unstack(state)
         return self.stack(state._replace(optimizer=creation.with_masters(state.optimizer, weights)))
 
+    def load_frozen(self, base: ModelSource | Pretrained | None = None) -> PyTree:
+        """The `frozen` of a state, from what `init` takes."""
+        if self._frozen.stacks.stored is None:
+            return None
+        given = (None, self._weights(base)) if isinstance(base, Pretrained) else (base, None)
+        with jax.set_mesh(self._mesh):
+            return self._frozen.stacks.build(self._maker(*given))
+
+    def _weights(self, pretrained: Pretrained) -> Weights:
+        return pretrained.weights(self._abstract_model().config)
+
+    def _maker(self, model: ModelSource | None, weights: Weights | None) -> creation.Maker:
+        source = self._source if model is None else model
+        if weights is None:
+            return creation.parameter_maker(source)
+        optimizer = self.unstack(self.abstract_state()).optimizer
+        return creation.pretrained_maker(weights, self._types(), optimizer, source)
+
+    def _types(self) -> dict[trees.Path, Any]:
+        return trees.by_path(self._stacks.logical) | trees.by_path(self._frozen.stacks.logical)
+
     def _abstract_model(self) -> Any:
-        return self._template.filled(trees.by_path(self._stacks.logical))
+        return self._template.filled(self._types())
 
     def abstract_state(self) -> TrainState:
         """The state's shapes, dtypes and shardings."""
-        return self._plan.abstract
+        return self._plan.abstract._replace(frozen=self._frozen.stacks.stored)
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, StepMetrics]:
         """Takes a step on the global `batch`. The old `state` cannot be used afterwards."""
         with jax.set_mesh(self._mesh):
-            return self._jitted_step(state, self._place(batch, self._microbatches))
+            new, metrics = self._jitted_step(*self._arguments(state, batch))
+        return new._replace(frozen=state.frozen), metrics
 
     def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
         with jax.set_mesh(self._mesh):
-            return self._jitted_step.lower(state, self._place(batch, self._microbatches))
+            return self._jitted_step.lower(*self._arguments(state, batch))
+
+    def _arguments(self, state: TrainState, batch: PyTree) -> tuple[TrainState, PyTree, PyTree]:
+        """The base goes in apart, so that it is neither donated nor returned."""
+        return state._replace(frozen=None), state.frozen, self._place(batch, self._microbatches)
 
     def evaluate(
         self,
@@ -211,9 +236,10 @@ class TrainStep:
         """
         microbatches = self._microbatches if microbatches is None else microbatches
         accumulation.check_microbatches(microbatches)
-        with jax.set_mesh(self._mesh):
+        stored = state.params, self._frozen.refreshed(state)
+        with jax.set_mesh(self._mesh), reading_tables():
             batch = self._place(batch, microbatches)
-            return self._jitted_evaluate(microbatches, measure, state.params, batch)
+            return self._jitted_evaluate(microbatches, measure, stored, batch)
 
     def read_batch(self, size: int, read: Callable[[np.ndarray], PyTree]) -> PyTree:
         """A global batch of `size` rows, of which this process reads only its own: `read(rows)`."""
@@ -234,21 +260,25 @@ class TrainStep:
 
         Each block lies on its own pipeline rank. The arrays share their memory with `state`.
         """
-        return self._plan.convert(self._stacks.unstack, state)
+        unstacked = self._plan.convert(self._stacks.unstack, state)
+        return unstacked._replace(frozen=self._frozen.stacks.unstack(state.frozen))
 
     def stack(self, unstacked: TrainState) -> TrainState:
         """The inverse of `unstack`, also for a state from another mesh or from the host."""
         like = self.abstract_state()
         placed = jax.device_put(unstacked, shardings(self.unstack(like)))
-        return self._plan.convert(self._stacks.stack, placed, like)
+        stacked = self._plan.convert(self._stacks.stack, placed, like)
+        return stacked._replace(frozen=self._frozen.stacks.stack(placed.frozen, like.frozen))
 
     def model(self, state: TrainState) -> Any:
         """A model that holds the parameters of `state`. Every pipeline rank gets all blocks."""
-        params = state.params
-        if self._stacks.members:
-            with jax.set_mesh(self._mesh):
-                params = jax.jit(functools.partial(self._stacks.spread, divide=False))(params)
-        return self._template.filled(trees.by_path(params))
+        frozen = self._frozen.stacks.gathered(self._frozen.refreshed(state))
+        params = self._stacks.gathered(state.params)
+        return self._template.filled(trees.by_path(params) | trees.by_path(frozen))
+
+    @property
+    def frozen_plan(self) -> FrozenPlan:
+        return self._frozen
 
     @property
     def padded_tables(self) -> dict[trees.Path, int]:
@@ -261,28 +291,30 @@ class TrainStep:
             return jax.tree.map(lambda x: x.update(sharding=self._batch_sharding), batch)
         return jax.device_put(batch, self._batch_sharding)
 
-    def _step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, StepMetrics]:
+    def _step(
+        self, state: TrainState, frozen: PyTree, batch: PyTree
+    ) -> tuple[TrainState, StepMetrics]:
         scale = update.loss_scale(state.optimizer)
         key = jax.random.fold_in(jax.random.key(self._seed), state.step)
         loss, grads = jax.shard_map(
             functools.partial(self._passes.gradients, self._microbatches),
-            in_specs=(self._param_specs, P(DATA), P(), P()),
+            in_specs=(self._specs, P(DATA), P(), P()),
             out_specs=(P(), update.gradient_specs(state.params, scatter=self._plan.scatters)),
             check_vma=False,
-        )(state.params, batch, key, scale)
+        )((state.params, frozen), batch, key, scale)
         done = self._plan.apply(state, grads, loss)
         metrics = StepMetrics(loss, done.grad_norm, scale, done.skipped)
         return TrainState(state.step + 1, done.params, done.optimizer), metrics
 
     def _evaluate(
-        self, microbatches: int, measure: Measure | None, params: PyTree, batch: PyTree
+        self, microbatches: int, measure: Measure | None, stored: Stored, batch: PyTree
     ) -> tuple[Any, jax.Array]:
         return jax.shard_map(
             functools.partial(self._passes.evaluate, microbatches, measure),
-            in_specs=(self._param_specs, P(DATA)),
+            in_specs=(self._specs, P(DATA)),
             out_specs=P(),
             check_vma=False,
-        )(params, batch)
+        )(stored, batch)
 
 
 def _sent_dtype(storage: accumulation.Storage, given: jnp.dtype | None) -> jnp.dtype:

@@ -102,9 +102,9 @@ def _end_of_output(tokenizer: Tokenizer) -> int:
 def make_objective(
     config: TrainConfig, corpus: Corpus, tokenizer: Tokenizer | None
 ) -> objectives.Objective:
-    model = config.model
+    model, lengths = config.model, config.text_lengths
     if not corpus.pairs and model.family == "gpt":
-        return objectives.NextToken(corpus, model.sequence_length)
+        return objectives.NextToken(corpus, lengths[0])
     assert tokenizer is not None
     if isinstance(model, BERTConfig):
         if corpus.pairs:
@@ -119,7 +119,7 @@ def make_objective(
             )
         return objectives.MaskedTokens(
             corpus,
-            model.sequence_length,
+            lengths[0],
             rate=config.mask_rate,
             order=model.sentence_order,
             start=tokenizer.needed("cls_token"),
@@ -129,14 +129,12 @@ def make_objective(
         )
     end = _end_of_output(tokenizer)
     if not isinstance(model, T5Config):
-        return objectives.DecoderPairs(corpus, model.sequence_length, end=end)
+        return objectives.DecoderPairs(corpus, lengths[0], end=end)
     if corpus.pairs:
-        return objectives.EncoderDecoderPairs(
-            corpus, model.lengths, start=model.start_token, end=end
-        )
+        return objectives.EncoderDecoderPairs(corpus, lengths, start=model.start_token, end=end)
     return objectives.SpanCorruption(
         corpus,
-        model.lengths,
+        lengths,
         rate=config.mask_rate,
         mean_span=config.mean_span,
         sentinels=tokenizer.sentinels,

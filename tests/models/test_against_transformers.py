@@ -9,7 +9,7 @@ import pytest
 import jaxmp
 from helpers import PEERS, assert_close
 from jaxmp.models.pretrained import weights_of
-from tiny_models import flat
+from tiny_models import flat, logits_of, mean_loss
 
 NAMES = ["gpt", "gpt-untied", "t5", "t5-gated", "bert", "bert-untied"]
 
@@ -21,16 +21,6 @@ def answers(name):
         key: found.pop(key) for key in list(found) if key.startswith(("lo", "greedy", "error"))
     }
     return found, known
-
-
-@jax.jit
-def logits_of(model, batch):
-    masks = {key: batch[key] for key in ("attention_mask", "token_type_ids") if key in batch}
-    return model(*(batch[key] for key in model.INPUTS), **masks)
-
-
-def mean_loss(model, batch):
-    return (model.loss(batch) / model.count(batch)).sum()
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from jaxmp import hub
 from jaxmp.models.bert import BERTConfig
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face import names, settings
-from jaxmp.models.hugging_face.tensors import WEIGHTS_FILE, Tensors, map_tensors
+from jaxmp.models.hugging_face.tensors import WEIGHTS_FILE, Tensors, map_tensors, write_tensors
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights, cast, parameter_shapes
 
 CONFIG_FILE = "config.json"
@@ -23,6 +22,11 @@ _GENERATION_IDS = ("eos_token_id", "decoder_start_token_id")
 def read(repository: hub.Repository) -> Pretrained:
     where = repository.name
     if (stored := repository.settings(CONFIG_FILE)) is None:
+        if repository.find(names.ADAPTER_CONFIG_FILE):
+            raise ValueError(
+                f"{where} is an adapter for peft, not a model. Give the jaxmp run that it came "
+                "from, or merge it into its base with peft's merge_and_unload."
+            )
         raise repository.missing(CONFIG_FILE, "Give a Hugging Face model, or a jaxmp run.")
     generation = repository.settings("generation_config.json") or {}
     stored |= {name: x for name in _GENERATION_IDS if (x := generation.get(name)) is not None}
@@ -64,8 +68,7 @@ def write(
     if names.BERT_HEAD_BIAS in tensors:
         tensors[names.BERT_BIAS] = tensors[names.BERT_HEAD_BIAS]
     hub.write_json(folder / CONFIG_FILE, stored)
-    hub.require("safetensors.numpy").save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
-    shutil.copymode(folder / CONFIG_FILE, folder / WEIGHTS_FILE)  # The library's is private.
+    write_tensors(tensors, folder / WEIGHTS_FILE, like=folder / CONFIG_FILE)
 
 
 def _merge(tensors: Tensors, name: str, copy: str) -> bool:

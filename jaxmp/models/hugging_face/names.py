@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jaxmp.models.config import ModelConfig
 from jaxmp.optim.trees import Path
 
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 TABLES = {
     "gpt": "transformer.wte.weight",
     "t5": "shared.weight",

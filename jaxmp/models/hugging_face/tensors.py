@@ -1,7 +1,8 @@
-"""Maps a repository's safetensors files into memory."""
+"""Maps a repository's safetensors files into memory, and writes one."""
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -37,6 +38,12 @@ def map_tensors(repository: hub.Repository) -> Tensors:
             raise repository.missing(name, "Its index lists that shard: fetch it again.")
         tensors |= _map_file(shard)
     return tensors
+
+
+def write_tensors(tensors: dict[str, np.ndarray], path: Path, *, like: Path) -> None:
+    """The file gets the permissions of `like`, since the library makes it private."""
+    hub.require("safetensors.numpy").save_file(tensors, path, {"format": "pt"})
+    shutil.copymode(like, path)
 
 
 def _map_file(path: Path) -> Tensors:

@@ -1,0 +1,70 @@
+"""What the methods have in common."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from flax import nnx
+
+from jaxmp import nn
+from jaxmp.models.base import LanguageModel
+from jaxmp.nn.dropout import check_rate
+from jaxmp.optim.trees import Path
+
+type Arrays = Mapping[Path, Any]
+"""NumPy's or JAX's."""
+
+DROPOUT_SITES = {
+    name: 2**20 + number  # Beyond any position, which the host's dropout folds into the same keys.
+    for number, name in enumerate(
+        ("adapter", "query", "key", "value", "output", "gate", "up", "down")
+    )
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Method(abc.ABC):
+    """A method's settings."""
+
+    kind: ClassVar[str]
+
+    def check(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value = f"{self.kind}.{field.name}", getattr(self, field.name)
+            if field.type is int and not (isinstance(value, int) and value >= 1):
+                raise ValueError(f"{name} must be a whole number from 1, not {value!r}.")
+            if field.name == "dropout":
+                check_rate(value, name)
+
+    def check_fit(self, model: LanguageModel) -> None:
+        """Refuses what `attach` could not do, before anything is changed."""
+        self.check()
+
+    @abc.abstractmethod
+    def attach(self, model: LanguageModel, rngs: nnx.Rngs) -> None: ...
+
+
+class LinearMethod(Method):
+    """One that gives linear layers an adapter, which their weights can absorb."""
+
+    @abc.abstractmethod
+    def absorbed(self, name: str, layer: Mapping[str, Any], adapter: Arrays) -> dict[str, Any]:
+        """The new "weight", and "bias" if it changes, of a `layer` called `name`."""
+
+
+def linear_layers(model: LanguageModel) -> Iterator[tuple[Path, nn.Linear]]:
+    """Those of the blocks' attention and MLP."""
+    for path, node in nnx.iter_graph(model.blocks):
+        if isinstance(node, nn.Linear) and len(path) == 3:
+            yield ("blocks", *map(str, path)), node
+
+
+def by_adapted_layer(weights: Arrays) -> dict[Path, dict[Path, Any]]:
+    """Each linear layer's path, with the weights of its adapter."""
+    found: dict[Path, dict[Path, Any]] = {}
+    for path, x in weights.items():
+        if "adapter" in path:
+            at = path.index("adapter")
+            found.setdefault(path[:at], {})[path[at + 1 :]] = x
+    return found

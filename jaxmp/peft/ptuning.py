@@ -1,0 +1,110 @@
+"""P-tuning: a prompt encoder makes virtual tokens, which stand before the input."""
+
+import dataclasses
+import typing
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxmp import nn
+from jaxmp.models.base import LanguageModel
+from jaxmp.models.config import LearnedPositionsConfig
+from jaxmp.nn import initializers
+from jaxmp.nn.prompt import Prompt
+from jaxmp.peft.method import Method
+from jaxmp.policy import Policy
+
+Encoder = Literal["embedding", "mlp", "lstm"]
+
+_LSTM_LAYERS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class PTuning(Method):
+    """P-tuning: virtual tokens before the input, in T5 the encoder's."""
+
+    kind = "ptuning"
+
+    tokens: int = 16
+    """Virtual tokens. Each takes a position of the sequence."""
+    encoder: Encoder = "mlp"
+    """They train directly (embedding), through an MLP, or through an LSTM and an MLP."""
+    width: int = 256
+    """Features within the MLP or the LSTM."""
+
+    def check(self) -> None:
+        super().check()
+        if self.encoder not in (known := typing.get_args(Encoder)):
+            raise ValueError(f"Unknown ptuning.encoder {self.encoder!r}. Use {', '.join(known)}.")
+
+    def check_fit(self, model: LanguageModel) -> None:
+        super().check_fit(model)
+        config = model.config
+        if isinstance(config, LearnedPositionsConfig) and self.tokens >= config.positions:
+            raise ValueError(
+                f"ptuning.tokens is {self.tokens}, which leaves none of the model's "
+                f"{config.positions} positions for text. Use fewer."
+            )
+
+    def attach(self, model: LanguageModel, rngs: nnx.Rngs) -> None:
+        config, policy = model.config, model.policy
+        encoder = PromptEncoder(self, config.hidden, config.init_std, policy, rngs)
+        model.prompt = Prompt(encoder, policy=policy)
+
+
+class PromptEncoder(nnx.Module):
+    """Gives (tokens, hidden), at first with a spread of about `std` or less."""
+
+    def __init__(
+        self, method: PTuning, hidden: int, std: float, policy: Policy, rngs: nnx.Rngs
+    ) -> None:
+        self.lstm, self.mlp = nnx.List[Any](), nnx.List[Any]()
+        width, is_direct = method.width, method.encoder == "embedding"
+        shape = method.tokens, hidden if is_direct else width
+        self.embedding = initializers.normal(rngs.params(), shape, std if is_direct else 1, policy)
+        inputs = width
+        for _ in range(_LSTM_LAYERS if method.encoder == "lstm" else 0):
+            self.lstm.append(nnx.List(LSTM(inputs, width, policy, rngs) for _ in range(2)))
+            inputs = 2 * width
+        if not is_direct:
+            self.mlp.append(_linear(inputs, width, policy, rngs))
+            self.mlp.append(_linear(width, hidden, policy, rngs, std))
+
+    def __call__(self) -> jax.Array:
+        x = self.embedding.read(jnp.float32)
+        for forward, backward in self.lstm:
+            x = jnp.concatenate([forward(x), backward(x[::-1])[::-1]], -1)
+        for number, layer in enumerate(self.mlp):
+            x = layer(jax.nn.relu(x) if number else x)
+        return x
+
+
+class LSTM(nnx.Module):
+    """One direction, from (positions, inputs) to (positions, width). Gates and cell are fp32."""
+
+    def __init__(self, inputs: int, width: int, policy: Policy, rngs: nnx.Rngs) -> None:
+        self.input = _linear(inputs, 4 * width, policy, rngs)
+        self.recurrent = _linear(width, 4 * width, policy, rngs, bias=False)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def advance(carry: Any, given: jax.Array) -> Any:
+            output, cell = carry
+            gates = given + self.recurrent(output).astype(jnp.float32)
+            admit, forget, candidate, emit = jnp.split(gates, 4)
+            cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
+            output = jax.nn.sigmoid(emit) * jnp.tanh(cell)
+            return (output, cell), output
+
+        gates = self.input(x).astype(jnp.float32)
+        start = jnp.zeros_like(gates[0, : gates.shape[1] // 4])
+        return lax.scan(advance, (start, start), gates)[1]
+
+
+def _linear(
+    inputs: int, outputs: int, policy: Policy, rngs: nnx.Rngs, gain: float = 1, *, bias: bool = True
+) -> nn.Linear:
+    std = gain * inputs**-0.5
+    return nn.Linear(inputs, outputs, policy=policy, rngs=rngs, bias=bias, init_std=std)

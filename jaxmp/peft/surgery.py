@@ -1,0 +1,146 @@
+"""Adds methods to a model and freezes its base; merges them back into it."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxmp.models.base import LanguageModel
+from jaxmp.optim import trees
+from jaxmp.optim.trees import Path
+from jaxmp.parallel.weight import Frozen, LayerVariable, Weight
+from jaxmp.peft.adapters import Adapters
+from jaxmp.peft.ia3 import IA3
+from jaxmp.peft.lora import LoRA
+from jaxmp.peft.method import Arrays, LinearMethod, Method, by_adapted_layer, linear_layers
+from jaxmp.peft.ptuning import PTuning
+
+Kind = Literal["lora", "adapter", "ia3", "ptuning", "adapter+ptuning"]
+METHODS: dict[str, type[Method]] = {kind.kind: kind for kind in (LoRA, Adapters, IA3, PTuning)}
+
+
+def apply[M: LanguageModel](model: M, *methods: Method | str, rngs: nnx.Rngs | None = None) -> M:
+    """Adds `methods` to a GPT, T5 or BERT, in place, and returns it.
+
+    The model's own weights become `Frozen`, so the new ones are its only `nnx.Param`s. Each new
+    layer takes the Policy of the layer that it joins.
+
+        peft.apply(model, peft.LoRA(rank=16, targets=("attention", "mlp")))
+        peft.apply(other, "adapter+ptuning")  # with their default settings
+
+    Args:
+        methods: `LoRA`, `Adapters`, `IA3` or `PTuning`, or their kinds by name.
+        rngs: for the new weights. By default seed 0.
+    """
+    if not isinstance(model, LanguageModel):
+        raise TypeError(f"peft.apply takes a GPT, T5 or BERT, not a {type(model).__name__}.")
+    if not (new := [method for given in methods for method in _read(given)]):
+        raise ValueError("peft.apply needs a method: peft.apply(model, peft.LoRA()).")
+    _check_together([*methods_of(model), *new])
+    for method in new:
+        method.check_fit(model)
+    if not methods_of(model):
+        _retype(model, Weight, Frozen)
+    rngs = nnx.Rngs(0) if rngs is None else rngs
+    for method in new:
+        method.attach(model, rngs)
+    model.methods = (*methods_of(model), *new)
+    return model
+
+
+def merge[M: LanguageModel](model: M) -> M:
+    """Moves a model's LoRA or IA3 into its base weights, in place, and returns it.
+
+    The sum is made in fp32 and rounded to the parameter dtype. With no other method left, all
+    weights can train again.
+    """
+    methods = methods_of(model)
+    if not (linear := [method for method in methods if isinstance(method, LinearMethod)]):
+        raise ValueError(f"Only LoRA and IA3 can be merged, and this model has {named(methods)}.")
+    state = nnx.state(model)
+    variables, weights = trees.variables_by_path(state), trees.by_path(state)
+    for path, layer in list(linear_layers(model)):
+        if layer.adapter is not None:
+            own = {p: x for p, x in weights.items() if p[: len(path)] == path}
+            for changed, x in _absorbed(linear[0], own).items():
+                held = variables[changed]
+                setattr(layer, changed[-1], held.replace(x.astype(held.dtype)))
+            layer.adapter = nnx.data(None)
+    model.methods = tuple(method for method in methods if method not in linear)
+    if not model.methods:
+        _retype(model, Frozen, Weight)
+    return model
+
+
+def merged_weights(methods: Sequence[Method], weights: Arrays) -> Arrays:
+    """Those of a plain model that computes the same."""
+    check_mergeable(methods)
+    for method in methods:
+        assert isinstance(method, LinearMethod)
+        base = {path: x for path, x in weights.items() if "adapter" not in path}
+        weights = base | _absorbed(method, weights)
+    return weights
+
+
+def check_mergeable(methods: Sequence[Method]) -> None:
+    if others := [method for method in methods if not isinstance(method, LinearMethod)]:
+        fix = "jaxmp.load_pretrained and `jaxmp generate` take such a run as it is"
+        if named(methods) == PTuning.kind:
+            fix = "jaxmp.save_adapter and `jaxmp export` write it as an adapter for peft"
+        raise ValueError(f"A plain model's weights cannot hold {named(others)}. {fix}.")
+
+
+def methods_of(model: Any) -> tuple[Method, ...]:
+    return getattr(model, "methods", ())
+
+
+def named(methods: Sequence[Method]) -> str:
+    return "+".join(method.kind for method in methods) or "no adapter"
+
+
+def _absorbed(method: LinearMethod, weights: Arrays) -> dict[Path, Any]:
+    changed: dict[Path, Any] = {}
+    for path, adapter in by_adapted_layer(weights).items():
+        layer = {key: weights[*path, key] for key in ("weight", "bias") if (*path, key) in weights}
+        wide = jax.tree.map(_widened, (layer, adapter))
+        with jax.default_matmul_precision("highest"):
+            new = method.absorbed(path[-1], *wide)
+        changed |= {(*path, key): x.astype(np.float32) for key, x in new.items()}
+    return changed
+
+
+def _widened(x: Any) -> Any:
+    """In fp64 on the host, so that a merged base has one fingerprint whatever BLAS sums it."""
+    return x.astype(np.float64 if isinstance(x, np.ndarray) else np.float32)
+
+
+def _read(given: Method | str) -> list[Method]:
+    if isinstance(given, Method):
+        return [given]
+    if not isinstance(given, str) or not set(kinds := given.lower().split("+")) <= METHODS.keys():
+        raise ValueError(
+            f"Unknown method {given!r}. Use one of {', '.join(METHODS)}, or settings such as "
+            "peft.LoRA(rank=8)."
+        )
+    return [METHODS[kind]() for kind in kinds]
+
+
+def _check_together(methods: Sequence[Method]) -> None:
+    places = [LinearMethod if isinstance(x, LinearMethod) else x.kind for x in methods]
+    if len(set(places)) < len(places):
+        raise ValueError(
+            f"A model cannot have {named(methods)}: it takes each method once, and LoRA or IA3 but "
+            "not both. Merge the first with peft.merge, or start from a fresh model."
+        )
+
+
+def _retype(model: nnx.Module, old: type[LayerVariable], new: type[LayerVariable]) -> None:
+    made: dict[int, LayerVariable] = {}  # So that a shared weight stays shared.
+    for _, module in list(nnx.iter_graph(model)):
+        for name, x in list(vars(module).items()) if isinstance(module, nnx.Module) else ():
+            if isinstance(x, old):
+                value = x.get_raw_value()
+                twin = new(value, grad_dtype=x.grad_dtype, tensor_dim=x.tensor_dim)
+                setattr(module, name, made.setdefault(id(x), twin))

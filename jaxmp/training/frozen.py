@@ -1,0 +1,53 @@
+"""A model's frozen weights within the training step: the base, and its inference tables."""
+
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxmp.nn.embedding import padded_rows
+from jaxmp.nn.prompt import prompts
+from jaxmp.optim import trees
+from jaxmp.optim.trees import Path, PyTree
+from jaxmp.parallel.stacks import Stacks
+from jaxmp.parallel.weight import Frozen
+from jaxmp.training import fingerprint
+from jaxmp.training.chain import Template
+from jaxmp.training.model_checks import param_types
+from jaxmp.training.state import TrainState
+
+
+class FrozenPlan:
+    """They lie on the mesh as parameters do. `stages` is as `Stacks` takes it."""
+
+    def __init__(self, model: nnx.Module, stages: Mapping[Path, int], mesh: Mesh) -> None:
+        types = param_types(model, mesh, Frozen) or None
+        self.stacks = Stacks(types, stages, dict.fromkeys(trees.by_path(types)), mesh)
+        self._prompts = {path: Template(prompt) for path, prompt in prompts(model)}
+        self._mesh, self._rows = mesh, padded_rows(model)
+        self.tables = [(*path, "table") for path in self._prompts]
+
+    def refreshed(self, state: TrainState) -> PyTree:
+        """`state.frozen`, with the tables that its parameters give."""
+        if not self._prompts:
+            return state.frozen
+        leaves = trees.by_path(state.frozen) | trees.by_path(state.params)
+        for home, template in self._prompts.items():
+            own = {p[len(home) :]: x for p, x in leaves.items() if p[: len(home)] == home}
+            with jax.set_mesh(self._mesh):
+                (prompt := template.filled(own)).refresh()
+            leaves[*home, "table"] = prompt.table.get_value()
+        return trees.rebuild(state.frozen, leaves)
+
+    def identity(self, frozen: PyTree) -> str | None:
+        """The fingerprint of the base, if there is one."""
+        leaves = trees.by_path(frozen)
+        with jax.set_mesh(self._mesh):
+            sums = {p: fingerprint.row_sums(x) for p, x in leaves.items() if p not in self.tables}
+        for stack, paths in self.stacks.members.items():
+            pieces = zip(paths, np.split(sums.pop(stack), len(paths)), strict=True)
+            sums |= {path: piece for path, piece in pieces if path}
+        unpadded = {path: x[: self._rows.get(path)] for path, x in sums.items()}
+        return fingerprint.of_sums(unpadded) if sums else None
