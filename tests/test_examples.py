@@ -4,6 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jaxmp
+from helpers import PEERS
+from tiny_models import make_model
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -45,6 +49,18 @@ def test_own_model_on_three_axes():
     first, *_, held_out, restored = map(float, re.findall(r"loss (\S+)", output))
     assert held_out < first / 10
     assert abs(restored - held_out) < 0.01
+
+
+def test_fine_tune_gpt2(tmp_path):
+    """On a small random base, since tests use no network."""
+    tokenizer = jaxmp.load_tokenizer(PEERS / "tokenizer")
+    base = make_model(vocab_size=tokenizer.size, sequence_length=48)
+    jaxmp.save_pretrained(base, tmp_path, tokenizer=tokenizer)
+    options = f"--base {tmp_path} --steps 200 --learning-rate 0.02".split()
+    output = python(ROOT / "examples/fine_tune_gpt2.py", *options)
+    before, after = map(float, re.findall(r"loss (\S+),", output))
+    assert after < before / 2
+    assert len(set(re.findall(r"is' -> (.*)", output))) == 2
 
 
 def test_import_loads_neither_orbax_nor_the_command_lines_libraries():

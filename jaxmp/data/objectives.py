@@ -176,8 +176,9 @@ class EncoderDecoderPairs(_Pairs):
         inputs = corpus.count_pairs(lambda given, _: given >= lengths[0])
         outputs = corpus.count_pairs(lambda _, wanted: wanted >= lengths[1])
         self.description = (
-            f"outputs from inputs; {inputs:,} input(s) are cut to --model.sequence-length "
-            f"{lengths[0]}, and {outputs:,} output(s) to --model.target-length {lengths[1]}"
+            f"outputs from inputs; {inputs:,} input(s) are cut to {lengths[0]} tokens by "
+            f"--model.sequence-length, and {outputs:,} output(s) to {lengths[1]} by "
+            "--model.target-length"
         )
 
     def sample(self, number: int, noise: np.random.Generator) -> Sample:
@@ -197,7 +198,8 @@ class DecoderPairs(_Pairs):
         self._length, self._end = length, end
         cut = corpus.count_pairs(lambda given, wanted: np.maximum(given, 1) + wanted > length)
         self.description = (
-            f"outputs after inputs; {cut:,} pair(s) are cut to --model.sequence-length {length}"
+            f"outputs after inputs; {cut:,} pair(s) are cut to {length} tokens by "
+            "--model.sequence-length"
         )
 
     def sample(self, number: int, noise: np.random.Generator) -> Sample:

@@ -86,9 +86,9 @@ def merged_weights(methods: Sequence[Method], weights: Arrays) -> Arrays:
 
 def check_mergeable(methods: Sequence[Method]) -> None:
     if others := [method for method in methods if not isinstance(method, LinearMethod)]:
-        fix = "jaxmp.load_pretrained and `jaxmp generate` take such a run as it is"
+        fix = "Use the run as it is, with jaxmp.load_pretrained or `jaxmp generate`"
         if named(methods) == PTuning.kind:
-            fix = "jaxmp.save_adapter and `jaxmp export` write it as an adapter for peft"
+            fix = "Write it as an adapter for peft, with jaxmp.save_adapter or `jaxmp export`"
         raise ValueError(f"A plain model's weights cannot hold {named(others)}. {fix}.")
 
 

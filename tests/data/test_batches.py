@@ -136,7 +136,9 @@ def test_pairs_for_an_encoder_and_a_decoder(pairs):
     }
     long = as_text(objective.sample(1, None))
     assert (long["encoder_ids"], long["targets"]) == (b"abc$", b"ijklm$")
-    assert "1 input(s) are cut to --model.sequence-length 4, and 0 output" in objective.description
+    assert (
+        "1 input(s) are cut to 4 tokens by --model.sequence-length, and 0" in objective.description
+    )
 
 
 def test_pairs_for_a_decoder_have_their_loss_on_the_output(pairs):

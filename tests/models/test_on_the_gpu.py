@@ -1,20 +1,19 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxmp
-from helpers import assert_close
+from helpers import assert_close, assert_same_bits
+from jaxmp import peft
 from jaxmp.models.pretrained import weights_of
-from tiny_models import make_batch, make_model
+from jaxmp.optim import trees
+from tiny_models import flat, make_batch, make_model, mean_loss
 
 SIZES = {"hidden": 128, "heads": 2, "sequence_length": 192}
 UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 pytestmark = pytest.mark.gpu
-
-
-def mean_loss(model, batch):
-    return (model.loss(batch) / model.count(batch)).sum()
 
 
 @pytest.mark.parametrize("family", ["t5", "bert"])
@@ -62,3 +61,27 @@ def test_sixteen_bit_generation_picks_what_a_whole_pass_ranks_high(family):
     inputs = [prompt, [0, *tokens[:-1]]] if family == "t5" else [prompt + tokens[:-1]]
     logits = np.asarray(model(*(np.array([x]) for x in inputs)), np.float32)[0, -12:]
     assert_close(logits[np.arange(12), tokens], logits.max(1), 2**-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "limit", "method"),
+    [
+        ("gpt", "bf16-O2", 2**-5, peft.LoRA(targets=("attention", "mlp"))),
+        ("t5", "bf16-O2", 2**-5, peft.IA3()),
+        ("bert", "fp16-O2", 2**-8, peft.LoRA()),
+    ],
+)
+def test_a_fine_tuning_step_has_the_gradients_of_xla_in_fp32(family, precision, limit, method):
+    sizes = SIZES | {"activation": "gelu", "init_std": 0.5 if family == "t5" else 0.05}
+    sizes |= {"peft": (method, peft.Adapters(), peft.PTuning(4, "embedding"))}
+    batch = make_batch(12, 0, 188, family)
+    with jax.default_device(jax.devices("cpu")[0]):
+        model, wide = (make_model(precision, family=family, **sizes) for _ in range(2))
+        expected = nnx.jit(nnx.grad(mean_loss))(jaxmp.Policy().apply(wide), batch)
+    tx = jaxmp.adamw(1e-3, b1=0, weight_decay=0.1, loss_scale=256.0, implementation="pallas")
+    step = jaxmp.make_train_step(model, tx, jaxmp.make_mesh(), microbatches=2)
+    state, _ = step(step.init(), batch)
+    found, expected = (flat(trees.by_path(x)) for x in (state.optimizer.mu, expected))
+    print(family, np.linalg.norm(found - expected) / np.linalg.norm(expected))
+    assert np.linalg.norm(found - expected) < limit * np.linalg.norm(expected)
+    assert_same_bits(state.frozen, nnx.state(model, peft.Frozen))

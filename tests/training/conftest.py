@@ -1,6 +1,17 @@
+import json
+
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
+
+PAIRS = {"red": "rot", "blue": "blau", "two": "zwei", "yes": "ja"}
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "pairs.jsonl"
+    path.write_text("".join(json.dumps({"input": a, "output": b}) + "\n" for a, b in PAIRS.items()))
+    return path
 
 
 @pytest.fixture(autouse=True, scope="package")

@@ -1,6 +1,5 @@
 """Fine-tuning, generating and exporting, from the command line."""
 
-import json
 import shutil
 
 import numpy as np
@@ -8,32 +7,15 @@ import pytest
 from orbax.checkpoint import v1 as ocp
 
 import jaxmp
+from commands import FIXTURES, losses, run
 from helpers import PEERS, assert_same_bits
-from jaxmp.cli import main
 from jaxmp.cli.train import parse_train
 from jaxmp.models.pretrained import parameter_shapes
 from jaxmp.training.presets import preset
 from jaxmp.training.task import check_tokenizer
 
-FIXTURES = PEERS.parent
-PAIRS = {"red": "rot", "blue": "blau", "two": "zwei", "yes": "ja"}
 SMALL = "--model.layers 1 --model.hidden 32 --model.sequence-length 8 --model.target-length 8"
 T5 = f"train t5-tiny {SMALL} --global-batch 4 --val-fraction 0 --mesh.data 1"
-
-
-def run(command, *more):
-    return main([*command.split(), *more])
-
-
-def losses(out):
-    return [json.loads(line)["loss"] for line in (out / "metrics.jsonl").read_text().splitlines()]
-
-
-@pytest.fixture(scope="module")
-def pairs(tmp_path_factory):
-    path = tmp_path_factory.mktemp("data") / "pairs.jsonl"
-    path.write_text("".join(json.dumps({"input": a, "output": b}) + "\n" for a, b in PAIRS.items()))
-    return path
 
 
 def test_t5_learns_pairs_and_its_export_answers_and_trains_on(pairs, tmp_path, capsys):
