@@ -78,6 +78,12 @@ class Repository:
         return found
 
 
+def whole_name(name: Name) -> str:
+    """A folder's whole path, or else the name as it is."""
+    path = Path(name).expanduser().resolve()
+    return str(path) if path.is_dir() else os.fspath(name)
+
+
 @contextlib.contextmanager
 def new_folder(path: Name) -> Iterator[Path]:
     """A draft that becomes the folder `path` once it is whole."""

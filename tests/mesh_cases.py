@@ -111,7 +111,7 @@ def differences(case, folder, one_device):
     errors = [
         # The key's bias has a gradient of zero, so it is measured by the key's weight.
         np.abs(x - expected[path]).max()
-        / np.abs(expected[(*path[:-1], "weight") if "key" in path else path]).max()
+        / np.abs(expected[(*path[:-1], "weight") if path[-2:] == ("key", "bias") else path]).max()
         for path, x in grads.items()
     ]
     return np.abs(losses / expected_losses - 1).max(), np.max(errors)

@@ -8,10 +8,12 @@ from typing import Annotated
 import jax
 import tyro
 
+from jaxmp import hub
 from jaxmp.data import indexed
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.pretrained import Pretrained
+from jaxmp.peft import PTuning
 from jaxmp.training import cluster, presets, run_record
 from jaxmp.training.config import TrainConfig
 from jaxmp.training.config_file import read_config
@@ -55,6 +57,8 @@ def parse_train(argv: Sequence[str]) -> TrainConfig:
     if init_from is not None:
         init_from, pretrained = _first_weights(init_from, out)
         base = presets.fine_tuning(pretrained, base if chosen.preset else None, given.peft)
+        if given.peft and PTuning.kind in given.peft:
+            base = presets.with_virtual_tokens(base, with_settings(base).model.sequence_length)
     else:
         base = _with_room_for_tokenizer(base, dataclasses.replace(given, out=out))
     config = with_settings(dataclasses.replace(base, out=out), argv)
@@ -80,7 +84,7 @@ def _first_weights(name: str, out: Path) -> tuple[str, Pretrained]:
     has_begun = stored is not None and run_record.newest_step(out) is not None
     if stored and has_begun and stored.settings.get("init_from") in (name, str(path)):
         return stored.settings["init_from"], stored.pretrained()
-    return str(path) if path.is_dir() else name, open_pretrained(name)
+    return hub.whole_name(name), open_pretrained(name)
 
 
 def _with_room_for_tokenizer(base: TrainConfig, given: TrainConfig) -> TrainConfig:

@@ -34,6 +34,10 @@ class Pretrained:
         self.check(config)
         return self._find(parameter_shapes(config))
 
+    def weights_for(self, model: Any) -> Weights:
+        """What it has of the weights of `model`."""
+        return self.weights(model.config)
+
     def checked(self, config: ModelConfig) -> "Pretrained":
         """The same, after looking for the weights now: any error comes early, and only once."""
         weights = self.weights(config)

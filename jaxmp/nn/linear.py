@@ -68,11 +68,10 @@ class Linear(nnx.Module):
         if self.split == "column":
             return project_columns(x, self, keys=keys)[0]
         x = x if self.adapter is None else self.adapter.before(x)
-        x, again = products.fan_out(x, 2) if self.adapter else (x, x)
+        again, x = products.fan_out(x, 2) if self.adapter else (x, x)
         y = products.matmul(x, self.weight, self.policy)
-        return _finish([self], again, [leave_tensor_region(y) if self.split == "row" else y], keys)[
-            0
-        ]
+        y = leave_tensor_region(y) if self.split == "row" else y
+        return _finish([self], again, [y], keys)[0]
 
 
 def project_columns(

@@ -42,6 +42,12 @@ def write(model: LanguageModel, folder: pathlib.Path, dtype: np.dtype, base: str
                 f"peft loads one of lora, ia3 and ptuning, but this model has {named(others)}. "
                 "Keep its run or checkpoint, which jaxmp loads."
             )
+    for path in trees.by_path(nnx.state(model, nnx.Param)):
+        if "adapter" not in path and path[0] != "prompt":
+            raise ValueError(
+                f"The model also trains {trees.name(path)}, which an adapter for peft would lack. "
+                "Save it with jaxmp.Checkpoints."
+            )
     if "target_modules" in stored:
         stored["fan_in_fan_out"] = config.family == "gpt"
     shared = {"base_model_name_or_path": base, "inference_mode": True, **_task(config)}

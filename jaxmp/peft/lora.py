@@ -33,8 +33,9 @@ class LoRA(LinearMethod):
     """Any of query, key, value, output, gate, up and down, or parts of paths: mlp, blocks.3."""
 
     def __post_init__(self) -> None:
-        targets: Any = self.targets
-        object.__setattr__(self, "targets", (targets,) if isinstance(targets, str) else (*targets,))
+        super().__post_init__()
+        targets = [self.targets] if isinstance(self.targets, str) else self.targets
+        object.__setattr__(self, "targets", tuple(sorted(set(targets))))
 
     def check(self) -> None:
         super().check()

@@ -2,9 +2,10 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
 from flax import nnx
 
 from jaxmp import nn
@@ -29,10 +30,15 @@ class Method(abc.ABC):
 
     kind: ClassVar[str]
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, np.generic):  # JSON takes only Python's numbers.
+                object.__setattr__(self, name, value.item())
+
     def check(self) -> None:
         for field in dataclasses.fields(self):
             name, value = f"{self.kind}.{field.name}", getattr(self, field.name)
-            if field.type is int and not (isinstance(value, int) and value >= 1):
+            if field.type is int and (type(value) is not int or value < 1):
                 raise ValueError(f"{name} must be a whole number from 1, not {value!r}.")
             if field.name == "dropout":
                 check_rate(value, name)
@@ -51,6 +57,19 @@ class LinearMethod(Method):
     @abc.abstractmethod
     def absorbed(self, name: str, layer: Mapping[str, Any], adapter: Arrays) -> dict[str, Any]:
         """The new "weight", and "bias" if it changes, of a `layer` called `name`."""
+
+
+def described(methods: Iterable[Method]) -> list[dict[str, Any]]:
+    """The settings that give an adapter's weights their meaning, as JSON holds them."""
+    return [
+        {"kind": method.kind}
+        | {
+            name: list(x) if isinstance(x, tuple) else x
+            for name, x in vars(method).items()
+            if name != "dropout"
+        }
+        for method in sorted(methods, key=lambda method: method.kind)
+    ]
 
 
 def linear_layers(model: LanguageModel) -> Iterator[tuple[Path, nn.Linear]]:

@@ -24,8 +24,8 @@ METHODS: dict[str, type[Method]] = {kind.kind: kind for kind in (LoRA, Adapters,
 def apply[M: LanguageModel](model: M, *methods: Method | str, rngs: nnx.Rngs | None = None) -> M:
     """Adds `methods` to a GPT, T5 or BERT, in place, and returns it.
 
-    The model's own weights become `Frozen`, so the new ones are its only `nnx.Param`s. Each new
-    layer takes the Policy of the layer that it joins.
+    The model's own weights become `Frozen`, so the new ones are its only `nnx.Param`s, beside any
+    Flax layers that a subclass holds. Each new layer takes the Policy of the layer that it joins.
 
         peft.apply(model, peft.LoRA(rank=16, targets=("attention", "mlp")))
         peft.apply(other, "adapter+ptuning")  # with their default settings
@@ -87,8 +87,7 @@ def merged_weights(methods: Sequence[Method], weights: Arrays) -> Arrays:
 def check_mergeable(methods: Sequence[Method]) -> None:
     if others := [method for method in methods if not isinstance(method, LinearMethod)]:
         fix = "Use the run as it is, with jaxmp.load_pretrained or `jaxmp generate`"
-        if named(methods) == PTuning.kind:
-            fix = "Write it as an adapter for peft, with jaxmp.save_adapter or `jaxmp export`"
+        fix += ", or export it as an adapter for peft" * (named(methods) == PTuning.kind)
         raise ValueError(f"A plain model's weights cannot hold {named(others)}. {fix}.")
 
 

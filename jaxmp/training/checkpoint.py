@@ -16,12 +16,12 @@ from jaxmp.optim import trees
 from jaxmp.optim.trees import PyTree
 from jaxmp.parallel.stacks import assemble
 from jaxmp.training.creation import ModelSource
-from jaxmp.training.state import TrainState
+from jaxmp.training.state import State, with_frozen
 from jaxmp.training.step import TrainStep
 from jaxmp_kernels import join
 
 WHOLE_FORMAT, ADAPTER_FORMAT = 1, 2
-"""The second leaves out the frozen base, and notes its fingerprint."""
+"""The second leaves out the frozen base, and notes its fingerprint and the adapters' settings."""
 
 
 class Checkpoints:
@@ -61,7 +61,7 @@ class Checkpoints:
         latest = self._checkpointer.latest
         return None if latest is None else latest.step
 
-    def save(self, state: TrainState) -> None:
+    def save(self, state: State) -> None:
         """Returns once `state` is copied to the host. Raises if the save before this one failed."""
         step, latest = int(state.step), self.latest_step()
         if latest is not None and step <= latest:
@@ -71,12 +71,10 @@ class Checkpoints:
             )
         mesh, fillers = state.step.sharding.mesh, {}  # type: ignore[attr-defined, var-annotated]
         frozen = self._train_step.frozen_plan
-        arrays = self._saved(
-            self._train_step.unstack(state._replace(frozen=frozen.refreshed(state)))
-        )
+        arrays = self._saved(self._train_step.unstack(with_frozen(state, frozen.refreshed(state))))
         notes = {"format_version": WHOLE_FORMAT, "table_rows": self._table_rows}
         if base := frozen.identity(state.frozen):
-            notes |= {"format_version": ADAPTER_FORMAT, "base": base}
+            notes |= {"format_version": ADAPTER_FORMAT, "base": base, "methods": frozen.methods}
         with jax.set_mesh(None):
             self._checkpointer.save_async(
                 step,
@@ -87,7 +85,7 @@ class Checkpoints:
 
     def restore(
         self, step: int | None = None, *, base: ModelSource | Pretrained | None = None
-    ) -> TrainState:
+    ) -> State:
         """Loads a checkpoint, by default the newest. Each device reads only its own part.
 
         Frozen weights come from `base`: what `TrainStep.init` was given, if anything. Others than
@@ -104,7 +102,7 @@ class Checkpoints:
             if isinstance(base, Pretrained):
                 raise another_base(where, base.name, "Give the one that it began with.")
             raise another_base(where, "this model's", "Pass that one to restore, as base.")
-        target = self._train_step.unstack(abstract._replace(frozen=frozen))
+        target = self._train_step.unstack(with_frozen(abstract, frozen))
         wanted = self._saved(target)
         with jax.set_mesh(None):
             own = {name: x for name, x in wanted.items() if x.sharding.addressable_devices}
@@ -113,18 +111,20 @@ class Checkpoints:
         leaves = {path: loaded.get(_name(path), x) for path, x in trees.by_path(target).items()}
         return self._train_step.stack(trees.rebuild(target, leaves))
 
-    def _saved(self, unstacked: TrainState) -> dict[str, Any]:
+    def _saved(self, unstacked: State) -> dict[str, Any]:
         frozen = trees.by_path(unstacked.frozen)
         tables = {path: frozen[path] for path in self._train_step.frozen_plan.tables}
-        return _named(unstacked._replace(frozen=trees.rebuild(unstacked.frozen, tables)))
+        return _named(with_frozen(unstacked, trees.rebuild(unstacked.frozen, tables)))
 
-    def _check(self, where: Path, stored: Any, target: TrainState) -> None:
+    def _check(self, where: Path, stored: Any, target: State) -> None:
         """Orbax would cast, cut or drop what does not match."""
         notes, fix = (
             stored.custom_metadata or {},
             "Resume with the settings that it was saved with.",
         )
         _check_version(where, notes)
+        if (theirs := notes.get("methods", [])) != (ours := self._train_step.frozen_plan.methods):
+            raise ValueError(f"{where} has the adapters {theirs}, but this run has {ours}. {fix}")
         for table, rows in self._table_rows.items():
             if (saved := notes.get("table_rows", {}).get(table, rows)) != rows:
                 raise ValueError(

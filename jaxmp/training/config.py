@@ -22,6 +22,7 @@ from jaxmp.training.run_record import read_methods
 Dtype = Literal["fp32", "bf16", "fp16"]
 
 _MICROBATCHES_A_RANK = 4
+_SHORTEST_TEXT = {"gpt": 1, "t5": 3, "bert": 5}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -265,9 +266,9 @@ class TrainConfig:
                     f"The --{method.kind}.* settings need --peft {method.kind}. Add that, or "
                     "leave them out."
                 )
-        if self.text_lengths[0] < 1:
+        if self.ptuning in methods and self.text_lengths[0] < _SHORTEST_TEXT[self.model.family]:
             raise ValueError(
-                f"--ptuning.tokens {self.ptuning.tokens} leaves no room for text in "
+                f"--ptuning.tokens {self.ptuning.tokens} leaves too little room for text in "
                 f"--model.sequence-length {self.model.sequence_length}. Use fewer."
             )
 

@@ -13,10 +13,12 @@ from jaxmp.optim import trees
 from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel.stacks import Stacks
 from jaxmp.parallel.weight import Frozen
+from jaxmp.peft.method import described
+from jaxmp.peft.surgery import methods_of
 from jaxmp.training import fingerprint
 from jaxmp.training.chain import Template
 from jaxmp.training.model_checks import param_types
-from jaxmp.training.state import TrainState
+from jaxmp.training.state import State
 
 
 class FrozenPlan:
@@ -27,9 +29,10 @@ class FrozenPlan:
         self.stacks = Stacks(types, stages, dict.fromkeys(trees.by_path(types)), mesh)
         self._prompts = {path: Template(prompt) for path, prompt in prompts(model)}
         self._mesh, self._rows = mesh, padded_rows(model)
+        self.methods = described(methods_of(model))
         self.tables = [(*path, "table") for path in self._prompts]
 
-    def refreshed(self, state: TrainState) -> PyTree:
+    def refreshed(self, state: State) -> PyTree:
         """`state.frozen`, with the tables that its parameters give."""
         if not self._prompts:
             return state.frozen

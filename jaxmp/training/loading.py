@@ -1,7 +1,6 @@
 """Loads models and tokenizers from the Hugging Face hub, folders and runs, and saves them."""
 
 import dataclasses
-import os
 from typing import Any
 
 import jax
@@ -27,12 +26,16 @@ from jaxmp.training.tuned_run import TunedRun, abstract_model
 def open_pretrained(name_or_folder: hub.Name, *, base: hub.Name | None = None) -> Pretrained:
     """A GPT-2, T5 or BERT by its hub name or folder, or a run's newest checkpoint.
 
-    Its `config` builds the model, and `TrainStep.init(pretrained=...)` reads its weights. Those of
-    a LoRA or IA3 run are merged. `base` is the place of such a run's base, if that has moved.
+    Its `config` builds the model, and `TrainStep.init(pretrained=...)` reads its weights. A
+    `--peft` run gives a model with the same methods its base and its adapter, and any other model
+    the two merged. `base` is the place of such a run's base, if that has moved.
     """
-    if tuned := _open_tuned(name_or_folder, base):
-        return tuned.merged()
-    if record := run_record.find(name_or_folder):
+    record = run_record.find(name_or_folder)
+    if record and record.methods:
+        return TunedRun(record, base, open_pretrained)
+    if base is not None:
+        raise ValueError(f"{name_or_folder} is not a --peft run, so it has no base. Leave it out.")
+    if record:
         return record.pretrained()
     return hugging_face.read(hub.Repository(name_or_folder))
 
@@ -50,12 +53,11 @@ def load_pretrained(
     of the model's config that leave its weights alone, such as `dropout`. A `--peft` run gives its
     frozen base with its adapters; `base` is the place of that base, if it has moved.
     """
-    tuned = _open_tuned(name_or_folder, base)
-    source = tuned or open_pretrained(name_or_folder)
-    config = dataclasses.replace(source.config, **settings)
-    weights = source.weights(config)
+    pretrained = open_pretrained(name_or_folder, base=base)
+    config = dataclasses.replace(pretrained.config, **settings)
     chosen = policy if isinstance(policy, Policy) else Policy.from_name(policy)
-    model = abstract_model(config, tuned.methods if tuned else (), chosen)
+    model = abstract_model(config, methods_of(pretrained), chosen)
+    weights = pretrained.weights_for(model)
     graph, state = nnx.split(model)
     arrays = {path: place(weights, path, like) for path, like in _placed_types(model).items()}
     refresh_tables(model := nnx.merge(graph, trees.rebuild(state, arrays)))
@@ -91,8 +93,10 @@ def save_pretrained(
             more["pad_token_id"] = tokenizer.role("pad_token")
             if config.family != "bert" and not config.end_tokens and tokenizer.end is not None:
                 config = dataclasses.replace(config, end_tokens=(tokenizer.end,))
-        weights = model.weights() if isinstance(model, Pretrained) else weights_of(model)
-        weights = merged_weights(methods_of(model), weights)
+        if isinstance(model, Pretrained):
+            weights = model.weights()
+        else:
+            weights = merged_weights(methods_of(model), weights_of(model))
         hugging_face.write(config, weights, draft, stored_dtype, **more)
 
 
@@ -106,21 +110,13 @@ def save_adapter(
 ) -> None:
     """Writes a model's LoRA, IA3 or virtual tokens as Hugging Face's peft reads them.
 
-    `base` is the hub name or folder from which peft's `AutoPeftModel` loads the base model.
+    `base` is the hub name or folder from which peft's Auto classes load the base model.
     """
     stored_dtype = float_dtype(dtype, "dtype")
     with hub.new_folder(folder) as draft:
-        peft_files.write(model, draft, stored_dtype, None if base is None else os.fspath(base))
+        peft_files.write(model, draft, stored_dtype, None if base is None else hub.whole_name(base))
         if tokenizer is not None:
             tokenizer.fit(model.config.family).save(draft)
-
-
-def _open_tuned(name_or_folder: hub.Name, base: hub.Name | None) -> TunedRun | None:
-    if (record := run_record.find(name_or_folder)) and record.methods:
-        return TunedRun(record, base, open_pretrained)
-    if base is not None:
-        raise ValueError(f"{name_or_folder} is not a --peft run, so it has no base. Leave it out.")
-    return None
 
 
 def _placed_types(model: nnx.Module) -> dict[trees.Path, Any]:

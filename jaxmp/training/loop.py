@@ -20,7 +20,7 @@ from jaxmp.mesh import DATA, PIPELINE, TENSOR, make_mesh
 from jaxmp.models.base import LanguageModel
 from jaxmp.models.sampling import masked_logits, sample
 from jaxmp.optim.state import stats
-from jaxmp.training import cluster, task
+from jaxmp.training import cluster, run_record, task
 from jaxmp.training.checkpoint import Checkpoints
 from jaxmp.training.config import TrainConfig, flag, run_settings
 from jaxmp.training.loading import open_pretrained
@@ -28,7 +28,7 @@ from jaxmp.training.meter import Meter
 from jaxmp.training.optimizer import make_optimizer
 from jaxmp.training.report import Report, plain_console, printable
 from jaxmp.training.run_folder import RunFolder
-from jaxmp.training.state import TrainState
+from jaxmp.training.state import State
 from jaxmp.training.step import make_train_step
 from jaxmp_kernels.backend import kernels_run_here
 
@@ -99,7 +99,7 @@ class Trainer:
             shuffle=self._folder.record.shuffle,
         )
 
-    def run(self) -> TrainState:
+    def run(self) -> State:
         config, folder = self._config, self._folder
         self._introduce()
         cluster.require_agreement({"having a checkpoint": folder.has_checkpoint()}, _SHARE_OUT)
@@ -117,6 +117,8 @@ class Trainer:
                     state = self._train(state, batches, checkpoints)
                 self._report.say(f"Waited for data {self.data_wait:.1%} of the time.")
             else:
+                if cluster.is_primary():
+                    folder.note_base()
                 self._report.say("Nothing is left to train. Raise --steps, or use another --out.")
         if skipped := int(stats(state.optimizer).skipped):
             self._report.say(f"Skipped {skipped} of {int(state.step)} steps as not finite.")
@@ -136,7 +138,7 @@ class Trainer:
         model: Any = config.model.build(policy=config.policy, rngs=rngs)
         return peft.apply(model, *config.methods, rngs=rngs) if config.peft else model
 
-    def _first_state(self, checkpoints: Checkpoints) -> TrainState:
+    def _first_state(self, checkpoints: Checkpoints) -> State:
         pretrained, self._pretrained = self._pretrained, None  # Frees the host's copy.
         if (step := checkpoints.latest_step()) is None:
             return self._step.init(pretrained=pretrained)
@@ -154,9 +156,7 @@ class Trainer:
         read = functools.partial(self._batches.training, step)
         return self._step.read_batch(self._config.global_batch, read)
 
-    def _train(
-        self, state: TrainState, batches: Prefetcher[Any], checkpoints: Checkpoints
-    ) -> TrainState:
+    def _train(self, state: State, batches: Prefetcher[Any], checkpoints: Checkpoints) -> State:
         config, meter, waiting = self._config, Meter(self._config, state), None
         for step, batch in enumerate(batches, int(state.step) + 1):
             state, metrics = self._step(state, batch)
@@ -182,7 +182,7 @@ class Trainer:
             self._folder.log(row)
         self._report.step(row)
 
-    def _validation_loss(self, state: TrainState) -> float:
+    def _validation_loss(self, state: State) -> float:
         readers = self._batches.validation(self._config.eval_batches)
         batches = (self._step.read_batch(self._config.global_batch, read) for read in readers)
         results = jax.device_get([self._step.evaluate(state, batch) for batch in batches])
@@ -216,6 +216,8 @@ class Trainer:
         if config.peft:
             trained = sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
             say(f"Training {config.peft}: {trained:,} parameters, {trained / count:.2%} of all")
+        if config.peft and config.init_from and run_record.find(config.init_from):
+            say("Note: the base is a run. If that trains further, this adapter will not load.")
         if virtual := model.virtual_tokens:
             say(f"{virtual} virtual tokens leave {config.text_lengths[0]} positions for text")
         say(f"Text: {self._corpus}")
@@ -224,7 +226,7 @@ class Trainer:
         say(f"Tokenizer: {self._tokenizer.name if self._tokenizer else 'not named'}")
         say(f"Objective: {self._objective.description}")
 
-    def _show_sample(self, state: TrainState, tokenizer: Tokenizer) -> None:
+    def _show_sample(self, state: State, tokenizer: Tokenizer) -> None:
         drawn = sample(
             lambda batch: self._step.evaluate(state, batch, masked_logits, microbatches=1)[0],
             tokenizer.encode("\n") if tokenizer.end is None else [tokenizer.end],

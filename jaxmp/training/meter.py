@@ -9,14 +9,14 @@ import numpy as np
 from jaxmp.optim.state import stats
 from jaxmp.training.config import TrainConfig
 from jaxmp.training.optimizer import make_schedule
-from jaxmp.training.state import TrainState
+from jaxmp.training.state import State
 from jaxmp.training.step import StepMetrics
 
 
 class Meter:
     """For the steps that follow `state`."""
 
-    def __init__(self, config: TrainConfig, state: TrainState) -> None:
+    def __init__(self, config: TrainConfig, state: State) -> None:
         self._first = int(state.step) + 1
         self._tokens = config.global_batch * sum(config.model.lengths)
         counts = int(stats(state.optimizer).count) + np.arange(config.steps - int(state.step))

@@ -93,10 +93,13 @@ def fine_tuning(
     lengths = dict(zip(("sequence_length", "target_length"), base.model.lengths, strict=False))
     if isinstance(config, LearnedPositionsConfig):
         lengths["sequence_length"] = min(base.model.sequence_length, config.positions)
-    if peft and PTuning.kind in peft:
-        tokens = min(base.ptuning.tokens, max(lengths["sequence_length"] // 4, 1))
-        base = dataclasses.replace(base, ptuning=PTuning(tokens))
     return dataclasses.replace(base, model=dataclasses.replace(config, **lengths))  # type: ignore[arg-type]
+
+
+def with_virtual_tokens(base: TrainConfig, sequence_length: int) -> TrainConfig:
+    """They take at most a quarter of the sequence."""
+    tokens = min(base.ptuning.tokens, max(sequence_length // 4, 1))
+    return dataclasses.replace(base, ptuning=PTuning(tokens))
 
 
 PRESETS: dict[str, Callable[[], TrainConfig]] = {

@@ -64,6 +64,13 @@ class RunFolder:
         lines = self.metrics.read_text().splitlines(keepends=True) if self.metrics.exists() else []
         _replace(self.metrics, "".join(lines[:step]))
 
+    def note_base(self) -> None:
+        """Records where a frozen base is now, and leaves the other settings."""
+        stored, name = run_record.find(self.path), self._config.init_from
+        if stored and self._config.peft and stored.settings["init_from"] != name:
+            moved = dataclasses.replace(stored, settings=stored.settings | {"init_from": name})
+            _replace(self.path / run_record.RECORD, moved.as_json())
+
     def log(self, row: dict[str, Any]) -> None:
         """Appends a step's metrics. JSON has no infinity or NaN, so those become null."""
         finite = {name: value if math.isfinite(value) else None for name, value in row.items()}

@@ -25,8 +25,28 @@ class TrainState(NamedTuple):
     With a pipeline the blocks are stacked. `TrainStep.unstack` takes them apart.
     """
     optimizer: PyTree
-    frozen: PyTree = None
-    """The base of a model that has adapters, in the form of `params`. No step writes to it."""
+
+    @property
+    def frozen(self) -> None:
+        """The whole model is trained."""
+
+
+class TunedState(NamedTuple):
+    """The `TrainState` of a model with adapters, which are its `params`."""
+
+    step: jax.Array
+    params: PyTree
+    optimizer: PyTree
+    frozen: PyTree
+    """The base, in the form of `params`. No step writes to it."""
+
+
+type State = TrainState | TunedState
+
+
+def with_frozen(state: State, frozen: PyTree) -> State:
+    trained = state.step, state.params, state.optimizer
+    return TrainState(*trained) if frozen is None else TunedState(*trained, frozen)
 
 
 class StatePlan:
@@ -77,14 +97,14 @@ class StatePlan:
         step, optimizer = jax.jit(rest, out_shardings=places)(params)
         return TrainState(step, params, optimizer)
 
-    def apply(self, state: TrainState, grads: PyTree, loss: jax.Array) -> update.Applied:
+    def apply(self, state: State, grads: PyTree, loss: jax.Array) -> update.Applied:
         if not self._spreads:
             return update.apply(self._tx, grads, state.optimizer, state.params, loss)
         params = self._stacks.spread(state.params)
         done = update.apply(self._tx, self._stacks.spread(grads), state.optimizer, params, loss)
         return done._replace(params=self._stacks.collect(done.params))
 
-    def convert(self, move: Callable[..., PyTree], state: TrainState, *others: Any) -> TrainState:
+    def convert(self, move: Callable[..., PyTree], state: State, *others: Any) -> State:
         """Applies `move` to each tree of the state that is stacked, as `jax.tree.map` would."""
         states, optimizer = (state, *others), state.optimizer
         if not self._stacks.members:

@@ -29,7 +29,7 @@ from jaxmp.training.creation import ModelSource
 from jaxmp.training.frozen import FrozenPlan
 from jaxmp.training.model_checks import check_model, param_types
 from jaxmp.training.passes import Passes, Stored
-from jaxmp.training.state import StatePlan, TrainState, shardings
+from jaxmp.training.state import State, StatePlan, TrainState, shardings, with_frozen
 
 _GPU_OPTIONS = {
     # cuBLAS adds a weight gradient to its fp32 accumulator within the product; Triton does not.
@@ -159,21 +159,21 @@ class TrainStep:
 
     def init(
         self, model: ModelSource | None = None, *, pretrained: Pretrained | None = None
-    ) -> TrainState:
+    ) -> State:
         """The first state. It takes over the model's arrays, which the first step then consumes.
 
         Pass `model` if the step was made from an abstract one (`nnx.eval_shape`). Or pass
         `jaxmp.open_pretrained(name)`: its weights go straight to their devices, and what the
         parameters' dtype cannot hold of them goes into a jaxmp optimizer's master weights.
-        Adapters start as the model's function makes them.
+        Adapters that it lacks start as they are in the step's model.
         """
         if pretrained is not None and model is not None:
             raise ValueError("init takes its weights from a model or from pretrained. Give one.")
-        weights = None if pretrained is None else self._weights(pretrained)
+        weights = None if pretrained is None else pretrained.weights_for(self._abstract_model())
         with jax.set_mesh(self._mesh):
             make = self._maker(model, weights)
-            state = self._plan.first(self._stacks.build(make))
-            state = state._replace(frozen=self._frozen.stacks.build(make))
+            first = self._plan.first(self._stacks.build(make))
+            state = with_frozen(first, self._frozen.stacks.build(make))
         if weights is None:
             return state
         state = self.unstack(state)
@@ -183,12 +183,12 @@ class TrainStep:
         """The `frozen` of a state, from what `init` takes."""
         if self._frozen.stacks.stored is None:
             return None
-        given = (None, self._weights(base)) if isinstance(base, Pretrained) else (base, None)
         with jax.set_mesh(self._mesh):
-            return self._frozen.stacks.build(self._maker(*given))
-
-    def _weights(self, pretrained: Pretrained) -> Weights:
-        return pretrained.weights(self._abstract_model().config)
+            if isinstance(base, Pretrained):
+                make = self._maker(None, base.weights_for(self._abstract_model()))
+            else:
+                make = self._maker(base, None)
+            return self._frozen.stacks.build(make)
 
     def _maker(self, model: ModelSource | None, weights: Weights | None) -> creation.Maker:
         source = self._source if model is None else model
@@ -203,27 +203,27 @@ class TrainStep:
     def _abstract_model(self) -> Any:
         return self._template.filled(self._types())
 
-    def abstract_state(self) -> TrainState:
+    def abstract_state(self) -> State:
         """The state's shapes, dtypes and shardings."""
-        return self._plan.abstract._replace(frozen=self._frozen.stacks.stored)
+        return with_frozen(self._plan.abstract, self._frozen.stacks.stored)
 
-    def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, StepMetrics]:
+    def __call__(self, state: State, batch: PyTree) -> tuple[State, StepMetrics]:
         """Takes a step on the global `batch`. The old `state` cannot be used afterwards."""
         with jax.set_mesh(self._mesh):
             new, metrics = self._jitted_step(*self._arguments(state, batch))
-        return new._replace(frozen=state.frozen), metrics
+        return with_frozen(new, state.frozen), metrics
 
-    def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
+    def lower(self, state: State, batch: PyTree) -> jax.stages.Lowered:
         with jax.set_mesh(self._mesh):
             return self._jitted_step.lower(*self._arguments(state, batch))
 
-    def _arguments(self, state: TrainState, batch: PyTree) -> tuple[TrainState, PyTree, PyTree]:
+    def _arguments(self, state: State, batch: PyTree) -> tuple[State, PyTree, PyTree]:
         """The base goes in apart, so that it is neither donated nor returned."""
-        return state._replace(frozen=None), state.frozen, self._place(batch, self._microbatches)
+        return with_frozen(state, None), state.frozen, self._place(batch, self._microbatches)
 
     def evaluate(
         self,
-        state: TrainState,
+        state: State,
         batch: PyTree,
         measure: Measure | None = None,
         *,
@@ -255,22 +255,22 @@ class TrainStep:
 
         return jax.tree.map(place, read(rows))
 
-    def unstack(self, state: TrainState) -> TrainState:
+    def unstack(self, state: State) -> State:
         """`state`, or its types, with the names and shapes that it has on one device.
 
         Each block lies on its own pipeline rank. The arrays share their memory with `state`.
         """
         unstacked = self._plan.convert(self._stacks.unstack, state)
-        return unstacked._replace(frozen=self._frozen.stacks.unstack(state.frozen))
+        return with_frozen(unstacked, self._frozen.stacks.unstack(state.frozen))
 
-    def stack(self, unstacked: TrainState) -> TrainState:
+    def stack(self, unstacked: State) -> State:
         """The inverse of `unstack`, also for a state from another mesh or from the host."""
         like = self.abstract_state()
         placed = jax.device_put(unstacked, shardings(self.unstack(like)))
         stacked = self._plan.convert(self._stacks.stack, placed, like)
-        return stacked._replace(frozen=self._frozen.stacks.stack(placed.frozen, like.frozen))
+        return with_frozen(stacked, self._frozen.stacks.stack(placed.frozen, like.frozen))
 
-    def model(self, state: TrainState) -> Any:
+    def model(self, state: State) -> Any:
         """A model that holds the parameters of `state`. Every pipeline rank gets all blocks."""
         frozen = self._frozen.stacks.gathered(self._frozen.refreshed(state))
         params = self._stacks.gathered(state.params)
@@ -291,9 +291,7 @@ class TrainStep:
             return jax.tree.map(lambda x: x.update(sharding=self._batch_sharding), batch)
         return jax.device_put(batch, self._batch_sharding)
 
-    def _step(
-        self, state: TrainState, frozen: PyTree, batch: PyTree
-    ) -> tuple[TrainState, StepMetrics]:
+    def _step(self, state: State, frozen: PyTree, batch: PyTree) -> tuple[State, StepMetrics]:
         scale = update.loss_scale(state.optimizer)
         key = jax.random.fold_in(jax.random.key(self._seed), state.step)
         loss, grads = jax.shard_map(

@@ -11,56 +11,64 @@ from jaxmp import hub, peft
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights
 from jaxmp.optim import trees
-from jaxmp.peft.method import Method
-from jaxmp.peft.surgery import check_mergeable, merged_weights, named
+from jaxmp.peft.method import Method, described
+from jaxmp.peft.surgery import check_mergeable, merged_weights, methods_of
 from jaxmp.policy import Policy
-from jaxmp.training import fingerprint
+from jaxmp.training import fingerprint, run_record
 from jaxmp.training.run_record import RunRecord
 
-_FIX = "If the base has moved, give its new place with --base (in Python, base=)."
 
+class TunedRun(Pretrained):
+    """Its `weights` are merged. A model that has its `methods` gets base and adapter apart."""
 
-class TunedRun:
     def __init__(
         self, record: RunRecord, base: hub.Name | None, open_base: Callable[[hub.Name], Pretrained]
     ) -> None:
+        own = record.pretrained()
+        super().__init__(own.name, own.config, self._merged)
         self._record, self._checkpoint = record, record.newest_checkpoint()
-        self._own = record.pretrained()
-        self.config, self.methods = self._own.config, record.methods
+        self.methods = record.methods
         base = record.settings["init_from"] if base is None else base
+        if pathlib.Path(base).resolve() == record.folder.resolve():
+            raise ValueError(f"{base} cannot be its own base. Give what it began with as --base.")
+        self._base_is_a_run = run_record.find(base) is not None
         try:
-            if pathlib.Path(base).resolve() == record.folder.resolve():
-                raise FileNotFoundError("That is the run itself.")
             self._base = open_base(base)
         except FileNotFoundError as error:
+            if self._base_is_a_run:
+                raise
             raise FileNotFoundError(
-                f"{record.folder} holds only an adapter, and its base {base} is out of reach. "
-                f"{_FIX} ({error})"
+                f"{record.folder} holds only an adapter, and its base {base} is out of reach. If "
+                "the base has moved, repeat that run's `jaxmp train` with the new --init-from, or "
+                f"give --base when you generate from that run or export it. ({error})"
             ) from None
 
-    def weights(self, config: ModelConfig) -> Weights:
-        """The base's and the adapter's. Inference tables are zeros, for the caller to refresh."""
+    def weights_for(self, model: Any) -> Weights:
+        if not all(x in described(methods_of(model)) for x in described(self.methods)):
+            return super().weights_for(model)
+        self.check(model.config)
+        return self._apart()
+
+    def _merged(self, shapes: Shapes) -> Weights:
+        check_mergeable(self.methods)
+        weights = merged_weights(self.methods, self._apart())
+        return {path: weights[path] for path in shapes}
+
+    def _apart(self) -> Weights:
+        """Inference tables are zeros, since whatever reads one refreshes it."""
         from jaxmp.training import checkpoint  # Orbax takes seconds to import.
 
         base = self._base.weights(self.config)
         policy = Policy.from_name(self._record.settings["precision"])
         identity = checkpoint.read_base_identity(self._checkpoint)
         if fingerprint.of_weights(base, policy.param_dtype) != identity:
-            raise checkpoint.another_base(self._checkpoint, self._base.name, _FIX)
-        self._own.check(config)
-        model = abstract_model(config, self.methods, policy)
+            further = "A run that has trained further is another base. " * self._base_is_a_run
+            fix = f"{further}Give the weights that it began with as --base (in Python, base=)."
+            raise checkpoint.another_base(self._checkpoint, self._base.name, fix)
+        model = abstract_model(self.config, self.methods, policy)
         tables = {path: np.zeros(x) for path, x in _shapes(model, peft.InferenceTable).items()}
         adapter = checkpoint.read_weights(self._checkpoint, _shapes(model, nnx.Param))
         return {**base, **tables, **adapter}
-
-    def merged(self) -> Pretrained:
-        check_mergeable(self.methods)
-
-        def find(shapes: Shapes) -> Weights:
-            weights = merged_weights(self.methods, self.weights(self.config))
-            return {path: weights[path] for path in shapes}
-
-        return Pretrained(f"{self._own.name}, {named(self.methods)} merged", self.config, find)
 
 
 def abstract_model(config: ModelConfig, methods: Sequence[Method], policy: Policy) -> Any:

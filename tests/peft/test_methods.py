@@ -168,4 +168,8 @@ def test_what_cannot_be_merged_or_exported_is_refused(tmp_path):
         jaxmp.save_adapter(model, tmp_path / "adapter")
     with pytest.raises(ValueError, match="2 virtual tokens take the other positions"):
         model(make_batch()["ids"])
+    with_a_head = peft.apply(make_model(), "lora")
+    with_a_head.extra = nnx.Param(np.zeros(2))
+    with pytest.raises(ValueError, match="also trains 'extra'"):
+        jaxmp.save_adapter(with_a_head, tmp_path / "adapter")
     assert not list(tmp_path.iterdir())

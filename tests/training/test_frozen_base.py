@@ -126,6 +126,20 @@ def test_a_checkpoint_has_the_adapter_and_a_fresh_table_and_knows_its_base(tmp_p
     assert step.evaluate(state, BATCH)[0] == total
 
 
+def test_a_checkpoint_is_refused_under_another_alpha(tmp_path):
+    def step(**settings):
+        model = make_model(peft=(peft.LoRA(np.int64(2), **settings),))
+        return jaxmp.make_train_step(model, jaxmp.adamw(0.1), jaxmp.make_mesh())
+
+    with jaxmp.Checkpoints(tmp_path, first := step(alpha=np.float32(4))) as checkpoints:
+        checkpoints.save(state := first.init())
+    with jaxmp.Checkpoints(tmp_path, step(alpha=4, dropout=0.1)) as checkpoints:
+        assert_same_bits(checkpoints.restore(), state)
+    other = jaxmp.Checkpoints(tmp_path, step(alpha=8))
+    with other, pytest.raises(ValueError, match=r"'alpha': 4\.0.*'alpha': 8"):
+        other.restore()
+
+
 def test_an_optax_chain_sees_only_the_adapters_of_a_pipeline():
     tx = optax.chain(optax.add_decayed_weights(0.1), optax.scale_by_trust_ratio(), optax.sgd(0.1))
     found = []

@@ -6,6 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from orbax.checkpoint import v1 as ocp
 from safetensors.numpy import load_file
 
@@ -13,6 +14,7 @@ import jaxmp
 from commands import FIXTURES, losses, run
 from helpers import PEERS, assert_close, assert_same_bits
 from jaxmp.cli.train import parse_train
+from jaxmp.optim import trees
 from tiny_models import logits_of, make_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
@@ -48,7 +50,9 @@ def test_lora_learns_pairs_resumes_and_exports_both_ways(pairs, tmp_path, capsys
         assert message in capsys.readouterr().err
     assert (out / "run.json").read_text() == record
     assert not (tmp_path / "no").exists()
-    assert run(f"{train} --init-from {moved} --steps 150") == 0
+    assert run(f"{train} --init-from {moved} --steps 149") == 0
+    assert run(f"generate {out} --prompt yes") == 0  # It has noted the new place.
+    assert run(f"{train} --init-from {moved} --steps 150 --lora.targets mlp attention") == 0
     assert losses(out)[-1] < losses(out)[0] / 20
 
     merged, adapter = tmp_path / "merged", tmp_path / "adapter"
@@ -57,6 +61,10 @@ def test_lora_learns_pairs_resumes_and_exports_both_ways(pairs, tmp_path, capsys
     assert capsys.readouterr().out.splitlines()[-2:] == ["blueblau", "twozwei"]
     batch = {"ids": np.array([list(b"redrot")])}
     assert_close(*(logits_of(jaxmp.load_pretrained(x), batch) for x in (merged, out)), 1e-5)
+    model = jaxmp.load_pretrained(out)
+    step = jaxmp.make_train_step(model, jaxmp.adamw(0.1), jaxmp.make_mesh())
+    started = step.model(step.init(pretrained=jaxmp.open_pretrained(out)))
+    assert_same_bits(started, model)  # Not merged, and then added again.
     settings = json.loads((adapter / "adapter_config.json").read_text())
     assert settings["base_model_name_or_path"] == str(moved)
     stored, name = ocp.load(out / "checkpoints/150"), "blocks.0.mlp.up.adapter.b.weight"
@@ -70,8 +78,9 @@ def test_lora_learns_pairs_resumes_and_exports_both_ways(pairs, tmp_path, capsys
 def test_t5_takes_virtual_tokens_and_exports_them(pairs, tmp_path, capsys):
     base, out = save_base(tmp_path / "base", family="t5"), tmp_path / "run"
     command = f"train --init-from {base} --peft ptuning --ptuning.width 4 --data {pairs} --steps 2"
-    command += " --model.sequence-length 7 --ptuning.tokens 3 --model.target-length 8"
-    assert run(f"{command} --mesh.data 1 --val-fraction 0 --precision fp32 --out {out}") == 0
+    command += " --model.sequence-length 5 --model.target-length 8 --mesh.data 1 --val-fraction 0"
+    command += f" --precision fp32 --out {out}"
+    assert run(command) == run(command) == 0  # The default number of tokens must hold on resuming.
     assert "1 input(s) are cut to 4 tokens" in capsys.readouterr().out
     assert run(f"export {out} {tmp_path}/adapter") == 0
     written = load_file(tmp_path / "adapter/adapter_model.safetensors")["prompt_embeddings"]
@@ -90,6 +99,21 @@ def test_a_stored_adapter_run_opens_whole_and_continues(tmp_path, capsys):
     np.testing.assert_allclose(losses(out), [4.903, 4.8308, 4.7631, 4.7767], rtol=5e-4)
     assert run(f"export {out} {tmp_path}/export") == 2
     assert "cannot hold adapter+ptuning" in capsys.readouterr().err
+
+
+def test_a_step_goes_on_from_a_runs_adapter():
+    run_folder, base = FIXTURES / "run-adapter", FIXTURES / "run-v1"
+    model = jaxmp.load_pretrained(run_folder, "bf16-O2", base=base)
+    step = jaxmp.make_train_step(model, jaxmp.adamw(0.1), jaxmp.make_mesh())
+    state = step.init(pretrained=jaxmp.open_pretrained(run_folder, base=base))
+    stored = ocp.load((run_folder / "checkpoints/2").resolve())
+    for home, tree in (
+        ("params", state.params),
+        ("optimizer.remainder", state.optimizer.remainder),
+    ):
+        for path, x in trees.by_path(tree).items():
+            assert_same_bits(x, stored[".".join((home, *path))])
+    assert_same_bits(state.frozen["blocks"], nnx.state(model.blocks, jaxmp.peft.Frozen))
 
 
 def test_the_kind_sets_the_rate_and_the_folder(tmp_path):
@@ -112,7 +136,7 @@ def test_the_kind_sets_the_rate_and_the_folder(tmp_path):
         ("BASE --lora.rank 4", "settings need --peft lora"),
         ("BASE --peft lora --lora.targets c_attn", "names no layer"),
         ("BASE --peft adapter --adapter.width 0", "adapter.width must be"),
-        ("BASE --peft ptuning --ptuning.tokens 8", "leaves no room for text"),
+        ("BASE --peft ptuning --ptuning.tokens 8", "too little room for text"),
     ],
 )
 def test_bad_arguments_are_named_before_any_write(tmp_path, capsys, flags, message):
