@@ -103,7 +103,7 @@ def test_data_traffic_does_not_grow_with_the_microbatches_and_buckets_are_few():
         step = abstract_step(mesh, layers=4, virtual_stages=2, microbatches=microbatches)
         batch = jax.device_put(make_batch(64), jax.NamedSharding(mesh, jax.P("data")))
         with jax.set_mesh(mesh):
-            jaxpr = step._jitted_step.trace(step.abstract_state(), batch).jaxpr
+            jaxpr = step._jitted_step.trace(step.abstract_state(), None, batch).jaxpr
         found = collections.Counter()
         for loop in (e for e in equations(jaxpr) if e.primitive.name == "scan"):
             for e in equations(loop.params["jaxpr"]):
