@@ -14,6 +14,7 @@ from jaxmp.data.sources import Sources, find_sources
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft import PTuning
+from jaxmp.peft.surgery import methods_of, named, unmergeable
 from jaxmp.training import cluster, presets, run_record
 from jaxmp.training.config import TrainConfig
 from jaxmp.training.config_file import read_config
@@ -81,10 +82,18 @@ def run(argv: Sequence[str]) -> None:
 def _first_weights(name: str, out: Path) -> tuple[str, Pretrained]:
     """A folder is named by its whole path. A run that began with them holds their settings."""
     path, stored = Path(name).expanduser().resolve(), run_record.find(out)
-    has_begun = stored is not None and run_record.newest_step(out) is not None
-    if stored and has_begun and stored.settings.get("init_from") in (name, str(path)):
+    stored = None if run_record.newest_step(out) is None else stored
+    if stored and stored.settings.get("init_from") in (name, str(path)):
         return stored.settings["init_from"], stored.pretrained()
-    return hub.whole_name(name), open_pretrained(name)
+    pretrained = open_pretrained(name)
+    if methods := unmergeable(methods_of(pretrained)):
+        raise ValueError(
+            f"{name} has {named(methods)}, which cannot be merged into first weights. To train it "
+            "further, repeat its command with more --steps. Otherwise start from its base."
+        )
+    if stored and stored.methods and not pretrained.misfit(stored.pretrained().config):
+        pretrained = stored.pretrained()  # Its base may have moved, or been exported.
+    return hub.whole_name(name), pretrained
 
 
 def _with_room_for_tokenizer(base: TrainConfig, given: TrainConfig) -> TrainConfig:

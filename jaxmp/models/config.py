@@ -89,6 +89,21 @@ class ModelConfig:
     def head_width(self) -> int:
         return self.head_size or self.hidden // self.heads
 
+    def differences(self, other: "ModelConfig") -> list[str]:
+        """The settings in which `other`, of this family, differs. A default equals its value."""
+        ours, theirs = self._resolved(), other._resolved()
+        if self.mlp_hidden != other.mlp_hidden:
+            theirs["mlp_ratio"] = ours["mlp_ratio"]  # The widths decide.
+        return [
+            name
+            for name in ours
+            if getattr(self, name) != getattr(other, name) and ours[name] != theirs[name]
+        ]
+
+    def _resolved(self) -> dict[str, Any]:
+        widths = {"mlp_hidden": self.mlp_width, "head_size": self.head_width}
+        return dataclasses.asdict(self) | widths
+
     def build(self, *, policy: Policy, rngs: nnx.Rngs) -> nn.StagedModel:
         """The family's model."""
         raise NotImplementedError("Use GPTConfig, T5Config or BERTConfig.")
@@ -122,6 +137,9 @@ class LearnedPositionsConfig(ModelConfig):
     @property
     def positions(self) -> int:
         return self.max_positions or self.sequence_length
+
+    def _resolved(self) -> dict[str, Any]:
+        return super()._resolved() | {"max_positions": self.positions}
 
     def check(self, tensor: int = 1) -> None:
         super().check(tensor)

@@ -45,19 +45,25 @@ class Pretrained:
 
     def check(self, config: ModelConfig) -> None:
         """Refuses a `config` that is another model's."""
+        if message := self.misfit(config):
+            raise ValueError(message)
+
+    def misfit(self, config: ModelConfig) -> str | None:
+        """Why a model with `config` cannot take these weights, if it cannot."""
         if config.family != self.config.family:
-            raise ValueError(
+            return (
                 f"{self.name} is a {self.config.family.upper()}, not a {config.family.upper()}. "
                 "Start from its own settings."
             )
-        for field in dataclasses.fields(config):
-            ours, theirs = (getattr(x, field.name) for x in (self.config, config))
-            may_differ = field.name in (*config.FREE, "sequence_length", "target_length")
-            if ours != theirs and not may_differ and (field.name, ours) != ("sentence_order", True):
-                raise ValueError(
-                    f"model.{field.name} is {theirs}, but the weights of {self.name} need "
-                    f"{ours}. Leave it as they have it."
+        for name in self.config.differences(config):
+            ours, theirs = getattr(self.config, name), getattr(config, name)
+            may_differ = name in (*config.FREE, "sequence_length", "target_length")
+            if not may_differ and (name, ours) != ("sentence_order", True):
+                return (
+                    f"model.{name} is {theirs}, but the weights of {self.name} need {ours}. "
+                    "Leave it as they have it."
                 )
+        return None
 
 
 def parameter_shapes(config: ModelConfig) -> Shapes:

@@ -68,6 +68,10 @@ class T5Config(ModelConfig):
     def scales_output(self) -> bool:
         return self.tie_embeddings if self.scale_output is None else self.scale_output
 
+    def _resolved(self) -> dict[str, Any]:
+        own = {"decoder_layers": self.blocks - self.layers, "scale_output": self.scales_output}
+        return super()._resolved() | own
+
     def build(self, *, policy: Policy, rngs: nnx.Rngs) -> "T5":
         return T5(self, policy=policy, rngs=rngs)
 

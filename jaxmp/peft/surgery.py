@@ -36,6 +36,8 @@ def apply[M: LanguageModel](model: M, *methods: Method | str, rngs: nnx.Rngs | N
     """
     if not isinstance(model, LanguageModel):
         raise TypeError(f"peft.apply takes a GPT, T5 or BERT, not a {type(model).__name__}.")
+    if not isinstance(rngs, nnx.Rngs | None):
+        raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), not {rngs!r}.")
     if not (new := [method for given in methods for method in _read(given)]):
         raise ValueError("peft.apply needs a method: peft.apply(model, peft.LoRA()).")
     _check_together([*methods_of(model), *new])
@@ -71,6 +73,9 @@ def merge[M: LanguageModel](model: M) -> M:
     model.methods = tuple(method for method in methods if method not in linear)
     if not model.methods:
         _retype(model, Frozen, Weight)
+        # Training consumes them, while a step's state may still hold them as its base.
+        for weight in trees.variables_by_path(nnx.state(model, Weight)).values():
+            weight.set_value(weight.get_value().copy())
     return model
 
 
@@ -84,8 +89,12 @@ def merged_weights(methods: Sequence[Method], weights: Arrays) -> Arrays:
     return weights
 
 
+def unmergeable(methods: Sequence[Method]) -> list[Method]:
+    return [method for method in methods if not isinstance(method, LinearMethod)]
+
+
 def check_mergeable(methods: Sequence[Method]) -> None:
-    if others := [method for method in methods if not isinstance(method, LinearMethod)]:
+    if others := unmergeable(methods):
         fix = "Use the run as it is, with jaxmp.load_pretrained or `jaxmp generate`"
         fix += ", or export it as an adapter for peft" * (named(methods) == PTuning.kind)
         raise ValueError(f"A plain model's weights cannot hold {named(others)}. {fix}.")

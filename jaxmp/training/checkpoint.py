@@ -11,11 +11,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from orbax.checkpoint import v1 as ocp
 
+from jaxmp import hub
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights
 from jaxmp.optim import trees
 from jaxmp.optim.trees import PyTree
 from jaxmp.parallel.stacks import assemble
 from jaxmp.training.creation import ModelSource
+from jaxmp.training.loading import open_pretrained
 from jaxmp.training.state import State, with_frozen
 from jaxmp.training.step import TrainStep
 from jaxmp_kernels import join
@@ -84,12 +86,12 @@ class Checkpoints:
             )
 
     def restore(
-        self, step: int | None = None, *, base: ModelSource | Pretrained | None = None
+        self, step: int | None = None, *, base: ModelSource | Pretrained | hub.Name | None = None
     ) -> State:
         """Loads a checkpoint, by default the newest. Each device reads only its own part.
 
-        Frozen weights come from `base`: what `TrainStep.init` was given, if anything. Others than
-        those that the adapters were trained on are refused.
+        Frozen weights come from `base`: what `TrainStep.init` was given, if anything, or its name
+        or folder. Others than those that the adapters were trained on are refused.
         """
         step = self.latest_step() if step is None else step
         if step is None or not (where := self._folder / str(step)).is_dir():
@@ -97,6 +99,7 @@ class Checkpoints:
             raise FileNotFoundError(f"{self._folder} holds no checkpoint{which}.")
         abstract, stored = self._train_step.abstract_state(), self._checkpointer.metadata(step)
         self._check(where, stored, self._train_step.unstack(abstract))
+        base = open_pretrained(base) if isinstance(base, str | os.PathLike) else base
         frozen = self._train_step.load_frozen(base)
         if self._train_step.frozen_plan.identity(frozen) != stored.custom_metadata.get("base"):
             if isinstance(base, Pretrained):

@@ -19,6 +19,11 @@ type ModelSource = nnx.Module | Callable[[], nnx.Module]
 type Maker = Callable[[Sequence[Path]], list[Any]]
 
 
+def outline(source: ModelSource) -> nnx.Module:
+    """The model, without running a function that makes it."""
+    return source if isinstance(source, nnx.Module) else nnx.eval_shape(source)
+
+
 def parameter_maker(source: ModelSource) -> Maker:
     """Gives the parameters at some paths. Of a function it runs only the operations for those."""
     if isinstance(source, nnx.Module):

@@ -1,6 +1,7 @@
 """A model's frozen weights within the training step: the base, and its inference tables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ from jaxmp.peft.method import described
 from jaxmp.peft.surgery import methods_of
 from jaxmp.training import fingerprint
 from jaxmp.training.chain import Template
+from jaxmp.training.creation import Maker
 from jaxmp.training.model_checks import param_types
 from jaxmp.training.state import State
 
@@ -31,6 +33,20 @@ class FrozenPlan:
         self._mesh, self._rows = mesh, padded_rows(model)
         self.methods = described(methods_of(model))
         self.tables = [(*path, "table") for path in self._prompts]
+        self.base_paths = trees.by_path(types).keys() - self.tables
+
+    def build_base(self, make: Maker) -> PyTree:
+        """The stored tree, with zeros for the tables."""
+        types = trees.by_path(self.stacks.logical)
+
+        def with_zeros(paths: Sequence[Path]) -> list[Any]:
+            base = [path for path in paths if path in self.base_paths]
+            made = dict(zip(base, make(base), strict=True))
+            return [
+                made[p] if p in made else np.zeros(types[p].shape, types[p].dtype) for p in paths
+            ]
+
+        return self.stacks.build(with_zeros)
 
     def refreshed(self, state: State) -> PyTree:
         """`state.frozen`, with the tables that its parameters give."""

@@ -53,6 +53,12 @@ def load_pretrained(
     of the model's config that leave its weights alone, such as `dropout`. A `--peft` run gives its
     frozen base with its adapters; `base` is the place of that base, if it has moved.
     """
+    if isinstance(jax.numpy.zeros(()), jax.core.Tracer):
+        raise ValueError(
+            "load_pretrained cannot be traced, as by jit or make_train_step. Call it outside; or "
+            "build the model from open_pretrained(name).config, and give that to step.init as "
+            "pretrained."
+        )
     pretrained = open_pretrained(name_or_folder, base=base)
     config = dataclasses.replace(pretrained.config, **settings)
     chosen = policy if isinstance(policy, Policy) else Policy.from_name(policy)

@@ -1,6 +1,7 @@
 """Refuses a model that does not fit the training step or the mesh."""
 
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -12,8 +13,10 @@ from jaxmp.nn import StagedModel
 from jaxmp.nn.attention import Attention, check_heads
 from jaxmp.nn.initializers import check_divides
 from jaxmp.optim import trees
-from jaxmp.optim.trees import PyTree
+from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel.weight import Frozen, LayerVariable, tensor_spec
+from jaxmp.peft.method import described
+from jaxmp.peft.surgery import methods_of
 from jaxmp.training.chain import is_staged
 
 _MIX_POSITIONS = (
@@ -61,6 +64,35 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
     for _, node in nnx.iter_graph(model):
         if isinstance(node, Attention):
             check_heads(node.heads, mesh.shape[TENSOR])
+
+
+def check_same_model(given: nnx.Module, own: nnx.Module) -> None:
+    """Refuses the weights of `given` for a step that was made from `own`."""
+    theirs, ours = (described(methods_of(model)) for model in (given, own))
+    if theirs != ours:
+        raise ValueError(
+            f"The model has the adapters {theirs}, but the step was made with {ours}. Call "
+            "peft.apply or peft.merge before make_train_step, and start from that model."
+        )
+    check_same_weights(given, own)
+
+
+def check_same_weights(
+    given: nnx.Module, own: nnx.Module, paths: Collection[Path] | None = None
+) -> None:
+    """In shape and dtype, at `paths` or else everywhere."""
+    theirs, ours = _weight_types(given), _weight_types(own)
+    for path in sorted(theirs.keys() | ours.keys() if paths is None else paths):
+        if theirs.get(path) != ours.get(path):
+            raise ValueError(
+                f"{trees.name(path)} is {theirs.get(path, 'missing')} in this model, but "
+                f"{ours.get(path, 'missing')} in the step's. Give one of the same size and Policy."
+            )
+
+
+def _weight_types(model: nnx.Module) -> dict[Path, str]:
+    types = {path: jax.typeof(x) for path, x in trees.by_path(nnx.state(model)).items()}
+    return {path: f"{x.dtype}{list(x.shape)}" for path, x in types.items()}
 
 
 def param_types(model: nnx.Module, mesh: Mesh, kind: Any = ...) -> PyTree:

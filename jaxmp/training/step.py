@@ -27,7 +27,12 @@ from jaxmp.training import creation, update
 from jaxmp.training.chain import Chain, Measure, Template
 from jaxmp.training.creation import ModelSource
 from jaxmp.training.frozen import FrozenPlan
-from jaxmp.training.model_checks import check_model, param_types
+from jaxmp.training.model_checks import (
+    check_model,
+    check_same_model,
+    check_same_weights,
+    param_types,
+)
 from jaxmp.training.passes import Passes, Stored
 from jaxmp.training.state import State, StatePlan, TrainState, shardings, with_frozen
 
@@ -97,7 +102,7 @@ def make_train_step(
         )
     accumulation.check_microbatches(microbatches)
     with jax.set_mesh(mesh):
-        module = model if isinstance(model, nnx.Module) else nnx.eval_shape(model)
+        module = creation.outline(model)
     check_model(module, mesh, sequence_parallel=sequence_parallel)
     chain = Chain(module, sequence_parallel=sequence_parallel)
     layers = divide_model(
@@ -169,9 +174,12 @@ class TrainStep:
         """
         if pretrained is not None and model is not None:
             raise ValueError("init takes its weights from a model or from pretrained. Give one.")
-        weights = None if pretrained is None else pretrained.weights_for(self._abstract_model())
+        own, source = self._abstract_model(), self._source if model is None else model
+        weights = None if pretrained is None else pretrained.weights_for(own)
         with jax.set_mesh(self._mesh):
-            make = self._maker(model, weights)
+            if model is not None or isinstance(source, nnx.Module):  # It may have changed since.
+                check_same_model(creation.outline(source), own)
+            make = self._maker(source, weights)
             first = self._plan.first(self._stacks.build(make))
             state = with_frozen(first, self._frozen.stacks.build(make))
         if weights is None:
@@ -180,18 +188,23 @@ class TrainStep:
         return self.stack(state._replace(optimizer=creation.with_masters(state.optimizer, weights)))
 
     def load_frozen(self, base: ModelSource | Pretrained | None = None) -> PyTree:
-        """The `frozen` of a state, from what `init` takes."""
+        """The `frozen` of a state, from what `init` takes or a model without adapters.
+
+        Inference tables are zeros, since whatever reads one refreshes it.
+        """
         if self._frozen.stacks.stored is None:
             return None
+        own = self._abstract_model()
         with jax.set_mesh(self._mesh):
             if isinstance(base, Pretrained):
-                make = self._maker(None, base.weights_for(self._abstract_model()))
-            else:
-                make = self._maker(base, None)
-            return self._frozen.stacks.build(make)
+                return self._frozen.build_base(self._maker(self._source, base.weights_for(own)))
+            if base is not None:
+                check_same_weights(creation.outline(base), own, self._frozen.base_paths)
+            return self._frozen.build_base(
+                self._maker(self._source if base is None else base, None)
+            )
 
-    def _maker(self, model: ModelSource | None, weights: Weights | None) -> creation.Maker:
-        source = self._source if model is None else model
+    def _maker(self, source: ModelSource, weights: Weights | None) -> creation.Maker:
         if weights is None:
             return creation.parameter_maker(source)
         optimizer = self.unstack(self.abstract_state()).optimizer

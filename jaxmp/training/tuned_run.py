@@ -58,10 +58,10 @@ class TunedRun(Pretrained):
         """Inference tables are zeros, since whatever reads one refreshes it."""
         from jaxmp.training import checkpoint  # Orbax takes seconds to import.
 
-        base = self._base.weights(self.config)
+        base = None if self._base.misfit(self.config) else self._base.weights(self.config)
         policy = Policy.from_name(self._record.settings["precision"])
         identity = checkpoint.read_base_identity(self._checkpoint)
-        if fingerprint.of_weights(base, policy.param_dtype) != identity:
+        if base is None or fingerprint.of_weights(base, policy.param_dtype) != identity:
             further = "A run that has trained further is another base. " * self._base_is_a_run
             fix = f"{further}Give the weights that it began with as --base (in Python, base=)."
             raise checkpoint.another_base(self._checkpoint, self._base.name, fix)

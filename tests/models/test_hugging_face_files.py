@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 import shutil
@@ -14,6 +15,7 @@ import jaxmp
 from helpers import PEERS, assert_same_bits, cast, f32
 from jaxmp.models.pretrained import weights_of
 from jaxmp.optim import trees
+from tiny_models import make_model
 
 
 def tensors_in(folder):
@@ -129,6 +131,16 @@ def test_unused_tensors_and_settings_that_do_not_fit_are_named(tmp_path):
         weights(rewritten(tmp_path, "gpt", n_layer=1))
     with pytest.raises(ValueError, match=r"model\.heads is 4, but the weights of .* need 2"):
         jaxmp.load_pretrained(PEERS / "gpt", heads=4)
+
+
+@pytest.mark.parametrize("family", ["gpt", "t5", "bert"])
+def test_an_export_fits_the_settings_that_it_came_from(tmp_path, family):
+    jaxmp.save_pretrained(model := make_model(family=family, mlp_ratio=2), tmp_path)
+    exported = jaxmp.open_pretrained(tmp_path)
+    assert_same_bits(dict(exported.weights(model.config)), weights_of(model))
+    for config in (model.config, exported.config):
+        with pytest.raises(ValueError, match=r"model\.mlp_"):
+            exported.weights(dataclasses.replace(config, mlp_ratio=3))
 
 
 def test_missing_and_damaged_files_are_named(tmp_path):

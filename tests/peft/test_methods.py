@@ -158,6 +158,12 @@ def test_a_refused_method_leaves_the_model_as_it_was(methods, message):
     assert list(arrays(model, nnx.Param)) == paths
 
 
+def test_a_seed_in_place_of_rngs_leaves_the_model_as_it_was():
+    with pytest.raises(TypeError, match=r"nnx\.Rngs\(0\)"):
+        peft.apply(model := make_model(), "lora", rngs=0)
+    assert not arrays(model, peft.Frozen)
+
+
 def test_what_cannot_be_merged_or_exported_is_refused(tmp_path):
     model = peft.apply(make_model(), "adapter", peft.PTuning(2, "embedding"))
     with pytest.raises(ValueError, match="Only LoRA and IA3"):

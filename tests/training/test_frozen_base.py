@@ -149,3 +149,54 @@ def test_an_optax_chain_sees_only_the_adapters_of_a_pipeline():
         found.append(host(nnx.state(step.model(step(step.init(), BATCH)[0]))))
     assert_close(*found, 1e-5)
     assert_same_bits(found[1]["tokens", "weight"], model.tokens.weight[...])
+
+
+@pytest.mark.parametrize(
+    ("made_with", "given", "message"),
+    [
+        ({}, {"peft": ("lora",)}, r"adapters \[\{'kind': 'lora'.*made with \[\]"),
+        ({"peft": ("lora",)}, {}, r"adapters \[\], but"),
+        ({"peft": (peft.LoRA(alpha=1),)}, {"peft": ("lora",)}, "'alpha': 16.*'alpha': 1,"),
+        ({"layers": 1}, {"layers": 2}, r"blocks.1.* in this model, but missing in the step's"),
+        ({"precision": "bf16-O2"}, {}, r"is float32\[32\] in this model, but bfloat16\[32\]"),
+    ],
+)
+def test_a_step_starts_only_from_a_model_like_its_own(made_with, given, message):
+    step = jaxmp.make_train_step(make_model(**made_with), jaxmp.adamw(0.1), jaxmp.make_mesh())
+    with pytest.raises(ValueError, match=message):
+        step.init(make_model(**given))
+
+
+def test_adapters_that_come_after_the_step_are_refused():
+    model, pretrained = jaxmp.load_pretrained(PEERS / "gpt"), jaxmp.open_pretrained(PEERS / "gpt")
+    step = jaxmp.make_train_step(model, jaxmp.adamw(0.1), jaxmp.make_mesh())
+    peft.apply(model, "lora")
+    for start in ({}, {"pretrained": pretrained}):
+        with pytest.raises(ValueError, match="before make_train_step"):
+            step.init(**start)
+
+
+def test_loading_within_the_models_function_is_refused():
+    with pytest.raises(ValueError, match="open_pretrained"):
+        jaxmp.make_train_step(
+            lambda: jaxmp.load_pretrained(PEERS / "gpt"), jaxmp.adamw(0.1), jaxmp.make_mesh()
+        )
+
+
+def test_a_base_is_restored_from_its_folder_or_from_a_plain_model(tmp_path):
+    base, step = tuned_step()
+    with jaxmp.Checkpoints(tmp_path, step) as checkpoints:
+        checkpoints.save(state := step.init(pretrained=base))
+    with jaxmp.Checkpoints(tmp_path, step) as checkpoints:
+        for given in (str(PEERS / "gpt"), jaxmp.load_pretrained(PEERS / "gpt", "bf16-O2")):
+            assert_same_bits(step.model(checkpoints.restore(base=given)), step.model(state))
+        with pytest.raises(ValueError, match="same size and Policy"):
+            checkpoints.restore(base=jaxmp.load_pretrained(PEERS / "gpt"))
+
+
+def test_a_merged_model_shares_no_array_with_the_state():
+    step = jaxmp.make_train_step(make_model(peft=("lora",)), jaxmp.adamw(0.1), jaxmp.make_mesh())
+    before = host((state := step.init()).frozen)
+    for x in jax.tree.leaves(peft.merge(step.model(state))):
+        x.delete()  # As training it would.
+    assert_same_bits(host(state.frozen), before)

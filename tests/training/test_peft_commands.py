@@ -99,6 +99,22 @@ def test_a_stored_adapter_run_opens_whole_and_continues(tmp_path, capsys):
     np.testing.assert_allclose(losses(out), [4.903, 4.8308, 4.7631, 4.7767], rtol=5e-4)
     assert run(f"export {out} {tmp_path}/export") == 2
     assert "cannot hold adapter+ptuning" in capsys.readouterr().err
+    assert run(f"{ON_TEXT} --init-from {out} --peft ptuning --out {tmp_path}/next") == 2
+    assert "repeat its command with more --steps" in capsys.readouterr().err
+
+
+def test_a_run_and_its_export_are_one_base(tmp_path, capsys):
+    out, base = shutil.copytree(FIXTURES / "run-adapter", tmp_path / "run"), FIXTURES / "run-v1"
+    exported = tmp_path / "exported"
+    assert run(f"export {base} {exported}") == 0
+    models = [jaxmp.load_pretrained(out, base=given) for given in (base, exported)]
+    assert_same_bits(*models)
+    with pytest.raises(ValueError, match="trained on another base"):
+        jaxmp.load_pretrained(out, base=PEERS / "gpt")  # Of another size.
+    command = f"{ON_TEXT} --init-from {exported} --peft adapter+ptuning --adapter.width 2 --steps 2"
+    assert run(f"{command} --ptuning.encoder lstm --ptuning.width 2 --out {out}") == 0
+    assert "Resuming after step 2" in capsys.readouterr().out
+    assert_same_bits(jaxmp.load_pretrained(out), models[0])
 
 
 def test_a_step_goes_on_from_a_runs_adapter():
