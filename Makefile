@@ -26,9 +26,12 @@ lint: .venv/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Compiling takes most of the time, so LLVM optimizes only in test-newest.
+# Compiling takes most of the time, so XLA's CPU back end has its defaults only in test-newest.
+QUICK_COMPILER := --xla_backend_optimization_level=0 \
+	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true
+
 test-pinned: .venv/.tools
-	JAX_PLATFORMS=cpu XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/$(PYTEST)
+	JAX_PLATFORMS=cpu XLA_FLAGS='$(QUICK_COMPILER)' $(BIN)/$(PYTEST)
 
 test-newest: | $(UV)
 	$(UV) venv --quiet --allow-existing .venv-newest
