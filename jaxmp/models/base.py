@@ -1,7 +1,7 @@
 """What the model families share: a token table, an output head and its loss."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, final
 
 import jax
 import jax.numpy as jnp
@@ -40,20 +40,24 @@ class LanguageModel(nn.StagedModel):
         """`stream` without the positions of the virtual tokens."""
         return stream[:, self.virtual_tokens :]
 
-    def head(self, stream: Any, keys: jax.Array | None = None) -> jax.Array:
-        """This tensor rank's logits, padding included."""
+    def features(self, stream: Any, keys: jax.Array | None = None) -> jax.Array:
+        """What the output table is multiplied by."""
         raise NotImplementedError
+
+    @final
+    def head(self, stream: Any, keys: jax.Array | None = None) -> jax.Array:
+        """This tensor rank's logits, padding included. The loss does not go through here."""
+        return self._output_table.logits(self.features(stream, keys))
 
     def logits(self, stream: Any) -> jax.Array:
         """(samples, positions, vocab_size), in the compute dtype."""
         return self.tokens.whole_logits(self.head(self.at_targets(stream)))
 
     def finish(self, stream: Any, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
-        return self._token_loss(self.head(self.at_targets(stream), keys), batch)
+        return self._token_loss(self.features(self.at_targets(stream), keys), batch)
 
-    def _token_loss(self, logits: jax.Array, batch: Batch) -> jax.Array:
-        losses = nn.cross_entropy(logits, batch["targets"], self.config.vocab_size, split=True)
-        return (jnp.where(batch["mask"], losses, 0) if "mask" in batch else losses).sum()
+    def _token_loss(self, features: jax.Array, batch: Batch) -> jax.Array:
+        return nn.head_loss(self._output_table, features, batch["targets"], batch.get("mask"))
 
     def count(self, batch: Batch) -> jax.Array:
         if not {*self.INPUTS, "targets"} <= batch.keys():
@@ -63,8 +67,9 @@ class LanguageModel(nn.StagedModel):
             return jnp.count_nonzero(batch["mask"])
         return jnp.int32(batch["targets"].size)
 
-    def _project(self, x: jax.Array) -> jax.Array:
-        return (self.tokens if self.output is None else self.output).logits(x)
+    @property
+    def _output_table(self) -> nn.Embedding:
+        return self.tokens if self.output is None else self.output
 
     def _prompted(self, embeddings: jax.Array) -> jax.Array:
         return embeddings if self.prompt is None else _joined(self.prompt(), embeddings)

@@ -101,9 +101,9 @@ class BERT(LanguageModel):
     ) -> jax.Array:
         return block(stream, keys, mask=self._attention_mask(batch))
 
-    def head(self, stream: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+    def features(self, stream: jax.Array, keys: jax.Array | None = None) -> jax.Array:
         x = activate(self.config.activation, self.transform(stream))
-        return self._project(self.transform_norm(x))
+        return self.transform_norm(x)
 
     def order_logits(self, stream: jax.Array) -> jax.Array:
         """(samples, 2), for in order and swapped, from `model.stream(batch)`."""
@@ -118,7 +118,7 @@ class BERT(LanguageModel):
         chosen = self.at_targets(stream)
         if "target_positions" in batch:
             chosen = jax.vmap(lambda row, at: row[at])(chosen, batch["target_positions"])
-        tokens = self._token_loss(self.head(chosen, keys), batch)
+        tokens = self._token_loss(self.features(chosen, keys), batch)
         if (labels := batch.get("sentence_order")) is None:
             return tokens
         losses = nn.cross_entropy(self.order_logits(stream), labels)

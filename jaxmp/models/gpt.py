@@ -83,5 +83,5 @@ class GPT(LanguageModel):
     ) -> jax.Array:
         return block(stream, keys, mask=self._attention_mask(batch), cache=cache)
 
-    def head(self, stream: jax.Array, keys: jax.Array | None = None) -> jax.Array:
-        return self._project(self.final_norm(stream))
+    def features(self, stream: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+        return self.final_norm(stream)

@@ -200,11 +200,11 @@ class T5(LanguageModel):
         )
         return stream | {"decoder": x}
 
-    def head(self, stream: Stream, keys: jax.Array | None = None) -> jax.Array:
+    def features(self, stream: Stream, keys: jax.Array | None = None) -> jax.Array:
         x = self.decoder_norm(stream["decoder"], jnp.float32)
         x = nn.dropout(x, self.config.dropout, keys)
         x = x * self.config.hidden**-0.5 if self.config.scales_output else x
-        return self._project(x.astype(self.policy.compute_dtype))
+        return x.astype(self.policy.compute_dtype)
 
 
 _AFTER_THE_BLOCK = 100

@@ -4,6 +4,8 @@ from jaxmp.nn.attention import CrossAttention, SelfAttention
 from jaxmp.nn.block import TransformerBlock
 from jaxmp.nn.dropout import dropout, fold_keys, sample_keys
 from jaxmp.nn.embedding import Embedding
+from jaxmp.nn.head import head_loss
+from jaxmp.nn.kernels import use_kernels
 from jaxmp.nn.linear import Linear, project_columns
 from jaxmp.nn.loss import cross_entropy
 from jaxmp.nn.mlp import MLP
@@ -30,8 +32,10 @@ __all__ = [
     "fold_keys",
     "gather_columns",
     "gather_positions",
+    "head_loss",
     "own_positions",
     "project_columns",
     "sample_keys",
     "tensor_sum",
+    "use_kernels",
 ]

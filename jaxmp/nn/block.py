@@ -7,12 +7,13 @@ from typing import Any, Literal
 import jax
 from flax import nnx
 
+from jaxmp.mesh import TENSOR, manual_size
 from jaxmp.nn.attention import AttentionImplementation, CrossAttention, SelfAttention
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.dropout import dropout, fold_keys
 from jaxmp.nn.linear import PRODUCT
 from jaxmp.nn.mlp import MLP, Activation
-from jaxmp.nn.norm import LayerNorm, RMSNorm
+from jaxmp.nn.norm import LayerNorm, RMSNorm, branch
 from jaxmp.policy import Policy
 
 Checkpointing = Literal["none", "selective", "full"]
@@ -89,7 +90,13 @@ class TransformerBlock(nnx.Module):
         )
         self.mlp_norm = new_norm()
         self.mlp = MLP(
-            hidden, inner, activation=activation, gated=gated, dropout=mlp_dropout, **linear
+            hidden,
+            inner,
+            activation=activation,
+            gated=gated,
+            dropout=mlp_dropout,
+            fuse=checkpointing != "selective",
+            **linear,
         )
         self.adapters: Any = nnx.data(None)
         """From `jaxmp.peft`: for each of the three parts by name, a layer that follows it."""
@@ -125,12 +132,18 @@ class TransformerBlock(nnx.Module):
         source_mask: jax.Array | None,
         cache: Cache | None,
     ) -> jax.Array:
+        drops = keys is not None and self.dropout
+        adds_in_place = x.dtype == self.policy.compute_dtype and not (
+            drops or self.adapters or manual_size(TENSOR) > 1 or self.checkpointing == "full"
+        )
+
         def add(
             x: jax.Array, part: str, layer: Callable[..., jax.Array], sites: tuple[int, int]
         ) -> jax.Array:
             norm = getattr(self, f"{part}_norm")
             inside, after = (fold_keys(keys, site) for site in sites)
-            change = layer(x if self.post_norm else norm(x), keys=inside)
+            inputs, x = (x, x) if self.post_norm else branch(norm, x, copy=adds_in_place)
+            change = layer(inputs, keys=inside)
             change = change if self.adapters is None else self.adapters[part](change, inside)
             x = x + dropout(change, self.dropout, after).astype(x.dtype)
             return norm(x, x.dtype) if self.post_norm else x

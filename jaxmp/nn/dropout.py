@@ -1,14 +1,18 @@
 """Dropout whose masks depend on the sample and the position, not on the mesh or the microbatch.
 
 Layers take `keys`, one for each sample, or None for no dropout. A caller folds a different number
-into them for each layer that it calls.
+into them for each layer that it calls. A position's key seeds a quick hash of each feature.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxmp.mesh import TENSOR, manual_index, manual_size
-from jaxmp.parallel.collectives import own_part, splits_positions
+from jaxmp.parallel.collectives import splits_positions
 
 
 def sample_keys(key: jax.Array, samples: jax.Array) -> jax.Array:
@@ -34,18 +38,31 @@ def dropout(
         split = 1
     dim = None if split is None or manual_size(TENSOR) == 1 else split % x.ndim
     positions = jnp.arange(x.shape[1]) + (manual_index(TENSOR) * x.shape[1] if dim == 1 else 0)
-    whole = [n * manual_size(TENSOR) if d == dim else n for d, n in enumerate(x.shape)][2:]
 
-    def sample_mask(key: jax.Array) -> jax.Array:
-        position_keys = sample_keys(key, positions)
-        return jax.vmap(lambda k: jax.random.bernoulli(k, 1 - rate, whole))(position_keys)
+    def seeds_of(key: jax.Array) -> jax.Array:
+        return jax.vmap(lambda k: jax.random.bits(k, (2,), jnp.uint32))(sample_keys(key, positions))
 
-    mask = jax.vmap(sample_mask)(keys)
-    if dim is not None and dim > 1:
-        mask = own_part(mask, dim)
+    # Or XLA runs the keys' costly generator again for every element.
+    seeds = lax.optimization_barrier(jax.vmap(seeds_of)(keys))
+    features = jnp.zeros(x.shape[2:], jnp.uint32)
+    for d, length in enumerate(x.shape[2:], 2):
+        ranks, rank = (manual_size(TENSOR), manual_index(TENSOR)) if d == dim else (1, 0)
+        own = lax.broadcasted_iota(jnp.uint32, features.shape, d - 2) + jnp.uint32(rank * length)
+        features = features * (length * ranks) + own
+    return _drop(rate, x, seeds, features)
+
+
+# The backward pass makes the mask again, which is quicker than to store it.
+@functools.partial(jax.checkpoint, static_argnums=0)
+def _drop(rate: float, x: jax.Array, seeds: jax.Array, features: jax.Array) -> jax.Array:
+    """`seeds` are (samples, positions, 2), and `features` numbers the elements of a position."""
+    first, second = (lax.expand_dims(seeds[..., i], range(2, x.ndim)) for i in range(2))
+    bits = features[None, None] * np.uint32(0x9E3779B9) + first
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B) + second
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
     # In fp32: 1 / 0.9 rounded to bf16 would shrink every activation by 0.16%.
     scaled = (x.astype(jnp.float32) / (1 - rate)).astype(x.dtype)
-    return jnp.where(mask, scaled, 0)
+    return jnp.where(bits >= np.uint32(rate * 2**32), scaled, 0)
 
 
 def check_rate(rate: float, name: str) -> None:

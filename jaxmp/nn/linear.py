@@ -74,24 +74,33 @@ class Linear(nnx.Module):
         return _finish([self], again, [y], keys)[0]
 
 
+def finish_row(layer: Linear, product: jax.Array) -> jax.Array:
+    """What a row layer with no adapter returns, from this rank's `product`."""
+    return _finish([layer], product, [leave_tensor_region(product)], None)[0]
+
+
 def project_columns(
     x: jax.Array, *layers: Linear, keys: jax.Array | None = None
 ) -> list[jax.Array]:
     """Applies several column layers to `x`, with the communication of one."""
     if others := [layer.split for layer in layers if layer.split != "column"]:
         raise ValueError(f'project_columns takes layers with split="column", not {others[0]!r}.')
+    x, again = products.fan_out(x, 2) if any(layer.adapter for layer in layers) else (x, x)
+    return _finish(layers, again, column_products(x, layers), keys)
 
-    def multiply(x: jax.Array, layers: tuple[Linear, ...]) -> list[jax.Array]:
+
+def column_products(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
+    """Without the layers' biases and adapters."""
+
+    def multiply(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
         inputs = products.fan_out(enter_tensor_region(x), len(layers))
         return [
             products.matmul(x, layer.weight, layer.policy)
             for x, layer in zip(inputs, layers, strict=True)
         ]
 
-    x, again = products.fan_out(x, 2) if any(layer.adapter for layer in layers) else (x, x)
     # Keeps this rank's positions for the backward pass, which gathers the others again.
-    results = (jax.checkpoint(multiply) if splits_positions() else multiply)(x, layers)
-    return _finish(layers, again, results, keys)
+    return (jax.checkpoint(multiply) if splits_positions() else multiply)(x, layers)
 
 
 def _finish(

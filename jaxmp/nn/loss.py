@@ -31,23 +31,31 @@ def cross_entropy(
         vocab_size = logits.shape[-1] * (manual_size(TENSOR) if split else 1)
     targets = jnp.asarray(targets, jnp.int32)
     known = (targets >= 0) & (targets < vocab_size)
-    losses = _cross_entropy(_Vocabulary(vocab_size, split), logits, targets)
+    losses = _cross_entropy(Vocabulary(vocab_size, split), logits, targets)
     return jnp.where(known, with_whole_gradient(losses) if split else losses, jnp.inf)
 
 
-class _Vocabulary(NamedTuple):
+class Vocabulary(NamedTuple):
     size: int
     split: bool
 
 
+def losses_and_slopes(
+    vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array, factors: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Each token's loss, and the gradient of `factors` times the losses."""
+    losses, saved = _forward(vocabulary, logits, targets)
+    return losses, _backward(vocabulary, saved, factors)[0]
+
+
 # The derivative is written out so that logits are never stored in fp32.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _cross_entropy(vocabulary: _Vocabulary, logits: jax.Array, targets: jax.Array) -> jax.Array:
+def _cross_entropy(vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array) -> jax.Array:
     return _forward(vocabulary, logits, targets)[0]
 
 
 def _widen(
-    vocabulary: _Vocabulary, logits: jax.Array, targets: jax.Array
+    vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """fp32 logits with the padding at minus infinity, and where the targets are."""
     width = logits.shape[-1]
@@ -57,7 +65,7 @@ def _widen(
     return wide, columns == targets[..., None]
 
 
-def _forward(vocabulary: _Vocabulary, logits: jax.Array, targets: jax.Array) -> Any:
+def _forward(vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array) -> Any:
     wide, is_target = _widen(vocabulary, logits, targets)
     peak = tensor_max(wide.max(-1)) if vocabulary.split else wide.max(-1)
     sums = jnp.exp(wide - peak[..., None]).sum(-1), jnp.where(is_target, wide, 0).sum(-1)
@@ -66,7 +74,7 @@ def _forward(vocabulary: _Vocabulary, logits: jax.Array, targets: jax.Array) -> 
     return log_total - target_logit, (logits, targets, log_total)
 
 
-def _backward(vocabulary: _Vocabulary, saved: Any, grad: jax.Array) -> tuple[jax.Array, None]:
+def _backward(vocabulary: Vocabulary, saved: Any, grad: jax.Array) -> tuple[jax.Array, None]:
     logits, targets, log_total = saved
     wide, is_target = _widen(vocabulary, logits, targets)
     slope = jnp.exp(wide - log_total[..., None]) - is_target.astype(jnp.float32)

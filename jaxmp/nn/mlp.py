@@ -1,8 +1,7 @@
 """The feed-forward half of a transformer block."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +9,17 @@ from flax import nnx
 from jax import lax
 
 from jaxmp.nn.dropout import dropout
+from jaxmp.nn.fused_mlp import can_fuse, fused_mlp
 from jaxmp.nn.linear import Linear, project_columns
 from jaxmp.policy import Policy
-
-Activation = Literal["gelu-tanh", "gelu", "relu", "silu"]
-
-_FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu-tanh": jax.nn.gelu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-}
+from jaxmp_kernels.activation import FUNCTIONS, Activation
 
 
 class MLP(nnx.Module):
     """`down(activation(up(x)))`, or if `gated`, `down(activation(gate(x)) * up(x))`.
 
-    The activation is computed in fp32, and `dropout` follows it.
+    The activation is computed in fp32, and `dropout` follows it. With `fuse` it runs within the
+    products where a kernel can do that, and the first product is never stored.
     """
 
     def __init__(
@@ -40,16 +33,18 @@ class MLP(nnx.Module):
         gated: bool = False,
         bias: bool = True,
         dropout: float = 0.0,
+        fuse: bool = True,
         init_std: float = 0.02,
         output_std: float = 0.02,
     ) -> None:
-        if activation not in _FUNCTIONS:
+        if activation not in FUNCTIONS:
             raise ValueError(
-                f"Unknown activation {activation!r}. Use one of {', '.join(_FUNCTIONS)}."
+                f"Unknown activation {activation!r}. Use one of {', '.join(FUNCTIONS)}."
             )
         self.policy = policy
         self.activation = activation
         self.dropout = dropout
+        self.fuse = fuse
         linear = functools.partial(Linear, policy=policy, rngs=rngs, bias=bias)
         self.up = linear(hidden, inner, split="column", init_std=init_std)
         self.down = linear(inner, hidden, split="row", init_std=output_std)
@@ -58,13 +53,16 @@ class MLP(nnx.Module):
         )
 
     def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+        drops = keys is not None and self.dropout
+        if self.fuse and self.gate is None and not drops and can_fuse(x, self.up, self.down):
+            return fused_mlp(x, self.up, self.down, self.activation)
         layers = [self.up] if self.gate is None else [self.gate, self.up]
         inner = activate(self.activation, *project_columns(x, *layers, keys=keys))
         return self.down(dropout(inner, self.dropout, keys, split=-1), keys)
 
 
 def _activate(name: Activation, x: jax.Array, factor: jax.Array | None = None) -> jax.Array:
-    wide = _FUNCTIONS[name](x.astype(jnp.float32))
+    wide = FUNCTIONS[name](x.astype(jnp.float32))
     return (wide if factor is None else wide * factor.astype(jnp.float32)).astype(x.dtype)
 
 

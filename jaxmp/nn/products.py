@@ -103,9 +103,10 @@ class _Product(NamedTuple):
     sink_dtype: jnp.dtype
 
 
-def _contract(
+def contract(
     a: jax.Array, a_axis: int, b: jax.Array, b_axis: int, dtype: Any, spec: Any = None
 ) -> jax.Array:
+    """The product of two matrices along the given axes, summed in fp32."""
     spec = spec or (spec_of(a)[1 - a_axis], spec_of(b)[1 - b_axis])
     return lax.dot_general(
         a,
@@ -119,7 +120,7 @@ def _contract(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _matmul(kind: _Product, x: jax.Array, value: jax.Array, sink: jax.Array) -> jax.Array:
-    return _contract(x, 1, value.astype(x.dtype), kind.weight_axis, x.dtype)
+    return contract(x, 1, value.astype(x.dtype), kind.weight_axis, x.dtype)
 
 
 def _matmul_forward(kind: _Product, x: jax.Array, value: jax.Array, sink: jax.Array) -> Any:
@@ -129,11 +130,11 @@ def _matmul_forward(kind: _Product, x: jax.Array, value: jax.Array, sink: jax.Ar
 def _matmul_backward(kind: _Product, saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> Any:
     x, value = saved
     dtype = grad.dtype
-    x_grad = _contract(grad, 1, value.astype(dtype), 1 - kind.weight_axis, dtype, kind.x_spec)
+    x_grad = contract(grad, 1, value.astype(dtype), 1 - kind.weight_axis, dtype, kind.x_spec)
     if kind.grad_dtype is None:
         return x_grad, None, None
     left, right = (grad, x) if kind.weight_axis else (x, grad)
-    weight_grad = _contract(left, 0, right, 0, kind.grad_dtype, spec_of(value))
+    weight_grad = contract(left, 0, right, 0, kind.grad_dtype, spec_of(value))
     return x_grad, None, weight_grad.astype(kind.sink_dtype)
 
 

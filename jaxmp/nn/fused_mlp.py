@@ -1,0 +1,93 @@
+"""An MLP whose bias and activation run within its products."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxmp.mesh import TENSOR, manual_size, mark_varying, varying_axes
+from jaxmp.nn import kernels, products
+from jaxmp.nn.linear import Linear, column_products, finish_row
+from jaxmp.parallel.collectives import enter_tensor_region, splits_positions
+from jaxmp_kernels import launch, matmul
+from jaxmp_kernels.activation import Activation, activated_product, sloped_product
+
+
+def can_fuse(x: jax.Array, up: Linear, down: Linear) -> bool:
+    if kernels.implementation() == "xla" or up.policy != down.policy:
+        return False
+    if any(type(layer) is not Linear or layer.adapter for layer in (up, down)):
+        return False
+    rows = x.size // x.shape[-1] * (manual_size(TENSOR) if splits_positions() else 1)
+    weights = [layer.weight.get_value() for layer in (up, down)]
+    return launch.is_possible(x, *weights) and not any(
+        matmul.obstacle(rows, weight.shape, up.policy.compute_dtype) for weight in weights
+    )
+
+
+def fused_mlp(x: jax.Array, up: Linear, down: Linear, activation: Activation) -> jax.Array:
+    """`down(activation(up(x)))`."""
+    # Never read, and so never computed. Its gradient takes the usual way to `x` and the weight.
+    [inner_sink] = column_products(x, [up])
+    whole = enter_tensor_region(lax.stop_gradient(x)).astype(inner_sink.dtype)
+    bias = None if up.bias is None else up.bias.read(jnp.float32, beside=inner_sink)
+    down_value, down_sink = down.weight.operands(beside=inner_sink)
+    kind = _Kind(
+        activation,
+        learns_bias=up.bias is not None and not up.bias.is_frozen,
+        grad_dtype=None if down.weight.is_frozen else down.policy.grad_dtype,
+        sink_dtype=down_sink.dtype,
+    )
+    rows = mark_varying(whole, varying_axes(inner_sink)).reshape(-1, x.shape[-1])
+    operands = _Operands(rows, up.weight.operands(beside=inner_sink)[0], down_value)
+    y = _mlp(kind, operands, bias, inner_sink.reshape(len(rows), -1), down_sink)
+    return finish_row(down, y.reshape(*whole.shape[:-1], -1))
+
+
+class _Kind(NamedTuple):
+    activation: Activation
+    learns_bias: bool
+    grad_dtype: DTypeLike | None
+    """Of the second weight. None if that is frozen."""
+    sink_dtype: jnp.dtype
+
+
+class _Operands(NamedTuple):
+    x: jax.Array
+    up: jax.Array
+    down: jax.Array
+
+
+def _run(kind: _Kind, operands: _Operands, bias: jax.Array | None, *, slopes: bool) -> Any:
+    x, up, down = (array.astype(operands.x.dtype) for array in operands)
+    inner, *rest = activated_product(x, up, bias, kind.activation, slopes=slopes)
+    return products.contract(inner, 1, down, 0, x.dtype), inner, *rest
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _mlp(
+    kind: _Kind, operands: _Operands, bias: Any, inner_sink: jax.Array, down_sink: jax.Array
+) -> jax.Array:
+    return _run(kind, operands, bias, slopes=False)[0]
+
+
+def _forward(kind: _Kind, operands: _Operands, bias: Any, *_: jax.Array) -> Any:
+    y, inner, slopes = _run(kind, operands, bias, slopes=True)
+    return y, (None if kind.grad_dtype is None else inner, slopes, operands.down)
+
+
+def _backward(kind: _Kind, saved: Any, grad: jax.Array) -> Any:
+    inner, slopes, down = saved
+    inner_grad, *sums = sloped_product(
+        grad, down.astype(grad.dtype), slopes, column_sums=kind.learns_bias
+    )
+    down_grad = None
+    if kind.grad_dtype is not None:
+        down_grad = products.contract(inner, 0, grad, 0, kind.grad_dtype).astype(kind.sink_dtype)
+    return None, sums[0] if sums else None, inner_grad, down_grad
+
+
+_mlp.defvjp(_forward, _backward)

@@ -1,0 +1,93 @@
+"""What the layers' kernels share: the choice of a kernel by shape, and its launch."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.sharding import ManualAxisType
+
+from jaxmp_kernels import backend
+from jaxmp_kernels.primitives import require_cuda, retype
+
+_INTERPRETED_MULTIPROCESSORS = 2
+_H100_MULTIPROCESSORS = 132
+
+
+def choose[T](
+    implementation: backend.Implementation,
+    obstacle: str | None,
+    pallas: Callable[..., T],
+    xla: Callable[..., T],
+    *args: Any,
+) -> T:
+    """As `backend.dispatch`. `obstacle` says why the kernel cannot take these arrays."""
+    if not is_local(*jax.tree.leaves(args)):
+        obstacle = "needs arrays on no mesh, or a shard_map over all of its axes"
+    if obstacle and implementation == "pallas":
+        raise ValueError(f'The Pallas kernel {obstacle}. Use "xla", or None to choose by shape.')
+    if implementation is None and (obstacle or backend.is_interpreting()):
+        implementation = "xla" if obstacle else "pallas"
+    return backend.dispatch(implementation, pallas, xla, *args)
+
+
+def is_local(*arrays: jax.Array) -> bool:
+    """Whether the arrays are one device's own, with no sharding for XLA to follow."""
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)
+    return not any(mesh.explicit_axes or mesh.auto_axes for mesh in meshes)
+
+
+def is_possible(*arrays: jax.Array) -> bool:
+    """Whether `choose` takes a kernel for these arrays, if their shapes suit it."""
+    return (backend.kernels_run_here() or backend.is_interpreting()) and is_local(*arrays)
+
+
+def store(ref: Any, value: jax.Array) -> None:
+    """To global memory, however narrow. From JAX 0.12 on, an assignment wants whole sectors."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def multiprocessors() -> int:
+    """Sets the size of a persistent grid, and so only the speed."""
+    if backend.is_interpreting():
+        return _INTERPRETED_MULTIPROCESSORS
+    return (
+        jax.local_devices()[0].core_count if backend.kernels_run_here() else _H100_MULTIPROCESSORS
+    )
+
+
+def launch(
+    body: Callable[..., None],
+    inputs: Any,
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    *,
+    name: str,
+    overwritten: jax.Array | None = None,
+    **options: Any,
+) -> list[jax.Array]:
+    """Runs `body(input refs, *output refs, *scratch)`. `options` are those of `plgpu.kernel`.
+
+    The ref of `overwritten` is the first argument, and its new value the last result.
+    """
+    leaves, structure = jax.tree.flatten((inputs, overwritten))
+    axes = frozenset().union(*(jax.typeof(x).mat.varying for x in leaves))
+    leaves = [retype(require_cuda(x), ManualAxisType()) for x in leaves]
+    # Or XLA may pass a slice as a pointer into its array, less aligned than Mosaic demands.
+    inputs, overwritten = jax.tree.unflatten(structure, list(map(lax.optimization_barrier, leaves)))
+    refs = [] if overwritten is None else [jax.new_ref(overwritten)]
+    results = plgpu.kernel(
+        functools.partial(body, *refs),
+        out_type=list(outputs),
+        kernel_name=f"jaxmp_{name}",
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        interpret=plgpu.InterpretGPUParams() if backend.is_interpreting() else None,
+        **options,
+    )(inputs)
+    return [retype(x, ManualAxisType(varying=axes)) for x in (*results, *map(jax.freeze, refs))]

@@ -1,0 +1,173 @@
+"""The layers' kernels against float64: the XLA reference, the interpreter, and a GPU."""
+
+import contextlib
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from helpers import as_float64, assert_close, bf16, f16, f32, random_tree
+from jaxmp_kernels import interpret_mode
+from jaxmp_kernels.activation import activated_product, sloped_product
+from jaxmp_kernels.layer_norm import Statistics, normalize, normalize_backward
+from jaxmp_kernels.softmax import cross_entropy_slopes
+
+ROUNDING = {bf16: 2**-8, f16: 2**-11, f32: 2e-6}
+gpu = pytest.mark.gpu
+
+
+def cases(cheap, large):
+    """Every case through XLA and on a GPU, and only the `cheap` ones in the interpreter."""
+    ways = [("xla", cheap, ()), ("interpreted", cheap, ()), ("gpu", cheap + large, gpu)]
+    return [pytest.param(way, *case, marks=marks) for way, some, marks in ways for case in some]
+
+
+def call(way, function, *arrays):
+    with interpret_mode() if way == "interpreted" else contextlib.nullcontext():
+        implementation = "xla" if way == "xla" else "pallas"
+        return jax.jit(functools.partial(function, implementation=implementation))(*arrays)
+
+
+def assert_rounded(actual, expected, dtype, floor=1e-6):
+    """Each element is its float64 value with one rounding, give or take fp32's errors."""
+    assert actual.dtype == dtype
+    largest = np.abs(expected).max()
+    np.testing.assert_allclose(
+        as_float64(actual), expected, rtol=ROUNDING[dtype], atol=floor * largest, equal_nan=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("way", "shape", "dtype", "centered", "bypass"),
+    cases(
+        [((2, 4, 768), bf16, True, True), ((8, 128), f32, False, False)],
+        [
+            ((8, 1001, 768), bf16, True, True),
+            ((4096, 2048), f16, True, False),
+            ((2, 1024, 4096), bf16, False, True),
+            ((1000, 1664), f32, True, True),
+        ],
+    ),
+)
+def test_norms_and_their_gradients(way, shape, dtype, centered, bypass):
+    x, grad, other = random_tree(dict.fromkeys("abc", shape), dtype).values()
+    scale, bias = random_tree(dict.fromkeys("ab", shape[-1:]), f32, 1).values()
+    inputs = x + 3, scale, bias if centered else None, grad, other if bypass else None
+
+    def both(x, scale, bias, grad, other, **options):
+        y, statistics, copy = normalize(x, scale, bias, 1e-3, dtype, copy=True, **options)
+        return y, copy, normalize_backward(x, scale, statistics, grad, other, **options)
+
+    y, copy, grads = call(way, both, *inputs)
+    x, scale, bias, grad, other = as_float64(inputs)
+    np.testing.assert_array_equal(as_float64(copy), x)
+    x = x - centered * x.mean(-1, keepdims=True)
+    std = np.sqrt((x * x).mean(-1, keepdims=True) + 1e-3)
+    assert_rounded(y, x / std * scale + (bias if centered else 0), dtype)
+    direct = grad * scale / std - x * (grad * scale * x).mean(-1, keepdims=True) / std**3
+    direct -= centered * direct.mean(-1, keepdims=True)
+    assert_rounded(grads.x, direct + (other if bypass else 0), dtype)
+    rows = tuple(range(x.ndim - 1))
+    sums = (grad * x / std).sum(rows), grad.sum(rows) if centered else None
+    assert_close(grads[1:], sums, 2e-6)
+
+
+@pytest.mark.parametrize(
+    ("way", "shape", "vocabulary", "dtype"),
+    cases(
+        [((3, 5248), 5100, bf16), ((2, 128), 128, f32)],
+        [((300, 50304), 50257, bf16), ((64, 32128), 32100, f16), ((9, 114688), 110000, bf16)],
+    ),
+)
+def test_cross_entropy_and_its_slopes(way, shape, vocabulary, dtype):
+    logits = (100 + random_tree({"x": shape}, f32, scale=3)["x"]).astype(dtype)
+    logits = logits.at[:, vocabulary:].set(jnp.nan)
+    rows = np.arange(shape[0])
+    targets = jnp.asarray(np.linspace(0, vocabulary - 1, shape[0]), jnp.int32)
+    factors = jnp.asarray((rows + 1) % 3 * 1024, f32)
+    function = functools.partial(cross_entropy_slopes, vocab_size=vocabulary)
+    losses, slopes = call(way, function, logits, targets, factors)
+    expected = np.zeros(shape)
+    expected[:, :vocabulary] = np.exp(as_float64(logits)[:, :vocabulary] - 100)
+    expected /= expected.sum(1, keepdims=True)
+    np.testing.assert_allclose(losses, -np.log(expected[rows, targets]), atol=2e-5)
+    expected[rows, targets] -= 1
+    assert_rounded(slopes, expected * as_float64(factors)[:, None], dtype, floor=2e-7)
+
+
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
+ACTIVATIONS = {
+    "gelu-tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * sigmoid(x),
+}
+
+
+@pytest.mark.parametrize(
+    ("way", "sizes", "activation", "dtype", "biased"),
+    cases(
+        [((256, 128, 384), "gelu-tanh", bf16, True), ((256, 128, 128), "gelu", f16, False)],
+        [
+            ((8448, 768, 1152), "gelu-tanh", bf16, True),
+            ((256, 128, 128), "relu", bf16, False),
+            ((2304, 2048, 2048), "silu", f16, True),
+        ],
+    ),
+)
+def test_products_with_an_activation_and_with_its_slope(way, sizes, activation, dtype, biased):
+    rows, outer, inner = sizes
+    x, grad = random_tree(dict.fromkeys("ab", (rows, outer)), dtype).values()
+    weights = {"up": (outer, inner), "down": (inner, outer)}
+    up, down = random_tree(weights, dtype, 1, 3 * outer**-0.5).values()
+    bias = random_tree({"bias": (inner,)}, f32, 2)["bias"].at[0].set(-200) if biased else None
+
+    def both(x, up, bias, grad, down, **options):
+        y, slopes = activated_product(x, up, bias, activation, **options)
+        return y, slopes, *sloped_product(grad, down, slopes, **options)
+
+    y, slopes, inner_grad, bias_grad = call(way, both, x, up, bias, grad, down)
+    x, up, bias, grad, down = as_float64((x, up, bias, grad, down))
+    function, wide = ACTIVATIONS[activation], x @ up + (bias if biased else 0)
+    assert_rounded(y, function(wide), dtype, floor=4e-6)
+    differences = (function(wide + 1e-6) - function(wide - 1e-6)) / 2e-6
+    assert_rounded(slopes, differences, dtype, floor=2e-5)
+    expected = grad @ down.T * as_float64(slopes)
+    assert_rounded(inner_grad, expected, dtype, floor=4e-6)
+    assert_close(bias_grad, expected.sum(0), 1e-5)
+
+
+def shaped(dtype, *shape):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def every_kernel(x, weight, row, column, targets):
+    options = {"implementation": "pallas"}
+    y, statistics, _ = normalize(x, column, column, 1e-5, x.dtype, copy=True, **options)
+    rms = normalize_backward(x, column, Statistics(None, row), y, weights=False, **options)
+    y = normalize_backward(x, column, statistics, y, rms.x, **options)
+    inner, slopes = activated_product(y.x, weight, column, "gelu", **options)
+    logits, sums = sloped_product(inner, weight, slopes, **options)
+    return y, sums, cross_entropy_slopes(logits, targets, row, 700, **options)
+
+
+def test_the_kernels_lower_for_cuda():
+    types = shaped(bf16, 512, 768), shaped(bf16, 768, 768), shaped(f32, 512), shaped(f32, 768)
+    traced = jax.jit(every_kernel).trace(*types, shaped(jnp.int32, 512))
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("mosaic_gpu_v2") == 6
+
+
+def test_a_kernel_that_is_asked_for_names_the_shape_it_needs():
+    x, options = jnp.zeros((8, 100), bf16), {"implementation": "pallas"}
+    with pytest.raises(ValueError, match=r"multiple of 128 features .* not \(8, 100\)"):
+        normalize(x, jnp.ones(100), None, 1e-5, bf16, **options)
+    with pytest.raises(ValueError, match="multiple of 256 rows"):
+        activated_product(x, x.T, None, "relu", **options)
+    with pytest.raises(ValueError, match="multiple of 128 columns"):
+        cross_entropy_slopes(x, jnp.zeros(8, jnp.int32), jnp.ones(8), 100, **options)
