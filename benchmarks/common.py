@@ -1,5 +1,6 @@
 """Timing, and the JSON that every benchmark writes."""
 
+import contextlib
 import importlib.metadata
 import json
 import statistics
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import jax
 
+import jaxmp
 from jaxmp.cli.train import parse_train
 from jaxmp.data.batches import Batches
 from jaxmp.data.corpus import open_corpus
@@ -18,6 +20,7 @@ from jaxmp.data.objectives import NextToken
 from jaxmp.data.sources import find_sources
 from jaxmp.data.tokenizer import ByteTokenizer
 from jaxmp.training.loop import Trainer
+from turns import wait_for_turn
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -72,6 +75,39 @@ def train(flags):
         state = trainer.run()
         lines = Path(folder, "metrics.jsonl").read_text().splitlines()
     return list(map(json.loads, lines)), trainer, state
+
+
+class _EnoughError(Exception):
+    pass
+
+
+class _TimedTrainer(Trainer):
+    """Compiles before its turn, and stops short of the last checkpoint."""
+
+    def rows(self):
+        config, self._rows = self._config, []
+        with jaxmp.nn.use_kernels(config.kernels):
+            self._step.lower(self._step.abstract_state(), self._training_batch(0)).compile()
+        wait_for_turn()
+        with contextlib.suppress(_EnoughError):
+            self.run()
+        return self._rows
+
+    def _log(self, row):
+        super()._log(row)
+        self._rows.append(row)
+        if row["step"] == self._config.steps:
+            raise _EnoughError
+
+
+def train_in_turn(flags):
+    """The metrics of `jaxmp train`, in a process that `turns.in_turns` may have started."""
+    with tempfile.TemporaryDirectory() as folder:
+        return _TimedTrainer(parse_train([*flags, "--out", folder])).rows()
+
+
+def peak_gib():
+    return jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 2**30
 
 
 def in_own_process(script, *arguments):

@@ -12,8 +12,9 @@ import numpy as np
 from flax import nnx
 
 import jaxmp
-from common import RESULTS, in_own_process, wall_ms, write_results
+from common import RESULTS, wall_ms, write_results
 from jaxmp.training.presets import preset
+from turns import in_turns, wait_for_turn
 
 CONFIG, BATCH, RANK = preset("gpt-1.3b").model, 8, 16
 CASES = {
@@ -47,13 +48,15 @@ def measure(targets):
     tokens = np.random.default_rng(0).integers(0, CONFIG.vocab_size, shape, np.int32)
     batch = jax.device_put({"ids": tokens[:, :-1], "targets": tokens[:, 1:]})
     losses = []
+    step.lower(step.abstract_state(), batch).compile()
+    wait_for_turn()
 
     def advance(state):
         state, metrics = step(state, batch)
         losses.append(metrics.loss)
         return state
 
-    milliseconds, state = wall_ms(advance, step.init())
+    milliseconds, state = wall_ms(advance, step.init(), rounds=3)
     memory = jax.devices()[0].memory_stats()
     # Gradients live only within the step, so they are counted: 4 bytes each.
     kept = memory["bytes_in_use"] + 4 * size(state.params)
@@ -77,11 +80,11 @@ def main():
         return
     peer = Path(__file__).with_name("torch_lora.py")
     sizes = CONFIG.layers, CONFIG.hidden, CONFIG.heads, CONFIG.sequence_length, BATCH, RANK
-    commands = {name: (__file__, "--only", name) for name in CASES}
-    commands |= {name: (peer, json.dumps(sizes), *rest) for name, rest in PEERS.items()}
+    commands = {name: (peer, json.dumps(sizes), *rest) for name, rest in PEERS.items()}
+    commands |= {name: (__file__, "--only", name) for name in CASES}
     rows = {}
-    for name, command in commands.items():
-        rows[name] = in_own_process(*command)
+    for name, row in in_turns(commands):
+        rows[name] = row
         print(name, rows[name], flush=True)
     write_results(arguments.out, rows)
 

@@ -48,12 +48,15 @@ class GPT(nnx.Module):
 
 
 def make_step(config, schedule):
-    """Returns the first state, and `step(state, batch) -> (state, loss)`."""
-    graph, params = nnx.split(GPT(config, nnx.Rngs(0)))
-    params = nnx.to_pure_dict(params)
-    decays = jax.tree.map(lambda x: x.ndim > 1, params)
+    """Returns `init() -> state`, and `step(state, batch) -> (state, loss)`."""
+    graph, types = nnx.split(nnx.eval_shape(lambda: GPT(config, nnx.Rngs(0))))
+    decays = jax.tree.map(lambda x: x.ndim > 1, nnx.to_pure_dict(types))
     adamw = optax.adamw(schedule, b2=0.95, weight_decay=0.1, mask=decays)
     tx = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+
+    def init():
+        params = nnx.to_pure_dict(nnx.state(GPT(config, nnx.Rngs(0))))
+        return params, tx.init(params)
 
     def loss_fn(params, batch):
         logits = nnx.merge(graph, params)(batch["ids"]).astype(jnp.float32)
@@ -64,4 +67,4 @@ def make_step(config, schedule):
         updates, optimizer = tx.update(grads, state[1], state[0])
         return (optax.apply_updates(state[0], updates), optimizer), loss
 
-    return (params, tx.init(params)), step
+    return init, step

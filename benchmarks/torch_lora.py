@@ -13,6 +13,7 @@ import torch
 import transformers
 
 import peft
+from turns import wait_for_turn
 
 CALLS, VOCABULARY, PADDED = 10, 50257, 50304
 MODULES = {"attention": ["attn.c_attn", "attn.c_proj"], "mlp": ["mlp.c_fc", "mlp.c_proj"]}
@@ -62,8 +63,11 @@ def measure(sizes, mode, *targets):
         return (time.perf_counter() - start) / CALLS * 1e3
 
     repeat()
+    torch.cuda.empty_cache()
+    wait_for_turn()
+    repeat()
     torch.cuda.reset_peak_memory_stats()  # The compiler's trials do not count.
-    milliseconds = statistics.median(repeat() for _ in range(5))
+    milliseconds = statistics.median(repeat() for _ in range(3))
     base = sum(x.numel() for x in model.parameters() if not x.requires_grad)
     return {
         "trained_parameters": sum(x.numel() for x in trained),

@@ -7,6 +7,7 @@ from jaxmp_kernels.backend import kernels_run_here
 
 # In the environment, so that the tests' subprocesses follow. `make test-gpu` sets "cuda,cpu".
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["JAX_COMPILATION_CACHE_DIR"] = ""  # Keeps `jaxmp train` out of the home folder.
 jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
 jax.config.update("jax_num_cpu_devices", 8)
 

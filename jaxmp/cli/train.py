@@ -15,7 +15,7 @@ from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft import PTuning
 from jaxmp.peft.surgery import methods_of, named, unmergeable
-from jaxmp.training import cluster, presets, run_record
+from jaxmp.training import cluster, compilation_cache, presets, run_record
 from jaxmp.training.config import TrainConfig
 from jaxmp.training.config_file import read_config
 from jaxmp.training.loading import open_pretrained
@@ -73,6 +73,7 @@ def run(argv: Sequence[str]) -> None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", config.cpu_devices)
     cluster.join(config.cluster)
+    compilation_cache.turn_on()
 
     from jaxmp.training.loop import Trainer  # Here, so that --help does not wait for Orbax.
 

@@ -33,7 +33,9 @@ def fused_mlp(x: jax.Array, up: Linear, down: Linear, activation: Activation) ->
     # Never read, and so never computed. Its gradient takes the usual way to `x` and the weight.
     [inner_sink] = column_products(x, [up])
     whole = enter_tensor_region(lax.stop_gradient(x)).astype(inner_sink.dtype)
-    bias = None if up.bias is None else up.bias.read(jnp.float32, beside=inner_sink)
+    bias = bias_sink = None
+    if up.bias is not None:
+        bias, bias_sink = up.bias.operands(inner_sink)[0], up.bias.read(jnp.float32, inner_sink)
     down_value, down_sink = down.weight.operands(beside=inner_sink)
     kind = _Kind(
         activation,
@@ -42,8 +44,8 @@ def fused_mlp(x: jax.Array, up: Linear, down: Linear, activation: Activation) ->
         sink_dtype=down_sink.dtype,
     )
     rows = mark_varying(whole, varying_axes(inner_sink)).reshape(-1, x.shape[-1])
-    operands = _Operands(rows, up.weight.operands(beside=inner_sink)[0], down_value)
-    y = _mlp(kind, operands, bias, inner_sink.reshape(len(rows), -1), down_sink)
+    operands = _Operands(rows, up.weight.operands(beside=inner_sink)[0], down_value, bias)
+    y = _mlp(kind, operands, bias_sink, inner_sink.reshape(len(rows), -1), down_sink)
     return finish_row(down, y.reshape(*whole.shape[:-1], -1))
 
 
@@ -59,30 +61,31 @@ class _Operands(NamedTuple):
     x: jax.Array
     up: jax.Array
     down: jax.Array
+    bias: jax.Array | None
 
 
-def _run(kind: _Kind, operands: _Operands, bias: jax.Array | None, *, slopes: bool) -> Any:
-    x, up, down = (array.astype(operands.x.dtype) for array in operands)
-    inner, *rest = activated_product(x, up, bias, kind.activation, slopes=slopes)
+def _run(kind: _Kind, operands: _Operands, *, slopes: bool) -> Any:
+    x, up, down = (array.astype(operands.x.dtype) for array in operands[:3])
+    inner, *rest = activated_product(x, up, operands.bias, kind.activation, slopes=slopes)
     return products.contract(inner, 1, down, 0, x.dtype), inner, *rest
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _mlp(
-    kind: _Kind, operands: _Operands, bias: Any, inner_sink: jax.Array, down_sink: jax.Array
+    kind: _Kind, operands: _Operands, bias_sink: Any, inner_sink: jax.Array, down_sink: jax.Array
 ) -> jax.Array:
-    return _run(kind, operands, bias, slopes=False)[0]
+    return _run(kind, operands, slopes=False)[0]
 
 
-def _forward(kind: _Kind, operands: _Operands, bias: Any, *_: jax.Array) -> Any:
-    y, inner, slopes = _run(kind, operands, bias, slopes=True)
+def _forward(kind: _Kind, operands: _Operands, *_: Any) -> Any:
+    y, inner, slopes = _run(kind, operands, slopes=True)
     return y, (None if kind.grad_dtype is None else inner, slopes, operands.down)
 
 
 def _backward(kind: _Kind, saved: Any, grad: jax.Array) -> Any:
     inner, slopes, down = saved
     inner_grad, *sums = sloped_product(
-        grad, down.astype(grad.dtype), slopes, column_sums=kind.learns_bias
+        grad, down.astype(grad.dtype), slopes, kind.activation, column_sums=kind.learns_bias
     )
     down_grad = None
     if kind.grad_dtype is not None:

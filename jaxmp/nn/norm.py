@@ -80,17 +80,19 @@ def _apply(
         copy,
         kernels.implementation(),
     )
-    scale, bias, *_ = *(weight.read(jnp.float32, beside=x) for weight in weights), None
-    return _normalize(kind, x, scale, bias)
+    scale, bias, *_ = *(weight.operands(beside=x)[0] for weight in weights), None
+    sinks = [weight.read(jnp.float32, beside=x) for weight in weights]
+    return _normalize(kind, x, (scale, bias), (*sinks, None)[:2])
 
 
 # The derivative is written out so that the backward pass keeps `x`, not fp32 intermediates.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _normalize(kind: _Norm, x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> Any:
-    return _forward(kind._replace(copy=False), x, scale, bias)[0]
+def _normalize(kind: _Norm, x: jax.Array, weights: Any, sinks: Any) -> Any:
+    return _forward(kind._replace(copy=False), x, weights, sinks)[0]
 
 
-def _forward(kind: _Norm, x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> Any:
+def _forward(kind: _Norm, x: jax.Array, weights: Any, _: Any) -> Any:
+    scale, bias = weights
     y, statistics, copy = normalize(
         x, scale, bias, kind.eps, kind.dtype, copy=kind.copy, implementation=kind.implementation
     )
@@ -99,7 +101,8 @@ def _forward(kind: _Norm, x: jax.Array, scale: jax.Array, bias: jax.Array | None
 
 def _backward(kind: _Norm, saved: Any, grads: Any) -> Any:
     options: Any = {"weights": not kind.is_frozen, "implementation": kind.implementation}
-    return tuple(normalize_backward(*saved, *grads, **options))
+    x_grad, *weight_grads = normalize_backward(*saved, *grads, **options)
+    return x_grad, None, tuple(weight_grads)
 
 
 _normalize.defvjp(_forward, _backward)

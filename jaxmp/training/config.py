@@ -161,6 +161,8 @@ class TrainConfig:
     """The share of the text that is held out. With 0 there is no evaluation."""
     sample_bytes: int = 300
     """The length of the sample that is printed at the end, for a GPT."""
+    kernels: bool = True
+    """Run norms, MLPs and the loss in Pallas kernels, where the GPU and the sizes allow it."""
     cpu_devices: int | None = None
     """Run on this many virtual CPU devices."""
     model: ModelConfig = dataclasses.field(default_factory=GPTConfig)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxmp import peft
+from jaxmp import nn, peft
 from jaxmp.data.batches import Batches
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.prefetch import Prefetcher
@@ -100,6 +100,10 @@ class Trainer:
         )
 
     def run(self) -> State:
+        with nn.use_kernels(self._config.kernels):
+            return self._run()
+
+    def _run(self) -> State:
         config, folder = self._config, self._folder
         self._introduce()
         cluster.require_agreement({"having a checkpoint": folder.has_checkpoint()}, _SHARE_OUT)

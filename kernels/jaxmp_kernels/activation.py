@@ -34,22 +34,28 @@ def activated_product(
     slopes: bool = True,
     implementation: backend.Implementation = None,
 ) -> list[jax.Array]:
-    """`activation(x @ weight + bias)` and, if `slopes`, its derivative, in the dtype of `x`."""
-    return launch.choose(
+    """`activation(x @ weight + bias)` and, if `slopes`, its derivative, in the dtype of `x`.
+
+    ReLU's result shows its slope, and comes twice.
+    """
+    stores_slopes = slopes and activation != "relu"
+    results = launch.choose(
         implementation,
         matmul.obstacle(len(x), weight.shape, x.dtype),
-        functools.partial(_forward_pallas, activation, slopes),
-        functools.partial(_forward_reference, activation, slopes),
+        functools.partial(_forward_pallas, activation, stores_slopes),
+        functools.partial(_forward_reference, activation, stores_slopes),
         x,
         weight,
         bias,
     )
+    return [results[0], results[-1]] if slopes else results
 
 
 def sloped_product(
     grad: jax.Array,
     weight: jax.Array,
     slopes: jax.Array,
+    activation: Activation,
     *,
     column_sums: bool = True,
     implementation: backend.Implementation = None,
@@ -58,8 +64,8 @@ def sloped_product(
     return launch.choose(
         implementation,
         matmul.obstacle(len(grad), weight.shape, grad.dtype),
-        functools.partial(_backward_pallas, column_sums),
-        functools.partial(_backward_reference, column_sums),
+        functools.partial(_backward_pallas, activation, column_sums),
+        functools.partial(_backward_reference, activation, column_sums),
         grad,
         weight,
         slopes,
@@ -70,15 +76,22 @@ def _forward_reference(
     activation: Activation, slopes: bool, x: jax.Array, weight: jax.Array, bias: jax.Array | None
 ) -> list[jax.Array]:
     wide = jnp.dot(x, weight, preferred_element_type=jnp.float32)
-    wide = wide if bias is None else wide + bias[None]
+    wide = wide if bias is None else wide + bias.astype(jnp.float32)[None]
     pair = jax.jvp(FUNCTIONS[activation], (wide,), (jnp.ones_like(wide),))
     return [y.astype(x.dtype) for y in pair[: 1 + slopes]]
 
 
+def _sloped(activation: Activation, wide: jax.Array, slopes: jax.Array) -> list[jax.Array]:
+    slopes = slopes.astype(jnp.float32)
+    return [jnp.where(slopes > 0, wide, 0) if activation == "relu" else wide * slopes]
+
+
 def _backward_reference(
-    column_sums: bool, grad: jax.Array, weight: jax.Array, slopes: jax.Array
+    activation: Activation, column_sums: bool, grad: jax.Array, weight: jax.Array, slopes: jax.Array
 ) -> list[jax.Array]:
-    wide = jnp.dot(grad, weight.T, preferred_element_type=jnp.float32) * slopes.astype(jnp.float32)
+    [wide] = _sloped(
+        activation, jnp.dot(grad, weight.T, preferred_element_type=jnp.float32), slopes
+    )
     return [wide.astype(grad.dtype)] + [wide.sum(0)] * column_sums
 
 
@@ -92,14 +105,14 @@ def _forward_pallas(
     return matmul.product(x, weight, epilogue, name="activation", results=1 + slopes, bias=bias)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _backward_pallas(
-    column_sums: bool, grad: jax.Array, weight: jax.Array, slopes: jax.Array
+    activation: Activation, column_sums: bool, grad: jax.Array, weight: jax.Array, slopes: jax.Array
 ) -> list[jax.Array]:
     return matmul.product(
         grad,
         weight,
-        lambda wide, slopes: [wide * slopes.astype(jnp.float32)],
+        functools.partial(_sloped, activation),
         name="activation_backward",
         transpose=True,
         operand=slopes,
@@ -139,13 +152,9 @@ def _gelu(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x * below, below + x * density
 
 
-def _relu(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return jnp.where(x <= 0, 0, x), (x > 0).astype(x.dtype)
-
-
-_WITH_SLOPE: dict[str, Callable[[jax.Array], tuple[jax.Array, jax.Array]]] = {
+_WITH_SLOPE: dict[str, Callable[[jax.Array], tuple[jax.Array, ...]]] = {
     "gelu-tanh": _gelu_tanh,
     "gelu": _gelu,
-    "relu": _relu,
+    "relu": lambda x: (jnp.where(x <= 0, 0, x),),
     "silu": lambda x: _times_sigmoid(x, x * (-1 / math.log(2)), x),
 }

@@ -15,7 +15,6 @@ from jaxmp_kernels.tiling import THREADS
 
 _WIDEST = 4096
 """Features up to which a row and its column sums fit in a block's registers."""
-TUNE = {"elements": 4096, "blocks": 4}
 
 
 class Statistics(NamedTuple):
@@ -107,7 +106,7 @@ class _WholeRows:
         return values[..., None]
 
     def each_column(self, values: jax.Array, like: jax.Array) -> jax.Array:
-        return lax.broadcast_to_rank(values, like.ndim)
+        return lax.broadcast_to_rank(values.astype(jnp.float32), like.ndim)
 
 
 class _Tile(_WholeRows):
@@ -116,7 +115,7 @@ class _Tile(_WholeRows):
     def __init__(self, x: jax.Array) -> None:
         self.width = x.shape[-1]
         rows = x.size // self.width
-        self.rows = math.gcd(rows, pl.next_power_of_2(TUNE["elements"] // self.width + 1) // 2)
+        self.rows = 4 if self.width * x.dtype.itemsize <= _WIDEST else 2
         self.count = rows // self.rows
         vector = math.gcd(self.width // THREADS, 8)
         tiling = plgpu.Tiling(((1, THREADS * vector), (32 * vector,), (vector,)))
@@ -126,7 +125,8 @@ class _Tile(_WholeRows):
         return plgpu.layout_cast(lax.broadcast_in_dim(values, like.shape, (0,)), self.layout)
 
     def each_column(self, values: jax.Array, like: jax.Array) -> jax.Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(values, like.shape, (1,)), self.layout)
+        spread = lax.broadcast_in_dim(values.astype(jnp.float32), like.shape, (1,))
+        return plgpu.layout_cast(spread, self.layout)
 
     def window(self, ref: Any, number: jax.Array) -> Any:
         return ref.at[pl.ds(number * self.rows, self.rows)]
@@ -247,7 +247,7 @@ def _forward_pallas(
         grid_names=("tile",),
     )
     likes, structure = jax.tree.flatten(types(x))
-    return structure.unflatten(a.reshape(b.shape) for a, b in zip(results, likes, strict=True))
+    return jax.tree.unflatten(structure, map(jnp.reshape, results, map(jnp.shape, likes)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -260,7 +260,8 @@ def _backward_pallas(
     bypass_grad: jax.Array | None,
 ) -> NormGradients:
     tile = _Tile(x)
-    blocks = min(tile.count, TUNE["blocks"] * launch.multiprocessors())
+    # As many as have room for their registers at once.
+    blocks = min(tile.count, (4 if tile.width <= 1024 else 2) * launch.multiprocessors())
     sum_count = len(jax.tree.leaves(statistics)) if weights else 0
 
     def kernel(inputs: Any, x_grad_ref: Any, *sum_refs: Any) -> None:

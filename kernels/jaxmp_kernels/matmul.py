@@ -1,12 +1,14 @@
 """A 16-bit matrix product for Hopper, whose tiles go through an epilogue before they are stored.
 
 A block stays on its multiprocessor and has three warpgroups. One only loads. The other two take
-tiles in turn, so that one's epilogue runs while the other has the tensor cores.
+tiles in turn, so that one's epilogue runs while the other has the tensor cores. Two partner blocks
+take tiles of the same columns, and share the loads of the right operand.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +22,13 @@ TILE = 128
 PIECE = 64
 """An epilogue works on squares of this side. It is also the depth of one step of the product."""
 _WORKERS = 2
+_PARTNERS = 2
+_STAGES = 5
+_STAYS_IN_L2 = 16 * 2**20
 _PIECES = [(row, column) for row in range(0, TILE, PIECE) for column in range(0, TILE, PIECE)]
+_LAYOUT = plgpu.Layout.WGMMA
+_A_ROW = _LAYOUT.reduce(0)
 _SWIZZLED = (plgpu.TilingTransform((8, PIECE)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
-TUNE = {"stages": 5, "cluster": 2, "band": 8}
 
 type Epilogue = Callable[[jax.Array, Any], Sequence[jax.Array]]
 """From a piece of the fp32 product, bias included, and of `operand`, to pieces of the results."""
@@ -31,9 +37,13 @@ type Epilogue = Callable[[jax.Array, Any], Sequence[jax.Array]]
 def obstacle(rows: int, weight_shape: tuple[int, ...], dtype: Any) -> str | None:
     if jnp.dtype(dtype).itemsize != 2:
         return f"for products needs a 16-bit dtype, not {jnp.dtype(dtype)}"
-    if rows % (2 * TILE) or any(n % TILE for n in weight_shape) or 0 in (rows, *weight_shape):
+    if (
+        rows % (_PARTNERS * TILE)
+        or any(n % TILE for n in weight_shape)
+        or 0 in (rows, *weight_shape)
+    ):
         return (
-            f"for products needs a multiple of {2 * TILE} rows and of {TILE} features, not "
+            f"for products needs a multiple of {_PARTNERS * TILE} rows and of {TILE} features, not "
             f"{rows} rows and a weight of shape {weight_shape}"
         )
     return None
@@ -57,146 +67,184 @@ def product(
     down the first result's columns follow.
     """
     (rows, depth), columns = a.shape, b.shape[0 if transpose else 1]
-    stages, cluster, steps = TUNE["stages"], TUNE["cluster"], depth // PIECE
-    grid = rows // (TILE * cluster), columns // TILE
-    clusters = min(grid[0] * grid[1], launch.multiprocessors() // cluster)
-    shared: Any = {"collective_axes": "partner"} if cluster > 1 else {}
+    grid = rows // (TILE * _PARTNERS), columns // TILE
+    plan = _Plan(
+        grid,
+        clusters=min(grid[0] * grid[1], launch.multiprocessors() // _PARTNERS),
+        steps=depth // PIECE,
+        band=1 if b.size * b.dtype.itemsize <= _STAYS_IN_L2 else 8,
+        transpose=transpose,
+        epilogue=epilogue,
+    )
 
-    def kernel(inputs: Any, *refs: Any, **scratch: Any) -> None:
-        a_ref, b_ref, bias_ref, operand_ref = inputs
-        group, first = lax.axis_index("warpgroup"), lax.axis_index("cluster")
-        partner = lax.axis_index("partner")
-        turns = lax.div(grid[0] * grid[1] - first + clusters - 1, clusters)
-        a_ring, b_ring, pieces = scratch["a_ring"], scratch["b_ring"], scratch["pieces"]
-        filled, freed, has_operand = scratch["filled"], scratch["freed"], scratch["has_operand"]
-        may_sum = scratch["may_sum"]
+    def kernel(inputs: _Inputs, *outputs: Any, **shared: Any) -> None:
+        _Block(plan, inputs, outputs[:results], outputs[results:], **shared).run()
 
-        def corner(turn: jax.Array) -> tuple[jax.Array, jax.Array]:
-            row, column = plgpu.planar_snake(turn * clusters + first, grid, 0, TUNE["band"])
-            return (row * cluster + partner) * TILE, column * TILE
-
-        def load(turn: jax.Array) -> None:
-            row, column = corner(turn)
-
-            @pl.loop(0, steps)
-            def _(step: jax.Array) -> None:
-                number = turn * steps + step
-                slot = lax.rem(number, stages)
-                pl.when(number >= stages)(lambda: plgpu.barrier_wait(freed.at[slot]))
-                # A barrier for each worker, since a waiter must see every phase of its barrier.
-                barrier = filled.at[lax.rem(turn, _WORKERS) * stages + slot]
-                along, across = pl.ds(step * PIECE, PIECE), pl.ds(column, TILE)
-                plgpu.copy_gmem_to_smem(a_ref.at[pl.ds(row, TILE), along], a_ring.at[slot], barrier)
-                part = b_ref.at[across, along] if transpose else b_ref.at[along, across]
-                plgpu.copy_gmem_to_smem(part, b_ring.at[slot], barrier, **shared)
-
-        def multiply(turn: jax.Array, total: Any) -> jax.Array:
-            def slot_of(step: Any) -> jax.Array:
-                return lax.rem(turn * steps + step, stages)
-
-            @pl.loop(0, steps)
-            def _(step: jax.Array) -> None:
-                slot = slot_of(step)
-                plgpu.barrier_wait(filled.at[group * stages + slot])
-                right = b_ring.at[slot].transpose((1, 0)) if transpose else b_ring.at[slot]
-                plgpu.wgmma(total, a_ring.at[slot], right)
-                plgpu.wgmma_wait(1)
-                pl.when(step > 0)(lambda: plgpu.barrier_arrive(freed.at[slot_of(step - 1)]))
-
-            result = total[...]
-            plgpu.barrier_arrive(freed.at[slot_of(steps - 1)])
-            return result
-
-        def work(turn: jax.Array) -> None:
-            row, column = corner(turn)
-            windows = [(pl.ds(row + r, PIECE), pl.ds(column + c, PIECE)) for r, c in _PIECES]
-            if operand_ref is not None:
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                for number, window in enumerate(windows):
-                    piece = pieces.at[group, number]
-                    plgpu.copy_gmem_to_smem(operand_ref.at[window], piece, has_operand.at[group])
-            biases = {
-                c: plgpu.load(
-                    bias_ref.at[pl.ds(column + c, PIECE)],
-                    layout=plgpu.Layout.WGMMA.reduce(0),
-                    optimized=False,
-                )
-                for c in (range(0, TILE, PIECE) if bias_ref is not None else ())
-            }
-            tile = pl.run_scoped(
-                functools.partial(multiply, turn), plgpu.ACC((TILE, TILE), jnp.float32)
-            )
-            if operand_ref is not None:
-                plgpu.barrier_wait(has_operand.at[group])
-            sums: dict[int, jax.Array] = {}
-            for number, ((r, c), window) in enumerate(zip(_PIECES, windows, strict=True)):
-                x = tile[r : r + PIECE, c : c + PIECE]
-                if biases:
-                    spread = lax.broadcast_in_dim(biases[c], x.shape, (1,))
-                    x += plgpu.layout_cast(spread, plgpu.Layout.WGMMA)
-                given = None
-                if operand_ref is not None:
-                    given = plgpu.load(pieces.at[group, number], layout=plgpu.Layout.WGMMA)
-                values = epilogue(x, given)
-                sums[c] = sums[c] + values[0] if c in sums else values[0]
-                slots = [(number * results + i) % len(_PIECES) for i in range(results)]
-                if operand_ref is None:
-                    plgpu.wait_smem_to_gmem(len(_PIECES) - results, wait_read_only=True)
-                for slot, value in zip(slots, values, strict=True):
-                    pieces[group, slot] = value.astype(a.dtype)
-                plgpu.commit_smem()
-                for slot, ref in zip(slots, refs, strict=False):
-                    plgpu.copy_smem_to_gmem(pieces.at[group, slot], ref.at[window])
-            if column_sums:
-                # Mosaic gives both workers the same scratch memory for a sum, so they take turns.
-                pl.when(turn > 0)(lambda: plgpu.barrier_wait(may_sum.at[group]))
-                for c, total in sums.items():
-                    launch.store(
-                        refs[-1].at[lax.div(row, TILE), pl.ds(column + c, PIECE)], total.sum(0)
-                    )
-                pl.when(turn + 1 < turns)(lambda: plgpu.barrier_arrive(may_sum.at[1 - group]))
-
-        @pl.when(group == _WORKERS)
-        def _() -> None:
-            plgpu.set_max_registers(40, action="decrease")
-            pl.loop(0, turns)(load)
-            # The partner still signals to this block's barriers, so it may not end before.
-            used = jnp.minimum(turns * steps, stages)
-            pl.loop(0, used)(lambda slot: plgpu.barrier_wait(freed.at[slot]))
-
-        @pl.when(group < _WORKERS)
-        def _() -> None:
-            plgpu.set_max_registers(232, action="increase")
-            own_turns = lax.div(turns - group + _WORKERS - 1, _WORKERS)
-            pl.loop(0, own_turns)(lambda i: work(i * _WORKERS + group))
-            plgpu.wait_smem_to_gmem(0)
-
-    def ring(*shape: int) -> Any:
+    def buffers(*shape: int) -> Any:
         return plgpu.SMEM(shape, a.dtype, transforms=_SWIZZLED)
 
     types = [jax.ShapeDtypeStruct((rows, columns), a.dtype)] * results
     types += [jax.ShapeDtypeStruct((rows // TILE, columns), jnp.float32)] * column_sums
     found = launch.launch(
         kernel,
-        (a, b, bias, operand),
+        _Inputs(a, b, bias, operand),
         types,
         name=name,
-        grid=(clusters,),
+        grid=(plan.clusters,),
         grid_names=("cluster",),
-        cluster=(cluster,),
+        cluster=(_PARTNERS,),
         cluster_names=("partner",),
         num_threads=_WORKERS + 1,
         thread_name="warpgroup",
         scratch_types={
-            "a_ring": ring(stages, TILE, PIECE),
-            "b_ring": ring(stages, TILE, PIECE) if transpose else ring(stages, PIECE, TILE),
-            "pieces": ring(_WORKERS, len(_PIECES), PIECE, PIECE),
-            "filled": plgpu.Barrier(num_arrivals=2, num_barriers=_WORKERS * stages),
-            "freed": plgpu.ClusterBarrier(collective_axes=("partner",), num_barriers=stages)
-            if cluster > 1
-            else plgpu.Barrier(num_barriers=stages),
-            "may_sum": plgpu.Barrier(num_barriers=_WORKERS),
+            "a_ring": buffers(_STAGES, TILE, PIECE),
+            "b_ring": buffers(_STAGES, *((TILE, PIECE) if transpose else (PIECE, TILE))),
+            "pieces": buffers(_WORKERS, len(_PIECES), PIECE, PIECE),
+            # For each worker its own, since a waiter must see every phase of a barrier.
+            "filled": plgpu.Barrier(num_arrivals=2, num_barriers=_WORKERS * _STAGES),
+            "freed": plgpu.ClusterBarrier(collective_axes=("partner",), num_barriers=_STAGES),
             "has_operand": plgpu.Barrier(num_arrivals=len(_PIECES), num_barriers=_WORKERS),
+            "may_sum": plgpu.Barrier(num_barriers=_WORKERS),
         },
     )
     return [*found[:results], *(sums.sum(0) for sums in found[results:])]
+
+
+class _Inputs(NamedTuple):
+    a: Any
+    b: Any
+    bias: Any
+    operand: Any
+
+
+class _Plan(NamedTuple):
+    grid: tuple[int, int]
+    """Pairs of tiles down, and tiles across."""
+    clusters: int
+    steps: int
+    band: int
+    """The grid is walked in bands of this many rows, each of which reads all of `b`."""
+    transpose: bool
+    epilogue: Epilogue
+
+
+@dataclasses.dataclass
+class _Block:
+    """One block's program. A turn is one of its tiles."""
+
+    plan: _Plan
+    inputs: _Inputs
+    results: Sequence[Any]
+    sums: Sequence[Any]
+    a_ring: Any
+    b_ring: Any
+    pieces: Any
+    filled: Any
+    freed: Any
+    has_operand: Any
+    may_sum: Any
+
+    def __post_init__(self) -> None:
+        self.group, self.cluster = lax.axis_index("warpgroup"), lax.axis_index("cluster")
+        self.partner = lax.axis_index("partner")
+        (down, across), clusters = self.plan.grid, self.plan.clusters
+        self.turns = lax.div(down * across - self.cluster + clusters - 1, clusters)
+
+    def run(self) -> None:
+        @pl.when(self.group == _WORKERS)
+        def _() -> None:
+            plgpu.set_max_registers(40, action="decrease")
+            pl.loop(0, self.turns)(self._load)
+            # The partner still signals to this block's barriers, so it may not end before.
+            used = jnp.minimum(self.turns * self.plan.steps, _STAGES)
+            pl.loop(0, used)(lambda slot: plgpu.barrier_wait(self.freed.at[slot]))
+
+        @pl.when(self.group < _WORKERS)
+        def _() -> None:
+            plgpu.set_max_registers(232, action="increase")
+            own_turns = lax.div(self.turns - self.group + _WORKERS - 1, _WORKERS)
+            pl.loop(0, own_turns)(lambda i: self._work(i * _WORKERS + self.group))
+            plgpu.wait_smem_to_gmem(0)
+
+    def _corner(self, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
+        place = turn * self.plan.clusters + self.cluster
+        row, column = plgpu.planar_snake(place, self.plan.grid, 0, self.plan.band)
+        return (row * _PARTNERS + self.partner) * TILE, column * TILE
+
+    def _slot(self, turn: jax.Array, step: Any) -> jax.Array:
+        return lax.rem(turn * self.plan.steps + step, _STAGES)
+
+    def _load(self, turn: jax.Array) -> None:
+        (row, column), (a, b, *_) = self._corner(turn), self.inputs
+
+        @pl.loop(0, self.plan.steps)
+        def load_step(step: jax.Array) -> None:
+            slot, was_used = self._slot(turn, step), turn * self.plan.steps + step >= _STAGES
+            pl.when(was_used)(lambda: plgpu.barrier_wait(self.freed.at[slot]))
+            filled = self.filled.at[lax.rem(turn, _WORKERS) * _STAGES + slot]
+            along, across = pl.ds(step * PIECE, PIECE), pl.ds(column, TILE)
+            plgpu.copy_gmem_to_smem(a.at[pl.ds(row, TILE), along], self.a_ring.at[slot], filled)
+            part = b.at[across, along] if self.plan.transpose else b.at[along, across]
+            plgpu.copy_gmem_to_smem(part, self.b_ring.at[slot], filled, collective_axes="partner")
+
+    def _multiply(self, turn: jax.Array, total: Any) -> jax.Array:
+        def free(step: Any) -> None:
+            plgpu.barrier_arrive(self.freed.at[self._slot(turn, step)])
+
+        @pl.loop(0, self.plan.steps)
+        def multiply_step(step: jax.Array) -> None:
+            slot = self._slot(turn, step)
+            plgpu.barrier_wait(self.filled.at[self.group * _STAGES + slot])
+            left, right = self.a_ring.at[slot], self.b_ring.at[slot]
+            plgpu.wgmma(total, left, right.transpose((1, 0)) if self.plan.transpose else right)
+            plgpu.wgmma_wait(1)
+            pl.when(step > 0)(lambda: free(step - 1))
+
+        tile = total[...]
+        free(self.plan.steps - 1)
+        return tile
+
+    def _work(self, turn: jax.Array) -> None:
+        (row, column), (*_, bias, operand) = self._corner(turn), self.inputs
+        windows = [(pl.ds(row + r, PIECE), pl.ds(column + c, PIECE)) for r, c in _PIECES]
+        pieces, has_operand = self.pieces.at[self.group], self.has_operand.at[self.group]
+        if operand is not None:
+            # It arrives during the product, in the place from which the result will leave.
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            for number, window in enumerate(windows):
+                plgpu.copy_gmem_to_smem(operand.at[window], pieces.at[number], has_operand)
+        biases = {
+            c: plgpu.load(bias.at[pl.ds(column + c, PIECE)], layout=_A_ROW, optimized=False)
+            for c in (range(0, TILE, PIECE) if bias is not None else ())
+        }
+        multiply = functools.partial(self._multiply, turn)
+        tile = pl.run_scoped(multiply, plgpu.ACC((TILE, TILE), jnp.float32))
+        if operand is not None:
+            plgpu.barrier_wait(has_operand)
+        by_column: dict[int, jax.Array] = {}
+        for number, ((r, c), window) in enumerate(zip(_PIECES, windows, strict=True)):
+            x = tile[r : r + PIECE, c : c + PIECE]
+            if biases:
+                spread = lax.broadcast_in_dim(biases[c].astype(jnp.float32), x.shape, (1,))
+                x += plgpu.layout_cast(spread, _LAYOUT)
+            given = None if operand is None else plgpu.load(pieces.at[number], layout=_LAYOUT)
+            values = self.plan.epilogue(x, given)
+            self._store(number, window, values)
+            by_column[c] = by_column[c] + values[0] if c in by_column else values[0]
+        for sums in self.sums:
+            # Mosaic gives both workers the same scratch memory for a sum, so they take turns.
+            pl.when(turn > 0)(lambda: plgpu.barrier_wait(self.may_sum.at[self.group]))
+            for c, terms in by_column.items():
+                launch.store(sums.at[lax.div(row, TILE), pl.ds(column + c, PIECE)], terms.sum(0))
+            is_awaited = turn + 1 < self.turns
+            pl.when(is_awaited)(lambda: plgpu.barrier_arrive(self.may_sum.at[1 - self.group]))
+
+    def _store(self, number: int, window: Any, values: Sequence[jax.Array]) -> None:
+        slots = [(number * len(values) + i) % len(_PIECES) for i in range(len(values))]
+        if self.inputs.operand is None:
+            plgpu.wait_smem_to_gmem(len(_PIECES) - len(values), wait_read_only=True)
+        for slot, value in zip(slots, values, strict=True):
+            self.pieces[self.group, slot] = value.astype(self.pieces.dtype)
+        plgpu.commit_smem()
+        for slot, result in zip(slots, self.results, strict=True):
+            plgpu.copy_smem_to_gmem(self.pieces.at[self.group, slot], result.at[window])

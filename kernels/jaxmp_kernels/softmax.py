@@ -18,7 +18,8 @@ from jaxmp_kernels.tiling import THREADS
 _SHARED_BYTES = 224 * 1024
 """Of a block's shared memory, which holds one row."""
 _VECTOR = 8
-TUNE = {"run": 4096}
+_RUN = 4096
+"""Columns that a loop takes at once."""
 
 
 def cross_entropy_slopes(
@@ -72,7 +73,7 @@ def _pallas(
     vocab_size: int, logits: jax.Array, targets: jax.Array, factors: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     rows, columns = logits.shape
-    run = TUNE["run"]
+    run = _RUN
     runs = vocab_size // run
     # After the loop over runs without padding: what wide vectors can cover, and the rest.
     edges = sorted({runs * run, columns - columns % (THREADS * _VECTOR), columns})

@@ -117,7 +117,7 @@ ACTIVATIONS = {
         [
             ((8448, 768, 1152), "gelu-tanh", bf16, True),
             ((256, 128, 128), "relu", bf16, False),
-            ((2304, 2048, 2048), "silu", f16, True),
+            ((2304, 2048, 4224), "silu", f16, True),
         ],
     ),
 )
@@ -130,13 +130,14 @@ def test_products_with_an_activation_and_with_its_slope(way, sizes, activation, 
 
     def both(x, up, bias, grad, down, **options):
         y, slopes = activated_product(x, up, bias, activation, **options)
-        return y, slopes, *sloped_product(grad, down, slopes, **options)
+        return y, slopes, *sloped_product(grad, down, slopes, activation, **options)
 
     y, slopes, inner_grad, bias_grad = call(way, both, x, up, bias, grad, down)
     x, up, bias, grad, down = as_float64((x, up, bias, grad, down))
     function, wide = ACTIVATIONS[activation], x @ up + (bias if biased else 0)
     assert_rounded(y, function(wide), dtype, floor=4e-6)
     differences = (function(wide + 1e-6) - function(wide - 1e-6)) / 2e-6
+    slopes = (slopes > 0).astype(dtype) if activation == "relu" else slopes
     assert_rounded(slopes, differences, dtype, floor=2e-5)
     expected = grad @ down.T * as_float64(slopes)
     assert_rounded(inner_grad, expected, dtype, floor=4e-6)
@@ -153,7 +154,7 @@ def every_kernel(x, weight, row, column, targets):
     rms = normalize_backward(x, column, Statistics(None, row), y, weights=False, **options)
     y = normalize_backward(x, column, statistics, y, rms.x, **options)
     inner, slopes = activated_product(y.x, weight, column, "gelu", **options)
-    logits, sums = sloped_product(inner, weight, slopes, **options)
+    logits, sums = sloped_product(inner, weight, slopes, "gelu", **options)
     return y, sums, cross_entropy_slopes(logits, targets, row, 700, **options)
 
 
