@@ -20,7 +20,7 @@ from tiny_models import make_batch, make_model
 STEPS = 20
 FP32 = {"layers": 4, "dropout": 0.1, "attention_dropout": 0.1}
 FUSED = {"precision": "bf16-O2", "layers": 4, "dropout": 0.1, "hidden": 128, "sequence_length": 64}
-FUSED |= {"init_std": 0.05}
+FUSED |= {"init_std": 0.05, "pad_vocab_to": 128}
 T5 = FP32 | {"family": "t5", "layers": 3, "decoder_layers": 2, "tie_embeddings": False}
 T5 |= {"gated": True, "activation": "gelu-tanh"}
 BERT = FP32 | {"family": "bert", "layers": 2}
@@ -63,7 +63,12 @@ CASES = {
     "tuned-2x2x2-sequence": Case(2, 2, 2, EVERYTHING | {"virtual_stages": 1}, TUNED_GPT),
     "tuned-t5-tensor-pipeline": Case(1, 2, 2, {"microbatches": 2}, TUNED_T5),
 }
-GPU_CASES = CASES | {"2x2x2-bf16": Case(2, 2, 2, EVERYTHING, FUSED)}
+GPU_CASES = CASES | {
+    "2x2x2-bf16": Case(2, 2, 2, EVERYTHING, FUSED),
+    # Microbatches of 256 tokens, which the MLP's kernels need.
+    "sequence-bf16": Case(1, 2, 1, {"microbatches": 3, "sequence_parallel": True}, FUSED),
+    "pipeline-bf16": Case(1, 1, 2, {"microbatches": 3}, FUSED),
+}
 
 
 def make_step(case):

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 from jaxmp.mesh import TENSOR, manual_size, mark_varying, varying_axes
@@ -32,7 +31,7 @@ def fused_mlp(x: jax.Array, up: Linear, down: Linear, activation: Activation) ->
     """`down(activation(up(x)))`."""
     # Never read, and so never computed. Its gradient takes the usual way to `x` and the weight.
     [inner_sink] = column_products(x, [up])
-    whole = enter_tensor_region(lax.stop_gradient(x)).astype(inner_sink.dtype)
+    whole = enter_tensor_region(x).astype(inner_sink.dtype)
     bias = bias_sink = None
     if up.bias is not None:
         bias, bias_sink = up.bias.operands(inner_sink)[0], up.bias.read(jnp.float32, inner_sink)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import ManualAxisType
 
@@ -30,7 +32,29 @@ def choose[T](
         raise ValueError(f'The Pallas kernel {obstacle}. Use "xla", or None to choose by shape.')
     if implementation is None and (obstacle or backend.is_interpreting()):
         implementation = "xla" if obstacle else "pallas"
-    return backend.dispatch(implementation, pallas, xla, *args)
+    kernel = pallas if backend.is_interpreting() else _transformable(pallas, xla)
+    return backend.dispatch(implementation, kernel, xla, *args)
+
+
+def _transformable[T](pallas: Callable[..., T], xla: Callable[..., T]) -> Callable[..., T]:
+    """Under `vmap` the reference takes over. A derivative is refused in plain words."""
+    batchable = jax.custom_batching.custom_vmap(lambda *args: pallas(*args))
+
+    @batchable.def_vmap
+    def batched(size: int, is_batched: Any, *args: Any) -> tuple[T, Any]:
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
+        results = jax.vmap(xla, axes, axis_size=size)(*args)
+        return results, jax.tree.map(lambda _: True, results)
+
+    def refuse(*_: Any) -> Any:
+        raise TypeError(
+            "A Pallas kernel has no derivative of its own, so a layer that uses one has no second "
+            'derivative. Trace it under jaxmp.nn.use_kernels(False), or pass implementation="xla".'
+        )
+
+    kernel = jax.custom_jvp(lambda *args: batchable(*args))
+    kernel.defjvp(refuse)
+    return kernel
 
 
 def is_local(*arrays: jax.Array) -> bool:
@@ -79,15 +103,26 @@ def launch(
     leaves = [retype(require_cuda(x), ManualAxisType()) for x in leaves]
     # Or XLA may pass a slice as a pointer into its array, less aligned than Mosaic demands.
     inputs, overwritten = jax.tree.unflatten(structure, list(map(lax.optimization_barrier, leaves)))
-    refs = [] if overwritten is None else [jax.new_ref(overwritten)]
-    results = plgpu.kernel(
-        functools.partial(body, *refs),
-        out_type=list(outputs),
-        kernel_name=f"jaxmp_{name}",
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
-        interpret=plgpu.InterpretGPUParams() if backend.is_interpreting() else None,
-        **options,
-    )(inputs)
-    return [retype(x, ManualAxisType(varying=axes)) for x in (*results, *map(jax.freeze, refs))]
+
+    def run(*refs: Any) -> list[jax.Array]:
+        return plgpu.kernel(
+            functools.partial(body, *refs),
+            out_type=list(outputs),
+            kernel_name=f"jaxmp_{name}",
+            compiler_params=plgpu.CompilerParams(
+                approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+            ),
+            interpret=plgpu.InterpretGPUParams() if backend.is_interpreting() else None,
+            **options,
+        )(inputs)
+
+    def run_in_place(refs: list[Any]) -> None:
+        for ref, result in zip(refs, run(refs[-1]), strict=False):
+            ref[...] = result
+
+    if overwritten is None:
+        results = run()
+    else:  # Not with jax.new_ref, whose effect cannot pass through custom_vmap.
+        blanks = [jnp.zeros(kind.shape, kind.dtype) for kind in outputs]
+        results = pl.run_state(run_in_place)([*blanks, overwritten])
+    return [retype(x, ManualAxisType(varying=axes)) for x in results]

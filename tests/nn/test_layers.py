@@ -91,6 +91,15 @@ def test_dropout_depends_on_the_sample_and_the_position_alone():
     assert nn.dropout(ones, 0.25, None) is ones
 
 
+def test_dropout_masks_are_independent_along_features_and_positions():
+    keys = nn.sample_keys(jax.random.key(1), jnp.arange(1))
+    signs = np.sign(np.asarray(nn.dropout(jnp.ones((1, 1024, 1024)), 0.5, keys)[0]) - 1)
+    for matrix in (signs, signs.T):
+        correlations = (matrix @ matrix.T / 1024)[np.triu_indices(1024, 1)]
+        assert correlations.std() * 32 == pytest.approx(1, abs=0.01)
+        assert np.abs(correlations).max() * 32 < 6
+
+
 def test_a_policy_applies_to_an_abstract_model():
     model = nnx.eval_shape(lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     assert Policy.from_name("bf16-O2").apply(model).kernel.dtype == bf16
