@@ -1,19 +1,18 @@
 """The transformer block."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 from flax import nnx
 
-from jaxmp.mesh import TENSOR, manual_size
 from jaxmp.nn.attention import AttentionImplementation, CrossAttention, SelfAttention
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.dropout import dropout, fold_keys
 from jaxmp.nn.linear import PRODUCT
 from jaxmp.nn.mlp import MLP, Activation
-from jaxmp.nn.norm import LayerNorm, RMSNorm, branch
+from jaxmp.nn.norm import LayerNorm, RMSNorm
+from jaxmp.nn.residual import branch
 from jaxmp.policy import Policy
 
 Checkpointing = Literal["none", "selective", "full"]
@@ -132,27 +131,19 @@ class TransformerBlock(nnx.Module):
         source_mask: jax.Array | None,
         cache: Cache | None,
     ) -> jax.Array:
-        drops = keys is not None and self.dropout
-        adds_in_place = x.dtype == self.policy.compute_dtype and not (
-            drops or self.adapters or manual_size(TENSOR) > 1 or self.checkpointing == "full"
-        )
+        plain = self.adapters is None and not (keys is not None and self.dropout)
 
-        def add(
-            x: jax.Array, part: str, layer: Callable[..., jax.Array], sites: tuple[int, int]
-        ) -> jax.Array:
-            norm = getattr(self, f"{part}_norm")
+        def add(x: jax.Array, part: str, sites: tuple[int, int], **options: Any) -> jax.Array:
+            norm, layer, inputs = getattr(self, f"{part}_norm"), getattr(self, part), x
             inside, after = (fold_keys(keys, site) for site in sites)
-            inputs, x = (x, x) if self.post_norm else branch(norm, x, copy=adds_in_place)
-            change = layer(inputs, keys=inside)
+            if not self.post_norm:
+                layer, inputs, x = branch(norm, layer, x, plain=plain)
+            change = layer(inputs, keys=inside, **options)
             change = change if self.adapters is None else self.adapters[part](change, inside)
             x = x + dropout(change, self.dropout, after).astype(x.dtype)
             return norm(x, x.dtype) if self.post_norm else x
 
-        own = functools.partial(self.attention, mask=mask, position_bias=position_bias, cache=cache)
-        x = add(x, "attention", own, (0, 1))
-        if self.cross_attention is not None and source is not None:
-            cross = functools.partial(
-                self.cross_attention, source=source, mask=source_mask, cache=cache
-            )
-            x = add(x, "cross_attention", cross, (4, 5))
-        return add(x, "mlp", self.mlp, (3, 2))
+        x = add(x, "attention", (0, 1), mask=mask, position_bias=position_bias, cache=cache)
+        if source is not None:
+            x = add(x, "cross_attention", (4, 5), source=source, mask=source_mask, cache=cache)
+        return add(x, "mlp", (3, 2))

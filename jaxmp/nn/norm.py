@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxmp.nn import initializers, kernels
+from jaxmp.parallel.weight import Weight
 from jaxmp.policy import Policy
 from jaxmp_kernels import Implementation
 from jaxmp_kernels.layer_norm import normalize, normalize_backward
@@ -39,21 +40,21 @@ class RMSNorm(nnx.Module):
         return _apply(self, x, dtype)[0]
 
 
-def branch(norm: LayerNorm | RMSNorm, x: jax.Array, *, copy: bool) -> tuple[jax.Array, jax.Array]:
-    """`norm(x)`, and `x` for the residual connection. One kernel then joins their gradients.
+def norm_and_bypass(
+    norm: LayerNorm | RMSNorm, x: jax.Array, offset: Weight | None = None, *, copy: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """`norm(x)`, and `x` for a residual connection. One kernel then joins their gradients.
 
-    A product adds itself to the residual in place, while the backward pass needs the old one.
-    With `copy` the norm's kernel writes the second, which is cheaper than XLA's copy.
+    `offset` gets the gradient that it would have if it were added to the second result.
     """
-    if type(norm) not in (LayerNorm, RMSNorm):
-        return norm(x), x
-    return _apply(norm, x, None, bypass=True, copy=copy)
+    return _apply(norm, x, None, offset, bypass=True, copy=copy)
 
 
 class _Norm(NamedTuple):
     eps: float
     dtype: jnp.dtype
     is_frozen: bool
+    sums_bypass: bool
     bypass: bool
     copy: bool
     implementation: Implementation
@@ -63,6 +64,7 @@ def _apply(
     norm: LayerNorm | RMSNorm,
     x: jax.Array,
     dtype: DTypeLike | None,
+    offset: Weight | None = None,
     *,
     bypass: bool = False,
     copy: bool = False,
@@ -71,18 +73,20 @@ def _apply(
         raise ValueError(
             f"This norm takes {norm.scale.shape[0]} features, but got the shape {x.shape}."
         )
-    weights = (norm.scale, norm.bias) if isinstance(norm, LayerNorm) else (norm.scale,)
+    weights = norm.scale, norm.bias if isinstance(norm, LayerNorm) else None
     kind = _Norm(
         norm.eps,
         jnp.dtype(norm.policy.compute_dtype if dtype is None else dtype),
-        all(weight.is_frozen for weight in weights),
-        bypass,
-        copy,
-        kernels.implementation(),
+        is_frozen=all(weight is None or weight.is_frozen for weight in weights),
+        sums_bypass=offset is not None,
+        bypass=bypass,
+        copy=copy,
+        implementation=kernels.implementation(),
     )
-    scale, bias, *_ = *(weight.operands(beside=x)[0] for weight in weights), None
-    sinks = [weight.read(jnp.float32, beside=x) for weight in weights]
-    return _normalize(kind, x, (scale, bias), (*sinks, None)[:2])
+    # The kernels widen the values themselves, which spares a launch for each.
+    values = [None if w is None else w.operands(beside=x)[0] for w in weights]
+    sinks = [None if w is None else w.read(jnp.float32, beside=x) for w in (*weights, offset)]
+    return _normalize(kind, x, values, sinks)
 
 
 # The derivative is written out so that the backward pass keeps `x`, not fp32 intermediates.
@@ -100,9 +104,18 @@ def _forward(kind: _Norm, x: jax.Array, weights: Any, _: Any) -> Any:
 
 
 def _backward(kind: _Norm, saved: Any, grads: Any) -> Any:
-    options: Any = {"weights": not kind.is_frozen, "implementation": kind.implementation}
-    x_grad, *weight_grads = normalize_backward(*saved, *grads, **options)
-    return x_grad, None, tuple(weight_grads)
+    (x, scale, statistics), (grad, bypass_grad) = saved, grads
+    x_grad, *sums = normalize_backward(
+        x,
+        scale,
+        statistics,
+        grad,
+        bypass_grad,
+        weights=not kind.is_frozen,
+        sum_bypass=kind.sums_bypass,
+        implementation=kind.implementation,
+    )
+    return x_grad, None, sums
 
 
 _normalize.defvjp(_forward, _backward)

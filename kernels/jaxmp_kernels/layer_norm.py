@@ -1,6 +1,7 @@
 """Layer and RMS normalization, each pass in one reading of its arrays. The arithmetic is fp32."""
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -34,6 +35,11 @@ class NormGradients(NamedTuple):
     x: jax.Array
     scale: jax.Array | None
     bias: jax.Array | None
+    bypass_sum: jax.Array | None
+
+
+type _Wanted = tuple[bool, bool, bool]
+"""Which of the sums in NormGradients."""
 
 
 def normalize(
@@ -70,17 +76,20 @@ def normalize_backward(
     bypass_grad: jax.Array | None = None,
     *,
     weights: bool = True,
+    sum_bypass: bool = False,
     implementation: backend.Implementation = None,
 ) -> NormGradients:
     """The gradients of `normalize`. Those of the scale and bias, if `weights`, are fp32.
 
     `bypass_grad` came to `x` by a residual connection. It is added before the one rounding.
+    With `sum_bypass` its columns are summed too, for the branch's last bias.
     """
+    wanted = weights, weights and statistics.mean is not None, sum_bypass
     return launch.choose(
         implementation,
         _obstacle(x),
-        functools.partial(_backward_pallas, weights),
-        functools.partial(_backward_reference, weights),
+        functools.partial(_backward_pallas, wanted),
+        functools.partial(_backward_reference, wanted),
         x,
         scale,
         statistics,
@@ -173,11 +182,17 @@ def _normal(rows: _WholeRows, x: jax.Array, statistics: Statistics) -> jax.Array
     return _centered(rows, x, statistics.mean) * rows.each_row(statistics.inverse_std, x)
 
 
-def _weight_terms(
-    rows: _WholeRows, x: jax.Array, statistics: Statistics, grad: jax.Array
+def _terms(
+    rows: _WholeRows,
+    wanted: _Wanted,
+    x: jax.Array,
+    statistics: Statistics,
+    grad: jax.Array,
+    bypass_grad: Any,
 ) -> list[jax.Array]:
-    wide = grad.astype(jnp.float32)
-    return [wide * _normal(rows, x, statistics)] + [wide] * (statistics.mean is not None)
+    """What the `wanted` gradients are the column sums of."""
+    terms = grad.astype(jnp.float32) * _normal(rows, x, statistics), grad, bypass_grad
+    return [term.astype(jnp.float32) for term in itertools.compress(terms, wanted)]
 
 
 def _x_grad(
@@ -198,26 +213,26 @@ def _x_grad(
     )
 
 
-def _gradients(x_grad: jax.Array, sums: list[jax.Array]) -> NormGradients:
-    scale_grad, bias_grad, *_ = *sums, None, None
-    return NormGradients(x_grad, scale_grad, bias_grad)
+def _gradients(wanted: _Wanted, x_grad: jax.Array, sums: list[jax.Array]) -> NormGradients:
+    remaining = iter(sums)
+    return NormGradients(x_grad, *(next(remaining) if is_wanted else None for is_wanted in wanted))
 
 
 def _backward_reference(
-    weights: bool,
+    wanted: _Wanted,
     x: jax.Array,
     scale: jax.Array,
     statistics: Statistics,
     grad: jax.Array,
     bypass_grad: jax.Array | None,
 ) -> NormGradients:
-    rows, sums = _WholeRows(), []
-    if weights:
+    rows = _WholeRows()
+    terms = _terms(rows, wanted, x, statistics, grad, bypass_grad)
+    if sums := [term.sum(tuple(range(x.ndim - 1))) for term in terms]:
         # Sums along rows and along columns are two kernels. With a barrier between them, each
         # reads the 16-bit arrays; without, XLA hands fp32 products from one to the other.
-        sums = [t.sum(tuple(range(x.ndim - 1))) for t in _weight_terms(rows, x, statistics, grad)]
         x, grad, sums = lax.optimization_barrier((x, grad, sums))
-    return _gradients(_x_grad(rows, x, scale, statistics, grad, bypass_grad), sums)
+    return _gradients(wanted, _x_grad(rows, x, scale, statistics, grad, bypass_grad), sums)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -252,7 +267,7 @@ def _forward_pallas(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _backward_pallas(
-    weights: bool,
+    wanted: _Wanted,
     x: jax.Array,
     scale: jax.Array,
     statistics: Statistics,
@@ -261,8 +276,8 @@ def _backward_pallas(
 ) -> NormGradients:
     tile = _Tile(x)
     # As many as have room for their registers at once.
-    blocks = min(tile.count, (4 if tile.width <= 1024 else 2) * launch.multiprocessors())
-    sum_count = len(jax.tree.leaves(statistics)) if weights else 0
+    blocks = min(tile.count, min(max(3072 // tile.width, 2), 4) * launch.multiprocessors())
+    sum_count = sum(wanted)
 
     def kernel(inputs: Any, x_grad_ref: Any, *sum_refs: Any) -> None:
         block, (scale_ref, *by_row) = lax.axis_index("block"), inputs
@@ -273,7 +288,7 @@ def _backward_pallas(
             statistics, (x, grad, bypass_grad) = tile.load(by_row, number)
             x_grad = _x_grad(tile, x, scale, statistics, grad, bypass_grad)
             tile.window(x_grad_ref, number)[...] = x_grad
-            terms = _weight_terms(tile, x, statistics, grad) if weights else []
+            terms = _terms(tile, wanted, x, statistics, grad, bypass_grad)
             return [total + term.sum(0) for total, term in zip(sums, terms, strict=True)]
 
         zeros = plgpu.layout_cast(jnp.zeros(tile.width, jnp.float32), tile.layout.reduce(0))
@@ -283,7 +298,7 @@ def _backward_pallas(
 
     matrices = jax.tree.map(lambda a: a.reshape(-1, tile.width), (x, grad, bypass_grad))
     types = [jax.ShapeDtypeStruct(matrices[0].shape, x.dtype)]
-    types += [jax.ShapeDtypeStruct((blocks, sum_count * tile.width), jnp.float32)] * weights
+    types += [jax.ShapeDtypeStruct((blocks, sum_count * tile.width), jnp.float32)] * any(wanted)
     x_grad, *partial_sums = launch.launch(
         kernel,
         (scale, jax.tree.map(jnp.ravel, statistics), matrices),
@@ -292,5 +307,5 @@ def _backward_pallas(
         grid=(blocks,),
         grid_names=("block",),
     )
-    sums = jnp.split(partial_sums[0].sum(0), sum_count) if weights else []
-    return _gradients(x_grad.reshape(x.shape), sums)
+    sums = jnp.split(partial_sums[0].sum(0), sum_count) if any(wanted) else []
+    return _gradients(wanted, x_grad.reshape(x.shape), sums)

@@ -59,6 +59,7 @@ def test_norms_and_their_gradients(way, shape, dtype, centered, bypass):
 
     def both(x, scale, bias, grad, other, **options):
         y, statistics, copy = normalize(x, scale, bias, 1e-3, dtype, copy=True, **options)
+        options |= {"sum_bypass": bypass}
         return y, copy, normalize_backward(x, scale, statistics, grad, other, **options)
 
     y, copy, grads = call(way, both, *inputs)
@@ -72,7 +73,7 @@ def test_norms_and_their_gradients(way, shape, dtype, centered, bypass):
     assert_rounded(grads.x, direct + (other if bypass else 0), dtype)
     rows = tuple(range(x.ndim - 1))
     sums = (grad * x / std).sum(rows), grad.sum(rows) if centered else None
-    assert_close(grads[1:], sums, 2e-6)
+    assert_close(grads[1:], (*sums, other.sum(rows) if bypass else None), 2e-6)
 
 
 @pytest.mark.parametrize(

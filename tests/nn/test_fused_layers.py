@@ -103,7 +103,7 @@ def test_which_programs_for_an_h100_hold_which_kernels():
     pair = jax.tree.map(lambda x: np.stack([x, x]), batch)
     assert not kernels_in(jax.jit(jax.vmap(gradient, (None, 0))).trace(model, pair))
     slope = jax.grad(lambda x: model.blocks[0].mlp(x).sum().astype("float32"))
-    with pytest.raises(TypeError, match="no second derivative.*use_kernels"):
+    with pytest.raises(TypeError, match=r"no second derivative.*use_kernels"):
         jax.make_jaxpr(jax.grad(lambda x: slope(x).sum()))(jnp.ones((4, 64, 128)))
     narrow = make_model("bf16-O2", **SIZES | {"hidden": 96})
     assert kernels_in(gradient.trace(narrow, batch)) == {"cross_entropy"}
