@@ -28,7 +28,7 @@ EVERY_LAYER = peft.LoRA(rank=3, alpha=2, dropout=0.2, targets=("attention", "mlp
 PROMPTED = peft.Adapters(6, dropout=0.2), peft.PTuning(2, "lstm", 16)
 TUNED_GPT = FP32 | {"layers": 2, "max_positions": 10, "peft": (EVERY_LAYER, *PROMPTED)}
 TUNED_T5 = T5 | {"layers": 1, "decoder_layers": 1, "peft": (peft.IA3(), peft.PTuning(2, width=16))}
-TUNED_T5 |= {"rate": 0.02}
+TUNED_T5 |= {"rate": 0.04}
 
 
 class Case(NamedTuple):
