@@ -12,18 +12,18 @@ import optax
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxmp.optim import guard, hyperparams, shards, trees, updates
-from jaxmp.optim.arguments import Inputs, read_state
+from jaxmp.optim import guard, hyperparams, moments, shards, trees, updates
+from jaxmp.optim.arguments import Inputs
 from jaxmp.optim.base import Optimizer, Options, Outputs, Stepper, state_tree
 from jaxmp.optim.layout import AxisNames, Layout
 from jaxmp.optim.loss_scale import LossScaleOption, read_option
 from jaxmp.optim.master import MasterMode
 from jaxmp.optim.state import AdamState
 from jaxmp.optim.trees import Path, PyTree
-from jaxmp.policy import float_dtype
 from jaxmp_kernels import AdamLeaf, AdamRule, AdamScalars, Implementation, adam_step
 from jaxmp_kernels.backend import check_implementation
 from jaxmp_kernels.remainder import Gradient
+from jaxmp_kernels.scaled import BLOCK, is_scaled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +80,9 @@ def adamw(
 
     Args:
         learning_rate, b1, b2, eps, eps_root, weight_decay, mask, nesterov: as in `optax.adamw`.
-        mu_dtype, nu_dtype: float32 (the default), or bfloat16, which is rounded stochastically.
+        mu_dtype, nu_dtype: float32 (the default, and exact), bfloat16, or float16 or int8 with a
+            scale for each 32 elements. All but float32 are rounded stochastically. Scalars and
+            vectors of under 4,096 elements keep float32 in place of float16 and int8.
         decoupled: if false, decay is added to the gradient (L2) and not to the step.
         bias_correction: whether to divide the moments by `1 - b**t`.
         groups: parameters with their own rate or decay. All share one norm, skip and loss scale.
@@ -113,8 +115,11 @@ def adamw(
     stepper = _Adam(
         Options(master, shard_axis, param_specs, clip_norm, skip_nonfinite, scale, check_params),
         rule=AdamRule(nesterov, decoupled),
-        moments=_Moments(b1, b2, eps, eps_root, bias_correction),
-        dtypes=(_moment_dtype(mu_dtype, "mu_dtype"), _moment_dtype(nu_dtype, "nu_dtype")),
+        averages=_Averages(b1, b2, eps, eps_root, bias_correction),
+        dtypes=(
+            moments.moment_dtype(mu_dtype, "mu_dtype"),
+            moments.moment_dtype(nu_dtype, "nu_dtype"),
+        ),
         rates=rates,
         group_masks=[group.mask for group in groups],
         decay_mask=True if mask is None else mask,
@@ -128,7 +133,7 @@ class _Rates(NamedTuple):
     weight_decay: Any
 
 
-class _Moments(NamedTuple):
+class _Averages(NamedTuple):
     b1: Any
     b2: Any
     eps: Any
@@ -136,31 +141,19 @@ class _Moments(NamedTuple):
     bias_correction: bool
 
 
-def _moment_dtype(dtype: DTypeLike | None, setting: str) -> jnp.dtype:
-    if dtype is None:
-        return jnp.dtype(jnp.float32)
-    try:
-        if (moment_dtype := float_dtype(dtype, setting)) != jnp.float16:
-            return moment_dtype
-    except ValueError:
-        pass
-    raise ValueError(
-        f"{setting} cannot be {getattr(dtype, '__name__', dtype)}. Use float32 or bfloat16: "
-        "moments need their range."
-    )
-
-
 @dataclasses.dataclass(eq=False)
 class _Adam(Stepper[AdamState]):
     options: Options
     rule: AdamRule
-    moments: _Moments
+    averages: _Averages
     dtypes: tuple[jnp.dtype, jnp.dtype]
     rates: list[_Rates]
     """The optimizer's own, then each group's."""
     group_masks: list[Any]
     decay_mask: Any
     implementation: Implementation
+    scalable: frozenset[Path] | None = None
+    """The leaves that can have scales, where their own shapes do not tell."""
     state_type = AdamState
 
     def for_joined(self, tree: PyTree, joined: PyTree, homes: Mapping[Path, Path]) -> Self | None:
@@ -169,8 +162,14 @@ class _Adam(Stepper[AdamState]):
         for path, kind in zip(paths, self._classify(tree, paths), strict=True):
             if classes.setdefault(homes.get(path, path), kind) != kind:
                 return None
+        scalable = {p: x for p, x in trees.by_path(tree).items() if moments.takes_scales(x)}
+        if any(map(moments.has_scales, self.dtypes)) and any(
+            path in homes and x.ndim == 1 and x.size % BLOCK for path, x in scalable.items()
+        ):
+            return None  # A block would lie across two of the joined vectors.
         return dataclasses.replace(
             self,
+            scalable=frozenset(homes.get(path, path) for path in scalable),
             options=dataclasses.replace(self.options, param_specs=None),
             group_masks=[
                 trees.rebuild(joined, {path: kind[0] == group for path, kind in classes.items()})
@@ -184,19 +183,33 @@ class _Adam(Stepper[AdamState]):
     ) -> dict[str, Any]:
         self._classify(tree, list(params))  # Refuses bad masks before the first step.
 
-        def zeros(params: list[jax.Array]) -> list[list[jax.Array]]:
-            parts = list(map(shards.take, params, layout.leaves))
-            return [[jnp.zeros_like(part, dtype) for part in parts] for dtype in self.dtypes]
+        scalable = [
+            moments.takes_scales(param) if self.scalable is None else path in self.scalable
+            for path, param in params.items()
+        ]
 
-        allocate = layout.per_device(zeros, (layout.param_specs,), [layout.state_specs] * 2)
-        mu, nu = allocate(list(params.values()))
+        def zeros(params: list[jax.Array]) -> list[list[Any]]:
+            parts = list(map(shards.take, params, layout.leaves))
+            return [
+                list(map(functools.partial(moments.zeros, dtype), parts, scalable, layout.leaves))
+                for dtype in self.dtypes
+            ]
+
+        specs = [
+            [
+                moments.spec(can and moments.has_scales(dtype), place)
+                for can, place in zip(scalable, layout.leaves, strict=True)
+            ]
+            for dtype in self.dtypes
+        ]
+        mu, nu = layout.per_device(zeros, (layout.param_specs,), specs)(list(params.values()))
         return {"mu": state_tree(tree, list(params), mu), "nu": state_tree(tree, list(params), nu)}
 
     def _step(
         self, inputs: Inputs, state: AdamState, as_updates: bool, extra_args: dict[str, Any]
     ) -> Outputs:
         mu, nu = (
-            read_state(inputs, getattr(state, name), name, [dtype] * len(inputs.paths))
+            moments.read_field(inputs, getattr(state, name), name, dtype)
             for name, dtype in zip(("mu", "nu"), self.dtypes, strict=True)
         )
         classes = self._classify(inputs.tree, inputs.paths)
@@ -239,7 +252,7 @@ class _Adam(Stepper[AdamState]):
         return [(group_of[path], bool(decays[path])) for path in paths]
 
     def _scalars(self, count: jax.Array, group: int, decays: bool) -> AdamScalars:
-        b1, b2, eps, eps_root, bias_correction = self.moments
+        b1, b2, eps, eps_root, bias_correction = self.averages
         learning_rate, weight_decay = (
             hyperparams.at_step(name, setting, count)
             for name, setting in self.rates[group]._asdict().items()
@@ -287,7 +300,7 @@ class _Program:
         places = self.layout.leaves
         grads = list(map(shards.gradient_shard, grads, (leaf.param for leaf in leaves), places))
         before = [
-            leaf._replace(param=shards.take(leaf.param, place))
+            moments.widen_cut(leaf, place)._replace(param=shards.take(leaf.param, place))
             for leaf, place in zip(leaves, places, strict=True)
         ]
         # If nothing depends on the norm, the step measures it in its own pass.
@@ -318,6 +331,7 @@ class _Program:
                         before[i].param, leaf.param, leaf.remainder
                     )
                     leaf = leaf._replace(remainder=remainder)
+                leaf = moments.narrow_cut(leaf, leaves[i], places[i], scalars[which])
                 after[i] = leaf._replace(param=shards.gather(leaf.param, places[i]))
         if verdict is None:
             norm = jnp.sqrt(shards.sum_over_mesh(squares, jnp.float32(0)))
@@ -326,8 +340,13 @@ class _Program:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(program: _Program, *args: Any) -> tuple[list[AdamLeaf], guard.Verdict]:
+def _run(
+    program: _Program, leaves: list[AdamLeaf], *args: Any
+) -> tuple[list[AdamLeaf], guard.Verdict]:
     layout = program.layout
-    specs = [AdamLeaf(leaf.param_spec, *[leaf.state_spec] * 4) for leaf in layout.leaves]  # type: ignore[arg-type]
+    specs = []
+    for leaf, place in zip(leaves, layout.leaves, strict=True):
+        mu, nu = (moments.spec(is_scaled(x), place) for x in (leaf.mu, leaf.nu))
+        specs.append(AdamLeaf(place.param_spec, mu, nu, place.state_spec, place.state_spec))  # type: ignore[arg-type]
     in_specs = (specs, layout.state_specs, P(), P())
-    return layout.per_device(program.on_device, in_specs, (specs, P()))(*args)
+    return layout.per_device(program.on_device, in_specs, (specs, P()))(leaves, *args)

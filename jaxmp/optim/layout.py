@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 from jaxmp.mesh import tracks_variance, varying_axes
 from jaxmp.optim import trees
 from jaxmp.optim.trees import Path, PyTree
+from jaxmp_kernels.scaled import BLOCK
 
 type Axes = tuple[str, ...]
 type AxisNames = str | Sequence[str] | None
@@ -38,6 +39,13 @@ class LeafLayout:
     """The axes that divide its state further, along `dim`, into `parts`."""
     dim: int = 0
     parts: int = 1
+    cut_axes: Axes = ()
+    """The axes that divide the state's last dimension within a block of scaled moments."""
+
+    @property
+    def scales_spec(self) -> P:
+        """Devices that share a block each keep its scale."""
+        return restrict(self.state_spec, set(self.state_axes) - set(self.cut_axes))
 
     @property
     def state_axes(self) -> Axes:
@@ -137,6 +145,12 @@ def _plan_leaf(
     param_axes = tuple(sorted({axis for entry in entries for axis in entry} | varying_axes(param)))
     free = set(mesh.axis_names) - set(mesh.manual_axes)
     param_spec = restrict(P(*entries), free)
+
+    def cut() -> Axes:
+        last = entries[-1] if entries else ()
+        own = tuple(axis for axis in last if axis in free or axis in zero_axes)
+        return axes_within_a_block(param.shape[-1], own, mesh) if own else ()
+
     zero_axes = tuple(a for a in shard_axes if a not in param_axes and mesh.shape[a] > 1)
     parts = math.prod(mesh.shape[axis] for axis in zero_axes)
     for dim, entry in enumerate(entries if zero_axes else []):
@@ -144,8 +158,17 @@ def _plan_leaf(
             # Last in the entry, so that a state shard lies within the device's parameter shard.
             entries[dim] = entry + zero_axes
             state_spec = restrict(P(*entries), free)
-            return LeafLayout(param_spec, state_spec, param_axes, zero_axes, dim, parts)
-    return LeafLayout(param_spec, param_spec, param_axes)
+            return LeafLayout(param_spec, state_spec, param_axes, zero_axes, dim, parts, cut())
+    return LeafLayout(param_spec, param_spec, param_axes, cut_axes=cut())
+
+
+def axes_within_a_block(length: int, axes: Axes, mesh: Mesh | AbstractMesh) -> Axes:
+    """Of the `axes` that divide `length` in turn, those from the first that leaves part of one."""
+    for number, axis in enumerate(axes):
+        length //= mesh.shape[axis]
+        if length % BLOCK and mesh.shape[axis] > 1:
+            return axes[number:]
+    return ()
 
 
 def find_mesh(holders: Sequence[Any]) -> Mesh | AbstractMesh:

@@ -17,6 +17,7 @@ class AdamState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     """Steps taken. A skipped step does not count."""
     mu: PyTree
+    """In fp16 and int8 a leaf is a `ScaledArray`. `jaxmp.moments` reads every form."""
     nu: PyTree
     remainder: PyTree
     """int16: the low half of each bf16 parameter's fp32 value."""

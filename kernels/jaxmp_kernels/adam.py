@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmp_kernels import backend, norm, rounding, tiling
+from jaxmp_kernels import backend, norm, tiles, tiling
 from jaxmp_kernels.elementwise import map_in_place
+from jaxmp_kernels.moments import read_moment, write_moment
 from jaxmp_kernels.remainder import Gradient, join, split, widen
+from jaxmp_kernels.scaled import Moment, values_of
 
 _NO_CHANGE = np.float32(-0.0)  # Unlike +0.0, adding it keeps the sign of a zero.
 
@@ -21,10 +23,14 @@ class AdamLeaf(NamedTuple):
     """What a step rewrites: arrays of one shape, with at most one of `remainder` and `master`."""
 
     param: jax.Array
-    mu: jax.Array
-    nu: jax.Array
+    mu: Moment
+    nu: Moment
     remainder: jax.Array | None = None
     master: jax.Array | None = None
+
+    @property
+    def is_exact(self) -> bool:
+        return values_of(self.mu).dtype == values_of(self.nu).dtype == jnp.float32
 
 
 class AdamScalars(NamedTuple):
@@ -49,7 +55,7 @@ class AdamScalars(NamedTuple):
     skip: jax.typing.ArrayLike
     """If not zero, every array keeps its bits."""
     seed: jax.typing.ArrayLike
-    """A whole number below 2^24 that picks the rounding of bf16 moments."""
+    """A whole number below 2^24 that picks the rounding of compact moments."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,31 +66,40 @@ class AdamRule:
     decoupled: bool = True
     fp32_deltas: bool = False
     """Replace an fp32 parameter by its change, which is what Optax calls an update."""
+    approximate: bool = False
+    """Spare the instructions that settle the last bit, which compact moments would lose anyway."""
 
     def __call__(
         self,
         leaf: AdamLeaf,
         gradient: Gradient,
         scalars: Sequence[jax.Array],
-        positions: Callable[[], jax.Array],
+        tile: tiles.Tile,
         term: Callable[..., jax.Array] = lambda product: product,
     ) -> tuple[AdamLeaf, jax.Array]:
         """Returns the new leaf, and the squares of the gradient after `grad_scale`.
 
         Every product that is added to something passes through `term`, which keeps its value.
         """
-        s = AdamScalars(*scalars)
+        s, rounded = AdamScalars(*scalars), (lambda x: x) if self.approximate else _rounded
         weight = read_master(leaf.param, leaf.remainder, leaf.master)
         grad = widen(gradient) * s.grad_scale
         squares = grad * grad
         if not self.decoupled:
-            grad = term(_rounded(grad)) + term(s.weight_decay * weight)
-        mu = term(s.b1 * widen(leaf.mu)) + term(_rounded(s.one_minus_b1 * grad))
-        nu = term(s.b2 * widen(leaf.nu)) + term(_rounded(s.one_minus_b2 * (grad * grad)))
+            grad = term(rounded(grad)) + term(s.weight_decay * weight)
+        mu = read_moment(leaf.mu, tile.blocks, signed=True)
+        nu = read_moment(leaf.nu, tile.blocks, signed=False)
+        mu = term(s.b1 * mu) + term(rounded(s.one_minus_b1 * grad))
+        nu = term(s.b2 * nu) + term(rounded(s.one_minus_b2 * (grad * grad)))
         numerator = mu * s.mu_weight
         if self.nesterov:
-            numerator = term(numerator) + term(_rounded(grad * s.grad_weight))
-        direction = numerator / (jnp.sqrt(term(nu * s.nu_weight) + s.eps_root) + s.eps)
+            numerator = term(numerator) + term(rounded(grad * s.grad_weight))
+        denominator = jnp.sqrt(term(nu * s.nu_weight) + s.eps_root) + s.eps
+        if self.approximate:  # Pallas has no approximate division.
+            root = lax.rsqrt(denominator)
+            direction = numerator * root * root
+        else:
+            direction = numerator / denominator
         if self.decoupled:
             direction = direction + term(s.weight_decay * weight)
 
@@ -94,17 +109,21 @@ class AdamRule:
         param, remainder, master = write_master(
             weight + delta, leaf.param, leaf.remainder, leaf.master
         )
-        if jnp.bfloat16 in (leaf.mu.dtype, leaf.nu.dtype):
-            noise = rounding.mix(positions() ^ rounding.mix(jnp.asarray(s.seed, jnp.int32)))
-            if leaf.mu.dtype == jnp.bfloat16:
-                mu = rounding.round_stochastically(mu, noise >> 16)
-            if leaf.nu.dtype == jnp.bfloat16:
-                nu = rounding.round_stochastically(nu, noise)
-        new = AdamLeaf(param, mu, nu, remainder, master)
-        new = jax.tree.map(lambda before, after: jnp.where(skip, before, after), leaf, new)
+        moments = (
+            write_moment(x, values_of(old).dtype, tile.blocks, tile.positions, s.seed, signed=sign)
+            for x, old, sign in ((mu, leaf.mu, True), (nu, leaf.nu, False))
+        )
+        new = AdamLeaf(param, next(moments), next(moments), remainder, master)
+        new = jax.tree.map(functools.partial(_choose, skip), leaf, new)
         if self.fp32_deltas and leaf.param.dtype == jnp.float32:
             new = new._replace(param=delta)
         return new, squares
+
+
+def _choose(skip: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
+    if before.dtype == jnp.int8:  # Mosaic has only bitwise operations on bytes.
+        return after ^ ((after ^ before) & jnp.where(skip, -1, 0).astype(jnp.int8))
+    return jnp.where(skip, before, after)
 
 
 def _rounded(product: jax.typing.ArrayLike) -> jax.Array:
@@ -161,7 +180,8 @@ def adam_step(
     """Steps every leaf. Under a jit that donates the leaves, no array is copied.
 
     Returns the new leaves and, if `sum_squares`, the squared norm of the scaled gradients, which
-    the kernel takes in the same pass.
+    the kernel takes in the same pass. A scaled leaf that the kernel's tiles do not cover, as when
+    its rows end in part of a block, takes the reference.
     """
     packed = jnp.stack([jnp.asarray(x).astype(jnp.float32) for x in scalars])
     return backend.dispatch(
@@ -177,8 +197,24 @@ def adam_step(
 def _adam_pallas(
     rule: AdamRule, measure: bool, leaves: list[AdamLeaf], grads: list[Gradient], scalars: jax.Array
 ) -> tuple[list[AdamLeaf], jax.Array | None]:
-    leaves, partial_sums = map_in_place(rule, leaves, grads, scalars, sums=measure)
-    return leaves, norm.total(partial_sums) if measure else None
+    compact = not all(leaf.is_exact for leaf in leaves)
+    own = [i for i, leaf in enumerate(leaves) if tiles.fits(leaf)]
+    stepped, partial_sums = map_in_place(
+        dataclasses.replace(rule, approximate=compact),
+        [leaves[i] for i in own],
+        [grads[i] for i in own],
+        scalars,
+        sums=measure,
+        approximate=compact,
+    )
+    results = dict(zip(own, stepped, strict=True))
+    if others := [i for i in range(len(leaves)) if i not in results]:
+        stepped, squares = _adam_reference(
+            rule, measure, [leaves[i] for i in others], [grads[i] for i in others], scalars
+        )
+        results.update(zip(others, stepped, strict=True))
+        partial_sums += [] if squares is None else [squares]
+    return [results[i] for i in sorted(results)], norm.total(partial_sums) if measure else None
 
 
 def _adam_reference(
@@ -196,10 +232,4 @@ def _adam_reference(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _step_leaf(rule: AdamRule, leaf: AdamLeaf, grad: Gradient, scalars: jax.Array) -> AdamLeaf:
-    def positions() -> jax.Array:
-        flat = jnp.zeros_like(leaf.param, jnp.int32)
-        for axis, length in enumerate(flat.shape):
-            flat = flat * length + lax.broadcasted_iota(jnp.int32, flat.shape, axis)
-        return flat
-
-    return rule(leaf, grad, list(scalars), positions, _unfused_on_cpu)[0]
+    return rule(leaf, grad, list(scalars), tiles.Whole(leaf.param), _unfused_on_cpu)[0]

@@ -8,21 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import ManualAxisType
 
-from jaxmp_kernels import backend, tiling
+from jaxmp_kernels import backend, tiles, tiling
 from jaxmp_kernels.primitives import require_cuda, retype
 
-type Rule = Callable[[Any, Any, Sequence[jax.Array], Callable[[], jax.Array]], tuple[Any, Any]]
-"""`rule(state, operand, scalars, positions) -> (new state, summand or None)`, hashable.
+type Rule = Callable[[Any, Any, Sequence[jax.Array], tiles.Tile], tuple[Any, Any]]
+"""`rule(state, operand, scalars, tile) -> (new state, summand or None)`, hashable.
 
-`state` and `operand` are pytrees of arrays of one shape. `positions()` numbers their elements.
+`state` and `operand` are pytrees of arrays of one shape. A `ScaledArray` in `state` must pass
+`tiles.fits`.
 """
-
-# Lane semantics lets one rule serve vectors and single elements.
-_COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 
 
 def map_in_place[T](
@@ -32,16 +29,19 @@ def map_in_place[T](
     scalars: jax.Array,
     *,
     sums: bool = False,
+    approximate: bool = False,
 ) -> tuple[list[T], list[jax.Array]]:
-    """Returns every new state and, if `sums`, vectors that add up to the total of the summands."""
+    """Returns every new state and, if `sums`, vectors that add up to the total of the summands.
+
+    If `approximate`, roots may be a few units off in the last place.
+    """
     results, partial_sums = list(states), []
     filled = [i for i, state in enumerate(states) if jax.tree.leaves(state)[0].size]
     kinds = [_kind((states[i], operands[i])) for i in filled]
     for launch in tiling.launches(kinds):
         members = [filled[i] for i in launch]
-        new_states, partial_sum = _launch(
-            rule, sums, [states[i] for i in members], [operands[i] for i in members], scalars
-        )
+        arguments = [states[i] for i in members], [operands[i] for i in members], scalars
+        new_states, partial_sum = _launch(rule, sums, approximate, *arguments)
         partial_sums += partial_sum
         for i, state in zip(members, new_states, strict=True):
             results[i] = state
@@ -54,16 +54,26 @@ def _kind(tree: Any) -> tuple[Any, ...]:
 
 
 # Under jit, launches with the same shapes are traced, lowered and compiled once.
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _launch(
-    rule: Rule, sums: bool, states: list[Any], operands: list[Any], scalars: jax.Array
+    rule: Rule,
+    sums: bool,
+    approximate: bool,
+    states: list[Any],
+    operands: list[Any],
+    scalars: jax.Array,
 ) -> tuple[list[Any], list[jax.Array]]:
     inputs = jax.tree.leaves((states, operands, scalars))
     varying = ManualAxisType(
         varying=frozenset().union(*(jax.typeof(x).mat.varying for x in inputs))
     )
+    kinds = list(map(tiles.kind_for, states))
+    flat_states, flat_operands = (
+        [kind.flatten(tree) for kind, tree in zip(kinds, trees, strict=True)]
+        for trees in (states, operands)
+    )
     flat_states, flat_operands, scalars = jax.tree.map(
-        lambda x: retype(x.reshape(-1), ManualAxisType()), (states, operands, require_cuda(scalars))
+        lambda x: retype(x, ManualAxisType()), (flat_states, flat_operands, require_cuda(scalars))
     )
     # Or XLA may pass a slice as a pointer into its array, less aligned than Mosaic demands.
     flat_states, flat_operands = lax.optimization_barrier((flat_states, flat_operands))
@@ -71,7 +81,7 @@ def _launch(
     work = [
         (leaf, span)
         for leaf, state in enumerate(states)
-        for span in tiling.spans(jax.tree.leaves(state)[0].size)
+        for span in kinds[leaf].spans(jax.tree.leaves(state)[0].size)
     ]
     *first_blocks, blocks = itertools.accumulate((span.tiles for _, span in work), initial=0)
 
@@ -89,10 +99,12 @@ def _launch(
                 lower, upper = (functools.partial(run, *r) for r in ((low, middle), (middle, high)))
                 return lax.cond(block < first_blocks[middle], lower, upper)
             leaf, span = work[low]
-            tile = block - first_blocks[low]
-            summand = _run_tile(rule, state_refs[leaf], operand_refs[leaf], values, span, tile)
+            tile = kinds[leaf](span, block - first_blocks[low])
+            state, operand = jax.tree.map(tile.load, (state_refs[leaf], operand_refs[leaf]))
+            state, summand = rule(state, operand, values, tile)
+            jax.tree.map(tile.store, state_refs[leaf], state)
             for ref in sum_refs:
-                ref[block] = jnp.sum(summand) if summand.ndim else summand
+                ref[block] = tile.total(summand)
 
         run(0, len(work))
 
@@ -102,42 +114,11 @@ def _launch(
         grid=(blocks,),
         grid_names=("block",),
         kernel_name=f"jaxmp_{getattr(rule, '__name__', type(rule).__name__)}",
-        compiler_params=_COMPILER_PARAMS,
+        # Lane semantics lets one rule serve vectors and single elements.
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=approximate
+        ),
         interpret=plgpu.InterpretGPUParams() if backend.is_interpreting() else None,
     )(flat_operands, scalars)
     new_states = jax.tree.map(lambda ref, x: jax.freeze(ref).reshape(x.shape), state_refs, states)
     return jax.tree.map(lambda x: retype(x, varying), (new_states, list(partial_sums)))
-
-
-def _run_tile(
-    rule: Rule,
-    state_refs: Any,
-    operand_refs: Any,
-    scalars: Sequence[jax.Array],
-    span: tiling.Span,
-    tile: jax.Array,
-) -> jax.Array:
-    """Applies `rule` to one tile and returns its summand."""
-    single = span.width == 1
-    layout = None if single else plgpu.Layout.WG_STRIDED((span.width,), vec_size=span.vector)
-    offset = tile * span.width
-
-    def window(ref: Any) -> Any:
-        return ref.at[span.start : span.stop].at[tile if single else pl.ds(offset, span.width)]
-
-    def load(ref: Any) -> jax.Array:
-        return (
-            window(ref)[...] if single else plgpu.load(window(ref), layout=layout, optimized=False)
-        )
-
-    def positions() -> jax.Array:
-        first = offset + span.start % 2**30
-        if single:
-            return first
-        return first + plgpu.broadcasted_iota(jnp.int32, (span.width,), 0, layout=layout)
-
-    state, operand = jax.tree.map(load, (state_refs, operand_refs))
-    state, summand = rule(state, operand, scalars, positions)
-    for ref, value in zip(jax.tree.leaves(state_refs), jax.tree.leaves(state), strict=True):
-        window(ref)[...] = value
-    return summand

@@ -1,0 +1,152 @@
+"""The part of a leaf that one thread block loads, steps and stores."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxmp_kernels import rounding, tiling
+from jaxmp_kernels.scaled import BLOCK, Blocks, RowBlocks, ScaledArray, is_scaled
+
+_WARPS = 4
+
+
+class Tile(Protocol):
+    """What a rule knows of the elements that it is given."""
+
+    @property
+    def blocks(self) -> Blocks:
+        """Only where there are scaled arrays."""
+
+    def positions(self) -> jax.Array:
+        """Numbers the elements."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Whole:
+    """All of an array, as a reference takes it."""
+
+    like: jax.Array
+
+    @property
+    def blocks(self) -> Blocks:
+        return RowBlocks(self.like.shape[-1] if self.like.ndim else 1)
+
+    def positions(self) -> jax.Array:
+        return rounding.flat_positions(self.like)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Tile `number` of `span`, in flat arrays."""
+
+    span: tiling.Span
+    number: jax.Array
+    spans = staticmethod(tiling.spans)
+
+    @staticmethod
+    def flatten(tree: Any) -> Any:
+        return jax.tree.map(lambda x: x.reshape(-1), tree)
+
+    @property
+    def blocks(self) -> Blocks:
+        return RowBlocks(self.span.width)
+
+    def load(self, ref: Any) -> jax.Array:
+        if self.span.width == 1:
+            return self._window(ref)[...]
+        return plgpu.load(self._window(ref), layout=self._layout, optimized=False)
+
+    def store(self, ref: Any, value: jax.Array) -> None:
+        self._window(ref)[...] = value
+
+    def total(self, x: jax.Array) -> jax.Array:
+        return jnp.sum(x) if x.ndim else x
+
+    def positions(self) -> jax.Array:
+        if (width := self.span.width) == 1:
+            return self._first
+        return self._first + plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=self._layout)
+
+    @property
+    def _first(self) -> jax.Array:
+        return self.number * self.span.width + self.span.start % 2**30
+
+    @property
+    def _layout(self) -> Any:
+        return plgpu.Layout.WG_STRIDED((self.span.width,), vec_size=self.span.vector)
+
+    def _window(self, ref: Any) -> Any:
+        span = self.span
+        part = self.number if span.width == 1 else pl.ds(self.number * span.width, span.width)
+        return ref.at[span.start : span.stop].at[part]
+
+
+class Rows(Run):
+    """A tile with a row for each block of scaled arrays. A row lies within a few lanes."""
+
+    spans = staticmethod(tiling.scaled_spans)
+
+    @staticmethod
+    def flatten(tree: Any) -> Any:
+        def rows(x: Any) -> Any:
+            if is_scaled(x):
+                return ScaledArray(rows(x.values), x.scales.reshape(-1))
+            return x.reshape(-1, BLOCK)
+
+        return jax.tree.map(rows, tree, is_leaf=is_scaled)
+
+    @property
+    def blocks(self) -> Blocks:
+        return self
+
+    def largest(self, x: jax.Array) -> jax.Array:
+        return x.max(1)
+
+    def least(self, x: jax.Array) -> jax.Array:
+        return x.min(1)
+
+    def spread(self, x: jax.Array) -> jax.Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(x, self._shape, (0,)), self._layout)
+
+    def load(self, ref: Any) -> jax.Array:
+        layout = self._layout if ref.ndim == 2 else self._layout.reduce(1)
+        return plgpu.load(self._window(ref), layout=layout, optimized=False)
+
+    def total(self, x: jax.Array) -> jax.Array:
+        return x.sum(1).sum()
+
+    def positions(self) -> jax.Array:
+        row, column = (
+            plgpu.broadcasted_iota(jnp.int32, self._shape, axis, layout=self._layout)
+            for axis in range(2)
+        )
+        return self._first + row * BLOCK + column
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.span.width // BLOCK, BLOCK
+
+    @property
+    def _layout(self) -> Any:
+        rows = tiling.THREADS * tiling.SCALED_VECTOR // BLOCK
+        tiles = plgpu.Tiling(((rows, BLOCK), (rows // _WARPS, BLOCK), (tiling.SCALED_VECTOR,)))
+        return plgpu.Layout.TILED(tiles, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+    def _window(self, ref: Any) -> Any:
+        span, (rows, _) = self.span, self._shape
+        return ref.at[span.start // BLOCK : span.stop // BLOCK].at[pl.ds(self.number * rows, rows)]
+
+
+def kind_for(state: Any) -> type[Run]:
+    return Rows if any(map(is_scaled, jax.tree.leaves(state, is_scaled))) else Run
+
+
+def fits(state: Any) -> bool:
+    """Whether tiles cover `state`. Scaled arrays need whole blocks, and whole tiles of them."""
+    shape, size = (first := jax.tree.leaves(state)[0]).shape, first.size
+    return kind_for(state) is Run or (shape[-1] % BLOCK == 0 and size % tiling.BLOCK == 0)
