@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +68,8 @@ class AdamRule:
     """Replace an fp32 parameter by its change, which is what Optax calls an update."""
     approximate: bool = False
     """Spare the instructions that settle the last bit, which compact moments would lose anyway."""
+    skips: bool = True
+    """If false, the caller sees to `skip`."""
 
     def __call__(
         self,
@@ -103,9 +105,11 @@ class AdamRule:
         if self.decoupled:
             direction = direction + term(s.weight_decay * weight)
 
-        skip = jnp.not_equal(s.skip, 0)
+        def unless_skipped(before: Any, after: jax.Array) -> jax.Array:
+            return _choose(jnp.not_equal(s.skip, 0), before, after) if self.skips else after
+
         # Rounded, so that the sum below equals that of optax.apply_updates.
-        delta = jnp.where(skip, _NO_CHANGE, term(_rounded(direction * (0.0 - s.learning_rate))))
+        delta = unless_skipped(_NO_CHANGE, term(_rounded(direction * (0.0 - s.learning_rate))))
         param, remainder, master = write_master(
             weight + delta, leaf.param, leaf.remainder, leaf.master
         )
@@ -114,14 +118,14 @@ class AdamRule:
             for x, old, sign in ((mu, leaf.mu, True), (nu, leaf.nu, False))
         )
         new = AdamLeaf(param, next(moments), next(moments), remainder, master)
-        new = jax.tree.map(functools.partial(_choose, skip), leaf, new)
+        new = jax.tree.map(unless_skipped, leaf, new)
         if self.fp32_deltas and leaf.param.dtype == jnp.float32:
             new = new._replace(param=delta)
         return new, squares
 
 
 def _choose(skip: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
-    if before.dtype == jnp.int8:  # Mosaic has only bitwise operations on bytes.
+    if after.dtype == jnp.int8:  # Mosaic has only bitwise operations on bytes.
         return after ^ ((after ^ before) & jnp.where(skip, -1, 0).astype(jnp.int8))
     return jnp.where(skip, before, after)
 
@@ -198,14 +202,17 @@ def _adam_pallas(
     rule: AdamRule, measure: bool, leaves: list[AdamLeaf], grads: list[Gradient], scalars: jax.Array
 ) -> tuple[list[AdamLeaf], jax.Array | None]:
     compact = not all(leaf.is_exact for leaf in leaves)
+    # Choosing by element would hold the old values in registers, which compact moments lack.
+    by_tile = compact and not rule.fp32_deltas
     own = [i for i, leaf in enumerate(leaves) if tiles.fits(leaf)]
     stepped, partial_sums = map_in_place(
-        dataclasses.replace(rule, approximate=compact),
+        dataclasses.replace(rule, approximate=compact, skips=not by_tile),
         [leaves[i] for i in own],
         [grads[i] for i in own],
         scalars,
         sums=measure,
         approximate=compact,
+        skip=AdamScalars._fields.index("skip") if by_tile else None,
     )
     results = dict(zip(own, stepped, strict=True))
     if others := [i for i in range(len(leaves)) if i not in results]:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import ManualAxisType
 
@@ -30,10 +31,12 @@ def map_in_place[T](
     *,
     sums: bool = False,
     approximate: bool = False,
+    skip: int | None = None,
 ) -> tuple[list[T], list[jax.Array]]:
     """Returns every new state and, if `sums`, vectors that add up to the total of the summands.
 
-    If `approximate`, roots may be a few units off in the last place.
+    If `approximate`, roots may be a few units off in the last place. With `skip`, states are
+    written only if `scalars[skip]` is zero.
     """
     results, partial_sums = list(states), []
     filled = [i for i, state in enumerate(states) if jax.tree.leaves(state)[0].size]
@@ -41,7 +44,7 @@ def map_in_place[T](
     for launch in tiling.launches(kinds):
         members = [filled[i] for i in launch]
         arguments = [states[i] for i in members], [operands[i] for i in members], scalars
-        new_states, partial_sum = _launch(rule, sums, approximate, *arguments)
+        new_states, partial_sum = _launch(rule, sums, approximate, skip, *arguments)
         partial_sums += partial_sum
         for i, state in zip(members, new_states, strict=True):
             results[i] = state
@@ -54,11 +57,12 @@ def _kind(tree: Any) -> tuple[Any, ...]:
 
 
 # Under jit, launches with the same shapes are traced, lowered and compiled once.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _launch(
     rule: Rule,
     sums: bool,
     approximate: bool,
+    skip: int | None,
     states: list[Any],
     operands: list[Any],
     scalars: jax.Array,
@@ -81,7 +85,7 @@ def _launch(
     work = [
         (leaf, span)
         for leaf, state in enumerate(states)
-        for span in kinds[leaf].spans(jax.tree.leaves(state)[0].size)
+        for span in tiling.spans(jax.tree.leaves(state)[0].size)
     ]
     *first_blocks, blocks = itertools.accumulate((span.tiles for _, span in work), initial=0)
 
@@ -89,24 +93,35 @@ def _launch(
         block = lax.axis_index("block")
         values = [scalar_ref[i] for i in range(scalars.size)]
 
-        def run(low: int, high: int) -> None:
-            """Finds this block's span in `work[low:high]` and runs its tile.
+        def on_tile(block: jax.Array, action: Any, low: int = 0, high: int = len(work)) -> None:
+            """Finds `block`'s span in `work[low:high]` and calls `action(tile, refs)`.
 
             By bisection: a chain of tests costs registers, and up to 8% of the speed.
             """
             if high - low > 1:
                 middle = (low + high) // 2
-                lower, upper = (functools.partial(run, *r) for r in ((low, middle), (middle, high)))
+                halves = (low, middle), (middle, high)
+                lower, upper = (functools.partial(on_tile, block, action, *r) for r in halves)
                 return lax.cond(block < first_blocks[middle], lower, upper)
             leaf, span = work[low]
-            tile = kinds[leaf](span, block - first_blocks[low])
-            state, operand = jax.tree.map(tile.load, (state_refs[leaf], operand_refs[leaf]))
-            state, summand = rule(state, operand, values, tile)
-            jax.tree.map(tile.store, state_refs[leaf], state)
+            action(
+                kinds[leaf](span, block - first_blocks[low]), (state_refs[leaf], operand_refs[leaf])
+            )
+
+        def run(tile: tiles.Run, refs: tuple[Any, Any]) -> None:
+            state, summand = rule(*tile.load(refs), values, tile)
+
+            @pl.when(skip is None or values[skip] == 0)
+            def _() -> None:
+                jax.tree.map(tile.store, refs[0], state)
+
             for ref in sum_refs:
                 ref[block] = tile.total(summand)
 
-        run(0, len(work))
+        if tiles.Rows in kinds and not backend.is_interpreting():
+            ahead = block + tiling.PREFETCH_AHEAD
+            pl.when(ahead < blocks)(lambda: on_tile(ahead, lambda tile, refs: tile.prefetch(refs)))
+        on_tile(block, run)
 
     partial_sums = plgpu.kernel(
         kernel,

@@ -17,8 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxmp_kernels.tiling import SCALED_BLOCK as BLOCK
-
+BLOCK = 32
 _MAGNITUDE, _SIGN, _EXPONENT, _QUIET_NAN = 0x7FFFFFFF, -0x80000000, 0x7F800000, 0x7FC00000
 _FINEST, _COARSEST = 13, 20  # Bits that int8 cuts off.
 _FP16_CUT, _FP16_LEAST_NORMAL, _FP16_TOP = 13, 0x400, 14

@@ -1,18 +1,21 @@
 """The part of a leaf that one thread block loads, steps and stores."""
 
 import dataclasses
+import math
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import llvm
 
-from jaxmp_kernels import rounding, tiling
+from jaxmp_kernels import backend, rounding, tiling
 from jaxmp_kernels.scaled import BLOCK, Blocks, RowBlocks, ScaledArray, is_scaled
 
-_WARPS = 4
+_WARPS, _VECTOR = 4, 8
 
 
 class Tile(Protocol):
@@ -46,7 +49,6 @@ class Run:
 
     span: tiling.Span
     number: jax.Array
-    spans = staticmethod(tiling.spans)
 
     @staticmethod
     def flatten(tree: Any) -> Any:
@@ -56,7 +58,13 @@ class Run:
     def blocks(self) -> Blocks:
         return RowBlocks(self.span.width)
 
-    def load(self, ref: Any) -> jax.Array:
+    def prefetch(self, refs: Any) -> None:
+        """Plain arrays stream at the memory's full rate without."""
+
+    def load(self, refs: Any) -> Any:
+        return jax.tree.map(self._load, refs)
+
+    def _load(self, ref: Any) -> jax.Array:
         if self.span.width == 1:
             return self._window(ref)[...]
         return plgpu.load(self._window(ref), layout=self._layout, optimized=False)
@@ -89,8 +97,6 @@ class Run:
 class Rows(Run):
     """A tile with a row for each block of scaled arrays. A row lies within a few lanes."""
 
-    spans = staticmethod(tiling.scaled_spans)
-
     @staticmethod
     def flatten(tree: Any) -> Any:
         def rows(x: Any) -> Any:
@@ -113,7 +119,30 @@ class Rows(Run):
     def spread(self, x: jax.Array) -> jax.Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(x, self._shape, (0,)), self._layout)
 
-    def load(self, ref: Any) -> jax.Array:
+    def prefetch(self, refs: Any) -> None:
+        """Into the L2 cache. A step takes so many registers that too few loads are in flight."""
+        windows = [self._window(ref) for ref in jax.tree.leaves(refs)]
+
+        # plgpu.async_prefetch would need a TMA descriptor for every array.
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),) * len(windows))
+        def prefetch(_: Any, *memrefs: Any) -> None:
+            with mgpu.single_thread():
+                for memref, window in zip(memrefs, windows, strict=True):
+                    size = math.prod(window.shape) * window.dtype.itemsize
+                    code = f"cp.async.bulk.prefetch.L2.global [$0], {size};"
+                    pointer = mgpu.utils.memref_ptr(memref)
+                    llvm.inline_asm(None, [pointer], code, "l", has_side_effects=True)
+
+        prefetch(*windows)
+
+    def load(self, refs: Any) -> Any:
+        loaded = super().load(refs)
+        if not backend.is_interpreting():
+            # Or the assembler moves each load to its first use, and they wait in turn.
+            plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+        return loaded
+
+    def _load(self, ref: Any) -> jax.Array:
         layout = self._layout if ref.ndim == 2 else self._layout.reduce(1)
         return plgpu.load(self._window(ref), layout=layout, optimized=False)
 
@@ -133,8 +162,8 @@ class Rows(Run):
 
     @property
     def _layout(self) -> Any:
-        rows = tiling.THREADS * tiling.SCALED_VECTOR // BLOCK
-        tiles = plgpu.Tiling(((rows, BLOCK), (rows // _WARPS, BLOCK), (tiling.SCALED_VECTOR,)))
+        rows = tiling.THREADS * _VECTOR // BLOCK
+        tiles = plgpu.Tiling(((rows, BLOCK), (rows // _WARPS, BLOCK), (_VECTOR,)))
         return plgpu.Layout.TILED(tiles, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
     def _window(self, ref: Any) -> Any:

@@ -8,12 +8,10 @@ from typing import NamedTuple
 THREADS = 128
 BLOCK = 1024
 VECTOR = 4
-SCALED_BLOCK = 32
-"""Elements that share a scale."""
-SCALED_VECTOR = 8
-SCALED_TILE = 2048
 _LEAVES_PER_LAUNCH = 24
 _LAUNCH_COST = 0.5  # How many more leaves are worth compiling to save a launch.
+PREFETCH_AHEAD = 512
+"""Tiles. With many more, the cache drops them before their turn."""
 SMALL = 64 * BLOCK
 _LONGEST_SPAN = 2**30  # Offsets within a span are int32.
 
@@ -40,15 +38,6 @@ def spans(size: int) -> list[Span]:
     widths = [BLOCK, THREADS, 1]
     if size < SMALL and size % THREADS == 0:
         widths = [math.gcd(size, BLOCK)]  # One span is less code, and speed hardly counts here.
-    return _cover(size, widths)
-
-
-def scaled_spans(size: int) -> list[Span]:
-    """Covers a multiple of `BLOCK` elements, with wider tiles: they move fewer bytes each."""
-    return _cover(size, [BLOCK] if size < SMALL else [SCALED_TILE, BLOCK])
-
-
-def _cover(size: int, widths: Sequence[int]) -> list[Span]:
     result, start = [], 0
     for width in widths:
         while tiles := min(size - start, _LONGEST_SPAN) // width:
