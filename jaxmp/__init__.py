@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxmp.mesh import make_mesh
 from jaxmp.optim.adam import ParamGroup, adamw
+from jaxmp.optim.conversion import convert_state, moments
 from jaxmp.optim.loss_scale import DynamicLossScale
 from jaxmp.optim.master import master_params, set_master_params
 from jaxmp.optim.state import AdamState, MasterWeightsState, stats
@@ -35,6 +36,7 @@ __all__ = [
     "Policy",
     "SplitArray",
     "adamw",
+    "convert_state",
     "generate",
     "join",
     "load_pretrained",
@@ -42,6 +44,7 @@ __all__ = [
     "make_mesh",
     "make_train_step",
     "master_params",
+    "moments",
     "open_pretrained",
     "save_adapter",
     "save_pretrained",

@@ -12,7 +12,8 @@ import optax
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxmp.optim import guard, hyperparams, moments, shards, trees, updates
+from jaxmp.optim import guard, hyperparams, shards, trees, updates
+from jaxmp.optim import moment_forms as forms
 from jaxmp.optim.arguments import Inputs
 from jaxmp.optim.base import Optimizer, Options, Outputs, Stepper, state_tree
 from jaxmp.optim.layout import AxisNames, Layout
@@ -117,8 +118,8 @@ def adamw(
         rule=AdamRule(nesterov, decoupled),
         averages=_Averages(b1, b2, eps, eps_root, bias_correction),
         dtypes=(
-            moments.moment_dtype(mu_dtype, "mu_dtype"),
-            moments.moment_dtype(nu_dtype, "nu_dtype"),
+            forms.moment_dtype(mu_dtype, "mu_dtype"),
+            forms.moment_dtype(nu_dtype, "nu_dtype"),
         ),
         rates=rates,
         group_masks=[group.mask for group in groups],
@@ -162,8 +163,8 @@ class _Adam(Stepper[AdamState]):
         for path, kind in zip(paths, self._classify(tree, paths), strict=True):
             if classes.setdefault(homes.get(path, path), kind) != kind:
                 return None
-        scalable = {p: x for p, x in trees.by_path(tree).items() if moments.takes_scales(x)}
-        if any(map(moments.has_scales, self.dtypes)) and any(
+        scalable = {p: x for p, x in trees.by_path(tree).items() if forms.takes_scales(x)}
+        if any(map(forms.has_scales, self.dtypes)) and any(
             path in homes and x.ndim == 1 and x.size % BLOCK for path, x in scalable.items()
         ):
             return None  # A block would lie across two of the joined vectors.
@@ -184,20 +185,20 @@ class _Adam(Stepper[AdamState]):
         self._classify(tree, list(params))  # Refuses bad masks before the first step.
 
         scalable = [
-            moments.takes_scales(param) if self.scalable is None else path in self.scalable
+            forms.takes_scales(param) if self.scalable is None else path in self.scalable
             for path, param in params.items()
         ]
 
         def zeros(params: list[jax.Array]) -> list[list[Any]]:
             parts = list(map(shards.take, params, layout.leaves))
             return [
-                list(map(functools.partial(moments.zeros, dtype), parts, scalable, layout.leaves))
+                list(map(functools.partial(forms.zeros, dtype), parts, scalable, layout.leaves))
                 for dtype in self.dtypes
             ]
 
         specs = [
             [
-                moments.spec(can and moments.has_scales(dtype), place)
+                forms.spec(can and forms.has_scales(dtype), place)
                 for can, place in zip(scalable, layout.leaves, strict=True)
             ]
             for dtype in self.dtypes
@@ -209,7 +210,7 @@ class _Adam(Stepper[AdamState]):
         self, inputs: Inputs, state: AdamState, as_updates: bool, extra_args: dict[str, Any]
     ) -> Outputs:
         mu, nu = (
-            moments.read_field(inputs, getattr(state, name), name, dtype)
+            forms.read_field(inputs, getattr(state, name), name, dtype)
             for name, dtype in zip(("mu", "nu"), self.dtypes, strict=True)
         )
         classes = self._classify(inputs.tree, inputs.paths)
@@ -300,7 +301,7 @@ class _Program:
         places = self.layout.leaves
         grads = list(map(shards.gradient_shard, grads, (leaf.param for leaf in leaves), places))
         before = [
-            moments.widen_cut(leaf, place)._replace(param=shards.take(leaf.param, place))
+            forms.widen_cut(leaf, place)._replace(param=shards.take(leaf.param, place))
             for leaf, place in zip(leaves, places, strict=True)
         ]
         # If nothing depends on the norm, the step measures it in its own pass.
@@ -331,7 +332,7 @@ class _Program:
                         before[i].param, leaf.param, leaf.remainder
                     )
                     leaf = leaf._replace(remainder=remainder)
-                leaf = moments.narrow_cut(leaf, leaves[i], places[i], scalars[which])
+                leaf = forms.narrow_cut(leaf, leaves[i], places[i], scalars[which])
                 after[i] = leaf._replace(param=shards.gather(leaf.param, places[i]))
         if verdict is None:
             norm = jnp.sqrt(shards.sum_over_mesh(squares, jnp.float32(0)))
@@ -346,7 +347,7 @@ def _run(
     layout = program.layout
     specs = []
     for leaf, place in zip(leaves, layout.leaves, strict=True):
-        mu, nu = (moments.spec(is_scaled(x), place) for x in (leaf.mu, leaf.nu))
+        mu, nu = (forms.spec(is_scaled(x), place) for x in (leaf.mu, leaf.nu))
         specs.append(AdamLeaf(place.param_spec, mu, nu, place.state_spec, place.state_spec))  # type: ignore[arg-type]
     in_specs = (specs, layout.state_specs, P(), P())
     return layout.per_device(program.on_device, in_specs, (specs, P()))(leaves, *args)

@@ -39,10 +39,12 @@ def variables_by_path(tree: PyTree) -> dict[Path, Any]:
     return {_plain(path): node for path, node in flat if is_variable(node)}
 
 
-def rebuild(tree: PyTree, leaves: Mapping[Path, Any]) -> PyTree:
+def rebuild(
+    tree: PyTree, leaves: Mapping[Path, Any], is_leaf: Callable[[Any], bool] | None = None
+) -> PyTree:
     """`tree` with new leaves, and None where `leaves` has none."""
     return jax.tree.unflatten(
-        jax.tree.structure(tree), [leaves.get(path) for path in by_path(tree)]
+        jax.tree.structure(tree, is_leaf), [leaves.get(path) for path in by_path(tree, is_leaf)]
     )
 
 

@@ -23,6 +23,7 @@ from jaxmp.mesh import DATA, PIPELINE, TENSOR
 from jaxmp.optim import trees
 from jaxmp.optim.layout import LARGE, as_axes, restrict
 from jaxmp.optim.trees import Path, PyTree
+from jaxmp_kernels.scaled import ScaledArray, is_scaled, scales_shape
 
 type Leaves = dict[Path, Any]
 
@@ -142,7 +143,7 @@ class Stacks:
 
         `stored` mirrors the parameters, and may lack some. It holds arrays or their types.
         """
-        leaves = trees.by_path(stored)
+        leaves = trees.by_path(stored, is_scaled)
         for stack in self.members.keys() & leaves.keys():
             x = leaves.pop(stack)
             for rank, path in enumerate(self.members[stack]):
@@ -152,14 +153,17 @@ class Stacks:
 
     def stack(self, logical: PyTree, like: PyTree) -> PyTree:
         """The inverse of `unstack`. `like` has the stored types, and `logical` lies in place."""
-        leaves = trees.by_path(logical)
-        for stack, kind in trees.by_path(like).items():
+        leaves = trees.by_path(logical, is_scaled)
+        for stack, kinds in trees.by_path(like, is_scaled).items():
             if stack in self.members:
                 held = [leaves[path] for path in self.members[stack] if path]
-                leaves[stack] = assemble(held, kind)
-        return trees.rebuild(like, leaves)
+                leaves[stack] = jax.tree.map(lambda kind, *x: assemble(x, kind), kinds, *held)
+        return trees.rebuild(like, leaves, is_scaled)
 
     def _view(self, x: Any, rank: int, shape: tuple[int, ...]) -> Any:
+        if is_scaled(x):
+            scales = self._view(x.scales, rank, scales_shape(shape))
+            return ScaledArray(self._view(x.values, rank, shape), scales)
         devices = self._mesh.devices[rank : rank + 1]
         mesh = Mesh(devices, self._mesh.axis_names, axis_types=self._mesh.axis_types)
         spec = restrict(x.sharding.spec, (DATA, TENSOR)) if shape else P()

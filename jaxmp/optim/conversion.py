@@ -1,0 +1,140 @@
+"""Reads moments as fp32, and carries a state over to other dtypes or another master mode."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import NamedSharding
+
+from jaxmp.optim import trees
+from jaxmp.optim.master import master_params, set_master_params
+from jaxmp.optim.moment_forms import by_parameter
+from jaxmp.optim.state import AdamState, is_state, require_states
+from jaxmp.optim.trees import PyTree
+from jaxmp_kernels.moments import read_moment, write_moment
+from jaxmp_kernels.scaled import Moment, is_scaled, values_of
+from jaxmp_kernels.tiles import Whole
+
+_SEED = 2**24  # No step has it.
+
+
+def moments(state: PyTree) -> tuple[PyTree, PyTree]:
+    """Adam's `mu` and `nu` in fp32, however they are stored. Call it outside any `shard_map`.
+
+    `state` may be that of any chain or wrapper around one `jaxmp.adamw`.
+
+    >>> import jaxmp
+    >>> tx, ones = jaxmp.adamw(1e-3, b1=0.5, mu_dtype="int8"), jnp.ones((1, 2))
+    >>> mu, nu = moments(tx.step(ones, tx.init(ones), ones)[1])
+    >>> print(mu)
+    [[0.5 0.5]]
+    """
+    found = [node for node in require_states(state) if isinstance(node, AdamState)]
+    if len(found) != 1:
+        raise ValueError(
+            f"moments reads the state of one jaxmp.adamw, but this holds {len(found)}. Pass the "
+            "part of the state that belongs to one."
+        )
+
+    def read(field: PyTree, signed: bool) -> PyTree:
+        def one(x: Moment) -> Moment:
+            values = values_of(x)
+            like = jax.ShapeDtypeStruct(values.shape, jnp.float32, sharding=_sharding(values))
+            return convert_moment(x, like, signed=signed)
+
+        return jax.tree.map(one, field, is_leaf=is_scaled)
+
+    return read(found[0].mu, True), read(found[0].nu, False)
+
+
+def convert_state(
+    params: PyTree, state: PyTree, tx: optax.GradientTransformation
+) -> tuple[PyTree, PyTree]:
+    """Returns `params` and `state` for `tx`, which has other moment dtypes or another `master`.
+
+    Counters, the loss scale and the rest of a chain carry over. Moments are rounded as a step
+    rounds them, and `master="none"` drops the bits that the parameters do not hold. The results
+    may share arrays with the arguments.
+
+    >>> import jaxmp
+    >>> params = jnp.ones((2, 64), jnp.bfloat16)
+    >>> state = jaxmp.adamw(1e-3).init(params)
+    >>> params, state = convert_state(params, state, jaxmp.adamw(1e-3, nu_dtype="int8"))
+    >>> state.nu.values.dtype, state.nu.scales.shape
+    (dtype('int8'), (2, 2))
+    """
+    weights, fresh, state = master_params(params, state), tx.init(params), trees.bare(state)
+    if _outline(state) != _outline(fresh):
+        raise ValueError(
+            "convert_state changes moment dtypes and the master mode, but tx differs from the "
+            "state's optimizer in more: in its chain, its parameters or having a loss scale. Use "
+            "the same, or call tx.init."
+        )
+
+    def carry(old: Any, new: Any) -> Any:
+        if not is_state(old):
+            return old
+        fields = {name: getattr(new, name) for name in ("remainder", "master", "checksum")}
+        for name in ("mu", "nu") if isinstance(old, AdamState) else ():
+            convert = functools.partial(convert_moment, signed=name == "mu")
+            both = getattr(old, name), getattr(new, name)
+            fields[name] = jax.tree.map(convert, *both, is_leaf=is_scaled)
+        return old._replace(**fields)
+
+    return set_master_params(params, jax.tree.map(carry, state, fresh, is_leaf=is_state), weights)
+
+
+def convert_moment(x: Moment, like: Any, *, signed: bool) -> Moment:
+    """The whole array `x` in the form, dtype and sharding of `like`, which may be abstract."""
+    if (dtype := values_of(like).dtype) == values_of(x).dtype:
+        return x
+    return placed(_recoder(dtype, signed), like)(x)
+
+
+def placed(function: Callable[..., Any], like: Any) -> Callable[..., Any]:
+    """Leaves it to XLA to divide the work of `function`, whose results are sharded as `like`."""
+    leaves, structure = jax.tree.flatten(like)
+    return _placed(function, structure, tuple(map(_sharding, leaves)))
+
+
+@functools.lru_cache(256)
+def _placed(function: Callable[..., Any], structure: Any, flat: tuple[Any, ...]) -> Any:
+    shardings = structure.unflatten(flat)
+    if flat[0] is None:
+        return jax.jit(function)
+    if axes := flat[0].mesh.explicit_axes:
+        function = jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)
+    is_concrete = isinstance(flat[0].mesh, jax.sharding.Mesh)
+    return jax.jit(function, out_shardings=shardings if is_concrete else None)
+
+
+@functools.cache
+def _recoder(dtype: jnp.dtype, signed: bool) -> Callable[[Moment], Moment]:
+    def recode(x: Moment) -> Moment:
+        whole = Whole(values_of(x))
+        wide = read_moment(x, whole.blocks, signed=signed)
+        return write_moment(wide, dtype, whole.blocks, whole.positions, _SEED, signed=signed)
+
+    return recode
+
+
+def _sharding(x: Any) -> NamedSharding | None:
+    sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+
+
+def _outline(state: PyTree) -> Any:
+    """All of a state that a conversion leaves alone."""
+
+    def outline(node: Any) -> Any:
+        if not is_state(node):
+            return jnp.shape(node)
+        own = by_parameter(node.mu) if isinstance(node, AdamState) else {}
+        shapes = {path: values_of(x).shape for path, x in own.items()}
+        return type(node), node.loss_scale is None, shapes
+
+    nodes, structure = jax.tree.flatten(state, is_state)
+    return structure, list(map(outline, nodes))
