@@ -21,9 +21,13 @@ from jaxmp.training.loading import open_pretrained
 from jaxmp.training.state import State, with_frozen
 from jaxmp.training.step import TrainStep
 from jaxmp_kernels import join
+from jaxmp_kernels.scaled import is_scaled, scales_shape
 
-WHOLE_FORMAT, ADAPTER_FORMAT = 1, 2
-"""The second leaves out the frozen base, and notes its fingerprint and the adapters' settings."""
+WHOLE_FORMAT, ADAPTER_FORMAT, SCALED_FORMAT = 1, 2, 3
+"""The second leaves out the frozen base, and notes its fingerprint and the adapters' settings.
+
+The third is either of them with fp16 or int8 moments, each as `NAME.values` and `NAME.scales`.
+"""
 
 
 class Checkpoints:
@@ -77,6 +81,8 @@ class Checkpoints:
         notes = {"format_version": WHOLE_FORMAT, "table_rows": self._table_rows}
         if base := frozen.identity(state.frozen):
             notes |= {"format_version": ADAPTER_FORMAT, "base": base, "methods": frozen.methods}
+        if any(map(is_scaled, jax.tree.leaves(state.optimizer, is_scaled))):
+            notes["format_version"] = SCALED_FORMAT
         with jax.set_mesh(None):
             self._checkpointer.save_async(
                 step,
@@ -137,9 +143,14 @@ class Checkpoints:
         for name in sorted(wanted.keys() | stored.metadata.keys()):
             found, needed = stored.metadata.get(name), wanted.get(name)
             # An array mirrors the longest parameter name in which its own ends.
-            endings = (name.split(".", dots)[-1] for dots in range(name.count(".") + 1))
+            stem, _, part = name.rpartition(".")
+            stem = stem if {f"{stem}.values", f"{stem}.scales"} <= wanted.keys() else name
+            endings = (stem.split(".", dots)[-1] for dots in range(stem.count(".") + 1))
             mirrored = next((ending for ending in endings if ending in params), "")
-            if not _fits(found, needed, self._table_rows.get(mirrored)):
+            rows = self._table_rows.get(mirrored)
+            if rows is not None and part == "scales" and params[mirrored].ndim == 1:
+                [rows] = scales_shape((rows,))
+            if not _fits(found, needed, rows):
                 raise ValueError(
                     f"In {where}, {name} is {_describe(found)}, but this run needs it to be "
                     f"{_describe(needed)}. {fix}"
@@ -188,10 +199,10 @@ def read_weights(where: Path, shapes: Shapes) -> Weights:
 
 
 def _check_version(where: Path, notes: dict[str, Any]) -> None:
-    if (version := notes.get("format_version")) not in (WHOLE_FORMAT, ADAPTER_FORMAT):
+    if (version := notes.get("format_version")) not in range(1, SCALED_FORMAT + 1):
         raise ValueError(
             f"{where} has checkpoint format {version}, but this jaxmp reads formats up to "
-            f"{ADAPTER_FORMAT}. Upgrade jaxmp."
+            f"{SCALED_FORMAT}. Upgrade jaxmp."
         )
 
 
