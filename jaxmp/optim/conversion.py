@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from jaxmp.optim import trees
 from jaxmp.optim.master import master_params, set_master_params
@@ -15,7 +15,7 @@ from jaxmp.optim.moment_forms import by_parameter
 from jaxmp.optim.state import AdamState, is_state, require_states
 from jaxmp.optim.trees import PyTree
 from jaxmp_kernels.moments import read_moment, write_moment
-from jaxmp_kernels.scaled import Moment, is_scaled, values_of
+from jaxmp_kernels.scaled import Moment, ScaledArray, is_scaled, values_of
 from jaxmp_kernels.tiles import Whole
 
 _SEED = 2**24  # No step has it.
@@ -91,34 +91,24 @@ def convert_moment(x: Moment, like: Any, *, signed: bool) -> Moment:
     """The whole array `x` in the form, dtype and sharding of `like`, which may be abstract."""
     if (dtype := values_of(like).dtype) == values_of(x).dtype:
         return x
-    return placed(_recoder(dtype, signed), like)(x)
-
-
-def placed(function: Callable[..., Any], like: Any) -> Callable[..., Any]:
-    """Leaves it to XLA to divide the work of `function`, whose results are sharded as `like`."""
-    leaves, structure = jax.tree.flatten(like)
-    return _placed(function, structure, tuple(map(_sharding, leaves)))
+    shardings = tuple(map(_sharding, jax.tree.leaves(like)))
+    return _recoder(dtype, signed, shardings)(x)
 
 
 @functools.lru_cache(256)
-def _placed(function: Callable[..., Any], structure: Any, flat: tuple[Any, ...]) -> Any:
-    shardings = structure.unflatten(flat)
-    if flat[0] is None:
-        return jax.jit(function)
-    if axes := flat[0].mesh.explicit_axes:
-        function = jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)
-    is_concrete = isinstance(flat[0].mesh, jax.sharding.Mesh)
-    return jax.jit(function, out_shardings=shardings if is_concrete else None)
-
-
-@functools.cache
-def _recoder(dtype: jnp.dtype, signed: bool) -> Callable[[Moment], Moment]:
+def _recoder(dtype: jnp.dtype, signed: bool, flat: tuple[Any, ...]) -> Callable[[Moment], Moment]:
     def recode(x: Moment) -> Moment:
         whole = Whole(values_of(x))
         wide = read_moment(x, whole.blocks, signed=signed)
         return write_moment(wide, dtype, whole.blocks, whole.positions, _SEED, signed=signed)
 
-    return recode
+    if flat[0] is None:
+        return jax.jit(recode)
+    mesh, shardings = flat[0].mesh, ScaledArray(*flat) if flat[1:] else flat[0]
+    # A block may lie across devices, so XLA must divide the work.
+    axes = mesh.explicit_axes
+    placed = jax.sharding.auto_axes(recode, axes=axes, out_sharding=shardings) if axes else recode
+    return jax.jit(placed, out_shardings=shardings if isinstance(mesh, Mesh) else None)
 
 
 def _sharding(x: Any) -> NamedSharding | None:

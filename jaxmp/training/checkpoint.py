@@ -1,7 +1,7 @@
 """Asynchronous Orbax checkpoints of the logical state, which any mesh can restore."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -20,6 +20,7 @@ from jaxmp.training.creation import ModelSource
 from jaxmp.training.loading import open_pretrained
 from jaxmp.training.state import State, with_frozen
 from jaxmp.training.step import TrainStep
+from jaxmp.training.stored_forms import Conversion
 from jaxmp_kernels import join
 from jaxmp_kernels.scaled import is_scaled, scales_shape
 
@@ -92,19 +93,33 @@ class Checkpoints:
             )
 
     def restore(
-        self, step: int | None = None, *, base: ModelSource | Pretrained | hub.Name | None = None
+        self,
+        step: int | None = None,
+        *,
+        base: ModelSource | Pretrained | hub.Name | None = None,
+        on_conversion: Callable[[str], object] | None = None,
     ) -> State:
         """Loads a checkpoint, by default the newest. Each device reads only its own part.
 
         Frozen weights come from `base`: what `TrainStep.init` was given, if anything, or its name
         or folder. Others than those that the adapters were trained on are refused.
+
+        So are other moment dtypes and another master mode, unless `on_conversion` is given. Then
+        they are converted, and it is told of each change and of what that loses (pass `print`).
         """
         step = self.latest_step() if step is None else step
         if step is None or not (where := self._folder / str(step)).is_dir():
             which = "" if step is None else f" of step {step}"
             raise FileNotFoundError(f"{self._folder} holds no checkpoint{which}.")
         abstract, stored = self._train_step.abstract_state(), self._checkpointer.metadata(step)
-        self._check(where, stored, self._train_step.unstack(abstract))
+        types = self._train_step.unstack(abstract)
+        conversion = Conversion(stored.metadata, types)
+        self._check(where, stored, conversion.as_stored(self._saved(types)), _named(types.params))
+        if (changes := conversion.describe()) and on_conversion is None:
+            raise ValueError(
+                f"To restore {where}, this run would convert {'; and '.join(changes)}. Allow that "
+                "with restore(on_conversion=print), or use the settings that it was saved with."
+            )
         base = open_pretrained(base) if isinstance(base, str | os.PathLike) else base
         frozen = self._train_step.load_frozen(base)
         if self._train_step.frozen_plan.identity(frozen) != stored.custom_metadata.get("base"):
@@ -112,11 +127,15 @@ class Checkpoints:
                 raise another_base(where, base.name, "Give the one that it began with.")
             raise another_base(where, "this model's", "Pass that one to restore, as base.")
         target = self._train_step.unstack(with_frozen(abstract, frozen))
-        wanted = self._saved(target)
+        wanted = conversion.as_stored(self._saved(target))
         with jax.set_mesh(None):
             own = {name: x for name, x in wanted.items() if x.sharding.addressable_devices}
             loaded = self._checkpointer.load(step, own)
         loaded |= {name: assemble([], x) for name, x in wanted.items() if name not in own}
+        conversion.apply(loaded)
+        if on_conversion is not None:
+            for change in changes:
+                on_conversion(f"Converted {change}.")
         leaves = {path: loaded.get(_name(path), x) for path, x in trees.by_path(target).items()}
         return self._train_step.stack(trees.rebuild(target, leaves))
 
@@ -125,7 +144,9 @@ class Checkpoints:
         tables = {path: frozen[path] for path in self._train_step.frozen_plan.tables}
         return _named(with_frozen(unstacked, trees.rebuild(unstacked.frozen, tables)))
 
-    def _check(self, where: Path, stored: Any, target: State) -> None:
+    def _check(
+        self, where: Path, stored: Any, wanted: dict[str, Any], params: dict[str, Any]
+    ) -> None:
         """Orbax would cast, cut or drop what does not match."""
         notes, fix = (
             stored.custom_metadata or {},
@@ -139,7 +160,6 @@ class Checkpoints:
                 raise ValueError(
                     f"In {where}, {table} has {saved} rows, but this run needs {rows}. {fix}"
                 )
-        wanted, params = self._saved(target), _named(target.params)
         for name in sorted(wanted.keys() | stored.metadata.keys()):
             found, needed = stored.metadata.get(name), wanted.get(name)
             # An array mirrors the longest parameter name in which its own ends.
@@ -147,10 +167,10 @@ class Checkpoints:
             stem = stem if {f"{stem}.values", f"{stem}.scales"} <= wanted.keys() else name
             endings = (stem.split(".", dots)[-1] for dots in range(stem.count(".") + 1))
             mirrored = next((ending for ending in endings if ending in params), "")
-            rows = self._table_rows.get(mirrored)
-            if rows is not None and part == "scales" and params[mirrored].ndim == 1:
-                [rows] = scales_shape((rows,))
-            if not _fits(found, needed, rows):
+            used = self._table_rows.get(mirrored)
+            if used is not None and part == "scales" and params[mirrored].ndim == 1:
+                [used] = scales_shape((used,))
+            if not _fits(found, needed, used):
                 raise ValueError(
                     f"In {where}, {name} is {_describe(found)}, but this run needs it to be "
                     f"{_describe(needed)}. {fix}"

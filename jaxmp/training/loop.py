@@ -146,7 +146,7 @@ class Trainer:
         pretrained, self._pretrained = self._pretrained, None  # Frees the host's copy.
         if (step := checkpoints.latest_step()) is None:
             return self._step.init(pretrained=pretrained)
-        state = checkpoints.restore(step, base=pretrained)
+        state = checkpoints.restore(step, base=pretrained, on_conversion=self._report.say)
         self._report.say(f"Resuming after step {step}.")
         for change in self._folder.changes:
             self._report.say(f"Note: {change}.")

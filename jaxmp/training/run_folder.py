@@ -17,7 +17,7 @@ from jaxmp.training.run_record import RunRecord
 # same run.
 _FIXED = (
     *("seed", "precision", "global_batch", "val_fraction", "init_from", "mask_rate", "mean_span"),
-    *("peft", "optimizer.mu_dtype", "optimizer.nu_dtype"),
+    "peft",
 )
 _JUDGED_BY_CONTENT = ("out", "data", "tokenizer", "text_field")
 

@@ -120,7 +120,11 @@ def _launch(
 
         if tiles.Rows in kinds and not backend.is_interpreting():
             ahead = block + tiling.PREFETCH_AHEAD
-            pl.when(ahead < blocks)(lambda: on_tile(ahead, lambda tile, refs: tile.prefetch(refs)))
+
+            @pl.when(ahead < blocks)
+            def _() -> None:
+                on_tile(ahead, lambda tile, refs: tile.prefetch(refs))
+
         on_tile(block, run)
 
     partial_sums = plgpu.kernel(

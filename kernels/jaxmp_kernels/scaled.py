@@ -4,7 +4,7 @@ Both codes cut bits off the fp32 pattern. So the numbers that they hold lie on a
 move with the scale, rounding has no bias, and a scale has all of fp32's range. The same functions
 run inside the kernels.
 
-fp16: the scale is the upper half of a power of two, 2^14 times the unit of the values.
+fp16: the scale is the upper half of a power of two, by which the values are multiplied.
 int8: the values count equal steps through the fp32 patterns, up to a top. The scale is the upper
 half of that top. Its last three bits give the step: the finest that reaches the block's least
 magnitude, from a 1024th of an octave to an eighth.
@@ -20,7 +20,9 @@ from jax.typing import DTypeLike
 BLOCK = 32
 _MAGNITUDE, _SIGN, _EXPONENT, _QUIET_NAN = 0x7FFFFFFF, -0x80000000, 0x7F800000, 0x7FC00000
 _FINEST, _COARSEST = 13, 20  # Bits that int8 cuts off.
-_FP16_CUT, _FP16_LEAST_NORMAL, _FP16_TOP = 13, 0x400, 14
+_LEAST_NORMAL, _FP16_LEAST_NORMAL = 0x800000, 0x400
+_FP16_CUT, _FP16_BIAS = 13, 15
+_FP16_TOP = 14  # The exponent of a block's largest value, which rounding may raise by one.
 
 
 class ScaledArray(NamedTuple):
@@ -81,7 +83,7 @@ def decode(x: ScaledArray, blocks: Blocks, *, signed: bool) -> jax.Array:
     """The fp32 array. Values and scales of zero stand for zeros."""
     scales = x.scales.astype(jnp.int32)
     if x.values.dtype == jnp.float16:
-        return x.values.astype(jnp.float32) * 2.0**-_FP16_TOP * blocks.spread(_float(scales << 16))
+        return x.values.astype(jnp.float32) * blocks.spread(_float(scales << 16))
     bottom, cut = _grid(scales, signed)
     code = x.values.astype(jnp.int32)
     steps = code & _steps(signed)
@@ -101,16 +103,17 @@ def encode(
     size = jnp.minimum(bits & _MAGNITUDE, _QUIET_NAN)
     largest = blocks.largest(size)
     if dtype == jnp.float16:
-        power = largest & _EXPONENT
-        zero = power - ((_FP16_TOP + 15) << 23)  # Where fp16's exponent would be 0.
+        power = jnp.maximum((largest & _EXPONENT) - (_FP16_TOP << 23), _LEAST_NORMAL)
+        zero = power - (_FP16_BIAS << 23)  # Where fp16's exponent would be 0.
         code = (size - blocks.spread(zero) + _high_bits(noise, 32 - _FP16_CUT)) >> _FP16_CUT
         if signed:
-            is_lost = (code < _FP16_LEAST_NORMAL) | (size == 0)
+            is_lost = (code < _FP16_LEAST_NORMAL) | (size < _LEAST_NORMAL)
             code = jnp.where(is_lost, 0, code) | ((bits >> 16) & 0x8000)
         else:
             code = jnp.maximum(code, _FP16_LEAST_NORMAL)
         values = lax.bitcast_convert_type(code.astype(jnp.int16), jnp.float16)
-        return ScaledArray(values, (power >> 16).astype(jnp.int16))
+        scales = jnp.where(largest == 0, 0, jnp.where(largest < _EXPONENT, power, largest) >> 16)
+        return ScaledArray(values, scales.astype(jnp.int16))
 
     top = (largest + (2**_COARSEST - 1)) & -(2**_COARSEST)
     span = top - blocks.least(size)

@@ -227,7 +227,7 @@ def test_starting_from_fp32_keeps_the_low_bits():
         ({"eps": "1e-8"}, TypeError, "eps must be one number"),
         ({"loss_scale": "auto"}, ValueError, "Unknown loss_scale"),
         ({"loss_scale": -1}, ValueError, "loss_scale must be above 0"),
-        ({"nu_dtype": f16}, ValueError, "nu_dtype cannot be float16"),
+        ({"nu_dtype": "int4"}, ValueError, "nu_dtype cannot be int4"),
         ({"mu_dtype": jnp.int32}, ValueError, "mu_dtype cannot be int32"),
         ({"implementation": "cuda"}, ValueError, "Unknown implementation"),
         ({"groups": [{}]}, TypeError, "list of jaxmp.ParamGroup"),
