@@ -1,0 +1,108 @@
+"""The validation loss of gpt2-124m after 1,000 steps with each moment dtype, beside two seeds.
+
+python benchmarks/moment_quality.py [--out FILE] [--tokenizer NAME] [-- FLAGS OF jaxmp train]
+
+The text is the Python source of the installed packages. No token is trained on twice. The runs go
+side by side, in 14 GiB of GPU memory each.
+"""
+
+import argparse
+import concurrent.futures
+import json
+import os
+import random
+import site
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from common import RESULTS, write_results
+from jaxmp.cli import main as jaxmp
+from jaxmp.cli.train import parse_train
+from jaxmp.data.corpus import open_corpus
+from jaxmp.data.sources import find_sources
+from jaxmp.training.loading import load_tokenizer
+
+BASELINE = "fp32, seed 0"
+RUNS = [("fp32", 0), ("fp32", 1), ("bf16", 0), ("fp16", 0), ("int8", 0)]
+FLAGS = "gpt2-124m --steps 1000 --micro-batch 16 --eval-batches 32 --val-fraction 0.03"
+_LONGEST_FILE = 200_000  # Longer ones are mostly generated tables.
+_BYTES_A_TOKEN = 2.7  # GPT-2's tokenizer takes fewer for Python, which leaves tokens to spare.
+
+
+def write_text(path, size):
+    """About `size` bytes of source files, in a random order and each content once."""
+    files = sorted(file for folder in site.getsitepackages() for file in Path(folder).rglob("*.py"))
+    random.Random(0).shuffle(files)
+    seen = set()
+    with path.open("w") as out:
+        for file in files:
+            text = file.read_text(errors="replace")
+            if text.strip() and len(text) <= _LONGEST_FILE and hash(text) not in seen:
+                seen.add(hash(text))
+                out.write(json.dumps({"text": text}) + "\n")
+                if (size := size - len(text)) <= 0:
+                    return
+
+
+def prepare(folder, tokenizer, config):
+    """Returns the number of tokens, which suffices for one pass."""
+    trained = config.steps * config.global_batch * config.model.sequence_length
+    needed = trained / (1 - config.val_fraction)
+    write_text(folder / "text.jsonl", _BYTES_A_TOKEN * needed)
+    arguments = ["--out", str(folder / "tokens"), "--tokenizer", tokenizer]
+    if status := jaxmp(["prepare", str(folder / "text.jsonl"), *arguments]):
+        raise SystemExit(status)
+    corpus = open_corpus(find_sources([folder / "tokens.bin"]), load_tokenizer(tokenizer))
+    if (tokens := len(corpus)) < needed:
+        raise SystemExit(
+            f"The installed packages gave {tokens:,} tokens, and the runs need {needed:,.0f}. "
+            "Install more of them (PyTorch, transformers), or train for fewer steps."
+        )
+    return tokens
+
+
+def train(folder, flags, dtype, seed):
+    out = folder / f"{dtype}-{seed}"
+    own = ["--optimizer.mu-dtype", dtype, "--optimizer.nu-dtype", dtype, "--seed", str(seed)]
+    command = [sys.executable, "-m", "jaxmp", "train", *flags, *own, "--out", str(out)]
+    environment = os.environ | {"XLA_PYTHON_CLIENT_MEM_FRACTION": str(0.9 / len(RUNS))}
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
+    rows = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
+    result = {
+        "val_loss": round(rows[-1]["val_loss"], 5),
+        "last_100_losses": round(statistics.mean(row["loss"] for row in rows[-100:]), 5),
+        "skipped": sum(row["skipped"] for row in rows),
+    }
+    print(f"{dtype}, seed {seed}: {result}", flush=True)
+    return result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=RESULTS / "moment_quality.json")
+    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("flags", nargs="*", default=FLAGS.split(), help=f"by default {FLAGS}")
+    arguments = parser.parse_args()
+    config = parse_train(arguments.flags)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        tokens = prepare(folder, arguments.tokenizer, config)
+        flags = [*arguments.flags, "--data", str(folder / "tokens.bin"), "--sample-bytes", "0"]
+        flags += ["--tokenizer", arguments.tokenizer]
+        flags += ["--eval-every", str(config.steps), "--checkpoint-every", str(config.steps)]
+        with concurrent.futures.ThreadPoolExecutor(len(RUNS)) as pool:
+            jobs = {f"{x}, seed {n}": pool.submit(train, folder, flags, x, n) for x, n in RUNS}
+    runs = {name: job.result() for name, job in jobs.items()}
+    for name, run in runs.items():
+        run["percent_over_fp32"] = round(
+            100 * (run["val_loss"] / runs[BASELINE]["val_loss"] - 1), 3
+        )
+        print(f"{name}: {run['val_loss']} ({run['percent_over_fp32']:+}%)")
+    write_results(arguments.out, {"flags": " ".join(arguments.flags), "tokens": tokens, **runs})
+
+
+if __name__ == "__main__":
+    main()
