@@ -1,6 +1,6 @@
 """The Adam step alone, on bf16 weights and gradients, beside Optax, PyTorch and FlashOptim.
 
-python benchmarks/adam_step.py [--out FILE]
+python benchmarks/adam_step.py [--out FILE] [--trees NAME...]
 
 FlashOptim's rows need `pip install flashoptim flashoptim-jax`. A peer that fails gives its reason.
 """
@@ -9,8 +9,12 @@ import argparse
 import concurrent.futures
 import functools
 import importlib.metadata
+import json
 import math
+import multiprocessing
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,9 +23,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.experimental import serialize_executable
 
 import jaxmp
-from common import RESULTS, device_ms, in_own_process, wall_ms, write_results
+from common import RESULTS, device_ms, wall_ms, write_results
 from trees import TREES
 
 SETTINGS = {"learning_rate": 1e-3, "b2": 0.95, "weight_decay": 0.1}
@@ -45,8 +50,8 @@ def in_place(moments="fp32", **options):
     return Variant(tx.init, step, 2 * ("clip_norm" in options))
 
 
-def through_updates(moments="fp32", **options):
-    tx = jaxmp.adamw(**SETTINGS, mu_dtype=moments, nu_dtype=moments, **options)
+def through_updates(**options):
+    tx = jaxmp.adamw(**SETTINGS, **options)
 
     def step(carry, grads):
         updates, state = tx.update(grads, carry[1], carry[0])
@@ -81,11 +86,10 @@ def flashoptim():
 
 # The slowest to compile come first.
 VARIANTS = {
-    "jaxmp update + apply_updates, int8 moments": through_updates("int8"),
+    FLASHOPTIM: flashoptim(),
     "jaxmp update + apply_updates": through_updates(),
     "jaxmp update + apply_updates, clipped": through_updates(clip_norm=1.0),
     "jaxmp step, XLA": in_place(implementation="xla"),
-    FLASHOPTIM: flashoptim(),
     "jaxmp step, Pallas": in_place(implementation="pallas"),
     "jaxmp step, Pallas, clipped": in_place(implementation="pallas", clip_norm=1.0),
     **{
@@ -97,11 +101,13 @@ VARIANTS = {
 
 
 def random_arrays(shapes, seed):
-    keys = jax.random.split(jax.random.key(seed), len(shapes))
-    draw = jax.jit(
-        lambda key, n: (0.02 * jax.random.normal(key, n)).astype(jnp.bfloat16), static_argnums=1
-    )
-    return [draw(key, shape) for key, shape in zip(keys, shapes, strict=True)]
+    """Pieces of one array, so that little is compiled."""
+    largest = max(map(math.prod, shapes))
+    flat = 0.02 * jax.random.normal(jax.random.key(seed), (largest + len(shapes),), jnp.bfloat16)
+    return [
+        jax.lax.dynamic_slice_in_dim(flat, start, math.prod(shape)).reshape(shape)
+        for start, shape in enumerate(shapes)
+    ]
 
 
 def streaming_bytes_a_second():
@@ -110,19 +116,16 @@ def streaming_bytes_a_second():
     return 2 * x.nbytes / device_ms(scale, x.block_until_ready())[0] * 1e3
 
 
-def start_compiling(pool, variant, shapes):
-    """A future of the program and of the seconds taken to trace, lower and compile it."""
-    params = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+def compile_step(tree, name):
+    """The serialized program, and the seconds taken to trace, lower and compile it."""
+    variant, params = VARIANTS[name], [jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in TREES[tree]]
     carry = params, jax.eval_shape(variant.init, params)
+    jax.devices()
     start = time.perf_counter()
-    lowered = jax.jit(variant.step, donate_argnums=0, keep_unused=True).lower(carry, params)
-    lowering = time.perf_counter() - start
-
-    def finish():
-        start = time.perf_counter()
-        return lowered.compile(), lowering + time.perf_counter() - start
-
-    return pool.submit(finish)
+    step = jax.jit(variant.step, donate_argnums=0, keep_unused=True)
+    compiled = step.lower(carry, params).compile()
+    seconds = time.perf_counter() - start
+    return serialize_executable.serialize(compiled), seconds
 
 
 def measure(timer, program, init, params, grads):
@@ -133,22 +136,24 @@ def measure(timer, program, init, params, grads):
     return timer(lambda carry: program(carry, grads), carry)[0], held
 
 
-def compile_all(pool):
+def compile_all(trees, say):
     """The programs by tree and variant, and the reason for each peer that has none."""
-    jobs, failures = {}, {}
-    for tree in reversed(TREES):
-        for name, variant in VARIANTS.items():
-            try:
-                jobs[tree, name] = start_compiling(pool, variant, TREES[tree])
-            except Exception as error:
-                if name != FLASHOPTIM:
-                    raise
-                failures[name] = f"{type(error).__name__}: {error}"[:300]
-    for (tree, name), job in list(jobs.items()):
+    # In processes, since tracing and lowering hold Python's lock.
+    with concurrent.futures.ProcessPoolExecutor(
+        min(os.cpu_count(), len(VARIANTS) + 2), multiprocessing.get_context("spawn")
+    ) as pool:
+        keys = [(tree, name) for tree in trees for name in VARIANTS]
+        jobs = {key: pool.submit(compile_step, *key) for key in keys}
+        for key, job in jobs.items():
+            job.add_done_callback(lambda _, key=key: say("compiled", *key))
+    programs, failures = {}, {}
+    for (tree, name), job in jobs.items():
         if name == FLASHOPTIM and (error := job.exception()):
             failures[name] = f"{type(error).__name__}: {error}"[:300]
-            del jobs[tree, name]
-    return {key: job.result() for key, job in jobs.items()}, failures
+        else:
+            program, seconds = job.result()
+            programs[tree, name] = serialize_executable.deserialize_and_load(*program), seconds
+    return programs, failures
 
 
 def installed(*names):
@@ -159,16 +164,24 @@ def installed(*names):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=RESULTS / "adam_step.json")
-    out = parser.parse_args().out
-    # PyTorch has the GPU, and half of its memory, while JAX compiles.
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.5"
-    with concurrent.futures.ThreadPoolExecutor(len(TREES) * len(VARIANTS) + 1) as pool:
-        peer = pool.submit(in_own_process, Path(__file__).with_name("torch_adam.py"))
-        programs, failures = compile_all(pool)
-    pytorch = peer.result()
-    arrays = {
-        tree: [random_arrays(shapes, seed) for seed in (0, 1)] for tree, shapes in TREES.items()
-    }
+    parser.add_argument("--trees", nargs="+", choices=TREES, default=list(reversed(TREES)))
+    arguments, start = parser.parse_args(), time.perf_counter()
+
+    def say(*text):
+        print(f"{time.perf_counter() - start:3.0f} s:", *text, flush=True)
+
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # PyTorch warms up while JAX compiles, and measures once its input is closed.
+    command = [sys.executable, Path(__file__).with_name("torch_adam.py"), *arguments.trees]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
+        programs, failures = compile_all(arguments.trees, say)
+        output, _ = peer.communicate()
+    if peer.returncode:
+        raise SystemExit("torch_adam.py failed. This benchmark needs PyTorch and an NVIDIA GPU.")
+    pytorch = json.loads(output.splitlines()[-1])
+    say(pytorch)
+
+    arrays = {tree: [random_arrays(TREES[tree], n) for n in (0, 1)] for tree in arguments.trees}
     measured = {key: {"compile_s": seconds} for key, (_, seconds) in programs.items()}
     # Every wall time comes first: once the profiler has run, launches stay slower.
     for column, timer in (("wall_ms", wall_ms), ("device_ms", device_ms)):
@@ -176,23 +189,23 @@ def main():
             row, variant = measured[tree, name], VARIANTS[name]
             row[column], held = measure(timer, program, variant.init, *arrays[tree])
             row |= {"bytes_a_parameter": held, "bytes_moved": 2 * held - 2 + variant.more_bytes}
+            say(f"{tree}, {name}: {column} {row[column]:.3f}, {held:.3f} bytes")
     rate = streaming_bytes_a_second()
     results = {
         **installed("torch", "flashoptim", "flashoptim-jax"),
         "streaming_tb_s": round(rate / 1e12, 3),
         "did_not_run": failures | pytorch["did_not_run"],
     }
-    for tree, shapes in TREES.items():
+    for tree in arguments.trees:
         rows = {name: row for (of, name), row in measured.items() if of == tree} | pytorch[tree]
         results[tree] = {}
         for name, row in rows.items():
-            row["floor_ms"] = row["bytes_moved"] * sum(map(math.prod, shapes)) / rate * 1e3
+            row["floor_ms"] = row["bytes_moved"] * sum(map(math.prod, TREES[tree])) / rate * 1e3
             row["share_of_floor"] = row["floor_ms"] / row["device_ms"]
             row["times_optax"] = rows[OPTAX]["device_ms"] / row["device_ms"]
             results[tree][name] = {key: round(value, 3) for key, value in row.items()}
-            print(tree, name, results[tree][name], flush=True)
-    print("Did not run:", results["did_not_run"])
-    write_results(out, results)
+    say("Did not run:", results["did_not_run"])
+    write_results(arguments.out, results)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,12 @@
-"""PyTorch's fused AdamW and FlashOptim: the peers that adam_step.py runs. Prints JSON."""
+"""PyTorch's fused AdamW and FlashOptim: the peers that adam_step.py runs.
 
+It takes the names of trees, compiles, waits for the end of its input, measures and prints JSON.
+"""
+
+import contextlib
 import json
 import statistics
+import sys
 import time
 
 import torch
@@ -72,23 +77,46 @@ def fused_adamw(shapes):
     }
 
 
-def flash_adamw(shapes):
-    from flashoptim import FlashAdamW
+def flash_optimizers(params):
+    import triton
+    from flashoptim import FlashAdamW, optimizers
 
-    params, rows = random_parameters(shapes, torch.bfloat16), {}
+    # Only the kernels that make the first state tune themselves, anew for every size.
+    for kernel in vars(optimizers).values():
+        if isinstance(kernel, triton.runtime.Autotuner):
+            kernel.configs = kernel.configs[:1]
     for bits in (24, 32):
-        optimizer = FlashAdamW(params, 1e-3, (0.9, 0.95), weight_decay=0.1, master_weight_bits=bits)
-        rows[f"{FLASHOPTIM}, {bits}-bit master"] = measure(optimizer.step) | sizes(
-            params, optimizer
-        )
-    return rows
+        yield bits, FlashAdamW(params, 1e-3, (0.9, 0.95), weight_decay=0.1, master_weight_bits=bits)
+
+
+def flash_adamw(shapes):
+    params = random_parameters(shapes, torch.bfloat16)
+    return {
+        f"{FLASHOPTIM}, {bits}-bit master": measure(optimizer.step) | sizes(params, optimizer)
+        for bits, optimizer in flash_optimizers(params)
+    }
+
+
+def main(trees):
+    results, failures = {tree: {} for tree in trees}, {}
+
+    @contextlib.contextmanager
+    def noting_failure():
+        try:
+            yield
+        except Exception as error:
+            failures[FLASHOPTIM] = f"{type(error).__name__}: {error}"[:300]
+
+    with noting_failure():
+        for _, optimizer in flash_optimizers(random_parameters([(256, 256)], torch.bfloat16)):
+            optimizer.step()
+    sys.stdin.read()
+    for tree in trees:
+        results[tree] |= fused_adamw(TREES[tree])
+        with noting_failure():
+            results[tree] |= flash_adamw(TREES[tree])
+    print(json.dumps({"did_not_run": failures, **results}))
 
 
 if __name__ == "__main__":
-    results, failures = {tree: fused_adamw(shapes) for tree, shapes in TREES.items()}, {}
-    try:
-        for tree, shapes in TREES.items():
-            results[tree] |= flash_adamw(shapes)
-    except Exception as error:
-        failures[FLASHOPTIM] = f"{type(error).__name__}: {error}"[:300]
-    print(json.dumps({"did_not_run": failures, **results}))
+    main(sys.argv[1:])
