@@ -104,9 +104,8 @@ def _launch(
                 lower, upper = (functools.partial(on_tile, block, action, *r) for r in halves)
                 return lax.cond(block < first_blocks[middle], lower, upper)
             leaf, span = work[low]
-            action(
-                kinds[leaf](span, block - first_blocks[low]), (state_refs[leaf], operand_refs[leaf])
-            )
+            tile = kinds[leaf](span, block - first_blocks[low])
+            action(tile, (state_refs[leaf], operand_refs[leaf]))
 
         def run(tile: tiles.Run, refs: tuple[Any, Any]) -> None:
             state, summand = rule(*tile.load(refs), values, tile)

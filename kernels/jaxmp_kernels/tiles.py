@@ -16,6 +16,8 @@ from jaxmp_kernels import backend, rounding, tiling
 from jaxmp_kernels.scaled import BLOCK, Blocks, RowBlocks, ScaledArray, is_scaled
 
 _WARPS, _VECTOR = 4, 8
+# JAX 0.12 refuses a write to an operand, and 0.11 cannot be told that there is none.
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
 class Tile(Protocol):
@@ -124,7 +126,7 @@ class Rows(Run):
         windows = [self._window(ref) for ref in jax.tree.leaves(refs)]
 
         # plgpu.async_prefetch would need a TMA descriptor for every array.
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),) * len(windows))
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY),) * len(windows))
         def prefetch(_: Any, *memrefs: Any) -> None:
             with mgpu.single_thread():
                 for memref, window in zip(memrefs, windows, strict=True):

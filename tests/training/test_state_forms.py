@@ -48,7 +48,7 @@ def test_an_adapter_run_resumes_in_another_form(tmp_path, capsys):
 
 
 def make_step(sizes, pad, **options):
-    model = make_model("bf16-O2", layers=2, hidden=8, heads=2, mlp_hidden=80, pad_vocab_to=pad)
+    model = make_model("bf16-O2", layers=2, hidden=8, heads=2, mlp_hidden=4096, pad_vocab_to=pad)
     tx = jaxmp.adamw(0.1, shard_axis="data", **options)
     return jaxmp.make_train_step(model, tx, jaxmp.make_mesh(*sizes))
 
@@ -76,7 +76,7 @@ def test_a_checkpoint_changes_its_form_and_its_mesh(tmp_path):
         checkpoints.save(state)
     assert format_of(tmp_path / "a" / str(state.step)) == checkpoint.WHOLE_FORMAT
     with jaxmp.Checkpoints(tmp_path / "a", second) as checkpoints:
-        with pytest.raises(ValueError, match=r"convert mu of 14 arrays .*on_conversion=print"):
+        with pytest.raises(ValueError, match=r"convert mu of 16 arrays .*on_conversion=print"):
             checkpoints.restore()
         state = checkpoints.restore(on_conversion=said.append)
     assert_same_bits(contents(second, state), expected)
@@ -93,7 +93,7 @@ def test_a_checkpoint_changes_its_form_and_its_mesh(tmp_path):
         as_float64(found[:count]), [np.round(x / 1.001) for x in as_float64(expected[:count])]
     )
     assert said[-2:] == [
-        "Converted nu of 14 arrays from fp16 to fp32.",
+        "Converted nu of 16 arrays from fp16 to fp32.",
         f"Converted the master weights of {count} arrays from remainders to none, which drops "
         "their low bits.",
     ]
