@@ -108,7 +108,8 @@ def _launch(
             action(tile, (state_refs[leaf], operand_refs[leaf]))
 
         def run(tile: tiles.Run, refs: tuple[Any, Any]) -> None:
-            state, summand = rule(*tile.load(refs), values, tile)
+            state, operand = tile.load(refs)
+            state, summand = rule(state, operand, values, tile)
 
             @pl.when(skip is None or values[skip] == 0)
             def _() -> None:

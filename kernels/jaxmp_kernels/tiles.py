@@ -148,6 +148,12 @@ class Rows(Run):
         layout = self._layout if ref.ndim == 2 else self._layout.reduce(1)
         return plgpu.load(self._window(ref), layout=layout, optimized=False)
 
+    def store(self, ref: Any, value: jax.Array) -> None:
+        if hasattr(plgpu, "store") and not backend.is_interpreting():
+            # JAX 0.12 must be told that stores of 2 and of 32 bytes a thread are meant.
+            return plgpu.store(self._window(ref), value, optimized=False)
+        return super().store(ref, value)
+
     def total(self, x: jax.Array) -> jax.Array:
         return x.sum(1).sum()
 
