@@ -87,7 +87,8 @@ class _TimedTrainer(Trainer):
     def rows(self):
         config, self._rows = self._config, []
         with jaxmp.nn.use_kernels(config.kernels):
-            self._step.lower(self._step.abstract_state(), self._training_batch(0)).compile()
+            batch = self._on_devices(self._batches.training(0))
+            self._step.lower(self._step.abstract_state(), batch).compile()
         wait_for_turn()
         with contextlib.suppress(_EnoughError):
             self.run()

@@ -117,7 +117,9 @@ class Trainer:
             if done < config.steps:
                 self._begin(done)
                 steps = range(done, config.steps)
-                with self._report, Prefetcher(self._training_batch, steps) as batches:
+                rows = self._step.own_rows(config.global_batch)
+                read = functools.partial(self._batches.training, share=rows)
+                with self._report, Prefetcher(read, steps) as batches:
                     state = self._train(state, batches, checkpoints)
                 self._report.say(f"Waited for data {self.data_wait:.1%} of the time.")
             else:
@@ -156,14 +158,15 @@ class Trainer:
             state = state._replace(optimizer=state.optimizer._replace(loss_scale=scale))
         return state
 
-    def _training_batch(self, step: int) -> Any:
-        read = functools.partial(self._batches.training, step)
-        return self._step.read_batch(self._config.global_batch, read)
+    def _on_devices(self, share: Any) -> Any:
+        # Not in the prefetching thread. At a program's first launch cuDNN captures the stream, and
+        # fails with "unjoined work" if another thread starts a transfer meanwhile.
+        return self._step.read_batch(self._config.global_batch, lambda _: share)
 
     def _train(self, state: State, batches: Prefetcher[Any], checkpoints: Checkpoints) -> State:
         config, meter, waiting = self._config, Meter(self._config, state), None
         for step, batch in enumerate(batches, int(state.step) + 1):
-            state, metrics = self._step(state, batch)
+            state, metrics = self._step(state, self._on_devices(batch))
             # A step's metrics are read after the next is launched, so the device never waits.
             if waiting is not None:
                 self._log(meter.row(*waiting))

@@ -254,12 +254,15 @@ class TrainStep:
             batch = self._place(batch, microbatches)
             return self._jitted_evaluate(microbatches, measure, stored, batch)
 
+    def own_rows(self, size: int) -> np.ndarray:
+        """The rows of a global batch of `size` that lie on this process's devices."""
+        accumulation.check_batch(np.empty(size), 1, self._mesh.shape[DATA])
+        shares = self._batch_sharding.addressable_devices_indices_map((size,)).values()
+        return np.unique(np.concatenate([np.arange(size)[share] for share in shares]))
+
     def read_batch(self, size: int, read: Callable[[np.ndarray], PyTree]) -> PyTree:
         """A global batch of `size` rows, of which this process reads only its own: `read(rows)`."""
-        accumulation.check_batch(np.empty(size), 1, self._mesh.shape[DATA])
-        sharding, everything = self._batch_sharding, np.arange(size)
-        shares = sharding.addressable_devices_indices_map((size,)).values()
-        rows = np.unique(np.concatenate([everything[share] for share in shares]))
+        sharding, rows = self._batch_sharding, self.own_rows(size)
 
         def place(x: np.ndarray) -> jax.Array:
             if len(x) != len(rows):

@@ -1,7 +1,9 @@
 import json
 import shutil
+import threading
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import tensorstore
@@ -108,6 +110,19 @@ def test_a_new_static_loss_scale_holds_from_the_first_resumed_step(tmp_path):
     assert train(tmp_path, "--steps 1 --val-fraction 0 --optimizer.loss-scale 4") == 0
     assert train(tmp_path, "--steps 2 --val-fraction 0 --optimizer.loss-scale 8") == 0
     assert [row["loss_scale"] for row in rows(tmp_path)] == [4, 8]
+
+
+def test_batches_reach_the_devices_from_the_thread_that_steps(old_run, monkeypatch):
+    """A transfer from another thread can break cuDNN's first launch."""
+    threads = []
+
+    def interrupt(*_):
+        threads.append(threading.current_thread())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(jax, "make_array_from_process_local_data", interrupt)
+    assert train(old_run, "--steps 6") == 130
+    assert threads == [threading.current_thread()]
 
 
 def test_a_terminal_gets_a_progress_bar(old_run, monkeypatch, capsys):
