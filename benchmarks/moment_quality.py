@@ -3,7 +3,7 @@
 python benchmarks/moment_quality.py [--out FILE] [--tokenizer NAME] [-- FLAGS OF jaxmp train]
 
 The text is the Python source of the installed packages. No token is trained on twice. The runs go
-side by side, in 14 GiB of GPU memory each.
+side by side, in 12% of the GPU's memory each.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from jaxmp.training.loading import load_tokenizer
 
 BASELINE = "fp32, seed 0"
 RUNS = [("fp32", 0), ("fp32", 1), ("bf16", 0), ("fp16", 0), ("int8", 0)]
-FLAGS = "gpt2-124m --steps 1000 --micro-batch 16 --eval-batches 32 --val-fraction 0.03"
+FLAGS = "gpt2-124m --steps 1000 --global-batch 16 --eval-batches 64 --val-fraction 0.06"
 _LONGEST_FILE = 200_000  # Longer ones are mostly generated tables.
 _BYTES_A_TOKEN = 2.7  # GPT-2's tokenizer takes fewer for Python, which leaves tokens to spare.
 
@@ -68,7 +68,7 @@ def train(folder, flags, dtype, seed):
     out = folder / f"{dtype}-{seed}"
     own = ["--optimizer.mu-dtype", dtype, "--optimizer.nu-dtype", dtype, "--seed", str(seed)]
     command = [sys.executable, "-m", "jaxmp", "train", *flags, *own, "--out", str(out)]
-    environment = os.environ | {"XLA_PYTHON_CLIENT_MEM_FRACTION": str(0.9 / len(RUNS))}
+    environment = os.environ | {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.12"}
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
     rows = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
     result = {

@@ -33,6 +33,8 @@ def measure(step):
         for event in profile.events()
         if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
     ]
+    if not kernels:
+        raise RuntimeError("The step launched no kernel.")
     return {"device_ms": sum(k.device_time for k in kernels) / CALLS / 1e3, "wall_ms": wall}
 
 
@@ -40,6 +42,7 @@ def random_parameters(shapes, dtype):
     params = [0.02 * torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
     for param in params:
         param.grad = 0.02 * torch.randn_like(param)
+        param.requires_grad_()  # Or FlashOptim passes over it.
     return params
 
 
@@ -61,6 +64,7 @@ def sizes(params, optimizer, copies=()):
     }
 
 
+@torch.no_grad()
 def fused_adamw(shapes):
     masters = random_parameters(shapes, torch.float32)
     halves = [master.bfloat16() for master in masters]
