@@ -1,9 +1,11 @@
 """The validation loss of gpt2-124m after 1,000 steps with each moment dtype, beside two seeds.
 
-python benchmarks/moment_quality.py [--out FILE] [--tokenizer NAME] [-- FLAGS OF jaxmp train]
+python benchmarks/moment_quality.py [--out FILE] [--tokenizer NAME] [--seeds N] [--jobs N]
+    [-- FLAGS OF jaxmp train]
 
 The text is the Python source of the installed packages. No token is trained on twice. The runs go
-side by side, in 12% of the GPU's memory each.
+side by side, in 12% of the GPU's memory each. With several seeds, each dtype's mean difference from
+fp32 with the same seed gets a standard error.
 """
 
 import argparse
@@ -25,8 +27,7 @@ from jaxmp.data.corpus import open_corpus
 from jaxmp.data.sources import find_sources
 from jaxmp.training.loading import load_tokenizer
 
-BASELINE = "fp32, seed 0"
-RUNS = [("fp32", 0), ("fp32", 1), ("bf16", 0), ("fp16", 0), ("int8", 0)]
+COMPACT = "bf16", "fp16", "int8"
 FLAGS = "gpt2-124m --steps 1000 --global-batch 16 --eval-batches 64 --val-fraction 0.06"
 _LONGEST_FILE = 200_000  # Longer ones are mostly generated tables.
 _BYTES_A_TOKEN = 2.7  # GPT-2's tokenizer takes fewer for Python, which leaves tokens to spare.
@@ -80,10 +81,28 @@ def train(folder, flags, dtype, seed):
     return result
 
 
+def compare(runs, seeds):
+    """Compact runs against fp32 with their seed, and fp32's other seeds against its first."""
+    results = {}
+    for (dtype, seed), run in runs.items():
+        baseline = runs["fp32", 0 if dtype == "fp32" else seed]
+        run["percent_over_fp32"] = round(100 * (run["val_loss"] / baseline["val_loss"] - 1), 3)
+        results[f"{dtype}, seed {seed}"] = run
+    for dtype in COMPACT if seeds > 1 else ():
+        percents = [runs[dtype, seed]["percent_over_fp32"] for seed in range(seeds)]
+        results[f"{dtype}, all seeds"] = {
+            "percent_over_fp32": round(statistics.mean(percents), 3),
+            "standard_error": round(statistics.stdev(percents) / seeds**0.5, 3),
+        }
+    return results
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=RESULTS / "moment_quality.json")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--seeds", type=int, default=1, help="for each dtype; fp32 has 2 or more")
+    parser.add_argument("--jobs", type=int, default=5, help="runs at a time")
     parser.add_argument("flags", nargs="*", default=FLAGS.split(), help=f"by default {FLAGS}")
     arguments = parser.parse_args()
     config = parse_train(arguments.flags)
@@ -93,14 +112,13 @@ def main():
         flags = [*arguments.flags, "--data", str(folder / "tokens.bin"), "--sample-bytes", "0"]
         flags += ["--tokenizer", arguments.tokenizer]
         flags += ["--eval-every", str(config.steps), "--checkpoint-every", str(config.steps)]
-        with concurrent.futures.ThreadPoolExecutor(len(RUNS)) as pool:
-            jobs = {f"{x}, seed {n}": pool.submit(train, folder, flags, x, n) for x, n in RUNS}
-    runs = {name: job.result() for name, job in jobs.items()}
+        runs = [("fp32", seed) for seed in range(max(arguments.seeds, 2))]
+        runs += [(dtype, seed) for dtype in COMPACT for seed in range(arguments.seeds)]
+        with concurrent.futures.ThreadPoolExecutor(arguments.jobs) as pool:
+            jobs = {run: pool.submit(train, folder, flags, *run) for run in runs}
+    runs = compare({run: job.result() for run, job in jobs.items()}, arguments.seeds)
     for name, run in runs.items():
-        run["percent_over_fp32"] = round(
-            100 * (run["val_loss"] / runs[BASELINE]["val_loss"] - 1), 3
-        )
-        print(f"{name}: {run['val_loss']} ({run['percent_over_fp32']:+}%)")
+        print(f"{name}: {run}")
     write_results(arguments.out, {"flags": " ".join(arguments.flags), "tokens": tokens, **runs})
 
 
