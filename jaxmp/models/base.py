@@ -1,13 +1,15 @@
 """What the model families share: a token table, an output head and its loss."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, final
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxmp import nn
 from jaxmp.models.config import ModelConfig
+from jaxmp.nn.head import summed_loss
+from jaxmp.nn.loss import Vocabulary
 from jaxmp.nn.prompt import Prompt
 from jaxmp.policy import Policy
 
@@ -44,9 +46,11 @@ class LanguageModel(nn.StagedModel):
         """What the output table is multiplied by."""
         raise NotImplementedError
 
-    @final
     def head(self, stream: Any, keys: jax.Array | None = None) -> jax.Array:
-        """This tensor rank's logits, padding included. The loss does not go through here."""
+        """This tensor rank's logits, padding included.
+
+        If you override this, the loss takes your logits whole instead of a chunk at a time.
+        """
         return self._output_table.logits(self.features(stream, keys))
 
     def logits(self, stream: Any) -> jax.Array:
@@ -54,10 +58,14 @@ class LanguageModel(nn.StagedModel):
         return self.tokens.whole_logits(self.head(self.at_targets(stream)))
 
     def finish(self, stream: Any, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
-        return self._token_loss(self.features(self.at_targets(stream), keys), batch)
+        return self._token_loss(self.at_targets(stream), batch, keys)
 
-    def _token_loss(self, features: jax.Array, batch: Batch) -> jax.Array:
-        return nn.head_loss(self._output_table, features, batch["targets"], batch.get("mask"))
+    def _token_loss(self, stream: Any, batch: Batch, keys: jax.Array | None) -> jax.Array:
+        targets, mask = batch["targets"], batch.get("mask")
+        if getattr(self.head, "__func__", None) is LanguageModel.head:
+            return nn.head_loss(self._output_table, self.features(stream, keys), targets, mask)
+        vocabulary = Vocabulary(self.config.vocab_size, split=True)
+        return summed_loss(self.head(stream, keys), targets, mask, vocabulary)
 
     def count(self, batch: Batch) -> jax.Array:
         if not {*self.INPUTS, "targets"} <= batch.keys():

@@ -118,7 +118,7 @@ class BERT(LanguageModel):
         chosen = self.at_targets(stream)
         if "target_positions" in batch:
             chosen = jax.vmap(lambda row, at: row[at])(chosen, batch["target_positions"])
-        tokens = self._token_loss(self.features(chosen, keys), batch)
+        tokens = self._token_loss(chosen, batch, keys)
         if (labels := batch.get("sentence_order")) is None:
             return tokens
         losses = nn.cross_entropy(self.order_logits(stream), labels)

@@ -36,11 +36,11 @@ def head_loss(
     """The sum of the cross entropies of `table.logits(x)`, where `mask` is true.
 
     A target outside the vocabulary gives an infinite loss. On a mesh, only within a `shard_map`
-    over all axes are the logits cut into chunks.
+    over all axes are the logits cut into chunks, and never if the table overrides `logits`.
     """
-    if not launch.is_local(x, targets, table.weight.get_value()):
-        losses = cross_entropy(table.logits(x), targets, table.size, split=table.split)
-        return (losses if mask is None else jnp.where(mask, losses, 0)).sum()
+    is_plain = getattr(table.logits, "__func__", None) is Embedding.logits
+    if not (is_plain and launch.is_local(x, targets, table.weight.get_value())):
+        return summed_loss(table.logits(x), targets, mask, Vocabulary(table.size, table.split))
     if x.shape != (*targets.shape, table.weight.shape[1]):
         raise ValueError(
             f"Features of shape {x.shape} need targets of shape {x.shape[:-1]} and a table of "
@@ -63,6 +63,14 @@ def head_loss(
     total = _loss(kind, _Tokens(x, jnp.where(known, targets, 0), counts & known), value, sink, bias)
     total = with_whole_gradient(total) if table.split else total
     return total + jnp.where(jnp.any(counts & ~known), jnp.inf, 0.0)
+
+
+def summed_loss(
+    logits: jax.Array, targets: jax.Array, mask: jax.Array | None, vocabulary: Vocabulary
+) -> jax.Array:
+    """`head_loss`, from whole logits."""
+    losses = cross_entropy(logits, targets, vocabulary.size, split=vocabulary.split)
+    return (losses if mask is None else jnp.where(mask, losses, 0)).sum()
 
 
 class _Kind(NamedTuple):

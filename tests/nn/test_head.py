@@ -8,6 +8,7 @@ import jaxmp
 from helpers import as_float64, assert_close, f16, f32, random_tree
 from jaxmp import Policy, nn
 from jaxmp.nn import head
+from tiny_models import make_batch, make_model, mean_loss
 
 
 def make_table(size, features, precision="fp32"):
@@ -59,3 +60,16 @@ def test_a_target_outside_the_vocabulary_gives_infinity_unless_it_is_masked():
     assert nn.head_loss(table, x, targets, jnp.array([1, 0])) == pytest.approx(np.log(5))
     with pytest.raises(ValueError, match=r"need targets of shape \(2,\)"):
         nn.head_loss(table, x, targets[:1])
+
+
+@pytest.mark.parametrize(
+    ("family", "method"), [("gpt", "head"), ("bert", "head"), ("t5", "logits")]
+)
+def test_the_loss_follows_a_subclass_that_changes_the_logits(family, method):
+    model, batch = make_model(family=family), make_batch(2, family=family)
+    owner = model if method == "head" else model.tokens
+    original = type(owner)
+    flatten = {method: lambda *arguments: 0 * getattr(original, method)(*arguments)}
+    object.__setattr__(owner, "__class__", type("Uniform", (original,), flatten))
+    batch.pop("sentence_order", None)
+    assert jax.jit(mean_loss)(model, batch) == pytest.approx(np.log(model.config.vocab_size))
