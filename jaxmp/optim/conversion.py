@@ -89,15 +89,17 @@ def convert_state(
 
 def convert_moment(x: Moment, like: Any, *, signed: bool) -> Moment:
     """The whole array `x` in the form, dtype and sharding of `like`, which may be abstract."""
-    if (dtype := values_of(like).dtype) == values_of(x).dtype:
+    dtype, shardings = values_of(like).dtype, _shardings(like)
+    if dtype == values_of(x).dtype and shardings == _shardings(x):
         return x
-    shardings = tuple(map(_sharding, jax.tree.leaves(like)))
     return _recoder(dtype, signed, shardings)(x)
 
 
 @functools.lru_cache(256)
 def _recoder(dtype: jnp.dtype, signed: bool, flat: tuple[Any, ...]) -> Callable[[Moment], Moment]:
     def recode(x: Moment) -> Moment:
+        if values_of(x).dtype == dtype:
+            return x
         whole = Whole(values_of(x))
         wide = read_moment(x, whole.blocks, signed=signed)
         return write_moment(wide, dtype, whole.blocks, whole.positions, _SEED, signed=signed)
@@ -114,6 +116,10 @@ def _recoder(dtype: jnp.dtype, signed: bool, flat: tuple[Any, ...]) -> Callable[
 def _sharding(x: Any) -> NamedSharding | None:
     sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
     return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+
+
+def _shardings(x: Any) -> tuple[NamedSharding | None, ...]:
+    return tuple(map(_sharding, jax.tree.leaves(x)))
 
 
 def _outline(state: PyTree) -> Any:

@@ -169,3 +169,13 @@ def test_states_that_do_not_fit_are_named():
         jaxmp.convert_state(params, state, exact(loss_scale=2))
     with pytest.raises(ValueError, match="this holds 2"):
         jaxmp.moments((state, state))
+
+
+def test_a_converted_state_is_sharded_for_its_new_optimizer():
+    with jax.set_mesh(mesh_of(data=2)):
+        params = {"w": jnp.ones((4, 64), bf16)}
+        zero, whole = compact(nu="fp32", shard_axis="data"), compact(nu="fp32")
+        _, state = jax.jit(zero.step)(params, zero.init(params), params)
+        _, converted = jaxmp.convert_state(params, state, whole)
+        assert bytes_on_one_device(converted) == bytes_on_one_device(whole.init(params))
+        assert_same_bits((converted.mu, converted.nu), (state.mu, state.nu))
