@@ -5,6 +5,8 @@ into them for each layer that it calls. A position's key seeds a quick hash of e
 """
 
 import functools
+from contextlib import AbstractContextManager
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,16 @@ import numpy as np
 from jax import lax
 
 from jaxmp.mesh import TENSOR, manual_index, manual_size
-from jaxmp.parallel.collectives import splits_positions
+from jaxmp.parallel.collectives import own_part, splits_positions
+
+type Masks = Literal["hashed", "drawn"]
+"""Runs that began in format 1 or 2 draw every element from the key, which is slower."""
+
+_masks = jax.make_user_context("hashed")
+
+
+def use_masks(masks: Masks) -> AbstractContextManager[None]:
+    return _masks(masks)
 
 
 def sample_keys(key: jax.Array, samples: jax.Array) -> jax.Array:
@@ -38,6 +49,8 @@ def dropout(
         split = 1
     dim = None if split is None or manual_size(TENSOR) == 1 else split % x.ndim
     positions = jnp.arange(x.shape[1]) + (manual_index(TENSOR) * x.shape[1] if dim == 1 else 0)
+    if _masks.value == "drawn":
+        return _scaled_where(_drawn_mask(x, rate, keys, positions, dim), x, rate)
 
     def seeds_of(key: jax.Array) -> jax.Array:
         return jax.vmap(lambda k: jax.random.bits(k, (2,), jnp.uint32))(sample_keys(key, positions))
@@ -60,9 +73,22 @@ def _drop(rate: float, x: jax.Array, seeds: jax.Array, features: jax.Array) -> j
     bits = features[None, None] * np.uint32(0x9E3779B9) + first
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B) + second
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return _scaled_where(bits >= np.uint32(rate * 2**32), x, rate)
+
+
+def _drawn_mask(
+    x: jax.Array, rate: float, keys: jax.Array, positions: jax.Array, dim: int | None
+) -> jax.Array:
+    whole = [n * manual_size(TENSOR) if d == dim else n for d, n in enumerate(x.shape)][2:]
+    draw = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, whole))
+    mask = jax.vmap(lambda key: draw(sample_keys(key, positions)))(keys)
+    return own_part(mask, dim) if dim is not None and dim > 1 else mask
+
+
+def _scaled_where(mask: jax.Array, x: jax.Array, rate: float) -> jax.Array:
     # In fp32: 1 / 0.9 rounded to bf16 would shrink every activation by 0.16%.
     scaled = (x.astype(jnp.float32) / (1 - rate)).astype(x.dtype)
-    return jnp.where(bits >= np.uint32(rate * 2**32), scaled, 0)
+    return jnp.where(mask, scaled, 0)
 
 
 def check_rate(rate: float, name: str) -> None:

@@ -19,6 +19,7 @@ from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, make_mesh
 from jaxmp.models.base import LanguageModel
 from jaxmp.models.sampling import masked_logits, sample
+from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
 from jaxmp.training import cluster, run_record, task
 from jaxmp.training.checkpoint import Checkpoints
@@ -100,7 +101,7 @@ class Trainer:
         )
 
     def run(self) -> State:
-        with nn.use_kernels(self._config.kernels):
+        with nn.use_kernels(self._config.kernels), use_masks(self._folder.record.dropout_masks):
             return self._run()
 
     def _run(self) -> State:

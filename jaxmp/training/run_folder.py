@@ -38,7 +38,8 @@ class RunFolder:
             run_settings(config),
             {"tokens": len(corpus), "sha256": corpus.fingerprint()},
             tokenizer.described() if tokenizer else None,
-            "computed",
+            shuffle="computed",
+            dropout_masks="hashed",
         )
         self.changes: list[str] = []
         """Settings that may differ from the stored run's, and do."""
@@ -48,6 +49,7 @@ class RunFolder:
                 self.record = dataclasses.replace(
                     self.record,
                     shuffle=stored.shuffle,
+                    dropout_masks=stored.dropout_masks,
                     tokens_by=self.record.tokens_by or stored.tokens_by,
                 )
         elif path.exists() and (not path.is_dir() or any(not _is_draft(p) for p in path.iterdir())):

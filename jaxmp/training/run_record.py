@@ -13,10 +13,11 @@ from jaxmp.data.tokenizer_files import read_tokenizer
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.config import LearnedPositionsConfig, ModelConfig
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights
+from jaxmp.nn.dropout import Masks
 from jaxmp.peft.method import Method
 from jaxmp.peft.surgery import METHODS
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD, CHECKPOINTS, TOKENIZER = "run.json", "checkpoints", "tokenizer"
 
 _FAMILIES = {kind.family: kind for kind in (GPTConfig, T5Config, BERTConfig)}
@@ -32,6 +33,7 @@ class RunRecord:
     tokens_by: dict[str, str] | None
     """The tokenizer's "name" and "identity", if it is known."""
     shuffle: Shuffle
+    dropout_masks: Masks
 
     def as_json(self) -> str:
         fields = {name: x for name, x in dataclasses.asdict(self).items() if name != "folder"}
@@ -84,7 +86,9 @@ def find(folder: hub.Name) -> RunRecord | None:
         stored = json.loads(file.read_text())
         version = stored.pop("format_version")
         if version in range(1, FORMAT_VERSION + 1):
-            return RunRecord(folder, **(_from_format_1(**stored) if version == 1 else stored))
+            stored = _from_format_1(**stored) if version == 1 else stored
+            stored |= {"dropout_masks": "drawn"} if version < 3 else {}
+            return RunRecord(folder, **stored)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"{file} is not the record of a jaxmp run. Use another folder.") from None
     raise ValueError(

@@ -94,6 +94,17 @@ def test_a_stored_run_opens_whole_and_continues_on_another_mesh(old_run, capsys)
     np.testing.assert_allclose(
         [row["loss"] for row in rows(old_run)[4:]], [4.8797, 4.6412, 4.5816], rtol=2e-3
     )
+    record = json.loads((old_run / "run.json").read_text())
+    assert (record["format_version"], record["dropout_masks"]) == (3, "drawn")
+
+
+def test_a_run_of_format_3_continues_with_its_own_masks(tmp_path):
+    """Made by this command with --steps 2. Never make it again: users have such runs."""
+    out = Path(shutil.copytree(FIXTURES / "run-v3", tmp_path / "run"))
+    flags = "--precision fp32 --optimizer.decay-steps 4 --optimizer.warmup-steps 1 --steps 4"
+    assert train(out, flags) == 0
+    uninterrupted = [5.552789, 5.437619, 5.315191, 5.130686]
+    np.testing.assert_allclose([row["loss"] for row in rows(out)], uninterrupted, rtol=1e-5)
 
 
 def test_non_finite_steps_are_skipped_and_reported(tmp_path, capsys):
@@ -170,9 +181,9 @@ def test_another_run_is_not_resumed_or_overwritten(old_run, capsys, flags, messa
 
 def test_a_newer_format_and_a_foreign_folder_are_refused(old_run, capsys):
     record = old_run / "run.json"
-    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 3'))
+    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 4'))
     assert train(old_run) == 2
-    assert "has run format 3" in capsys.readouterr().err
+    assert "has run format 4" in capsys.readouterr().err
     assert train(old_run.parent) == 2
     assert "is not a jaxmp run" in capsys.readouterr().err
 
