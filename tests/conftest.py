@@ -4,7 +4,7 @@ import os
 import jax
 import pytest
 
-from jaxmp_kernels.backend import kernels_run_here
+from jaxmp_kernels import hardware
 
 # In the environment, so that the tests' subprocesses follow. `make test-gpu` sets "cuda,cpu".
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -16,5 +16,5 @@ gc.set_threshold(200_000)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not kernels_run_here():
-        pytest.skip("needs an NVIDIA GPU from the H100 on; run `make test-gpu`")
+    if item.get_closest_marker("gpu") and hardware.default().capability != (9, 0):
+        pytest.skip("needs an H100 or another Hopper GPU; run `make test-gpu`")

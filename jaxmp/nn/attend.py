@@ -4,11 +4,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
 
 from jaxmp.nn.dropout import dropout
 from jaxmp.nn.products import precision
+from jaxmp_kernels import hardware
 from jaxmp_kernels.backend import is_outlining, stand_in
 
+CUDNN = hardware.Kernel("attention", (8, 0))
+"""cuDNN fits its own tiles to the shared memory that there is."""
 _HIDDEN = -1e30
 """Finite, so that a row of nothing but padding gives no NaN."""
 
@@ -49,9 +54,47 @@ class Operands(NamedTuple):
         return jnp.arange(self.key.shape[1])[None] < self.mask[:, None]
 
 
+def cudnn_unsupported(
+    device: hardware.Device, dtype: DTypeLike, head_size: int, rate: float, lengths: tuple[int, ...]
+) -> str | None:
+    """Says why cuDNN cannot compute this attention, or returns None if it can.
+
+    `rate` is that of dropout. `lengths` are those of the queries and the keys, if their scores get
+    a bias or a mask.
+    """
+    if dtype == jnp.float32:
+        return "needs a 16-bit compute dtype"
+    if unmet := CUDNN.unmet_need(device):
+        return unmet
+    # JAX lets heads of 256 through on Blackwell too, where not every cuDNN 9 has their gradient.
+    widest = 256 if device.capability == (9, 0) else 128
+    if head_size % 8 or head_size > widest:
+        return f"needs a head size that is a multiple of 8 up to {widest}, not {head_size}"
+    if rate:
+        return "has no dropout that follows a JAX key"
+    if any(length % 2 for length in lengths):
+        return f"needs even sequence lengths with a position bias or a mask, not {lengths}"
+    return None
+
+
 def with_cudnn(operands: Operands, scale: float) -> jax.Array:
     if is_outlining():
         return _outline_of_cudnn(operands, scale)
+    if hardware.of_mesh(operands.query):
+        return _call_cudnn(operands, scale)
+
+    def on_gpu(*arrays: Any) -> jax.Array:
+        return _call_cudnn(Operands(*arrays)._replace(causal=operands.causal), scale)
+
+    @jax.checkpoint  # Otherwise its matrix of scores would join the residuals on a GPU too.
+    def elsewhere(*arrays: Any) -> jax.Array:
+        return with_xla(Operands(*arrays)._replace(causal=operands.causal), scale, 0.0, None)
+
+    # Without a mesh, the arguments of a jitted function may still turn out to lie on the CPU.
+    return lax.platform_dependent(*operands[:5], cuda=on_gpu, default=elsewhere)
+
+
+def _call_cudnn(operands: Operands, scale: float) -> jax.Array:
     query, key, value, mask, bias, causal, _ = operands
     lengths = matrix = None
     if mask is not None and mask.ndim == 1:

@@ -3,7 +3,6 @@
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxmp import nearest
@@ -12,7 +11,7 @@ from jaxmp.nn import attend
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.linear import Linear, project_columns
 from jaxmp.policy import Policy
-from jaxmp_kernels.backend import compute_capability
+from jaxmp_kernels import backend, choices, hardware
 
 AttentionImplementation = Literal["auto", "cudnn", "xla"]
 
@@ -55,7 +54,8 @@ class Attention(nnx.Module):
         self.scale = self.head_size**-0.5 if scale is None else scale
         self.dropout = dropout
         self.implementation = implementation
-        self.uses_cudnn(training=True)
+        # Without a mesh, a model may be made on the host and moved to a GPU later.
+        self._why_not_cudnn(hardware.of_mesh() or hardware.H100, training=True)
         # The first scores are equally large under any scale.
         query_std = init_std * (self.head_size**-0.5 / self.scale)
         # Three products, because cuDNN would need copies of the slices of a joint one.
@@ -66,31 +66,22 @@ class Attention(nnx.Module):
         self.value = Linear(hidden, width, split="column", init_std=init_std, **shared)
         self.output = Linear(width, hidden, split="row", init_std=output_std, **shared)
 
-    def uses_cudnn(self, *, training: bool, lengths: tuple[int, ...] = ()) -> bool:
+    def _why_not_cudnn(
+        self, device: hardware.Device, *, training: bool, lengths: tuple[int, ...] = ()
+    ) -> str | None:
+        """Says why XLA computes the attention, or returns None if cuDNN does."""
         if self.implementation not in ("auto", "cudnn", "xla"):
             raise ValueError(
                 f'Unknown attention {self.implementation!r}. Use "auto", "cudnn" or "xla".'
             )
         if self.implementation == "xla":
-            return False
-        obstacle = self.cudnn_obstacle(training=training, lengths=lengths)
-        if obstacle and self.implementation == "cudnn":
-            raise ValueError(f'cuDNN attention {obstacle}. Set attention to "auto" or "xla".')
-        return obstacle is None
-
-    def cudnn_obstacle(self, *, training: bool, lengths: tuple[int, ...] = ()) -> str | None:
-        """`lengths` are those of the queries and keys, if their scores get a bias or a mask."""
-        if self.policy.compute_dtype == jnp.float32:
-            return "needs a 16-bit compute dtype"
-        if self.head_size % 8 or self.head_size > 128:
-            return f"needs a head size that is a multiple of 8 up to 128, not {self.head_size}"
-        if training and self.dropout:
-            return "has no dropout that follows a JAX key"
-        if any(length % 2 for length in lengths):
-            return f"needs even sequence lengths with a position bias or a mask, not {lengths}"
-        if (compute_capability() or 0) < 8:
-            return "needs an NVIDIA GPU from the A100 on"
-        return None
+            return backend.TURNED_OFF
+        dropout = self.dropout if training else 0.0
+        dtype = self.policy.compute_dtype
+        reason = attend.cudnn_unsupported(device, dtype, self.head_size, dropout, lengths)
+        if reason and self.implementation == "cudnn":
+            raise ValueError(f'cuDNN attention {reason}. Set attention to "auto" or "xla".')
+        return reason
 
     def _project(self, x: jax.Array, keys: jax.Array | None, *layers: Linear) -> list[jax.Array]:
         check_heads(self.heads, manual_size(TENSOR))
@@ -100,10 +91,15 @@ class Attention(nnx.Module):
     def _mix(self, operands: attend.Operands, keys: jax.Array | None, *, cached: bool) -> jax.Array:
         operands.check()
         lengths = operands.lengths if operands.needs_matrix else ()
-        if not cached and self.uses_cudnn(training=keys is not None, lengths=lengths):
-            mixed = attend.with_cudnn(operands, self.scale)
-        else:
+        reason: str | None = "takes no key-value cache"
+        if not cached:
+            device = backend.target(operands.query)
+            reason = self._why_not_cudnn(device, training=keys is not None, lengths=lengths)
+        choices.note(attend.CUDNN, reason)
+        if reason:
             mixed = attend.with_xla(operands, self.scale, self.dropout, keys)
+        else:
+            mixed = attend.with_cudnn(operands, self.scale)
         return self.output(mixed.reshape(*mixed.shape[:2], -1), keys)
 
 

@@ -11,20 +11,31 @@ from jaxmp.mesh import mark_varying, varying_axes
 from jaxmp.nn import kernels, products
 from jaxmp.nn.linear import Linear, column_products, finish_row
 from jaxmp.parallel.collectives import enter_tensor_region, position_shares
-from jaxmp_kernels import launch, matmul
+from jaxmp_kernels import choices, launch, matmul
 from jaxmp_kernels.activation import Activation, activated_product, sloped_product
 
 
-def can_fuse(x: jax.Array, up: Linear, down: Linear) -> bool:
-    if kernels.implementation() == "xla" or up.policy != down.policy:
+def can_fuse(x: jax.Array, up: Linear, down: Linear, unsupported: str | None) -> bool:
+    """Whether the kernel takes this MLP. `unsupported` is the MLP's own reason against it."""
+    if type(up) is not Linear or type(down) is not Linear:
+        choices.note(matmul.KERNEL, "needs jaxmp's own Linear, not a subclass or another layer")
         return False
-    if any(type(layer) is not Linear or layer.adapter for layer in (up, down)):
-        return False
-    rows = x.size // x.shape[-1] * position_shares()
     weights = [layer.weight.get_value() for layer in (up, down)]
-    return launch.is_possible(x, *weights) and not any(
-        matmul.obstacle(rows, weight.shape, up.policy.compute_dtype) for weight in weights
-    )
+    rows = x.size // x.shape[-1] * position_shares()
+    reasons = [unsupported, _unsupported_layers(up, down)]
+    reasons += [matmul.unsupported(rows, w.shape, up.policy.compute_dtype) for w in weights]
+    first = next(filter(None, reasons), None)
+    reason = launch.why_not(matmul.KERNEL, kernels.implementation(), first, x, *weights)
+    choices.note(matmul.KERNEL, reason)
+    return reason is None
+
+
+def _unsupported_layers(up: Linear, down: Linear) -> str | None:
+    if up.adapter or down.adapter:
+        return "takes no adapter on the MLP's linear layers"
+    if up.policy != down.policy:
+        return "needs the same policy in both linear layers"
+    return None
 
 
 def fused_mlp(x: jax.Array, up: Linear, down: Linear, activation: Activation) -> jax.Array:

@@ -19,8 +19,7 @@ from jaxmp.nn import kernels, products
 from jaxmp.nn.embedding import Embedding
 from jaxmp.nn.loss import Vocabulary, cross_entropy, losses_and_slopes
 from jaxmp.parallel.collectives import enter_tensor_region, with_whole_gradient
-from jaxmp_kernels import Implementation, launch
-from jaxmp_kernels.softmax import cross_entropy_slopes
+from jaxmp_kernels import Implementation, choices, launch, softmax
 
 CHUNK_LOGITS = 280_000_000
 """With 50,000 tokens and 768 features, a chunk's narrow product then fills an H100 once."""
@@ -69,6 +68,8 @@ def summed_loss(
     logits: jax.Array, targets: jax.Array, mask: jax.Array | None, vocabulary: Vocabulary
 ) -> jax.Array:
     """`head_loss`, from whole logits."""
+    unsupported = "needs jaxmp's own output head, whose logits it takes in chunks"
+    choices.note(softmax.KERNEL, unsupported if launch.is_local(logits) else launch.NOT_LOCAL)
     losses = cross_entropy(logits, targets, vocabulary.size, split=vocabulary.split)
     return (losses if mask is None else jnp.where(mask, losses, 0)).sum()
 
@@ -137,9 +138,10 @@ def _forward(
             jnp.where(chunk.counts, boost, 0.0),
         )
         if kind.vocabulary.split and (manual_size(TENSOR) > 1 or TENSOR in varying_axes(chunk.x)):
+            choices.note(softmax.KERNEL, "needs whole rows of logits, which the tensor axis splits")
             losses, slopes = losses_and_slopes(kind.vocabulary, *arguments)
         else:
-            losses, slopes = cross_entropy_slopes(
+            losses, slopes = softmax.cross_entropy_slopes(
                 *arguments, kind.vocabulary.size, implementation=kind.implementation
             )
         terms = (

@@ -56,12 +56,21 @@ class MLP(nnx.Module):
         )
 
     def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
-        drops = keys is not None and self.dropout
-        if self.fuse and self.gate is None and not drops and can_fuse(x, self.up, self.down):
+        if can_fuse(x, self.up, self.down, self._unsupported(training=keys is not None)):
             return fused_mlp(x, self.up, self.down, self.activation)
         layers = [self.up] if self.gate is None else [self.gate, self.up]
         inner = activate(self.activation, *project_columns(x, *layers, keys=keys))
         return self.down(dropout(inner, self.dropout, keys, split=-1), keys)
+
+    def _unsupported(self, *, training: bool) -> str | None:
+        """Says which of this MLP's settings the fused kernel lacks, if any."""
+        if self.gate is not None:
+            return "has no gated form"
+        if training and self.dropout:
+            return "has no dropout after the activation"
+        if not self.fuse:
+            return "is turned off by selective checkpointing or by fuse=False"
+        return None
 
 
 def _activate(name: Activation, x: jax.Array, factor: jax.Array | None = None) -> jax.Array:

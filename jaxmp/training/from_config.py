@@ -17,18 +17,21 @@ from jaxmp.optim.base import Optimizer
 from jaxmp.training.config import TrainConfig
 from jaxmp.training.state import bytes_a_device
 from jaxmp.training.step import TrainStep, make_train_step
-from jaxmp_kernels.backend import require_gpu
+from jaxmp_kernels import adam, backend
 
 _LONGEST_DEFAULT_WARMUP = 2000
+
+
+def warmup_steps(given: int | None, end: int) -> int:
+    """Returns the length of the warm-up in a schedule that ends at step `end`."""
+    return min(max(end // 10, 1), _LONGEST_DEFAULT_WARMUP) if given is None else given
 
 
 def make_schedule(config: TrainConfig) -> optax.Schedule:
     """The learning rate after a number of steps. The first step already moves the weights."""
     settings = config.optimizer
     end = settings.decay_steps or config.steps
-    warmup = settings.warmup_steps
-    if warmup is None:
-        warmup = min(max(end // 10, 1), _LONGEST_DEFAULT_WARMUP)
+    warmup = warmup_steps(settings.warmup_steps, end)
     peak = settings.learning_rate
     by_step = optax.warmup_cosine_decay_schedule(
         0.0, peak, warmup, max(end, warmup + 1), peak * settings.final_ratio
@@ -38,8 +41,10 @@ def make_schedule(config: TrainConfig) -> optax.Schedule:
 
 def make_optimizer(config: TrainConfig) -> Optimizer:
     settings = config.optimizer
-    if settings.implementation == "pallas":
-        require_gpu()
+    if settings.implementation == "pallas" and (unmet := adam.KERNEL.unmet_need(backend.target())):
+        raise ValueError(
+            f"The Pallas kernel for Adam {unmet}. Use --optimizer.implementation auto."
+        )
     return adamw(
         make_schedule(config),
         settings.b1,

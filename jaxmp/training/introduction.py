@@ -7,23 +7,21 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
-from jaxmp.training import run_record
+from jaxmp.training import kernel_report, run_record
 from jaxmp.training.config import TrainConfig
 from jaxmp.training.from_config import make_model
-from jaxmp_kernels.backend import kernels_run_here
+from jaxmp_kernels.choices import Choices
 
 
-def of_model(config: TrainConfig, mesh: Mesh, first_weights: str | None) -> Iterator[str]:
+def of_model(
+    config: TrainConfig, mesh: Mesh, first_weights: str | None, kernels: Choices | None
+) -> Iterator[str]:
     with jax.set_mesh(mesh):
         model = nnx.eval_shape(lambda: make_model(config))
     sizes, count = mesh.shape, sum(x.size for x in jax.tree.leaves(model))
-    # T5's position bias needs even lengths in cuDNN.
-    lengths = config.model.lengths if config.model.family == "t5" else ()
-    cudnn = model.blocks[0].attention.uses_cudnn(training=True, lengths=lengths)
-    pallas = config.optimizer.implementation != "xla" and kernels_run_here()
     yield (
         f"{type(model).__name__} of {count:,} parameters in {config.precision}, with "
-        f"{'cuDNN' if cudnn else 'XLA'} attention and {'Pallas' if pallas else 'XLA'} Adam"
+        f"{kernel_report.libraries(kernels)}"
     )
     processes = f" in {jax.process_count()} processes" * (jax.process_count() > 1)
     yield (
@@ -32,6 +30,7 @@ def of_model(config: TrainConfig, mesh: Mesh, first_weights: str | None) -> Iter
         f"{config.global_batch} sequences of {' + '.join(map(str, config.model.lengths))} in "
         f"{config.microbatches(sizes[DATA])} microbatch(es) a device"
     )
+    yield from kernel_report.lines(kernels)
     if sizes[PIPELINE] > 1:
         yield f"Layers in each stage: {' '.join(str(len(x)) for x in config.stages())}"
     if first_weights:

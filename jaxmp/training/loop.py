@@ -22,7 +22,15 @@ from jaxmp.mesh import DATA, make_mesh
 from jaxmp.models.closing_sample import masked_logits, sample
 from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
-from jaxmp.training import cluster, durable, folder_lock, introduction, metrics_file, task
+from jaxmp.training import (
+    cluster,
+    durable,
+    folder_lock,
+    introduction,
+    kernel_report,
+    metrics_file,
+    task,
+)
 from jaxmp.training.agreement import first_report, is_primary, require_agreement
 from jaxmp.training.checkpoint import Checkpoints
 from jaxmp.training.config import TrainConfig, flag, run_settings
@@ -37,6 +45,7 @@ from jaxmp.training.state import State
 from jaxmp.training.stopping import Stopped, StopRequest
 from jaxmp.training.tensorboard_log import TensorBoardLog
 from jaxmp.training.tracing import Tracer
+from jaxmp_kernels.choices import Choices
 
 _SAMPLE_TEMPERATURE = 0.7
 _SHARE_OUT = "Put --out on a file system that all hosts share."
@@ -105,8 +114,9 @@ class Trainer:
             explaining_memory(config, self._mesh.shape[DATA]),
             nn.use_kernels(config.kernels),
             use_masks(record.dropout_masks),
+            kernel_report.tracing(self._step, self._mesh, self._batch_types()) as kernels,
         ):
-            self._introduce()
+            self._introduce(kernels)
             state = self._run()
             self._conclude(state)
         return state
@@ -253,10 +263,17 @@ class Trainer:
         total, count = np.sum(results, axis=0, dtype=np.float64)
         return float(np.sum(total / np.maximum(count, 1)))
 
-    def _introduce(self) -> None:
+    def _batch_types(self) -> dict[str, jax.ShapeDtypeStruct]:
+        rows, sample = (
+            self._config.global_batch,
+            self._objective.sample(0, np.random.default_rng(0)),
+        )
+        return {name: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype) for name, x in sample.items()}
+
+    def _introduce(self, kernels: Choices | None) -> None:
         weights = self._pretrained.name if self._pretrained else None
         for line in (
-            *introduction.of_model(self._config, self._mesh, weights),
+            *introduction.of_model(self._config, self._mesh, weights, kernels),
             f"Text: {self._corpus}",
             *self._corpus.remarks,
             f"Tokenizer: {self._tokenizer.name if self._tokenizer else 'not named'}",

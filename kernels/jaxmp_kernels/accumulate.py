@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxmp_kernels import backend
+from jaxmp_kernels import backend, hardware
 from jaxmp_kernels.elementwise import map_in_place
 from jaxmp_kernels.remainder import SplitArray, join, split
+
+KERNEL = hardware.Kernel("gradient accumulation", (9, 0))
 
 
 def accumulate(
@@ -33,7 +35,12 @@ def accumulate(
     if not totals:
         return []
     return backend.dispatch(
-        implementation, _accumulate_pallas, _accumulate_reference, list(totals), list(gradients)
+        KERNEL,
+        implementation,
+        _accumulate_pallas,
+        _accumulate_reference,
+        list(totals),
+        list(gradients),
     )
 
 

@@ -40,8 +40,9 @@ def activated_product(
     """
     stores_slopes = slopes and activation != "relu"
     results = launch.choose(
+        matmul.KERNEL,
         implementation,
-        matmul.obstacle(len(x), weight.shape, x.dtype),
+        matmul.unsupported(len(x), weight.shape, x.dtype),
         functools.partial(_forward_pallas, activation, stores_slopes),
         functools.partial(_forward_reference, activation, stores_slopes),
         x,
@@ -62,8 +63,9 @@ def sloped_product(
 ) -> list[jax.Array]:
     """`(grad @ weight.T) * slopes` and, if `column_sums`, those in fp32: the bias's gradient."""
     return launch.choose(
+        matmul.KERNEL,
         implementation,
-        matmul.obstacle(len(grad), weight.shape, grad.dtype),
+        matmul.unsupported(len(grad), weight.shape, grad.dtype),
         functools.partial(_backward_pallas, activation, column_sums),
         functools.partial(_backward_reference, activation, column_sums),
         grad,

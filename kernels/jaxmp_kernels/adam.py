@@ -10,13 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmp_kernels import backend, gradient_norm, tiles, tiling
+from jaxmp_kernels import backend, choices, gradient_norm, hardware, tiles, tiling
 from jaxmp_kernels.elementwise import map_in_place
 from jaxmp_kernels.moments import read_moment, write_moment
 from jaxmp_kernels.remainder import Gradient, join, split, widen
-from jaxmp_kernels.scaled import Moment, values_of
+from jaxmp_kernels.scaled import BLOCK, Moment, values_of
 
+KERNEL = hardware.Kernel("Adam", (9, 0), shared_memory=hardware.RESERVED_SHARED_MEMORY)
 _NO_CHANGE = np.float32(-0.0)  # Unlike +0.0, adding it keeps the sign of a zero.
+_NOT_IN_TILES = (
+    f"needs, for fp16 and int8 moments, rows of a multiple of {BLOCK} elements and a multiple of "
+    f"{tiling.TILE} in all"
+)
 
 
 class AdamLeaf(NamedTuple):
@@ -189,6 +194,7 @@ def adam_step(
     """
     packed = jnp.stack([jnp.asarray(x).astype(jnp.float32) for x in scalars])
     return backend.dispatch(
+        KERNEL,
         implementation,
         functools.partial(_adam_pallas, rule, sum_squares),
         functools.partial(_adam_reference, rule, sum_squares),
@@ -216,6 +222,7 @@ def _adam_pallas(
     )
     results = dict(zip(own, stepped, strict=True))
     if others := [i for i in range(len(leaves)) if i not in results]:
+        choices.note(KERNEL, _NOT_IN_TILES)
         stepped, squares = _adam_reference(
             rule, measure, [leaves[i] for i in others], [grads[i] for i in others], scalars
         )

@@ -7,11 +7,14 @@ from typing import Any, Literal
 import jax
 from jax import lax
 
+from jaxmp_kernels import choices, hardware
+from jaxmp_kernels.hardware import Device, Kernel
+
 type Implementation = Literal["pallas", "xla"] | None
 
 STAND_IN = "kernel_stand_in"
 """The name of the `jit` that marks a kernel's place in an outline."""
-_HOPPER = 9.0
+TURNED_OFF = "is turned off"
 _interpreting = jax.make_user_context(False)
 _outlining = jax.make_user_context(False)
 
@@ -52,23 +55,11 @@ def check_implementation(implementation: object) -> None:
         )
 
 
-def compute_capability() -> float | None:
-    """That of the default device, or None if it is not an NVIDIA GPU."""
+def target(*arrays: jax.Array) -> Device:
+    """Returns the device that the current trace, which reads `arrays`, is for."""
     if is_outlining():
-        return _HOPPER
-    device = jax.local_devices()[0]
-    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
-        return None
-    return float(device.compute_capability)
-
-
-def kernels_run_here() -> bool:
-    return (compute_capability() or 0.0) >= _HOPPER
-
-
-def require_gpu() -> None:
-    if not kernels_run_here():
-        raise cannot_run(jax.local_devices()[0].device_kind)
+        return hardware.H100
+    return hardware.of_mesh(*arrays) or hardware.default()
 
 
 def is_partitioned(x: jax.Array) -> bool:
@@ -77,32 +68,54 @@ def is_partitioned(x: jax.Array) -> bool:
     return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
 
 
+def why_not(
+    kernel: Kernel, implementation: Implementation, unsupported: str | None, *arrays: jax.Array
+) -> str | None:
+    """Says why XLA does the work of `kernel` on `arrays`, or returns None if the kernel does.
+
+    `unsupported` is the caller's own reason, such as a shape. Every reason follows "The kernel".
+    """
+    if implementation == "xla":
+        return TURNED_OFF
+    device = target(*arrays)
+    # The interpreter plays an H100. So does Mosaic GPU, when a CPU lowers a program for CUDA.
+    if implementation == "pallas" and (is_interpreting() or device.capability is None):
+        device = hardware.H100
+    return kernel.unmet_need(device) or unsupported
+
+
 def dispatch[T](
-    implementation: Implementation, pallas: Callable[..., T], xla: Callable[..., T], *args: Any
+    kernel: Kernel,
+    implementation: Implementation,
+    pallas: Callable[..., T],
+    xla: Callable[..., T],
+    *args: Any,
+    unsupported: str | None = None,
 ) -> T:
-    """Calls `pallas` or `xla` on `args`."""
+    """Calls `pallas` on `args` if `kernel` suits them and the device, and otherwise `xla`."""
     check_implementation(implementation)
-    partitioned = any(map(is_partitioned, jax.tree.leaves(args)))
-    if is_outlining() and implementation != "xla" and not partitioned:
+    arrays = jax.tree.leaves(args)
+    if unsupported is None and any(map(is_partitioned, arrays)):
+        unsupported = (
+            "works on each device's shard, but the sharding of these arrays is not known without "
+            "param_specs"
+        )
+    reason = why_not(kernel, implementation, unsupported, *arrays)
+    if reason and implementation == "pallas":
+        raise refusal(kernel, reason)
+    choices.note(kernel, reason)
+    if reason:
+        return xla(*args)
+    if is_outlining():
         return stand_in(xla, *args)
     if implementation == "pallas":
-        if partitioned:
-            raise ValueError(
-                'implementation="pallas" works on each device\'s shard, but the sharding of these '
-                'arrays is not known. Pass param_specs, or use implementation="xla".'
-            )
-        if compute_capability() and not is_interpreting():
-            require_gpu()  # Lowering for CUDA would not notice an older GPU.
         return pallas(*args)
-    if implementation is None and kernels_run_here() and not partitioned:
-        # A process that has a GPU can still compile for its CPU.
-        return lax.platform_dependent(*args, cuda=pallas, default=xla)
-    return xla(*args)
+    # Without a mesh, the arguments of a jitted function may still turn out to lie on the CPU.
+    return lax.platform_dependent(*args, cuda=pallas, default=xla)
 
 
-def cannot_run(hardware: str) -> ValueError:
+def refusal(kernel: Kernel, reason: str) -> ValueError:
     return ValueError(
-        f'implementation="pallas" needs an NVIDIA GPU of compute capability {_HOPPER} (H100) or '
-        f'later, but this program is for {hardware}. Use implementation="xla", or None to choose '
-        "by hardware."
+        f'The Pallas kernel for {kernel.name} {reason}. Use implementation="xla", or None to '
+        "choose by the hardware and the shapes."
     )

@@ -11,29 +11,42 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import ManualAxisType
 
-from jaxmp_kernels import backend
+from jaxmp_kernels import backend, hardware
+from jaxmp_kernels.hardware import Kernel
 from jaxmp_kernels.primitives import require_cuda, retype, varying_type
 
 _INTERPRETED_MULTIPROCESSORS = 2
-_H100_MULTIPROCESSORS = 132
+NOT_LOCAL = "needs arrays on no mesh, or a shard_map over all of its axes"
 
 
 def choose[T](
+    kernel: Kernel,
     implementation: backend.Implementation,
-    obstacle: str | None,
+    unsupported: str | None,
     pallas: Callable[..., T],
     xla: Callable[..., T],
     *args: Any,
 ) -> T:
-    """As `backend.dispatch`. `obstacle` says why the kernel cannot take these arrays."""
-    if not is_local(*jax.tree.leaves(args)):
-        obstacle = "needs arrays on no mesh, or a shard_map over all of its axes"
-    if obstacle and implementation == "pallas":
-        raise ValueError(f'The Pallas kernel {obstacle}. Use "xla", or None to choose by shape.')
-    if implementation is None and (obstacle or backend.is_interpreting()):
-        implementation = "xla" if obstacle else "pallas"
-    kernel = pallas if backend.is_interpreting() else _transformable(pallas, xla)
-    return backend.dispatch(implementation, kernel, xla, *args)
+    """As `backend.dispatch`, for the kernels of layers, which `vmap` and `grad` may meet."""
+    reason = why_not(kernel, implementation, unsupported, *jax.tree.leaves(args))
+    if not backend.is_interpreting():
+        pallas = _transformable(pallas, xla)
+    elif reason is None:
+        implementation = "pallas"
+    return backend.dispatch(kernel, implementation, pallas, xla, *args, unsupported=reason)
+
+
+def why_not(
+    kernel: Kernel,
+    implementation: backend.Implementation,
+    unsupported: str | None,
+    *arrays: jax.Array,
+) -> str | None:
+    """Says why `choose` would leave `arrays` to XLA, or returns None if it would not."""
+    if implementation is None and backend.is_interpreting():
+        implementation = "pallas"
+    unsupported = unsupported if is_local(*arrays) else NOT_LOCAL
+    return backend.why_not(kernel, implementation, unsupported, *arrays)
 
 
 def _transformable[T](pallas: Callable[..., T], xla: Callable[..., T]) -> Callable[..., T]:
@@ -63,11 +76,6 @@ def is_local(*arrays: jax.Array) -> bool:
     return not any(mesh.explicit_axes or mesh.auto_axes for mesh in meshes)
 
 
-def is_possible(*arrays: jax.Array) -> bool:
-    """Whether `choose` takes a kernel for these arrays, if their shapes suit it."""
-    return (backend.kernels_run_here() or backend.is_interpreting()) and is_local(*arrays)
-
-
 def store(ref: Any, value: jax.Array) -> None:
     """To global memory, however narrow. From JAX 0.12 on, an assignment wants whole sectors."""
     if hasattr(plgpu, "store"):
@@ -80,9 +88,7 @@ def multiprocessors() -> int:
     """Sets the size of a persistent grid, and so only the speed."""
     if backend.is_interpreting():
         return _INTERPRETED_MULTIPROCESSORS
-    return (
-        jax.local_devices()[0].core_count if backend.kernels_run_here() else _H100_MULTIPROCESSORS
-    )
+    return backend.target().multiprocessors or hardware.H100.multiprocessors
 
 
 def as_kernel(

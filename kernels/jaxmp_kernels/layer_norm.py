@@ -11,9 +11,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmp_kernels import backend, launch
+from jaxmp_kernels import backend, hardware, launch
 from jaxmp_kernels.tiling import THREADS
 
+KERNEL = hardware.Kernel("norms", (9, 0), shared_memory=hardware.RESERVED_SHARED_MEMORY)
 _WIDEST = 4096
 """Features up to which a row and its column sums fit in a block's registers."""
 
@@ -58,8 +59,9 @@ def normalize(
     """
     settings = eps, jnp.dtype(dtype), copy
     return launch.choose(
+        KERNEL,
         implementation,
-        _obstacle(x),
+        _unsupported(x),
         functools.partial(_forward_pallas, *settings),
         functools.partial(_forward, _WholeRows(), *settings),
         x,
@@ -86,8 +88,9 @@ def normalize_backward(
     """
     wanted = weights, weights and statistics.mean is not None, sum_bypass
     return launch.choose(
+        KERNEL,
         implementation,
-        _obstacle(x),
+        _unsupported(x),
         functools.partial(_backward_pallas, wanted),
         functools.partial(_backward_reference, wanted),
         x,
@@ -98,12 +101,12 @@ def normalize_backward(
     )
 
 
-def _obstacle(x: jax.Array) -> str | None:
+def _unsupported(x: jax.Array) -> str | None:
     *rows, width = x.shape
     if width % THREADS or width > _WIDEST or math.prod(rows) % 8 or not x.size:
         return (
-            f"for norms needs a multiple of 8 rows, and a multiple of {THREADS} features up to "
-            f"{_WIDEST}, not {x.shape}"
+            f"needs a multiple of 8 rows, and a multiple of {THREADS} features up to {_WIDEST}, "
+            f"not {x.shape}"
         )
     return None
 

@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmp_kernels import launch
+from jaxmp_kernels import hardware, launch
 
 TILE = 128
 PIECE = 64
@@ -29,22 +29,27 @@ _PIECES = [(row, column) for row in range(0, TILE, PIECE) for column in range(0,
 _LAYOUT = plgpu.Layout.WGMMA
 _A_ROW = _LAYOUT.reduce(0)
 _SWIZZLED = (plgpu.TilingTransform((8, PIECE)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
+_BUFFERS = 2 * (2 * _STAGES * TILE * PIECE + _WORKERS * TILE * TILE)
+"""The bytes of both operands' rings and of each worker's tile."""
+
+# Only Hopper has the wgmma instruction.
+KERNEL = hardware.Kernel("the MLP", (9, 0), (9, 0), _BUFFERS + hardware.RESERVED_SHARED_MEMORY)
 
 type Epilogue = Callable[[jax.Array, Any], Sequence[jax.Array]]
 """From a piece of the fp32 product, bias included, and of `operand`, to pieces of the results."""
 
 
-def obstacle(rows: int, weight_shape: tuple[int, ...], dtype: Any) -> str | None:
+def unsupported(rows: int, weight_shape: tuple[int, ...], dtype: Any) -> str | None:
     if jnp.dtype(dtype).itemsize != 2:
-        return f"for products needs a 16-bit dtype, not {jnp.dtype(dtype)}"
+        return f"needs a 16-bit dtype, not {jnp.dtype(dtype)}"
     if (
         rows % (_PARTNERS * TILE)
         or any(n % TILE for n in weight_shape)
         or 0 in (rows, *weight_shape)
     ):
         return (
-            f"for products needs a multiple of {_PARTNERS * TILE} rows and of {TILE} features, not "
-            f"{rows} rows and a weight of shape {weight_shape}"
+            f"needs a multiple of {_PARTNERS * TILE} rows and of {TILE} features, not {rows} rows "
+            f"and a weight of shape {weight_shape}"
         )
     return None
 

@@ -38,7 +38,11 @@ def _identity(context: mlir.LoweringRuleContext, x: Any, **_: Any) -> list[Any]:
 
 
 def _refuse(context: mlir.LoweringRuleContext, x: Any) -> list[Any]:
-    raise backend.cannot_run(", ".join(context.module_context.platforms).upper())
+    platforms = ", ".join(context.module_context.platforms).upper()
+    raise ValueError(
+        f'implementation="pallas" needs an NVIDIA GPU, but this program is for {platforms}. Use '
+        'implementation="xla", or None to choose by the hardware.'
+    )
 
 
 _require_cuda_p = Primitive("require_cuda")

@@ -1,5 +1,6 @@
 """Cross entropy and its gradient in one reading of the logits, which the gradient replaces."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -12,11 +13,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmp_kernels import backend, launch
+from jaxmp_kernels import backend, hardware, launch
 from jaxmp_kernels.tiling import THREADS
 
-_SHARED_BYTES = 224 * 1024
-"""Of a block's shared memory, which holds one row."""
+KERNEL = hardware.Kernel("cross entropy", (9, 0), shared_memory=hardware.RESERVED_SHARED_MEMORY)
+"""It also needs room for one row of logits."""
 _VECTOR = 8
 _RUN = 4096
 """Columns that a loop takes at once."""
@@ -35,15 +36,18 @@ def cross_entropy_slopes(
     `logits` are (rows, columns), and padding from `vocab_size` on. The arithmetic is fp32.
     Every target must be below `vocab_size`.
     """
-    columns, obstacle = logits.shape[1], None
-    if columns % THREADS or columns * logits.dtype.itemsize > _SHARED_BYTES or not logits.size:
-        obstacle = (
-            f"for cross entropy needs rows of a multiple of {THREADS} columns, in up to "
-            f"{_SHARED_BYTES} bytes, not {logits.dtype}{list(logits.shape)}"
-        )
+    columns, unsupported = logits.shape[1], None
+    if columns % THREADS or not logits.size:
+        unsupported = f"needs rows of a multiple of {THREADS} columns, not {logits.shape}"
+    kernel = dataclasses.replace(
+        KERNEL,
+        shared_memory=KERNEL.shared_memory + columns * logits.dtype.itemsize,
+        shared_memory_holds=f"a row of {columns:,} logits",
+    )
     return launch.choose(
+        kernel,
         implementation,
-        obstacle,
+        unsupported,
         functools.partial(_pallas, vocab_size),
         functools.partial(_reference, vocab_size),
         logits,

@@ -1,43 +1,34 @@
 """How the layers use their kernels. On a CPU, each kernel's reference stands in its place."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import PartitionSpec as P
 
 import jaxmp
-from helpers import assert_close, put
+from gpus import kernels_in
+from helpers import assert_close
 from jaxmp import nn, peft
+from jaxmp.nn import fused_mlp, mlp
 from jaxmp.optim import trees
-from jaxmp_kernels import backend, launch
-from tiny_models import flat, make_batch, make_model, mean_loss
+from jaxmp_kernels import backend, hardware
+from tiny_models import flat, make_batch, make_model
 
 SIZES = {"hidden": 128, "heads": 2, "sequence_length": 64, "pad_vocab_to": 128, "init_std": 0.05}
-ALL = {"norm", "norm_backward", "activation", "activation_backward", "cross_entropy"}
 UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 gpu = pytest.mark.gpu
 
 
-def kernels_in(traced):
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    return set(re.findall(r"jaxmp_(\w+?)_mosaic_gpu", text)) - {"AdamRule"}
-
-
 @pytest.fixture
 def fused_on_a_cpu(monkeypatch):
-    monkeypatch.setattr(launch, "is_possible", launch.is_local)
+    """The MLP takes the path that is built around its kernel."""
 
+    def can_fuse(*arguments):
+        with backend.outline_mode():
+            return fused_mlp.can_fuse(*arguments)
 
-@pytest.fixture
-def as_on_an_h100(monkeypatch):
-    monkeypatch.setattr(backend, "kernels_run_here", lambda: True)
-    monkeypatch.setattr(launch, "multiprocessors", lambda: 132)
-    yield
-    jax.clear_caches()  # Their traces hold kernels.
+    monkeypatch.setattr(mlp, "can_fuse", can_fuse)
 
 
 def assert_near(found, expected, limit):
@@ -74,7 +65,7 @@ def test_fused_layers_have_the_gradients_of_plain_ones_in_fp32(precision, change
     with nn.use_kernels(False):
         expected = jax.jit(differentiate, compiler_options=UNTUNED)(jaxmp.Policy().apply(wide))
     traced = jax.jit(differentiate, compiler_options=UNTUNED).trace(model)
-    if backend.kernels_run_here():
+    if hardware.default().capability:
         assert kernels_in(traced) >= {"norm", "norm_backward", "cross_entropy"}
     found = traced.lower().compile()(model)
     assert_close(found[0], expected[0], limit)
@@ -91,26 +82,3 @@ def test_a_fused_mlp_under_sequence_parallelism_has_one_devices_gradients():
     found = first_gradients(jaxmp.make_mesh(tensor=2), sequence_parallel=True)
     with nn.use_kernels(False):
         assert_near(found, first_gradients(jaxmp.make_mesh()), 2**-5)
-
-
-@pytest.mark.usefixtures("as_on_an_h100")
-def test_which_programs_for_an_h100_hold_which_kernels():
-    model, batch = make_model("bf16-O2", **SIZES), make_batch(8, 0, 64)
-    gradient = jax.jit(jax.grad(mean_loss))
-    with nn.use_kernels(False):
-        assert not kernels_in(gradient.trace(model, batch))
-    assert kernels_in(jax.jit(mean_loss).trace(model, batch)) == {"norm", "activation"}
-    pair = jax.tree.map(lambda x: np.stack([x, x]), batch)
-    assert not kernels_in(jax.jit(jax.vmap(gradient, (None, 0))).trace(model, pair))
-    slope = jax.grad(lambda x: model.blocks[0].mlp(x).sum().astype("float32"))
-    with pytest.raises(TypeError, match=r"no second derivative.*use_kernels"):
-        jax.make_jaxpr(jax.grad(lambda x: slope(x).sum()))(jnp.ones((4, 64, 128)))
-    narrow = make_model("bf16-O2", **SIZES | {"hidden": 96})
-    assert kernels_in(gradient.trace(narrow, batch)) == {"cross_entropy"}
-
-    mesh = jax.make_mesh((2,), ("data",))
-    with jax.set_mesh(mesh):
-        arguments = put(model, mesh, P()), put(batch, mesh, P("data"))
-        assert not kernels_in(gradient.trace(*arguments))
-        on_device = jax.grad(lambda m, b: jax.lax.pmean(mean_loss(m, b), "data"))
-        assert kernels_in(jax.jit(jax.shard_map(on_device, out_specs=P())).trace(*arguments)) == ALL

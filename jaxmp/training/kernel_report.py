@@ -1,0 +1,56 @@
+"""Finds out which fused kernels a run's step uses, and says why it cannot use the others."""
+
+import contextlib
+from collections.abc import Iterator
+
+from jax.sharding import Mesh
+
+from jaxmp.mesh import tracing_on
+from jaxmp.nn.attend import CUDNN
+from jaxmp.optim.trees import PyTree
+from jaxmp.training.step import TrainStep
+from jaxmp_kernels import adam, backend, choices, layer_norm, matmul, softmax
+
+_SWITCHES = {
+    CUDNN.name: "--model.attention xla",
+    layer_norm.KERNEL.name: "--no-kernels",
+    matmul.KERNEL.name: "--no-kernels",
+    softmax.KERNEL.name: "--no-kernels",
+    adam.KERNEL.name: "--optimizer.implementation xla",
+}
+
+
+@contextlib.contextmanager
+def tracing(step: TrainStep, mesh: Mesh, batch: PyTree) -> Iterator[choices.Choices | None]:
+    """Traces `step` on the shapes in `batch`, and yields its choices, or None without a GPU.
+
+    A step that runs within the context reuses this trace.
+    """
+    with tracing_on(mesh):
+        has_gpu = backend.target().capability is not None
+    if not has_gpu:
+        yield None
+        return
+    with choices.recording() as found:
+        step.trace(batch)
+        yield found
+
+
+def libraries(found: choices.Choices | None) -> str:
+    """Names what computes attention and Adam, as in "cuDNN attention and Pallas Adam"."""
+    used = found.used if found else []
+    attention = "cuDNN" if CUDNN.name in used else "XLA"
+    return f"{attention} attention and {'Pallas' if adam.KERNEL.name in used else 'XLA'} Adam"
+
+
+def lines(found: choices.Choices | None) -> Iterator[str]:
+    if found is None:
+        *others, last = _SWITCHES
+        yield f"Fused kernels: none. Those for {', '.join(others)} and {last} need an NVIDIA GPU."
+        return
+    yield f"Fused kernels: {', '.join(found.used) or 'none'}"
+    for name, reason in found.reasons.items():
+        what = f"part of {name}" if name in found.used else name
+        if reason == backend.TURNED_OFF and name in _SWITCHES:
+            reason = f"{reason} by {_SWITCHES[name]}"
+        yield f"Not fused: {what}. The kernel {reason}."

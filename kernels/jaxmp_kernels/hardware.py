@@ -1,0 +1,111 @@
+"""The device that a program is traced for, and what a kernel needs of it.
+
+A kernel is chosen while tracing, before JAX knows where the program will run. So the mesh decides:
+`jax.set_mesh`, a `shard_map` or an operand's sharding names the kind of its devices. Without a mesh
+JAX's default device decides.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+
+KIB = 1024
+RESERVED_SHARED_MEMORY = 3 * KIB
+"""Mosaic GPU takes this much beside a kernel's own buffers, for reductions and barriers."""
+
+type Capability = tuple[int, int]
+
+
+class Device(NamedTuple):
+    name: str
+    capability: Capability | None = None
+    """The compute capability of an NVIDIA GPU that is attached to this process."""
+    shared_memory: int = 0
+    """The most bytes that one thread block may ask for."""
+    multiprocessors: int = 0
+
+    def __str__(self) -> str:
+        if self.capability is None:
+            return self.name
+        return f"{self.name} (compute capability {_dotted(self.capability)})"
+
+
+H100 = Device("NVIDIA H100", (9, 0), 227 * KIB, 132)
+"""Mosaic GPU assumes this device when it lowers for CUDA on a machine without a GPU."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A fused kernel's name for users, and the GPUs that it compiles for."""
+
+    name: str
+    oldest: Capability
+    newest: Capability | None = None
+    shared_memory: int = 0
+    """The bytes that one of its thread blocks asks for."""
+    shared_memory_holds: str = "its tiles"
+
+    def unmet_need(self, device: Device) -> str | None:
+        """Says what `device` lacks, in words that follow "The kernel", or returns None."""
+        own = device.capability
+        if own is None or not self.oldest <= own <= (self.newest or own):
+            return f"needs an NVIDIA GPU of compute capability {self._range}, not {device}"
+        if self.shared_memory > device.shared_memory:
+            return (
+                f"needs {self.shared_memory / KIB:g} KiB of shared memory for "
+                f"{self.shared_memory_holds}, and {device.name} has "
+                f"{device.shared_memory / KIB:g} KiB"
+            )
+        return None
+
+    @property
+    def _range(self) -> str:
+        if self.newest is None:
+            return f"{_dotted(self.oldest)} or later"
+        return " to ".join(map(_dotted, sorted({self.oldest, self.newest})))
+
+
+def of_mesh(*arrays: jax.Array) -> Device | None:
+    """Returns the device of the current mesh, or else of the arrays' mesh, if there is one."""
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)
+    named = next((mesh.abstract_device for mesh in meshes if mesh.abstract_device), None)
+    if named is None:
+        return None
+    if named.platform not in ("gpu", "cuda"):
+        return Device(named.device_kind)
+    for device in _attached_gpus():
+        if device.device_kind == named.device_kind:
+            return _describe(device)
+    return Device(f"a {named.device_kind} that is not attached to this process")
+
+
+def default() -> Device:
+    """Returns the device on which JAX runs a program that has no mesh."""
+    chosen = jax.config.jax_default_device
+    if isinstance(chosen, str):
+        chosen = jax.local_devices(backend=chosen)[0]
+    return _describe(chosen or jax.local_devices()[0])
+
+
+def _attached_gpus() -> list[Any]:
+    try:
+        return jax.local_devices(backend="gpu")
+    except RuntimeError:  # JAX has no other way to say that there is none.
+        return []
+
+
+def _describe(device: Any) -> Device:
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return Device(device.device_kind)
+    major, minor = map(int, device.compute_capability.split("."))
+    # Mosaic GPU holds every kernel to the first device's limit, wherever it is to run.
+    limit = min(
+        getattr(x, "shared_memory_per_block_optin", H100.shared_memory)
+        for x in (device, jax.local_devices()[0])
+    )
+    return Device(device.device_kind, (major, minor), limit, device.core_count)
+
+
+def _dotted(capability: Capability) -> str:
+    return ".".join(map(str, capability))
