@@ -1,7 +1,7 @@
 """What the processes of a job must settle together, lest they wait for each other in vain."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -28,13 +28,22 @@ def is_primary() -> bool:
 
 def require_agreement(facts: Mapping[str, Any], fix: str) -> None:
     """Waits for all processes. Ones that differ would compile other programs, and hang."""
-    if jax.process_count() == 1:
-        return
-    own = np.array([zlib.crc32(repr(value).encode()) for value in facts.values()], np.uint32)
-    everyone = multihost_utils.process_allgather(own)
-    for (name, value), column in zip(facts.items(), everyone.T, strict=True):
-        if others := np.flatnonzero(column != column[jax.process_index()]).tolist():
+    for (name, value), others in zip(facts.items(), _differing(facts.values()), strict=True):
+        if others:
             raise ValueError(
                 f"The processes differ in {name}: process {jax.process_index()} has {value}, and "
                 f"process {others[0]} does not. {fix}"
             )
+
+
+def processes_that_differ(value: Any) -> list[int]:
+    """Waits for all processes, and returns those whose `value` is not this one's."""
+    return _differing([value])[0]
+
+
+def _differing(values: Collection[Any]) -> list[list[int]]:
+    if jax.process_count() == 1:
+        return [[] for _ in values]
+    own = np.array([zlib.crc32(ascii(value).encode()) for value in values], np.uint32)
+    everyone = multihost_utils.process_allgather(own)
+    return [np.flatnonzero(x != x[jax.process_index()]).tolist() for x in everyone.T]

@@ -1,5 +1,6 @@
 """Asynchronous Orbax checkpoints of the logical state, which any mesh can restore."""
 
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -7,12 +8,12 @@ from typing import Any, Self
 
 import jax
 
-from jaxmp import hub
+from jaxmp import hub, paths
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.optim import trees
 from jaxmp.optim.trees import PyTree
 from jaxmp.parallel.stacks import assemble
-from jaxmp.training import agreement, checkpoint_folder, integrity
+from jaxmp.training import agreement, array_store, checkpoint_folder, integrity, shared_folder
 from jaxmp.training.checkpoint_folder import (
     ADAPTER_FORMAT,
     SCALED_FORMAT,
@@ -40,16 +41,31 @@ class Checkpoints:
     several processes all use it together, and all must see the same `folder`.
 
     Of a model with adapters it saves those and their optimizer state, and not the frozen base.
+
+    A save counts, and older ones beyond `keep` are deleted, only once it has been opened again.
+    It fails if it takes more than `timeout` seconds.
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], train_step: TrainStep, *, keep: int | None = 2
+        self,
+        folder: str | os.PathLike[str],
+        train_step: TrainStep,
+        *,
+        keep: int | None = 2,
+        timeout: int | None = None,
     ) -> None:
         if keep is not None and keep < 1:
             raise ValueError(f"keep must be at least 1, or None to keep all, not {keep}.")
-        self._folder, self._train_step = Path(folder), train_step
+        if timeout is not None and timeout < 1:
+            raise ValueError(f"timeout must be at least 1 second, or None, not {timeout}.")
+        # The first release took a leading ~ for a folder's name, and that folder is still found.
+        is_literal = os.fspath(folder).startswith("~") and os.path.isdir(folder)
+        self._folder = Path(folder) if is_literal else paths.local_path(Path(folder))
+        self._train_step = train_step
+        array_store.check_path(self._folder)
+        _named(train_step.unstack(train_step.abstract_state()))  # It refuses names that collide.
         self._table_rows = {array_name(path): n for path, n in train_step.padded_tables.items()}
-        self._saver = Saver(self._folder, keep)
+        self._saver = Saver(self._folder, keep, timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -105,7 +121,10 @@ class Checkpoints:
         is loaded instead. The damaged ones are renamed `damaged-STEP`, and it is told of each.
         """
         self._saver.wait()
-        steps = [x for x in checkpoint_folder.saved_steps(self._folder) if step in (x, None)]
+        list_steps = functools.partial(checkpoint_folder.saved_steps, self._folder)
+        steps = [
+            x for x in shared_folder.common_view(self._folder, list_steps) if step in (x, None)
+        ]
         if not steps:
             which = "" if step is None else f" of step {step}"
             raise FileNotFoundError(f"{self._folder} holds no checkpoint{which}.")
@@ -154,7 +173,8 @@ class Checkpoints:
             for change in changes:
                 on_conversion(f"Converted {change}.")
         leaves = {
-            path: loaded.get(array_name(path), x) for path, x in trees.by_path(target).items()
+            path: loaded.get(array_name(path), x) if x.size else assemble([], x)
+            for path, x in trees.by_path(target).items()
         }
         return self._train_step.stack(trees.rebuild(target, leaves))
 
@@ -218,5 +238,12 @@ def _fits(found: Any, needed: Any, rows: int | None) -> bool:
 
 
 def _named(state: PyTree) -> dict[str, Any]:
-    """Flat names keep the format independent of our classes."""
-    return {array_name(path): leaf for path, leaf in trees.by_path(state).items()}
+    """Flat names keep the format independent of our classes. Orbax takes no empty array."""
+    leaves, named = trees.by_path(state), dict[str, trees.Path]()
+    for path in leaves:
+        if (first := named.setdefault(array_name(path), path)) != path:
+            raise ValueError(
+                f"{trees.name(first)} and {trees.name(path)} would both be saved as "
+                f"{array_name(path)}. Rename the one that has a dot in its name."
+            )
+    return {name: leaves[path] for name, path in named.items() if leaves[path].size}

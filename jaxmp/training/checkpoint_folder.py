@@ -1,14 +1,17 @@
 """A folder of checkpoints: which it holds, which to trust, and which to let go."""
 
+import contextlib
 import itertools
 import json
+import os
 import shutil
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxmp import json_text
-from jaxmp.training import integrity
+from jaxmp.training import array_store, durable, integrity
 
 WHOLE_FORMAT, ADAPTER_FORMAT, SCALED_FORMAT = 1, 2, 3
 """The second leaves out the frozen base, and notes its fingerprint and the adapters' settings.
@@ -16,7 +19,8 @@ WHOLE_FORMAT, ADAPTER_FORMAT, SCALED_FORMAT = 1, 2, 3
 The third is either of them with fp16 or int8 moments, each as `NAME.values` and `NAME.scales`.
 """
 
-_UNFINISHED = ".orbax-checkpoint-tmp"
+_DRAFT, _DISCARDED = ".draft", ".orbax-checkpoint-tmp-old"
+_UNFINISHED = (f"*{_DRAFT}", "*.orbax-checkpoint-tmp*")
 
 
 def array_name(path: Sequence[str]) -> str:
@@ -24,8 +28,8 @@ def array_name(path: Sequence[str]) -> str:
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """The newest first."""
-    names = (path.name for path in folder.glob("*/"))
+    """The newest comes first. A link counts even if its target is gone, so that this is noticed."""
+    names = (path.name for path in folder.glob("*") if path.is_dir() or path.is_symlink())
     return sorted((int(x) for x in names if x.isdecimal() and x == str(int(x))), reverse=True)
 
 
@@ -54,6 +58,8 @@ def newest_whole(
     damaged: dict[Path, str] = {}
     for checkpoint in (folder / str(step) for step in steps):
         _notes(checkpoint)  # A newer release's files would only look damaged.
+        array_store.check_path(checkpoint)  # And so would any in a place that cannot be read.
+        integrity.repair(checkpoint)
         if (damage := find_damage(checkpoint)) is None:
             return checkpoint, damaged
         damaged[checkpoint] = f"The checkpoint {checkpoint} is damaged: {damage}."
@@ -67,18 +73,52 @@ def set_aside(checkpoint: Path) -> Path:
     """Gives it a name under which it is neither loaded nor deleted."""
     endings = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
     names = (checkpoint.with_name(f"damaged-{checkpoint.name}{ending}") for ending in endings)
-    return checkpoint.rename(next(name for name in names if not name.exists()))
+    return checkpoint.rename(next(name for name in names if not os.path.lexists(name)))
 
 
-def keep_newest(folder: Path, count: int) -> None:
-    for step in saved_steps(folder)[count:]:
+def draft_of(checkpoint: Path) -> Path:
+    return checkpoint.with_name(checkpoint.name + _DRAFT)
+
+
+def commit(draft: Path, checkpoint: Path, keep: int | None) -> None:
+    """Gives `draft` its step's name, and then deletes all but the newest `keep` checkpoints."""
+    draft.rename(checkpoint)
+    durable.sync(folder := checkpoint.parent)
+    for step in saved_steps(folder)[keep:] if keep else ():
+        discard(folder / str(step))
+
+
+def discard(checkpoint: Path) -> None:
+    """Deletes a checkpoint, or only the link that stands for it."""
+    with _warning_of_leftovers(checkpoint):
         # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
-        shutil.rmtree((folder / str(step)).rename(folder / f"{step}{_UNFINISHED}-old"))
+        _delete(checkpoint.rename(checkpoint.with_name(checkpoint.name + _DISCARDED)))
 
 
 def clear_unfinished(folder: Path) -> None:
-    for path in folder.glob(f"*{_UNFINISHED}*"):
+    for path in {x for pattern in _UNFINISHED for x in folder.glob("[0-9]" + pattern)}:
+        with _warning_of_leftovers(path):
+            _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if path.is_symlink() or path.is_file():
+        path.unlink()
+    else:
         shutil.rmtree(path)
+
+
+@contextlib.contextmanager
+def _warning_of_leftovers(path: Path) -> Iterator[None]:
+    """A write-protected checkpoint, or one that NFS holds open, is no reason to end a run."""
+    try:
+        yield
+    except OSError as error:
+        warnings.warn(
+            f"Could not delete {path}: {error.strerror}. The run goes on; delete it yourself to "
+            "free its space.",
+            stacklevel=3,
+        )
 
 
 def _notes(checkpoint: Path) -> dict[str, Any]:

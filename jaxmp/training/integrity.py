@@ -3,26 +3,66 @@
 Orbax keeps no checksum of an array's bytes, so it can load a flipped bit as a weight.
 """
 
-import contextlib
 import functools
 import json
+import logging
+import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from jaxmp import json_text
-from jaxmp.training import durable
+from jaxmp.training import array_store, durable
+from jaxmp.training.array_store import INDEX, Check
 
 CHECKSUM_FORMAT = 1
 NOTES = "_CHECKPOINT_METADATA"
 
 _LISTS = "checksums.*.json"
 _CHUNK = 2**22
+_MARKERS = ("orbax.checkpoint", "commit_success.txt")
+_DESCRIPTIONS = (NOTES, "state/_METADATA", "state/_sharding")
 
-type _Check = Callable[[], str | None]
+_log = logging.getLogger(__name__)
+
+
+def find_omission(draft: Path, names: list[str], process: int, processes: int) -> str | None:
+    """Opens this process's share of the arrays `names`, just written, and says what is missing."""
+    shared = (*_MARKERS, *_DESCRIPTIONS, INDEX) if process == 0 else ()
+    own = [f"state/array_metadatas/process_{process}"]
+    # A process whose shards are all replicas of another's writes no database.
+    if (draft / (database := f"state/ocdbt.process_{process}")).exists():
+        own.append(f"{database}/manifest.ocdbt")
+    for name in (*shared, *own):
+        if not (draft / name).is_file():
+            return f"{name} is missing"
+        if name in (*_DESCRIPTIONS, own[0]) and (fault := _parse(draft, name)):
+            return fault
+    return array_store.find_missing(draft, names[process::processes])
+
+
+def repair(checkpoint: Path) -> None:
+    """Writes the index of a checkpoint that was saved without one. All of its arrays are there.
+
+    The first release saved such checkpoints below any folder with brackets in its name.
+    """
+    lists = checkpoint.glob(_LISTS)
+    if any(INDEX.encode() in x.read_bytes() for x in lists) or not array_store.lacks_index(
+        checkpoint
+    ):
+        return
+    try:
+        array_store.merge(checkpoint)
+    except ValueError as error:
+        if os.access(checkpoint / "state", os.W_OK):
+            return  # One of its files is lost, which `find_damage` reports.
+        raise ValueError(
+            f"{checkpoint} lacks the index of its arrays, and is read-only. Make it writable, or "
+            "copy the run, and it will be repaired."
+        ) from error
+    _log.warning("Repaired %s, which was saved without the index of its arrays.", checkpoint)
 
 
 def write_checksums(checkpoint: Path, process: int) -> None:
@@ -44,6 +84,8 @@ def write_checksums(checkpoint: Path, process: int) -> None:
 
 def find_damage(checkpoint: Path, process: int = 0, processes: int = 1) -> str | None:
     """What is wrong with this process's share of the files, if anything."""
+    if not checkpoint.exists():
+        return f"it is a link to {checkpoint.readlink()}, which is not there"
     listed: dict[str, Any] = {}
     for path in sorted(checkpoint.glob(_LISTS)):
         try:
@@ -55,9 +97,9 @@ def find_damage(checkpoint: Path, process: int = 0, processes: int = 1) -> str |
             return f"{path.name} is not a list of checksums"
         if version != CHECKSUM_FORMAT:
             raise json_text.newer_format(path, "checksum", version, CHECKSUM_FORMAT)
-    checks: list[_Check] = [functools.partial(_compare, checkpoint, *x) for x in listed.items()]
+    checks: list[Check] = [functools.partial(_compare, checkpoint, *x) for x in listed.items()]
     writers = {0} | {_writer(Path(path.name)) for path in checkpoint.glob("state/*")}
-    if writers - {_writer(Path(name)) for name in listed}:
+    if writers - {_writer(Path(name)) for name in listed} or INDEX not in listed:
         checks += _trial_reads(checkpoint)
     with ThreadPoolExecutor() as pool:
         return next(filter(None, pool.map(lambda check: check(), checks[process::processes])), None)
@@ -86,35 +128,17 @@ def _compare(checkpoint: Path, name: str, expected: dict[str, int]) -> str | Non
     return None if found == expected else f"{name} does not match its checksum"
 
 
-def _trial_reads(checkpoint: Path) -> Iterator[_Check]:
-    """For a checkpoint of an older release, or one whose run was killed before the checksums."""
-    import tensorstore  # Orbax's storage. It is slow to import, and seldom needed here.
+def _trial_reads(checkpoint: Path) -> list[Check]:
+    """These stand in for the checksums that a checkpoint of an older release may lack."""
+    optional = (*checkpoint.glob("state/_sharding"), *checkpoint.glob("state/array_metadatas/*"))
+    names = (NOTES, "state/_METADATA", *sorted(str(x.relative_to(checkpoint)) for x in optional))
+    parses = [functools.partial(_parse, checkpoint, name) for name in names]
+    return [*parses, *array_store.trial_reads(checkpoint)]
 
-    state = checkpoint.resolve() / "state"
-    described = (state / "_METADATA", *state.glob("_sharding"), *state.glob("array_metadatas/*"))
-    for path in (state.parent / NOTES, *sorted(described)):
-        yield functools.partial(_parse, path, path.relative_to(state.parent))
 
-    def read(key: bytes) -> str | None:
-        with contextlib.suppress(ValueError):
-            if store.read(key).result().value:  # What lay in a lost file is read as empty.
-                return None
-        return f"the array {key.decode().partition('/')[0]} cannot be read"
-
+def _parse(checkpoint: Path, name: str) -> str | None:
     try:
-        files = {"driver": "file", "path": f"{state}/"}
-        store = tensorstore.KvStore.open({"driver": "ocdbt", "base": files}).result()
-        keys = sorted(store.list().result())
-    except ValueError:
-        keys = []
-    if not keys:
-        yield lambda: "the index of its arrays cannot be read"
-    yield from (functools.partial(read, key) for key in keys)
-
-
-def _parse(path: Path, name: Path) -> str | None:
-    try:
-        json.loads(path.read_bytes())
+        json.loads((checkpoint / name).read_bytes())
     except FileNotFoundError:
         return f"{name} is missing"
     except ValueError:

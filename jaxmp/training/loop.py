@@ -23,24 +23,27 @@ from jaxmp.models.closing_sample import masked_logits, sample
 from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
 from jaxmp.training import (
+    checkpoint_folder,
     cluster,
     durable,
     folder_lock,
     introduction,
     kernel_report,
     metrics_file,
+    run_folder,
+    shared_folder,
     task,
 )
 from jaxmp.training.agreement import first_report, is_primary, require_agreement
 from jaxmp.training.checkpoint import Checkpoints
 from jaxmp.training.config import TrainConfig, flag, run_settings
+from jaxmp.training.divergence import Divergence
 from jaxmp.training.from_config import make_optimizer, make_step
 from jaxmp.training.loading import open_pretrained
 from jaxmp.training.meter import Meter
 from jaxmp.training.out_of_memory import explaining_memory
 from jaxmp.training.report import Report, plain_console, printable
 from jaxmp.training.run_folder import RunFolder
-from jaxmp.training.skip_streak import SkipStreak
 from jaxmp.training.state import State
 from jaxmp.training.stopping import Stopped, StopRequest
 from jaxmp.training.tensorboard_log import TensorBoardLog
@@ -48,7 +51,7 @@ from jaxmp.training.tracing import Tracer
 from jaxmp_kernels.choices import Choices
 
 _SAMPLE_TEMPERATURE = 0.7
-_SHARE_OUT = "Put --out on a file system that all hosts share."
+_SAME = "Start all of them with the same settings and text."
 
 
 class Trainer:
@@ -61,24 +64,23 @@ class Trainer:
         config.check()
         if config.out is None:
             raise ValueError("The run needs a folder. Set out.")
-        self._config = config
+        run_folder.check_place(out := config.out)
+        require_agreement({"--out": out.resolve()}, _SAME)
+        _look_together(out)
+        self._config = config = run_folder.with_first_warmup(config, out)
         self._mesh = make_mesh(config.mesh.data, config.mesh.tensor, config.mesh.pipeline)
         config.microbatches(self._mesh.shape[DATA])
         make_optimizer(config)  # Both refuse their settings before the text is read.
         if config.tensorboard:
             extras.require("tensorboard", "tensorboard")
-        self._read_data(config.out)
+        self._read_data(out)
         self._pretrained = None
         if config.init_from is not None and (config.peft or not self._folder.has_checkpoint()):
             self._pretrained = open_pretrained(config.init_from).checked(config.model)
         settings = {flag(name): x for name, x in run_settings(config).items()}
-        require_agreement(
-            settings | {"--data": self._folder.record.corpus, "--out": config.out.resolve()},
-            "Start all of them with the same settings and text.",
-        )
+        require_agreement(settings | {"--data": self._folder.record.corpus}, _SAME)
         self._step = make_step(config, self._mesh)
         self._report = Report(config.steps, quiet=not is_primary())
-        self._skips = SkipStreak(config)
         self._mirror: TensorBoardLog | None = None
         self.data_wait = 0.0
         """The share of the steps' time in which the host waited for a batch."""
@@ -132,19 +134,25 @@ class Trainer:
                 refusal = str(error)
             if refusal := first_report(refusal):
                 raise ValueError(refusal)
+            _look_together(self._folder.path)
             self._folder.check()
             yield
 
     def _run(self) -> State:
         config, folder = self._config, self._folder
-        require_agreement({"having a checkpoint": folder.has_checkpoint()}, _SHARE_OUT)
         if not folder.has_checkpoint():
             if folder.has_begun():
                 self._report.say("The run has no checkpoint yet, so it starts again.")
             self._begin(0)
-        checkpoints = Checkpoints(folder.checkpoints, self._step, keep=config.keep_checkpoints)
+        checkpoints = self._checkpoints_in(folder.checkpoints)
         state = self._first_state(checkpoints)
         done = int(state.step)
+        self._divergence = Divergence(config, done + 1, int(stats(state.optimizer).count))
+        if done >= config.steps and not self._divergence.updates:
+            raise FloatingPointError(
+                f"All {done} steps of {folder.path} were skipped, so it has learned nothing. Raise "
+                "--steps, or train anew in another --out."
+            )
         if done >= config.steps:
             if is_primary():
                 folder.note_base()
@@ -161,7 +169,9 @@ class Trainer:
             self._report,
             Prefetcher(read, range(done, config.steps)) as batches,
         ):
-            state = self._train(state, batches, checkpoints, stop)
+            state, failure = self._train(state, batches, checkpoints, stop)
+        if failure:
+            raise FloatingPointError(f"{failure} {self._set_aside(state)}")
         if stop.cause and (step := int(state.step)) < config.steps:
             raise Stopped(stop.cause, step)
         self._report.say(f"Waited for data {self.data_wait:.1%} of the time.")
@@ -170,8 +180,12 @@ class Trainer:
     def _begin(self, step: int) -> None:
         if is_primary():
             self._folder.begin(step)
-        require_agreement({"the first step": step}, _SHARE_OUT)
-        require_agreement({"seeing the run": self._folder.has_begun()}, _SHARE_OUT)
+        require_agreement({"the first step": step}, _SAME)
+        _look_together(self._folder.path)
+
+    def _checkpoints_in(self, folder: Path) -> Checkpoints:
+        keep, timeout = self._config.keep_checkpoints, self._config.cluster.stall_timeout
+        return Checkpoints(folder, self._step, keep=keep, timeout=timeout)
 
     @contextlib.contextmanager
     def _mirroring(self) -> Iterator[None]:
@@ -206,8 +220,9 @@ class Trainer:
 
     def _train(
         self, state: State, batches: Prefetcher[Any], checkpoints: Checkpoints, stop: StopRequest
-    ) -> State:
-        config, meter, waiting = self._config, Meter(self._config, state), None
+    ) -> tuple[State, str | None]:
+        """Returns the last state and, if the run has failed and not saved that, the reason."""
+        config, meter, waiting, failure = self._config, Meter(self._config, state), None, None
         steps, is_due = range(int(state.step) + 1, config.steps + 1), False
         traces = self._folder.path / "profile" if config.profile else None
         with Tracer(traces, steps, self._report.say) as tracer:
@@ -228,18 +243,19 @@ class Trainer:
                     row, waiting = meter.row(*waiting, is_newest=True), None
                     if step == tracer.last_step:
                         tracer.finish()
-                    self._log(
-                        row | {"val_loss": self._validation_loss(state)} if evaluates else row
-                    )
+                    row |= {"val_loss": self._validation_loss(state)} if evaluates else {}
+                    self._log(row)
+                    if is_last and (failure := self._divergence.failure(row)):
+                        break
                     # Or a run that has diverged would replace its good checkpoints one by one.
-                    if ends or (is_due and not row["skipped"]):
+                    if ends or (is_due and metrics_file.is_sound(row)):
                         self._save(state, checkpoints)
                         is_due = False
                     meter.restart_clock()
                 if stops:
                     break
         self.data_wait = batches.waited / (meter.seconds or math.inf)
-        return state
+        return state, failure
 
     def _log(self, row: metrics_file.Row) -> None:
         cluster.expect_progress(self._config.cluster)
@@ -248,13 +264,27 @@ class Trainer:
         if self._mirror:
             self._mirror.add(row)
         self._report.step(row)
-        self._skips.check(row)
+        self._divergence.check(row)
 
     def _save(self, state: State, checkpoints: Checkpoints) -> None:
         if is_primary():  # No checkpoint may outlive its steps' metrics.
             with durable.writing(self._folder.metrics):
                 durable.sync(self._folder.metrics)
         checkpoints.save(state)
+
+    def _set_aside(self, state: State) -> str:
+        """Saves a failed run's last state where nothing loads it unasked, and says where."""
+        if not self._divergence.updates:
+            return "Nothing was saved."
+        folder = self._folder.diverged
+        if is_primary():
+            for step in checkpoint_folder.saved_steps(folder):
+                checkpoint_folder.discard(folder / str(step))
+        shared_folder.common_view(folder, lambda: checkpoint_folder.saved_steps(folder))
+        with self._checkpoints_in(folder) as aside:
+            self._save(state, aside)
+        where = folder / str(int(state.step))
+        return f"The last state is in {where}, and counts only if you move it into checkpoints/."
 
     def _validation_loss(self, state: State) -> float:
         readers = self._batches.validation(self._config.eval_batches)
@@ -303,3 +333,8 @@ class Trainer:
             if len(tokenizer.decode(tokens)) >= length:
                 break
         self._report.say("Sample:\n" + printable(tokenizer.decode(tokens)))
+
+
+def _look_together(out: Path) -> None:
+    """Returns once all processes see the same run in `out`."""
+    shared_folder.common_view(out, lambda: run_folder.contents(out))

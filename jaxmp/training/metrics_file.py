@@ -47,6 +47,12 @@ def warn_of(path: Path, others: list[int]) -> None:
         warnings.warn(message, stacklevel=3)
 
 
+def is_sound(row: Row) -> bool:
+    """Whether the step was applied and left a finite validation loss, so that it may be saved."""
+    validation = row.get("val_loss", 0)
+    return not row.get("skipped") and validation is not None and math.isfinite(validation)
+
+
 def cut_after(path: Path, step: int) -> None:
     rows = [row for row in read(path) if row["step"] <= step] if path.exists() else []
     if len(rows) < step:

@@ -6,11 +6,20 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from jaxmp import paths
 from jaxmp.data.corpus import Corpus
 from jaxmp.data.tokenizer import BYTES, Tokenizer
 from jaxmp.peft.surgery import METHODS
-from jaxmp.training import durable, folder_lock, metrics_file, run_record
+from jaxmp.training import (
+    array_store,
+    checkpoint_folder,
+    durable,
+    folder_lock,
+    metrics_file,
+    run_record,
+)
 from jaxmp.training.config import TrainConfig, flag, run_settings
+from jaxmp.training.from_config import warmup_steps
 from jaxmp.training.run_record import RunRecord
 
 # With another value of one of these, or of the model's size, a checkpoint would not continue the
@@ -20,10 +29,45 @@ _FIXED = (
     "peft",
 )
 _SCALING = ("accumulate_dtype", "reduce_dtype", "optimizer.loss_scale")
+_WARMUP = "optimizer.warmup_steps"
 _JUDGED_BY_CONTENT = ("out", "data", "tokenizer", "text_field")
 _OF_ONE_START = ("profile", "tensorboard")
 _LEFTOVERS = {folder_lock.LOCK, run_record.RECORD + durable.DRAFT, "lost+found", ".DS_Store"}
 """Of a run that was killed before it wrote its record, of a new volume, and of macOS."""
+
+
+def check_place(path: Path) -> None:
+    """Refuses a place in which a run could not keep its checkpoints."""
+    checkpoints = paths.local_path(path) / run_record.CHECKPOINTS
+    for link in (checkpoints, *checkpoints.parents):
+        if link.is_symlink() and not link.exists():
+            raise ValueError(
+                f"{link} is a link to {link.readlink()}, which is not there. Make or mount that "
+                "folder, or use another --out."
+            )
+    if checkpoints.is_file():
+        raise ValueError(f"{checkpoints} is a file. Move it, or use another --out.")
+    array_store.check_path(checkpoints)
+
+
+def contents(path: Path) -> tuple[bool, list[int]]:
+    """Returns whether the run has begun, and its checkpoints. All processes must see the same."""
+    steps = checkpoint_folder.saved_steps(path / run_record.CHECKPOINTS)
+    return (path / run_record.RECORD).exists(), steps
+
+
+def with_first_warmup(config: TrainConfig, path: Path) -> TrainConfig:
+    """Keeps the warm-up that the run in `path` began with, unless `config` names another.
+
+    The default is a share of the schedule, so with more --steps a run would warm up again.
+    """
+    optimizer, stored = config.optimizer, run_record.find(path)
+    if not stored or run_record.newest_step(path) is None or optimizer.warmup_steps is not None:
+        return config
+    first: int | None = _warmup_of(stored.settings)
+    if first == _warmup_of(run_settings(config)):  # Then the record may stay as it is.
+        first = stored.settings.get(_WARMUP)
+    return dataclasses.replace(config, optimizer=dataclasses.replace(optimizer, warmup_steps=first))
 
 
 class RunFolder:
@@ -34,6 +78,7 @@ class RunFolder:
     ) -> None:
         self.path = path
         self.checkpoints = path / run_record.CHECKPOINTS
+        self.diverged = path / "diverged"
         self.metrics = path / metrics_file.NAME
         self._config, self._tokenizer = config, tokenizer
         self.record = RunRecord(
@@ -74,7 +119,8 @@ class RunFolder:
 
     def _should_have_saved(self, stored: RunRecord) -> bool:
         first_save = min(stored.settings["steps"], stored.settings["checkpoint_every"])
-        return self.metrics.exists() and self.metrics.read_bytes().count(b"\n") >= first_save
+        rows = metrics_file.scan(self.metrics)[0] if self.metrics.exists() else []
+        return any(row["step"] >= first_save and metrics_file.is_sound(row) for row in rows)
 
     def begin(self, step: int) -> None:
         """Records the settings, and drops the metrics after `step`: those steps run again."""
@@ -139,6 +185,8 @@ class RunFolder:
         model, conflicts = self._config.model, list[str]()
         defaults = run_settings(TrainConfig(model=type(model)()))  # For those newer than the run.
         stored = defaults | stored
+        if self._config.optimizer.warmup_steps is not None:
+            stored[_WARMUP] = _warmup_of(stored)
         toggles_scale = self._had_loss_scale(stored) != (self._config.loss_scale is not None)
         for name, now in self.record.settings.items():
             before = stored[name]
@@ -166,10 +214,15 @@ class RunFolder:
         return name in _FIXED and not (name == "init_from" and self._config.peft)
 
 
+def _warmup_of(settings: dict[str, Any]) -> int:
+    end = settings.get("optimizer.decay_steps") or settings["steps"]
+    return warmup_steps(settings.get(_WARMUP), end)
+
+
 def _text_of(record: RunRecord) -> str:
-    paths = " ".join(record.settings["data"]) or "Python's standard library"
+    data = " ".join(record.settings["data"]) or "Python's standard library"
     return (
-        f"{record.corpus['tokens']:,} tokens of {paths} with SHA-256 {record.corpus['sha256'][:8]}"
+        f"{record.corpus['tokens']:,} tokens of {data} with SHA-256 {record.corpus['sha256'][:8]}"
     )
 
 

@@ -124,7 +124,7 @@ def _master_changes(
         names = {field: array_name((*home, field, *path)) for field in _MASTERS}
         old = next((field for field in _MASTERS if names[field] in found), None)
         new = next((field for field in _MASTERS if path in types[field]), None)
-        if old == new or param.dtype == jnp.float32:
+        if old == new or param.dtype == jnp.float32 or not param.size:
             continue
         stored = {array_name(("params", *path)): param}
         wanted = stored | ({names[new]: types[new][path]} if new else {})

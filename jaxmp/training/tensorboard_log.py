@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 import warnings
 from collections.abc import Iterable
@@ -14,21 +15,28 @@ _EVENTS = "events.out.tfevents."
 
 
 class TensorBoardLog:
-    """Starts `folder` anew with the `earlier` rows, so that it too holds each step once."""
+    """Starts a new file in `folder` with the `earlier` rows, so that it holds each step once."""
 
     def __init__(self, folder: Path, earlier: Iterable[Row]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._folder, self._event = folder, Event
         with durable.writing(folder):
             folder.mkdir(exist_ok=True)
-            for events in folder.glob(f"{_EVENTS}*"):
-                events.unlink()
+            older = list(folder.glob(f"{_EVENTS}*.jaxmp"))
+            for events in older:
+                # An open TensorBoard stops for good at a file that was deleted, but not at this.
+                os.truncate(events, 0)
+            # It goes through the files in the order of their names.
+            times = (int(x.suffixes[-2][1:]) + 1 for x in older if x.suffixes[-2][1:].isdecimal())
+            path = folder / f"{_EVENTS}{max([int(time.time()), *times])}.jaxmp"
             # Not EventFileWriter, whose thread answers a full disk with a traceback.
-            self._writer = RecordWriter((folder / f"{_EVENTS}{int(time.time())}.jaxmp").open("wb"))
-            header = Event(wall_time=time.time(), file_version="brain.Event:2")
-            self._writer.write(header.SerializeToString())
+            self._writer = RecordWriter(path.open("wb"))
+            # Every start but the first that it meets makes it forget the steps that it has read.
+            start = Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START))
+            for event in (Event(wall_time=time.time(), file_version="brain.Event:2"), start, start):
+                self._writer.write(event.SerializeToString())
         for row in earlier:
             self.add(row)
 

@@ -10,9 +10,7 @@ import jaxmp
 from commands import FIXTURES, files, rows, run, train
 from helpers import PEERS
 from jaxmp.training import integrity
-from jaxmp.training.config import TrainConfig
 from jaxmp.training.meter import Meter
-from jaxmp.training.skip_streak import SkipStreak
 from tiny_models import make_model
 
 FLAGS = "--steps 4 --checkpoint-every 2"
@@ -246,31 +244,3 @@ def test_a_checkpoint_cannot_name_code_to_run(out, tmp_path, monkeypatch, capsys
         (out / "checkpoints/4" / name).write_bytes(pickled)
     assert {train(out, FLAGS), run(f"export {out} {tmp_path / 'exported'}")} <= {0, 2}
     assert not marker.exists()
-
-
-@pytest.mark.parametrize(
-    ("flags", "first", "advice"),
-    [
-        ("--precision fp16-O1 --optimizer.loss-scale 1e12", 1, "Lower --optimizer.loss-scale"),
-        (
-            "--precision fp16-O1 --optimizer.loss-scale 1 --optimizer.learning-rate 1000",
-            2,
-            "The loss is not finite. Resume from an earlier checkpoint",
-        ),
-    ],
-)
-def test_a_run_that_skips_step_after_step_stops(tmp_path, capsys, flags, first, advice):
-    assert train(tmp_path, f"--steps 100 --val-fraction 0 {flags}") == 2
-    error = capsys.readouterr().err
-    assert f"Steps {first} to {first + 24} were all skipped, 25 in a row" in error
-    assert advice in error
-    assert len(rows(tmp_path)) == first + 24
-
-
-def test_skips_between_good_steps_do_not_add_up():
-    skips = SkipStreak(TrainConfig(max_skipped_steps=3))
-    row = {"step": 9, "loss": 1.0}
-    for skipped in (True, True, False, True, True):
-        skips.check(row | {"skipped": skipped})
-    with pytest.raises(FloatingPointError, match="Steps 7 to 9"):
-        skips.check(row | {"skipped": True})

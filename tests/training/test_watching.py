@@ -8,9 +8,13 @@ import numpy as np
 import pytest
 from matplotlib import image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_accumulator import (
+    EventAccumulator as PluginAccumulator,
+)
 
 from commands import FIXTURES, rows, run, train
 from jaxmp.training import curves
+from jaxmp.training.tensorboard_log import TensorBoardLog
 
 
 def write_metrics(folder, losses):
@@ -117,3 +121,25 @@ def test_tensorboard_has_each_step_once_and_the_trace_has_three(old_run, capsys)
         11,
         12,
     ]
+
+
+@pytest.mark.parametrize("reader", [EventAccumulator, PluginAccumulator])
+def test_a_tensorboard_that_stays_open_follows_a_resumed_run(tmp_path, reader):
+    def start(earlier, later):
+        log = TensorBoardLog(tmp_path, [{"step": n, "loss": n} for n in earlier])
+        for step in later:
+            log.add({"step": step, "loss": 10 * step})
+        log.close()
+
+    def shown(board):
+        if reader is EventAccumulator:
+            return [(x.step, x.value) for x in board.Reload().Scalars("loss")]
+        return [(x.step, x.tensor_proto.float_val[0]) for x in board.Reload().Tensors("loss")]
+
+    start([], [1, 2, 3, 4])
+    board = reader(str(tmp_path))
+    assert len(shown(board)) == 4
+    start([1, 2], [3])  # Steps 3 and 4 were not saved, and run again.
+    start([1, 2], [3, 4, 5])
+    expected = [(1, 1), (2, 2), (3, 30), (4, 40), (5, 50)]
+    assert shown(board) == shown(reader(str(tmp_path))) == expected

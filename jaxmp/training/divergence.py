@@ -1,0 +1,70 @@
+"""Ends a run that learns nothing, and names the likeliest cause."""
+
+import math
+
+from jaxmp.training.config import TrainConfig
+from jaxmp.training.metrics_file import Row
+
+_USUAL_SKIPS = 2
+"""A dynamic loss scale skips this many steps in a row whenever it has grown too large."""
+
+
+class Divergence:
+    """Follows the steps from `first` on. `updates` is the number of earlier ones that applied."""
+
+    def __init__(self, config: TrainConfig, first: int, updates: int) -> None:
+        self._config, self._first, self._streak = config, first, 0
+        self.updates = updates
+
+    def check(self, row: Row) -> None:
+        """Raises once too many steps in a row were skipped."""
+        self._streak = self._streak + 1 if row["skipped"] else 0
+        self.updates += not row["skipped"]
+        if self._streak >= self._config.max_skipped_steps:
+            raise FloatingPointError(
+                f"{self._skipped(row)}, {self._streak} in a row, so the run has stopped. "
+                f"{self._advice(row)} None of them was saved. --max-skipped-steps sets this limit."
+            )
+
+    def failure(self, last: Row) -> str | None:
+        """Says why a run whose last step is `last` has failed, or returns None if it has not."""
+        steps = last["step"] - self._first + 1
+        usual = _USUAL_SKIPS if self._config.loss_scale == "dynamic" else 0
+        if not self.updates:
+            what = "Every step was skipped, so the run has learned nothing"
+        elif not math.isfinite(last["loss"] + last.get("val_loss", 0)):
+            what = f"The run has diverged by its last step, {last['step']}"
+        elif self._streak > max(steps / 2, usual):
+            what = f"{self._skipped(last)}, so the run has stopped learning"
+        else:
+            return None
+        return f"{what}. {self._advice(last)}"
+
+    def _skipped(self, row: Row) -> str:
+        return f"Steps {row['step'] - self._streak + 1} to {row['step']} were all skipped"
+
+    def _advice(self, row: Row) -> str:
+        config, is_fp16 = self._config, self._config.precision.lower().startswith("fp16")
+        wider = ", or train anew with --precision bf16-O2" if is_fp16 else ""
+        has_loss = math.isfinite(row["loss"])
+        if has_loss and row["skipped"] and config.loss_scale is not None:
+            overflow = f"The gradient overflows at a loss scale of {row['loss_scale']:g}."
+            if config.loss_scale != "dynamic":
+                return f"{overflow} Lower --optimizer.loss-scale or leave it out{wider}."
+            if row["loss_scale"] > 1 and self._streak < config.max_skipped_steps:
+                return f"{overflow} That scale is still falling, so raise --steps{wider}."
+        what = "gradient" if has_loss and row["skipped"] else "loss"
+        if self.updates:
+            return (
+                f"The {what} is not finite. Resume from an earlier checkpoint with a lower "
+                f"--optimizer.learning-rate or more --optimizer.warmup-steps{wider}. To go back "
+                "past the newest, move it out of checkpoints/."
+            )
+        # The weights have never moved, so the learning rate is not to blame.
+        if is_fp16:
+            return (
+                f"The {what} is not finite with the initial weights, most likely because the model "
+                "exceeds fp16's range, as models trained in bf16 do. Use --precision bf16-O2."
+            )
+        fix = f"Check those of {config.init_from}" if config.init_from else "Lower --model.init-std"
+        return f"The {what} is not finite with the initial weights. {fix}."

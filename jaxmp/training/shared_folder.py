@@ -1,0 +1,54 @@
+"""Waits until a process sees what another has written to a shared file system.
+
+By default an NFS client remembers a folder's attributes, and that a name was not found in it, for
+up to 60 seconds. A folder that looks different on two hosts may therefore still be shared.
+"""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from jaxmp.training import agreement
+
+_PATIENCE = 90
+"""In seconds."""
+_PAUSE = 0.5
+_FIX = "Put it on a file system that all hosts share."
+
+
+def wait_for(path: Path) -> None:
+    """Returns once this process sees `path`, which another has made. Any thread may call it."""
+    for _ in range(round(_PATIENCE / _PAUSE)):
+        _refresh(path.parent)
+        if path.exists():
+            return
+        time.sleep(_PAUSE)
+    raise OSError(f"another process wrote {path}, and it is not here after {_PATIENCE} s. {_FIX}")
+
+
+def common_view[T](folder: Path, look: Callable[[], T]) -> T:
+    """Returns what `look` finds in `folder`, once it finds the same in every process.
+
+    All processes call it together, from the thread that launches their steps.
+    """
+    for attempt in range(round(_PATIENCE / _PAUSE)):
+        _refresh(folder)
+        if not (others := agreement.processes_that_differ(seen := look())):
+            return seen
+        if attempt == round(5 / _PAUSE) and agreement.is_primary():
+            print(f"Waiting up to {_PATIENCE} s for all hosts to see {folder}.", file=sys.stderr)
+        time.sleep(_PAUSE)
+    raise ValueError(
+        f"After {_PATIENCE} s, process {others[0]} still sees other files in {folder} than this "
+        f"one. {_FIX}"
+    )
+
+
+def _refresh(folder: Path) -> None:
+    """Opening a folder makes an NFS client ask the server whether it has changed."""
+    for path in (folder.parent, folder):
+        with contextlib.suppress(OSError), os.scandir(path):
+            pass
