@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxmp.optim import hyperparams, shards, trees
+from jaxmp.optim import hyperparams, masks, shards, trees
 from jaxmp.optim import moment_forms as forms
 from jaxmp.optim.adam_program import AdamProgram
 from jaxmp.optim.arguments import Inputs
@@ -36,6 +36,9 @@ class ParamGroup:
     """True for the members: a tree of booleans, a prefix of one, or a function that returns one."""
     learning_rate: optax.ScalarOrSchedule | None = None
     weight_decay: optax.ScalarOrSchedule | None = None
+
+    def __post_init__(self) -> None:
+        masks.check(self.mask, "A group's mask")
 
 
 def adamw(
@@ -107,6 +110,8 @@ def adamw(
         hyperparams.check_number(name, value, below=1)
     for name, value in (("eps", eps), ("eps_root", eps_root)):
         hyperparams.check_number(name, value)
+    decay_mask = True if mask is None else mask
+    masks.check(decay_mask, "mask")
     if not isinstance(groups, Sequence) or not all(isinstance(g, ParamGroup) for g in groups):
         raise TypeError(f"groups must be a list of jaxmp.ParamGroup, not {groups!r}.")
     rates = [_Rates(learning_rate, weight_decay)]
@@ -128,7 +133,7 @@ def adamw(
         ),
         rates=rates,
         group_masks=[group.mask for group in groups],
-        decay_mask=True if mask is None else mask,
+        decay_mask=decay_mask,
         implementation=implementation,
     )
     return Optimizer(stepper.init, stepper.update)
@@ -248,15 +253,15 @@ class _Adam(Stepper[AdamState]):
         """For each leaf, its place in `rates` and whether it decays."""
         group_of = dict.fromkeys(paths, 0)
         for number, mask in enumerate(self.group_masks, 1):
-            for path, member in trees.per_leaf(mask, tree, paths, "A group's mask").items():
+            for path, member in masks.read(mask, tree, paths, "A group's mask").items():
                 if member and group_of[path]:
                     raise ValueError(
                         f"The parameter {trees.name(path)} is in groups[{group_of[path] - 1}] and "
                         f"groups[{number - 1}]. Make their masks disjoint."
                     )
                 group_of[path] = number if member else group_of[path]
-        decays = trees.per_leaf(self.decay_mask, tree, paths, "mask")
-        return [(group_of[path], bool(decays[path])) for path in paths]
+        decays = masks.read(self.decay_mask, tree, paths, "mask")
+        return [(group_of[path], decays[path]) for path in paths]
 
     def _scalars(self, count: jax.Array, group: int, decays: bool) -> AdamScalars:
         b1, b2, eps, eps_root, bias_correction = self.averages

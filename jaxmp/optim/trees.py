@@ -48,9 +48,14 @@ def rebuild(
     )
 
 
+def is_function(option: Any) -> bool:
+    """Tells a function of the parameters from a dtype or a module, which can be called too."""
+    return callable(option) and not isinstance(option, type) and _is_leaf(option)
+
+
 def per_leaf(option: Any, params: PyTree, paths: Iterable[Path], setting: str) -> dict[Path, Any]:
     """Spreads one value, a prefix tree of values, or a function that returns one, over `paths`."""
-    if callable(option) and not isinstance(option, type) and _is_leaf(option):
+    if is_function(option):
         option = option(params)
     given = by_path(option, lambda node: node is None)
     result = {}

@@ -1,0 +1,46 @@
+"""Reads the masks that select parameters, for weight decay and for groups."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmp.optim import trees
+from jaxmp.optim.trees import Path, PyTree
+
+
+def check(mask: Any, setting: str) -> None:
+    """Refuses a mask that holds anything but booleans. A function is checked once it has run."""
+    if not trees.is_function(mask):
+        _check_entries(mask, setting)
+
+
+def read(mask: Any, params: PyTree, paths: Iterable[Path], setting: str) -> dict[Path, bool]:
+    """Returns whether `mask` selects each of `paths`."""
+    if trees.is_function(mask):
+        mask = mask(params)
+    _check_entries(mask, setting)
+    entries = trees.per_leaf(mask, params, paths, setting)
+    for path, entry in entries.items():
+        _check_entry(entry, path, setting)
+    return {path: bool(entry) for path, entry in entries.items()}
+
+
+def _check_entries(mask: Any, setting: str) -> None:
+    # Within a tree, None may stand where there is no parameter, so `read` has to judge it.
+    for path, entry in ({(): None} if mask is None else trees.by_path(mask)).items():
+        _check_entry(entry, path, setting)
+
+
+def _check_entry(entry: Any, path: Path, setting: str) -> None:
+    if isinstance(entry, int | np.generic | np.ndarray | jax.Array) and np.ndim(entry) == 0:
+        dtype = np.dtype(getattr(entry, "dtype", int))
+        if dtype.kind == "b" or (dtype.kind in "iu" and entry in (0, 1)):
+            return
+    where = f" for {trees.name(path)}" if path else ""
+    raise TypeError(
+        f"{setting} must be True or False for each parameter, but it is {entry!r}{where}. Give a "
+        "tree of booleans, a prefix of one, or a function that returns one. To select by name, "
+        "write lambda params: {name: name == 'head' for name in params}."
+    )
