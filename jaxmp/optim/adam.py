@@ -74,7 +74,8 @@ def adamw(
         w -= learning_rate * (mu / (1 - b1**t) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
                               + weight_decay * w)
 
-    In an `optax.chain` it must come last; `with_master_weights` serves other orders.
+    In a loop of your own over 16-bit parameters, it must come last in an `optax.chain`. For another
+    order, wrap the chain in `with_master_weights`. `make_train_step` takes any order.
 
     >>> tx = adamw(1e-4, weight_decay=0.0)
     >>> params = jnp.ones(1, jnp.bfloat16)
@@ -247,7 +248,7 @@ class _Adam(Stepper[AdamState]):
             for name in ("mu", "nu")
         }
         stored = [(leaf.remainder, leaf.master) for leaf in leaves]
-        return Outputs([leaf.param for leaf in leaves], stored, verdict, fields)
+        return Outputs([leaf.param for leaf in leaves], stored, verdict, fields, scalars)
 
     def _classify(self, tree: PyTree, paths: list[Path]) -> list[tuple[int, bool]]:
         """For each leaf, its place in `rates` and whether it decays."""

@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,7 +11,17 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import tracks_variance
-from jaxmp.optim import arguments, loss_scale, master, shards, trees, updates
+from jaxmp.optim import (
+    arguments,
+    chains,
+    derivatives,
+    loss_scale,
+    master,
+    provenance,
+    shards,
+    trees,
+    updates,
+)
 from jaxmp.optim import layout as layouts
 from jaxmp.optim.arguments import Inputs
 from jaxmp.optim.guard import Limits, Verdict
@@ -20,16 +29,6 @@ from jaxmp.optim.hyperparams import check_number
 from jaxmp.optim.layout import Layout
 from jaxmp.optim.state import AdamState, MasterWeightsState
 from jaxmp.optim.trees import Path, PyTree
-
-_outer_specs = jax.make_user_context(None)
-
-
-def within_a_chain(specs: Mapping[Path, P]) -> AbstractContextManager[None]:
-    """The caller has divided the loss scale out, and made Auto the axes that `specs` name.
-
-    A context, since not every Optax wrapper passes extra arguments on.
-    """
-    return _outer_specs(tuple(specs.items()))
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
@@ -85,6 +84,8 @@ class Outputs(NamedTuple):
     verdict: Verdict
     fields: dict[str, Any]
     """The state's fields that are the subclass's own."""
+    sources: PyTree
+    """What the new parameters were computed from beside the `Inputs`, such as a learning rate."""
 
 
 class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
@@ -105,8 +106,9 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
         return None
 
     def init(self, tree: PyTree) -> S:
+        chains.report_options(self.options.may_skip, self.options.loss_scale)
         params = arguments.trainable(tree)
-        forms = master.choose_forms(params, self.options.master)
+        forms = self._master_forms(params)
         layout = self._plan(tree, params)
         layout.warn_of_replicated(params, self.options.shard_axis)
 
@@ -143,12 +145,17 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
         self, grads: PyTree, state: S, tree: PyTree, as_updates: bool, extra_args: dict[str, Any]
     ) -> tuple[PyTree, S]:
         state = trees.bare(state)
-        outer = _outer_specs.value
-        inputs = self._read(grads, state, tree, outer and dict(outer))
-        if outer:
+        caller = chains.current_caller()
+        inputs = self._read(grads, state, tree, dict(caller.specs) or None)
+        if caller.specs:
             inputs = inputs._replace(limits=inputs.limits._replace(loss_scale=None))
-        with _outer_specs(None):
+        if as_updates and not caller.is_train_step:
+            inputs = inputs._replace(stored=_follow_params(inputs))
+        # An optimizer nested in this one has this one as its caller.
+        with chains.called_by(chains.Caller()):
             outputs = self._step(inputs, state, as_updates, extra_args)
+        if not caller.is_train_step:
+            derivatives.refuse_if_lost(inputs, outputs.sources)
         results, new_params = list(outputs.params), list(outputs.params)
         for i, old in enumerate(inputs.params):
             if as_updates and old.dtype != jnp.float32:
@@ -170,10 +177,16 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
             **outputs.fields,
         )
         leaves = dict(zip(inputs.paths, results, strict=True))
+        if caller.wants_labels:
+            leaves = {path: provenance.label(x, path) for path, x in leaves.items()}
         for path, untrained in trees.by_path(tree).items():
             if path not in leaves:
                 leaves[path] = updates.no_change(untrained) if as_updates else untrained
         return trees.rebuild(tree, leaves), new_state
+
+    def _master_forms(self, params: dict[Path, jax.Array]) -> list[master.MasterMode]:
+        mode = "none" if chains.current_caller().keeps_masters else self.options.master
+        return master.choose_forms(params, mode)
 
     def _plan(
         self, tree: PyTree, params: dict[Path, jax.Array], specs: dict[Path, P] | None = None
@@ -216,7 +229,7 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
             stored=[],
             limits=Limits(state.loss_scale and state.loss_scale.scale, self.options.clip_norm),
         )
-        forms = master.choose_forms(params, self.options.master)
+        forms = self._master_forms(params)
         remainders, masters = (
             arguments.read_state(
                 inputs, getattr(state, field), field, [dtype if f == form else None for f in forms]
@@ -237,6 +250,21 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
         return updates.checksum(
             [params[i] for i in with_master], [layout.leaves[i].param_axes for i in with_master]
         )
+
+
+def _follow_params(inputs: Inputs) -> list[master.Stored]:
+    """Returns `inputs.stored` with each fp32 copy reset where its parameter has been changed."""
+    if all(full is None for _, full in inputs.stored):
+        return inputs.stored
+    layout = inputs.layout
+
+    def on_device(group: slice, params: list[jax.Array], stored: list[master.Stored]) -> Any:
+        parts = map(shards.take, params, layout.leaves[group])
+        return (list(map(master.follow_param, parts, stored)),)
+
+    specs = layout.state_specs
+    follow = layout.per_group(on_device, (layout.param_specs, specs), (specs,))
+    return follow(inputs.params, inputs.stored)[0]
 
 
 def _stored_fields(tree: PyTree, paths: list[Path], stored: list[master.Stored]) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Master weights: which form a parameter's takes, and reading and writing them from outside."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import NamedSharding
 
 from jaxmp.optim import trees, updates
@@ -53,6 +54,21 @@ def initial(shard: jax.Array, form: MasterMode) -> Stored:
     )
 
 
+def follow_param(shard: jax.Array, stored: Stored) -> Stored:
+    """Resets an fp32 copy to its parameter wherever it no longer rounds to that parameter.
+
+    Optax lets a wrapper such as `optax.lookahead` move the parameters, and a stale copy would move
+    them back. A remainder is relative to its parameter, and so follows it without help.
+    """
+    full = stored[1]
+    if full is None:
+        return stored
+    rounded, _, _ = write_master(full, shard, None, full)
+    # The bits are compared, since XLA may leave out a rounding whose result it widens again.
+    unchanged = updates.value_bits(rounded) == updates.value_bits(shard)
+    return None, jnp.where(unchanged, full, shard.astype(jnp.float32))
+
+
 def master_params(params: PyTree, state: PyTree) -> PyTree:
     """The fp32 weights that `params` stand for, sharded as the optimizer's state is.
 
@@ -95,7 +111,7 @@ def set_master_params(params: PyTree, state: PyTree, weights: PyTree) -> tuple[P
         home = master if remainder is None else remainder
         weight = _shard_like(weight, param if home is None else home)
         high, remainder, master = write_master(weight, param, remainder, master)
-        leaves[path] = _shard_like(high, param)
+        leaves[path] = _shard_like(high, param) if home is None else _gather_like(high, param)
         if home is not None:
             # A copy, so that donating the state leaves the caller's weights alone.
             written[path] = jnp.copy(master) if remainder is None else remainder  # type: ignore[arg-type]
@@ -104,10 +120,7 @@ def set_master_params(params: PyTree, state: PyTree, weights: PyTree) -> tuple[P
         if not is_state(node):
             return node
         if node.checksum is not None:
-            own = [
-                leaves[path] for path in trees.by_path(node.remainder) | trees.by_path(node.master)
-            ]
-            checksum = updates.checksum(own, [()] * len(own))
+            checksum = _checksum(leaves, node)
             node = node._replace(checksum=jax.tree.map(lambda _: checksum, node.checksum))
         return node._replace(
             remainder=trees.rebuild(node.remainder, written),
@@ -115,6 +128,46 @@ def set_master_params(params: PyTree, state: PyTree, weights: PyTree) -> tuple[P
         )
 
     return trees.rebuild(params, leaves), jax.tree.map(rewrite, state, is_leaf=is_state)
+
+
+def step_masters(
+    step: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], params: PyTree, state: PyTree
+) -> tuple[PyTree, PyTree]:
+    """Runs `step(weights, state)` on the fp32 weights, and returns the new parameters and state.
+
+    `step` gets the state that the optimizers would have for fp32 parameters, and returns new
+    weights and a new state. Under ZeRO the weights stay sharded, and only 16 bits are gathered.
+    """
+    leaves = trees.by_path(params)
+
+    def take_masters(node: State) -> State:
+        if not is_state(node):
+            return node
+        return node._replace(
+            remainder=trees.rebuild(node.remainder, {}),
+            master=trees.rebuild(node.master, {}),
+            checksum=jax.tree.map(jnp.zeros_like, node.checksum),
+        )
+
+    def return_masters(node: State, old: State) -> State:
+        if not is_state(node):
+            return node
+        if old.checksum is not None:
+            # The check gives zero, which is added so that the compiler keeps it.
+            zero = updates.require_match(_checksum(leaves, old), old.checksum)
+            node = node._replace(count=node.count + zero)
+        return node._replace(remainder=old.remainder, master=old.master)
+
+    weights, new = step(
+        master_params(params, state), jax.tree.map(take_masters, state, is_leaf=is_state)
+    )
+    new = jax.tree.map(return_masters, new, state, is_leaf=is_state)
+    return set_master_params(params, new, weights)
+
+
+def _checksum(params: Mapping[Path, jax.Array], state: State) -> jax.Array:
+    own = [params[path] for path in trees.by_path(state.remainder) | trees.by_path(state.master)]
+    return updates.checksum(own, [()] * len(own))
 
 
 def _stored(params: Mapping[Path, jax.Array], state: PyTree) -> dict[Path, Stored]:
@@ -132,6 +185,14 @@ def _stored(params: Mapping[Path, jax.Array], state: PyTree) -> dict[Path, Store
                 f"has {array.shape}. {fix}"
             )
     return stored
+
+
+def _gather_like(shards: jax.Array, param: jax.Array) -> jax.Array:
+    """Shards a 16-bit array as `param` is. It travels as integers, which XLA does not widen."""
+    if jax.typeof(shards).sharding == jax.typeof(param).sharding:
+        return _shard_like(shards, param)
+    bits = _shard_like(lax.bitcast_convert_type(shards, jnp.uint16), param)
+    return lax.bitcast_convert_type(bits, shards.dtype)
 
 
 def _shard_like(x: jax.Array, like: jax.Array) -> jax.Array:

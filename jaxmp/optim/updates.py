@@ -38,7 +38,7 @@ def reachable_remainder(old: jax.Array, new: jax.Array, remainder: jax.Array) ->
 def checksum(params: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
     """A sum of hashes of the 16-bit parameters, the same on any mesh. `axes` divide each."""
     terms = [
-        (param_axes, mix(jnp.where(_bits(x) == -0x8000, 0, _bits(x))).sum(dtype=jnp.int32))
+        (param_axes, mix(value_bits(x)).sum(dtype=jnp.int32))
         for x, param_axes in zip(params, axes, strict=True)
         if x.dtype.itemsize == 2
     ]
@@ -67,6 +67,11 @@ def _zero_or_raise(matches: jax.Array) -> np.int32:
         "jaxmp.with_master_weights), apply each update once, and change weights with "
         "jaxmp.set_master_params."
     )
+
+
+def value_bits(x: jax.Array) -> jax.Array:
+    """Returns the bits of a 16-bit array, with those of 0 in place of those of -0."""
+    return jnp.where(_bits(x) == -0x8000, 0, _bits(x))
 
 
 def _bits(x: jax.Array) -> jax.Array:

@@ -2,27 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend import core
 from jax.sharding import PartitionSpec as P
 
-from jaxmp.optim import guard, shards, trees, updates
+from jaxmp.optim import chains, guard, shards, skipping, trees, updates
 from jaxmp.optim.arguments import Inputs
 from jaxmp.optim.base import Optimizer, Options, Outputs, Stepper, state_tree
+from jaxmp.optim.elementwise import require_elementwise
 from jaxmp.optim.layout import AxisNames, Layout
 from jaxmp.optim.loss_scale import LossScaleOption, read_option
 from jaxmp.optim.master import MasterMode, Stored
-from jaxmp.optim.state import MasterWeightsState
+from jaxmp.optim.state import MasterWeightsState, find_states
 from jaxmp.optim.trees import Path, PyTree
 from jaxmp_kernels.adam import read_master, write_master
 from jaxmp_kernels.remainder import Gradient, widen
-
-_MIXING_OPERATIONS = ("reduce_", "dot_general", "conv_", "sort", "top_k", "arg", "cum", "transpose")
 
 
 def with_master_weights(
@@ -39,6 +37,7 @@ def with_master_weights(
     """Runs `inner` on fp32 master weights and fp32 gradients, whatever the parameters' dtype.
 
     `inner` is any Optax transformation, in any order. The options are those of `jaxmp.adamw`.
+    A loss scale belongs here, and not on a jaxmp optimizer within `inner`.
     With `shard_axis`, the masters are sharded, and so is each array of `inner`'s state that
     mirrors a parameter. The result has `init`, `update` and `step`, as that of `jaxmp.adamw`
     has, and its state is a `MasterWeightsState`.
@@ -78,7 +77,14 @@ class _MasterWeights(Stepper[MasterWeightsState]):
 
         to_weights = layout.per_group(widen_shards, (layout.param_specs,), (layout.state_specs,))
         weights = state_tree(tree, list(params), *to_weights(list(params.values())))
-        return {"inner_state": _place_mirrors(self.inner.init(weights), weights, layout)}
+        inner_state = self.inner.init(weights)
+        if any(state.loss_scale for state in find_states(inner_state)):
+            raise ValueError(
+                "The optimizer inside with_master_weights has a loss_scale, but the wrapper has to "
+                "unscale the gradients before it passes them on. Move it to the wrapper: "
+                "with_master_weights(inner, loss_scale=...)."
+            )
+        return {"inner_state": _place_mirrors(inner_state, weights, layout)}
 
     def _step(
         self,
@@ -97,13 +103,22 @@ class _MasterWeights(Stepper[MasterWeightsState]):
         changes, inner_state = self._update_inner(
             layout, functions, as_tree(grads), state.inner_state, as_tree(weights), arrays
         )
+        old, skip = state.inner_state, verdict.skip
+        if find_states(old):
+            members = chains.find_members(self.inner, as_tree(weights))
+            if members.may_skip:
+                inner_skip = skipping.must_skip(old, inner_state, verdict.grad_norm)
+                inner_state = skipping.undo_if(
+                    inner_skip, old, inner_state, verdict.grad_norm, members
+                )
+                verdict = verdict._replace(skip=skip | inner_skip)
         if may_skip:
-            inner_state = guard.unless_skipped(verdict.skip, state.inner_state, inner_state)
+            inner_state = guard.unless_skipped(skip, old, inner_state)
         deltas = list(map(trees.by_path(changes).get, inputs.paths))
         params, stored = _write_shards(
             layout, as_updates, inputs.params, inputs.stored, weights, deltas, verdict.skip
         )
-        return Outputs(params, stored, verdict, {"inner_state": inner_state})
+        return Outputs(params, stored, verdict, {"inner_state": inner_state}, deltas)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
     def _update_inner(
@@ -114,8 +129,13 @@ class _MasterWeights(Stepper[MasterWeightsState]):
 
         _, state, weights, _ = args
         mesh = layout.mesh
-        if any(set(leaf.state_axes) & set(mesh.manual_axes) for leaf in layout.leaves):
-            _require_elementwise(jax.make_jaxpr(update)(*args).jaxpr)
+        shard_shapes = {
+            weight.shape
+            for weight, leaf in zip(jax.tree.leaves(weights), layout.leaves, strict=True)
+            if set(leaf.state_axes) & set(mesh.manual_axes)
+        }
+        if shard_shapes:
+            require_elementwise(jax.make_jaxpr(update)(*args).jaxpr, shard_shapes)
         if mesh.explicit_axes:
             # Optax's optimizers give their products no output shardings, so XLA must choose.
             specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (weights, state))
@@ -202,21 +222,3 @@ def _place_mirrors(state: PyTree, weights: PyTree, layout: Layout) -> PyTree:
         if endings or jnp.ndim(leaf) == 0:
             leaves[path] = layout.place(homes[endings[0]] if endings else P(), leaf)
     return trees.rebuild(state, leaves)
-
-
-def _require_elementwise(jaxpr: core.Jaxpr) -> None:
-    for equation in _equations(jaxpr):
-        name = equation.primitive.name
-        if name.startswith(_MIXING_OPERATIONS) and any(x.aval.shape for x in equation.invars):  # type: ignore[attr-defined]
-            raise ValueError(
-                f"Inside a shard_map the inner optimizer sees only shards, but it combines "
-                f"elements ({name}), which would give a wrong result. Call it outside the "
-                "shard_map, or clip with with_master_weights(clip_norm=...)."
-            )
-
-
-def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)

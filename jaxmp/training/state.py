@@ -69,7 +69,7 @@ class StatePlan:
         if stacks.members:
             joined = for_joined(tx, stacks.logical, stacks.stored, stacks.homes)
         self._spreads = joined is None
-        self._tx, self._stacks, self._mesh = tx if joined is None else joined, stacks, mesh
+        self._stacks, self._mesh = stacks, mesh
         if self._spreads:
             stacks.warn_of_undivided()
         grads = {
@@ -78,12 +78,12 @@ class StatePlan:
         }
         with tracing_on(mesh):
             params = self._types(self._as_seen, stacks.stored)
-            optimizer = self._types(self._tx.init, params)
-            update.check_safeguards(params, optimizer)
             seen = self._types(self._as_seen, trees.rebuild(stacks.stored, grads))
+            self._updater = update.Updater(tx if joined is None else joined, seen, params)
+            optimizer = self._types(self._updater.init, params)
             self.scatters = update.is_sharded(optimizer)
             """Whether gradients are reduce-scattered."""
-            optimizer = update.types_after_a_step(self._tx, seen, optimizer, params)
+            optimizer = self._updater.types_after_a_step(seen, optimizer, params)
         step: Any = jax.ShapeDtypeStruct((), jnp.int32)
         self.abstract = jax.tree.map(self._placed, TrainState(step, stacks.stored, optimizer))
 
@@ -91,7 +91,7 @@ class StatePlan:
         """From the stored parameters."""
 
         def rest(params: PyTree) -> Any:
-            optimizer = self._tx.init(self._as_seen(params))
+            optimizer = self._updater.init(self._as_seen(params))
             cast = jax.tree.map(_as_type, optimizer, self.abstract.optimizer)
             return jnp.zeros((), jnp.int32), cast
 
@@ -101,9 +101,9 @@ class StatePlan:
 
     def apply(self, state: State, grads: PyTree, loss: jax.Array) -> update.Applied:
         if not self._spreads:
-            return update.apply(self._tx, grads, state.optimizer, state.params, loss)
+            return self._updater.apply(grads, state.optimizer, state.params, loss)
         params = self._stacks.spread(state.params)
-        done = update.apply(self._tx, self._stacks.spread(grads), state.optimizer, params, loss)
+        done = self._updater.apply(self._stacks.spread(grads), state.optimizer, params, loss)
         return done._replace(params=self._stacks.collect(done.params))
 
     def convert(self, move: Callable[..., PyTree], state: State, *others: Any) -> State:

@@ -1,6 +1,12 @@
-"""Applies any Optax transformation within the training step."""
+"""Applies any Optax transformation within the training step.
+
+A jaxmp optimizer on its own steps in place. In a chain, its update of a 16-bit parameter is the
+difference between two 16-bit values, which is right only if it reaches the parameter unchanged. So
+a chain that might change it runs on the fp32 master weights, and the step stores the result.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +15,11 @@ import numpy as np
 import optax
 
 from jaxmp.mesh import DATA
+from jaxmp.optim import chains, guard, master, provenance, skipping, trees
 from jaxmp.optim import layout as layouts
-from jaxmp.optim import trees
-from jaxmp.optim.base import Optimizer, within_a_chain
-from jaxmp.optim.state import find_states, stats
-from jaxmp.optim.trees import PyTree
+from jaxmp.optim.base import Optimizer
+from jaxmp.optim.state import State, find_states, is_state, stats
+from jaxmp.optim.trees import Path, PyTree
 from jaxmp_kernels import SplitArray, sum_squares
 from jaxmp_kernels.remainder import widen
 
@@ -35,37 +41,117 @@ def gradient_specs(params: PyTree, *, scatter: bool) -> PyTree:
     return trees.rebuild(params, dict(zip(leaves, layout.state_specs, strict=True)))
 
 
-def apply(
-    tx: optax.GradientTransformation, grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any
-) -> Applied:
-    """Takes the step. `grads` are multiplied by the loss scale."""
-    own = find_states(optimizer)
-    if isinstance(tx, Optimizer):
-        new_params, new = tx.step(grads, optimizer, params, value=loss)
-        return Applied(new_params, new, new.grad_norm, new.skipped > optimizer.skipped)
+class Updater:
+    """Makes and steps the state of `tx`, for parameters and gradients of these abstract types."""
 
-    # The chain's other transformations know neither pairs nor loss scales.
-    leaves = {
-        path: widen(x) if isinstance(x, SplitArray) else x
-        for path, x in trees.by_path(grads).items()
-    }
-    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (params, optimizer))
-    if any(state.loss_scale for state in own):
-        scale = loss_scale(optimizer)
-        leaves = {path: widen(x) / scale for path, x in leaves.items()}
+    def __init__(self, tx: optax.GradientTransformation, grads: PyTree, params: PyTree) -> None:
+        self._tx, self._members, self._on_masters = tx, chains.Members(), False
+        optimizer = jax.eval_shape(tx.init, params)
+        _check_safeguards(params, optimizer)
+        if find_states(optimizer) and not isinstance(tx, Optimizer):
+            self._members = chains.find_members(tx, params)
+            self._on_masters = not self._works_on_16_bits(grads, optimizer, params)
 
-    def update(grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> Any:
-        chain = optax.with_extra_args_support(tx)
-        with within_a_chain(trees.by_path(specs[0])):
-            updates, new = chain.update(grads, optimizer, params, value=loss)
-        return optax.apply_updates(params, updates), new
+    def init(self, params: PyTree) -> PyTree:
+        state = self._tx.init(params)
+        if not self._on_masters:
+            return state
+        # Optax gives its state the parameters' dtype, so the rest of the chain starts from fp32.
+        with chains.called_by(chains.Caller(keeps_masters=True)):
+            wide = self._tx.init(jax.tree.map(widen, params))
+        return jax.tree.map(
+            lambda node, wide_node: node if is_state(node) else wide_node,
+            state,
+            wide,
+            is_leaf=is_state,
+        )
 
-    # Optax's transformations give their products no output shardings, so XLA must choose.
-    new_params, new = jax.sharding.auto_axes(update, out_sharding=specs)(
-        trees.rebuild(params, leaves), optimizer, params, loss
-    )
-    skipped = stats(new).skipped > stats(optimizer).skipped if own else jnp.bool(False)
-    return Applied(new_params, new, jnp.sqrt(sum_squares(list(leaves.values()))), skipped)
+    def apply(self, grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> Applied:
+        """Takes the step. `grads` are multiplied by the loss scale."""
+        if isinstance(self._tx, Optimizer):
+            with chains.called_by(chains.Caller(is_train_step=True)):
+                new_params, new = self._tx.step(grads, optimizer, params, value=loss)
+            return Applied(new_params, new, new.grad_norm, new.skipped > optimizer.skipped)
+
+        grads = self._plain_gradients(grads, optimizer, params)
+        step = functools.partial(self._run_chain, optax.apply_updates, grads, loss)
+        if self._on_masters:
+            new_params, new = master.step_masters(step, params, optimizer)
+        else:
+            new_params, new = step(params, optimizer)
+        grad_norm, skip = jnp.sqrt(sum_squares(jax.tree.leaves(grads))), jnp.bool(False)
+        if self._members.may_skip:
+            skip = skipping.must_skip(optimizer, new, grad_norm)
+            new = skipping.undo_if(skip, optimizer, new, grad_norm, self._members)
+            new_params = guard.unless_skipped(skip, params, new_params)
+        return Applied(new_params, new, grad_norm, skip)
+
+    def types_after_a_step(self, grads: PyTree, optimizer: PyTree, params: PyTree) -> PyTree:
+        """Optax starts moments in the parameters' dtype, and widens them at the first step."""
+        if isinstance(self._tx, Optimizer):
+            return optimizer
+        return jax.eval_shape(self.apply, grads, optimizer, params, np.float32(0)).optimizer
+
+    def _plain_gradients(self, grads: PyTree, optimizer: PyTree, params: PyTree) -> PyTree:
+        """The chain's other transformations know neither pairs nor loss scales."""
+        leaves = {
+            path: widen(x) if self._on_masters or isinstance(x, SplitArray) else x
+            for path, x in trees.by_path(grads).items()
+        }
+        if any(state.loss_scale for state in find_states(optimizer)):
+            scale = loss_scale(optimizer)
+            leaves = {path: widen(x) / scale for path, x in leaves.items()}
+        return trees.rebuild(params, leaves)
+
+    def _run_chain(
+        self,
+        finish: Callable[[PyTree, PyTree], PyTree],
+        grads: PyTree,
+        loss: Any,
+        params: PyTree,
+        optimizer: PyTree,
+        *,
+        wants_labels: bool = False,
+    ) -> tuple[PyTree, PyTree]:
+        """Returns `finish(params, updates)` and the chain's new state."""
+        specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (params, optimizer))
+        caller = chains.Caller(
+            is_train_step=True,
+            specs=tuple(trees.by_path(specs[0]).items()),
+            keeps_masters=self._on_masters,
+            wants_labels=wants_labels,
+        )
+
+        def update(grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> Any:
+            chain = optax.with_extra_args_support(self._tx)
+            with chains.called_by(caller):
+                updates, new = chain.update(grads, optimizer, params, value=loss)
+            return finish(params, updates), new
+
+        # Optax's transformations give their products no output shardings, so XLA must choose.
+        return jax.sharding.auto_axes(update, out_sharding=specs)(grads, optimizer, params, loss)
+
+    def _works_on_16_bits(self, grads: PyTree, optimizer: PyTree, params: PyTree) -> bool:
+        """Returns whether the chain is right on the parameters as they are, which costs less."""
+        leaves = trees.by_path(params)
+        narrow = {path for path, x in leaves.items() if x.dtype != jnp.float32}
+        ours = [path for state in find_states(optimizer) for path in _covered(state) & narrow]
+        if len(ours) > len(set(ours)):
+            return False  # One of our optimizers takes another's updates as its gradients.
+
+        def updates(grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> PyTree:
+            grads = self._plain_gradients(grads, optimizer, params)
+            return self._run_chain(
+                lambda _, updates: updates, grads, loss, params, optimizer, wants_labels=True
+            )[0]
+
+        try:
+            jaxpr = jax.make_jaxpr(updates)(grads, optimizer, params, np.float32(0)).jaxpr
+        except TypeError:
+            # A wrapper that uses `lax.cond` cannot mix 16-bit and fp32 arrays. An error with
+            # another cause is raised again when the chain is traced on fp32 weights.
+            return False
+        return set(ours) <= provenance.unchanged_updates(jaxpr, list(leaves))
 
 
 def is_sharded(optimizer: PyTree) -> bool:
@@ -74,36 +160,41 @@ def is_sharded(optimizer: PyTree) -> bool:
     return any(DATA in layouts.as_axes(entry) for x in arrays for entry in x.sharding.spec)
 
 
-def types_after_a_step(
-    tx: optax.GradientTransformation, grads: PyTree, optimizer: PyTree, params: PyTree
-) -> PyTree:
-    """Optax starts moments in the parameters' dtype, and widens them at the first step."""
-    if isinstance(tx, Optimizer):
-        return optimizer
-    step = functools.partial(apply, tx, loss=np.float32(0))
-    return jax.eval_shape(step, grads, optimizer, params).optimizer
+def _covered(state: State) -> set[Path]:
+    """Returns the parameters that an optimizer is given, which under a mask are not all."""
+    return set(trees.by_path(state.remainder, lambda node: node is None))
 
 
-def check_safeguards(params: PyTree, optimizer: PyTree) -> None:
-    """Refuses optimizers under which fp16 or a loss scale would go wrong unseen."""
+def _check_safeguards(params: PyTree, optimizer: PyTree) -> None:
+    """Refuses optimizers under which master weights or a loss scale would go wrong unseen."""
     own, leaves = find_states(optimizer), trees.by_path(params)
     scaled = [state for state in own if state.loss_scale]
     wrap = "jaxmp.with_master_weights(<the whole optimizer>, loss_scale=...)"
     for node in jax.tree.leaves(optimizer, lambda node: isinstance(node, optax.MultiStepsState)):
         if any(state.loss_scale for state in find_states(node)):
             raise ValueError(
-                "optax.MultiSteps keeps an overflowed gradient for ever, so it cannot go around a "
-                f"loss scale. Use microbatches=, or {wrap}."
+                "optax.MultiSteps drops the inner state on all but the last of its steps, so it "
+                f"cannot go around a loss scale. Use microbatches=, or {wrap}."
             )
+    if any(_covered(state) - leaves.keys() for state in own):
+        raise ValueError(
+            "A wrapper such as optax.flatten gives a jaxmp optimizer other arrays than the model's "
+            "parameters. Remove it, or put it inside jaxmp.with_master_weights."
+        )
     for state in scaled:
-        covered = trees.by_path(state.remainder, lambda node: node is None)
-        if others := sorted(leaves.keys() - covered.keys()):
+        if others := sorted(leaves.keys() - _covered(state)):
             raise ValueError(
                 f"The optimizer with the loss scale does not cover {trees.name(others[0])}, which "
                 f"would take overflowed steps. Use groups=[ParamGroup(...)], or {wrap}."
             )
+    copied = {path for state in own for path in trees.by_path(state.master)}
+    if both := copied & {path for state in own for path in trees.by_path(state.remainder)}:
+        raise ValueError(
+            f"One jaxmp optimizer keeps a remainder of {trees.name(min(both))}, and another a full "
+            "copy. Give them the same master=, or use one jaxmp.with_master_weights around both."
+        )
     halves = {path for path, x in leaves.items() if x.dtype == jnp.float16}
-    if halves - {path for state in own for path in trees.by_path(state.master)}:
+    if halves - copied:
         raise ValueError(
             "fp16 parameters (fp16-O2) lose small updates without master weights. Use jaxmp.adamw "
             'or jaxmp.with_master_weights with master="full" or "auto".'

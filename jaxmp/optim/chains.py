@@ -1,0 +1,66 @@
+"""How a jaxmp optimizer and the code that runs an Optax chain around it learn of each other.
+
+A chain is a closure, so nobody can look inside it, and not every Optax wrapper passes extra
+arguments on. Both directions therefore use contexts, which are read while JAX traces the chain.
+"""
+
+import dataclasses
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import jax
+import optax
+from jax.sharding import PartitionSpec as P
+
+from jaxmp.optim.loss_scale import DynamicLossScale, LossScale
+from jaxmp.optim.trees import Path, PyTree
+
+
+class Caller(NamedTuple):
+    """What the code that calls an optimizer has seen to. The default is a user's own loop."""
+
+    is_train_step: bool = False
+    """The caller is `make_train_step`, which never differentiates the optimizer."""
+    specs: tuple[tuple[Path, P], ...] = ()
+    """If given, the caller has made these specs' axes Auto, and has divided the loss scale out."""
+    keeps_masters: bool = False
+    """The caller passes the fp32 master weights as the parameters, and stores the new ones."""
+    wants_labels: bool = False
+    """The caller only traces the chain, to see what becomes of the updates."""
+
+
+@dataclasses.dataclass(eq=False)
+class Members:
+    """What the jaxmp optimizers in a chain have reported about themselves."""
+
+    may_skip: bool = False
+    """At least one of them skips a step whose gradients are not finite."""
+    dynamic_scale: DynamicLossScale | None = None
+
+
+_caller = jax.make_user_context(Caller())
+_members = jax.make_user_context(None)
+
+
+def called_by(caller: Caller) -> AbstractContextManager[None]:
+    return _caller(caller)
+
+
+def current_caller() -> Caller:
+    return _caller.value
+
+
+def report_options(may_skip: bool, loss_scale: LossScale) -> None:
+    if (members := _members.value) is not None:
+        members.may_skip |= may_skip
+        if isinstance(loss_scale, DynamicLossScale):
+            members.dynamic_scale = loss_scale
+
+
+def find_members(tx: optax.GradientTransformation, params: PyTree) -> Members:
+    """Returns the options of the jaxmp optimizers in `tx`, at any depth. It only traces `init`."""
+    # A new `Members` equals no earlier one, so JAX traces even a jitted `init` again.
+    members = Members()
+    with _members(members):
+        jax.eval_shape(tx.init, params)
+    return members

@@ -1,0 +1,73 @@
+"""Finds out from a chain's jaxpr whether it returns a jaxmp optimizer's updates as they are.
+
+The optimizer labels its updates, and the labels are followed through the few operations that keep
+a value or replace it by zero, which is all that `optax.MultiSteps` and `optax.apply_if_finite` do
+to it. Any other operation loses the label, so a mistake can only be on the cautious side.
+"""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend import core
+
+from jaxmp.optim.trees import Path
+
+
+class _Known(enum.Enum):
+    ZERO = enum.auto()
+    ZERO_OR_ONE = enum.auto()
+
+
+type _Origin = str | _Known | None
+"""A label, what else is known of a value, or None."""
+
+_KEEPING_VALUES = ("broadcast_in_dim", "mesh_cast", "reshard", "sharding_constraint")
+
+
+def label(update: jax.Array, path: Path) -> jax.Array:
+    return checkpoint_name(update, repr(path))
+
+
+def unchanged_updates(jaxpr: Any, paths: Sequence[Path]) -> set[Path]:
+    """Returns the `paths` whose labelled update `jaxpr` returns. It has one result for each."""
+    origins = _follow(jaxpr, [None] * len(jaxpr.invars))
+    return {path for path, origin in zip(paths, origins, strict=True) if origin == repr(path)}
+
+
+def _follow(jaxpr: Any, inputs: Sequence[_Origin]) -> list[_Origin]:
+    """Returns the origins of the results of `jaxpr`, given those of its arguments."""
+    origins: dict[Any, _Origin] = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def origin(x: Any) -> _Origin:
+        if isinstance(x, core.Literal):
+            return None if np.any(x.val) else _Known.ZERO
+        return origins.get(x)
+
+    for equation in jaxpr.eqns:
+        results = _results(equation, [origin(x) for x in equation.invars])
+        origins.update(zip(equation.outvars, results, strict=False))
+    return [origin(x) for x in jaxpr.outvars]
+
+
+def _results(equation: Any, inputs: list[_Origin]) -> list[_Origin]:
+    """Returns the origins of an equation's results, or an empty list if nothing is known."""
+    name, params = equation.primitive.name, equation.params
+    if name == "name":
+        return [params["name"]]
+    if name in _KEEPING_VALUES:
+        return inputs[:1]
+    if name == "convert_element_type" and equation.invars[0].aval.dtype == np.bool_:
+        return [_Known.ZERO_OR_ONE]
+    if name == "mul" and _Known.ZERO_OR_ONE in inputs:
+        return [x for x in inputs if x != _Known.ZERO_OR_ONE]
+    if name == "jit":
+        return _follow(params["jaxpr"].jaxpr, inputs)
+    if name == "cond":
+        branches = [_follow(branch.jaxpr, inputs[1:]) for branch in params["branches"]]
+        choices = [set(results) - {_Known.ZERO} for results in zip(*branches, strict=True)]
+        return [origins.pop() if len(origins) == 1 else None for origins in choices]
+    return []

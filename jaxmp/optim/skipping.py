@@ -1,0 +1,67 @@
+"""Skips a step for a whole Optax chain, and not only for the jaxmp optimizer in it.
+
+Otherwise a transformation before ours, such as `optax.ema`, would keep an overflowed gradient for
+ever, and one after ours would count a step that was never taken.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmp.optim import guard, loss_scale, shards
+from jaxmp.optim.chains import Members
+from jaxmp.optim.state import find_states, is_state
+from jaxmp.optim.trees import PyTree
+from jaxmp.policy import is_float
+
+
+def must_skip(old: PyTree, new: PyTree, grad_norm: jax.Array) -> jax.Array:
+    """Returns whether to undo the step that took a chain's state from `old` to `new`.
+
+    `grad_norm` is that of the gradients that went into the chain. Our optimizers may not have
+    seen them: `optax.clip` makes an infinity finite, and `optax.MultiSteps` holds it back.
+    """
+    pairs = list(zip(find_states(old), find_states(new), strict=True))
+    skipped = jnp.array([after.skipped > before.skipped for before, after in pairs]).any()
+    overflowed = ~jnp.isfinite(grad_norm)
+    if any(before.loss_scale for before, _ in pairs):
+        return skipped | overflowed  # The scale must fall, even if the chain hides the overflow.
+    # A chain that repairs such gradients in time, as `optax.zero_nans` does, may take its step.
+    return skipped | (overflowed & _became_nonfinite(old, new))
+
+
+def undo_if(
+    skip: jax.Array, old: PyTree, new: PyTree, grad_norm: jax.Array, members: Members
+) -> PyTree:
+    """Returns `new`, or on `skip` the state `old`, in which our optimizers have counted a skip."""
+
+    def count_skip(before: Any, after: Any) -> Any:
+        if not is_state(before):
+            return before
+        scale = after.loss_scale
+        if scale is not None and members.dynamic_scale is not None:
+            scale = loss_scale.next_state(members.dynamic_scale, before.loss_scale, skip)
+        return before._replace(
+            skipped=before.skipped + 1,
+            grad_norm=jnp.where(after.skipped > before.skipped, after.grad_norm, grad_norm),
+            loss_scale=scale,
+        )
+
+    return guard.unless_skipped(skip, jax.tree.map(count_skip, old, new, is_leaf=is_state), new)
+
+
+def _became_nonfinite(old: PyTree, new: PyTree) -> jax.Array:
+    """Returns whether an array in another transformation's state has lost its finite norm."""
+
+    def has_norm(x: jax.Array) -> jax.Array:
+        return jnp.isfinite(jnp.square(x.astype(jnp.float32)).sum())
+
+    leaves = (jax.tree.leaves(state, is_state) for state in (old, new))
+    manual_axes = jax.sharding.get_abstract_mesh().manual_axes
+    spoiled = [
+        (manual_axes, (has_norm(before) & ~has_norm(after)).astype(jnp.int32))
+        for before, after in zip(*leaves, strict=True)
+        if not is_state(before) and is_float(before)
+    ]
+    return shards.sum_over_mesh(spoiled, jnp.int32(0)) > 0
