@@ -9,11 +9,13 @@ CORE_TESTS := kernels tests/kernels tests/optim tests/parallel tests/test_exampl
 # Without stored bytecode, each process that a test starts spends seconds on compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-# CUDA 13 needs driver 580.
+# CUDA 13 needs driver 580 and compute capability 7.5, which a V100 lacks. One build serves all of
+# a machine's GPUs, so the oldest decides. A GPU whose capability is unknown counts as old.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
-CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ',cuda' || echo ',cuda12'))
+CUDA := $(if $(DRIVER),$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| awk '$$1 + 0 < 7.5 { old = 1 } END { print (NR && !old && $(DRIVER) >= 580) ? ",cuda" : ",cuda12" }'))
 
-.PHONY: train test lint test-pinned test-newest test-gpu setup wheel
+.PHONY: train test lint test-pinned test-newest test-gpu setup wheel wrong-cuda
 
 train: setup
 	$(BIN)/jaxmp train $(ARGS)
@@ -47,10 +49,16 @@ setup: .venv/.installed
 wheel: | $(UV)
 	$(UV) build --wheel
 
-.venv/.installed: pyproject.toml constraints.txt | $(UV)
+# The two builds overwrite each other's libraries, so CUDA 12 cannot be added beside CUDA 13.
+WRONG_CUDA := $(and $(findstring cuda12,$(CUDA)),$(wildcard .venv/lib/*/site-packages/jax_cuda13_plugin))
+
+.venv/.installed: pyproject.toml constraints.txt $(if $(WRONG_CUDA),wrong-cuda) | $(UV)
 	$(UV) venv --quiet --allow-existing .venv
 	$(UV) pip install --python .venv --constraint constraints.txt --editable '.[hf,plot,tensorboard$(CUDA)]'
 	touch $@
+
+wrong-cuda:
+	$(error .venv has JAX for CUDA 13, but this machine needs CUDA 12. Remove .venv, and run make again)
 
 .venv/.tools: .venv/.installed
 	$(UV) pip install --python .venv --constraint constraints.txt --group test --group lint
