@@ -79,8 +79,8 @@ def tracing_on(mesh: Mesh | AbstractMesh) -> AbstractContextManager[Any]:
 
 
 def _host(device: jax.Device) -> int:
-    """GPUs of one machine or NVLink domain share a slice, however many processes drive them."""
-    return getattr(device, "slice_index", 0)
+    """Returns the device's partition, which all GPUs of a machine or an NVLink domain share."""
+    return getattr(device, "partition_index", 0)
 
 
 def _on_a_cpu(devices: int) -> str:
