@@ -120,10 +120,10 @@ def test_the_tensor_axis_stays_within_a_host(monkeypatch):
     class Device(SimpleNamespace):
         __hash__ = object.__hash__
 
-    devices = [Device(slice_index=number % 2) for number in range(12)]
+    devices = [Device(partition_index=number % 2) for number in range(12)]
     monkeypatch.setattr(jax, "devices", lambda: devices)
     monkeypatch.setattr(jaxmp.mesh, "Mesh", lambda grid, *_, **__: grid)
-    hosts = np.vectorize(lambda device: device.slice_index)(jaxmp.make_mesh(2, 3, 2))
+    hosts = np.vectorize(lambda device: device.partition_index)(jaxmp.make_mesh(2, 3, 2))
     assert hosts.tolist() == [[[0] * 3] * 2, [[1] * 3] * 2]
     with pytest.raises(ValueError, match=r"4 would span hosts, which have \[6, 6\].*of 3 or 6"):
         jaxmp.make_mesh(3, 4)
