@@ -16,7 +16,7 @@ def run(argv: Sequence[str]) -> None:
     if config.cpu_devices is not None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", config.cpu_devices)
-    cluster.join(config.cluster)
+    cluster.join(config.cluster, uses_gpus=config.cpu_devices is None)
     compilation_cache.turn_on()
 
     with interrupts.held_back():

@@ -1,6 +1,7 @@
 """Joins the processes of a job, and ends one that is stuck."""
 
 import collections
+import dataclasses
 import faulthandler
 import ipaddress
 import os
@@ -8,42 +9,32 @@ import sys
 
 import jax
 
-from jaxmp.training.config import ClusterConfig
+from jaxmp.training import launchers
+from jaxmp.training.config import ClusterConfig, check_address
+
+_FLAGS = "--coordinator HOST:PORT, --num-processes and --process-id"
+_ALONE = "To train this process alone, give --num-processes 1."
 
 
-def join(config: ClusterConfig) -> None:
-    """Starts `jax.distributed` if flags, Slurm or Open MPI say that there are several processes."""
-    launched = _launched_processes()
-    count = config.num_processes or launched
-    is_asked = config.coordinator is not None or config.process_id is not None
-    if count == 1 or (count is None and not is_asked):
+def join(config: ClusterConfig, *, uses_gpus: bool = True) -> None:
+    """Starts `jax.distributed` if the flags or the environment show a job of several processes.
+
+    JAX's detection finds the other processes. It runs only once there is a sign of such a job,
+    because in any Kubernetes pod it would query the API server and then fail.
+    """
+    task = launchers.current_task()
+    if _is_alone(config, task):
         if config.local_devices:
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, config.local_devices)))
         return
-    if launched is None and None in (config.coordinator, config.num_processes, config.process_id):
-        raise ValueError(
-            "Outside Slurm and Open MPI, several processes need all of --coordinator HOST:PORT, "
-            "--num-processes and --process-id."
-        )
-    # That service catches SIGTERM, and the process would run on.
-    jax.config.update("jax_enable_preemption_service", False)
-    print(
-        f"Waiting for all {count} processes. After {config.join_timeout} s this one aborts.",
-        file=sys.stderr,
-    )
-    try:
-        jax.distributed.initialize(
-            config.coordinator,
-            config.num_processes,
-            config.process_id,
-            config.local_devices or None,
-            cluster_detection_method="deactivate" if launched is None else None,
-            coordinator_bind_address=config.coordinator if _is_loopback(config) else None,
-            initialization_timeout=config.join_timeout,
-            heartbeat_timeout_seconds=config.peer_timeout,
-        )
-    except RuntimeError as error:
-        raise ValueError(f"Could not join the job: {error}") from None
+    if task is not None and task.count == 1:
+        task = None  # Several sruns of one task each know nothing of each other.
+    if task is None:
+        config = _without_launcher(config)
+    gpus = list(config.local_devices) or None
+    if task and uses_gpus and gpus is None and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        gpus = launchers.own_gpus(task)
+    _initialize(config, gpus, detect=task is not None or not _is_complete(config))
     owned = collections.Counter(device.process_index for device in jax.devices())
     if len(set(owned.values())) > 1:
         raise ValueError(
@@ -62,18 +53,85 @@ def expect_progress(config: ClusterConfig) -> None:
         faulthandler.dump_traceback_later(config.stall_timeout, exit=True)
 
 
-def _launched_processes() -> int | None:
-    if "OMPI_COMM_WORLD_SIZE" in os.environ:
-        return int(os.environ["OMPI_COMM_WORLD_SIZE"])
-    if "SLURM_STEP_NODELIST" in os.environ and "SLURM_NTASKS" in os.environ:  # Under srun.
-        return int(os.environ["SLURM_NTASKS"])
-    return None
+def _is_alone(config: ClusterConfig, task: launchers.Task | None) -> bool:
+    """Returns whether nothing says that this process is one of several."""
+    if config.num_processes is not None:
+        return config.num_processes == 1
+    if config.process_id or launchers.other_launcher():
+        return False
+    if task is not None:
+        return task.count == 1
+    if _coordinator(config) or config.process_id is not None or launchers.pod_index() is not None:
+        return False
+    if launchers.is_pod():
+        # Only the API server knows whether a Deployment or a plain Job has further pods.
+        _say(f"This pod is not in an Indexed Job, so it trains alone. To join pods, give {_FLAGS}.")
+    return True
 
 
-def _is_loopback(config: ClusterConfig) -> bool:
+def _without_launcher(config: ClusterConfig) -> ClusterConfig:
+    """Returns the settings of a process that neither srun nor mpirun started.
+
+    JAX can ask Kubernetes for those that are missing. Anywhere else all must be given.
+    """
+    index = launchers.pod_index()
+    if index is not None:
+        number = index if config.process_id is None else config.process_id
+        return dataclasses.replace(config, process_id=number)
+    if not _is_complete(config):
+        variable = "JAX_COORDINATOR_ADDRESS"
+        sign = launchers.other_launcher() or (variable if os.environ.get(variable) else "A flag")
+        raise ValueError(
+            f"{sign} says that this process is one of several. Outside Slurm, Open MPI and an "
+            f"Indexed Job of Kubernetes, each needs all of {_FLAGS}. {_ALONE}"
+        )
+    return config
+
+
+def _initialize(config: ClusterConfig, gpus: list[int] | None, *, detect: bool) -> None:
+    coordinator = _coordinator(config)
+    # That service catches SIGTERM, and the process would run on.
+    jax.config.update("jax_enable_preemption_service", False)
+    own = f" It takes the GPUs {' '.join(map(str, gpus))} of those that it sees." if gpus else ""
+    _say(f"Waiting for the other processes. After {config.join_timeout} s this one aborts.{own}")
+    try:
+        jax.distributed.initialize(
+            coordinator_address=coordinator,
+            num_processes=config.num_processes,
+            process_id=config.process_id,
+            local_device_ids=gpus,
+            cluster_detection_method=None if detect else "deactivate",
+            coordinator_bind_address=coordinator if _is_loopback(coordinator) else None,
+            initialization_timeout=config.join_timeout,
+            heartbeat_timeout_seconds=config.peer_timeout,
+        )
+    except Exception as error:  # The clients of Kubernetes and MPI have error types of their own.
+        advice = f"Without JAX's detection, each process needs {_FLAGS}. {_ALONE}" if detect else ""
+        if detect and launchers.pod_index() is not None:
+            advice = f'In Kubernetes, JAX needs `pip install "jax[k8s]"`. {advice}'
+        raise ValueError(f"Could not join the job: {error}\n{advice}".rstrip()) from None
+
+
+def _coordinator(config: ClusterConfig) -> str | None:
+    if config.coordinator:
+        return config.coordinator
+    if address := os.environ.get("JAX_COORDINATOR_ADDRESS"):
+        check_address("JAX_COORDINATOR_ADDRESS", address)
+    return address or None
+
+
+def _is_complete(config: ClusterConfig) -> bool:
+    return None not in (_coordinator(config), config.num_processes, config.process_id)
+
+
+def _is_loopback(coordinator: str | None) -> bool:
     """JAX would listen on every interface even then."""
-    host = (config.coordinator or "").rpartition(":")[0].strip("[]")
+    host = (coordinator or "").rpartition(":")[0].strip("[]")
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -48,16 +48,16 @@ class MeshConfig:
 
 @dataclasses.dataclass(frozen=True)
 class ClusterConfig:
-    """Several processes. Under Slurm's srun and Open MPI's mpirun, none of this is needed."""
+    """Several processes. Slurm, Open MPI and an Indexed Job of Kubernetes need none of this."""
 
     coordinator: str | None = None
-    """HOST:PORT of process 0."""
+    """HOST:PORT of process 0. By default JAX_COORDINATOR_ADDRESS."""
     num_processes: int | None = None
     """How many take part."""
     process_id: int | None = None
     """This one's number, from 0."""
     local_devices: tuple[int, ...] = ()
-    """This process's GPUs. By default all, or under srun and mpirun one."""
+    """This process's GPUs. By default all, or under srun and mpirun its share of the host's."""
     join_timeout: int = 300
     """Seconds to wait for all processes to start."""
     peer_timeout: int = 60
@@ -66,16 +66,19 @@ class ClusterConfig:
     """Seconds in which no step ends, compiling and saving included, after which all exit."""
 
     def check(self) -> None:
-        host, _, port = (self.coordinator or "host:1").rpartition(":")
-        if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-            raise ValueError(
-                f"--coordinator must be HOST:PORT, such as node1:29500, not {self.coordinator!r}."
-            )
+        if self.coordinator:
+            check_address("--coordinator", self.coordinator)
         if self.num_processes is not None and (self.process_id or 0) >= self.num_processes:
             raise ValueError(
                 f"--process-id {self.process_id} is not among --num-processes "
                 f"{self.num_processes}. Count from 0 to {self.num_processes - 1}."
             )
+
+
+def check_address(name: str, address: str) -> None:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"{name} must be HOST:PORT, such as node1:29500, not {address!r}.")
 
 
 @dataclasses.dataclass(frozen=True)

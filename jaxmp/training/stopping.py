@@ -1,4 +1,4 @@
-"""Turns SIGTERM, SIGHUP and Ctrl-C into a stop after a step on which all processes agree."""
+"""Turns Ctrl-C or a scheduler's signal into a stop after a step on which all processes agree."""
 
 import contextlib
 import functools
@@ -13,6 +13,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+_SIGNALS = (
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
+    # Schedulers send these as a warning before a time limit. By default each kills the process.
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU),
+)
 _ECHO_SECONDS = 1.0
 """A launcher may pass on a Ctrl-C that the terminal has sent to all of its processes already."""
 
@@ -38,9 +43,10 @@ class StopRequest:
         self.cause: signal.Signals | None = None
 
     def __enter__(self) -> Self:
-        is_main = threading.current_thread() is threading.main_thread()  # No other gets signals.
-        has_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        caught = [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not has_nohup)] * is_main
+        # Python lets only the main thread handle signals.
+        caught = set(_SIGNALS) if threading.current_thread() is threading.main_thread() else set()
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # The run was started with nohup.
+            caught.discard(signal.SIGHUP)
         self._handlers = {number: signal.signal(number, self._note) for number in caught}
         return self
 

@@ -1,0 +1,126 @@
+"""Reads what a launcher's environment variables say about this process and its GPUs.
+
+Under Slurm and Open MPI, JAX gives local rank n the GPU n and no other. That fails when Slurm
+shows each task only its own GPUs, and leaves GPUs idle when a node has fewer tasks than GPUs.
+"""
+
+import dataclasses
+import math
+import os
+import re
+import shutil
+import subprocess
+import warnings
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A process that srun or mpirun started."""
+
+    count: int
+    """The number of tasks in the whole job."""
+    local_count: int
+    """The number of tasks on this node."""
+    local_rank: int
+    gpus_per_task: int | None = None
+    """The value of Slurm's --gpus-per-task."""
+    gpus_on_node: int | None = None
+    """The number of GPUs that Slurm gave this node's tasks together."""
+
+
+def current_task() -> Task | None:
+    """Returns None outside srun and mpirun, as in the script that sbatch itself runs."""
+    # Open MPI comes first, as in JAX, because mpirun inside an allocation sees Slurm's variables.
+    if count := _number("OMPI_COMM_WORLD_SIZE"):
+        local_count = _number("OMPI_COMM_WORLD_LOCAL_SIZE") or count
+        return Task(count, local_count, _number("OMPI_COMM_WORLD_LOCAL_RANK") or 0)
+    if "SLURM_STEP_NODELIST" in os.environ and (count := _number("SLURM_NTASKS")):
+        return Task(
+            count,
+            _slurm_local_count(count),
+            _number("SLURM_LOCALID") or 0,
+            _number("SLURM_GPUS_PER_TASK"),
+            _number("SLURM_GPUS_ON_NODE"),
+        )
+    return None
+
+
+def other_launcher() -> str | None:
+    """Returns the variable that shows a job which JAX cannot detect, such as "PMI_SIZE=4".
+
+    MPICH and Intel MPI set the first pair of variables, and torchrun sets the second.
+    """
+    for size, rank in (("PMI_SIZE", "PMI_RANK"), ("WORLD_SIZE", "RANK")):
+        if rank in os.environ and (_number(size) or 1) > 1:
+            return f"{size}={os.environ[size]}"
+    return None
+
+
+def is_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+def pod_index() -> int | None:
+    """Returns this pod's number in an Indexed Job, the only kind that JAX can join."""
+    return _number("JOB_COMPLETION_INDEX") if is_pod() else None
+
+
+def own_gpus(task: Task) -> list[int] | None:
+    """Returns the GPUs that the task should use, numbered among those that it sees.
+
+    A task takes all of them if they are bound to it. Otherwise the node's tasks see the same GPUs
+    and divide them: of 8 GPUs, the second of 2 tasks takes [4, 5, 6, 7]. If the GPUs cannot be
+    counted, the result is what JAX reads as all of them ([]) or as its own choice (None).
+    """
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = _count_gpus(task) if listed is None else _count_listed(listed)
+    if not visible:
+        return [] if task.local_count == 1 else None
+    is_bound = visible == task.gpus_per_task or visible * task.local_count == task.gpus_on_node
+    # Wrapper scripts often set CUDA_VISIBLE_DEVICES to the local rank.
+    if is_bound or (listed is not None and visible == 1 and task.gpus_on_node != 1):
+        return list(range(visible))
+    share, idle = divmod(visible, task.local_count)
+    sharing = f"The {task.local_count} tasks on this node see {visible} GPU(s)"
+    if share == 0:
+        raise ValueError(
+            f"{sharing}, but each needs its own. Start at most one task for each GPU. If every "
+            "task sees other GPUs, name them with --local-devices, counting from 0."
+        )
+    if idle:
+        warnings.warn(
+            f"{sharing}, so {idle} stay idle. Start a number of tasks that divides {visible}.",
+            stacklevel=2,
+        )
+    return list(range(task.local_rank * share, (task.local_rank + 1) * share))
+
+
+def _count_listed(listed: str) -> int:
+    """CUDA takes indices and UUIDs. People hide all GPUs with "" or "-1"."""
+    return sum(bool(re.match(r"\s*(\d|GPU-|MIG-)", entry)) for entry in listed.split(","))
+
+
+def _count_gpus(task: Task) -> int:
+    """JAX cannot be asked, because it must not open the GPUs before it has joined the job."""
+    if shutil.which("nvidia-smi") is None:
+        return task.gpus_on_node or 0
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
+    return len(re.findall(r"^GPU \d+:", listing.stdout, re.MULTILINE))
+
+
+def _slurm_local_count(count: int) -> int:
+    """Slurm lists each node's tasks in a form such as "8(x2),4", which means 8, 8 and 4."""
+    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE")
+    counts: list[int] = []
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed or ""):
+        counts += [int(tasks)] * int(nodes or 1)
+    if (node := _number("SLURM_NODEID") or 0) < len(counts):
+        return counts[node]
+    nodes = _number("SLURM_STEP_NUM_NODES") or _number("SLURM_NNODES") or 1
+    return _number("SLURM_NTASKS_PER_NODE") or math.ceil(count / nodes)
+
+
+def _number(name: str) -> int | None:
+    """Returns the number at the end of a variable, since Slurm may write "h100:4" for 4 GPUs."""
+    found = re.search(r"\d+$", os.environ.get(name, "").strip())
+    return int(found[0]) if found else None
