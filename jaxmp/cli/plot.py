@@ -9,6 +9,7 @@ import tyro
 from jaxmp import extras
 from jaxmp.data.home import expand_home
 from jaxmp.training import curves, durable
+from jaxmp.training.unprintable import printable
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -39,7 +40,7 @@ def _plot(
     with durable.writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(out, dpi=120)
-    print(f"Wrote {out}")
+    print(printable(f"Wrote {out}"))
 
 
 def run(argv: Sequence[str]) -> None:

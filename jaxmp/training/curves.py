@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxmp.training import metrics_file
 from jaxmp.training.metrics_file import Row
+from jaxmp.training.unprintable import escaped
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,9 +73,11 @@ def draw(runs: Mapping[str, list[Row]], smooth: int | None = None) -> "Figure":
         panels["loss"].set_yscale("log")
     panels["tokens_per_second"].set_ylim(bottom=0)
     figure.supxlabel("step" + f" (lines: means over {smooth} steps)" * (smooth > 1), fontsize=10)
-    names = [name.replace("$", r"\$") for name in runs]
-    lines = panels["loss_scale"].lines
-    figure.legend(lines, names, loc="outside upper left", ncols=3, frameon=False)
+    # The names are set afterwards, because older Matplotlibs drop one that starts with "_".
+    lines, blanks = panels["loss_scale"].lines, ["run" for _ in runs]
+    legend = figure.legend(lines, blanks, loc="outside upper left", ncols=3, frameon=False)
+    for label, name in zip(legend.get_texts(), runs, strict=True):
+        label.set(text=escaped(name), parse_math=False, usetex=False)
     return figure
 
 

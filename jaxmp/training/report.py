@@ -3,11 +3,13 @@
 import contextlib
 import os
 import sys
-import unicodedata
 from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.text import Text
+
+from jaxmp.training.unprintable import printable
 
 _PLAIN_LINES = 20
 
@@ -32,9 +34,16 @@ class _Output:
                 _warn(f"Could not write the output: {error.strerror}. The work goes on without it.")
 
 
+class _Console(Console):
+    """A console that no path or sample can drive with control characters of its own."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
 def plain_console(*, quiet: bool = False) -> Console:
     file: Any = _Output()
-    return Console(
+    return _Console(
         file=file, highlight=False, markup=False, emoji=False, soft_wrap=True, quiet=quiet
     )
 
@@ -43,16 +52,7 @@ def _warn(text: str) -> None:
     with contextlib.suppress(OSError):
         # Not through the bar's proxy of sys.stderr, which would lead back to standard output.
         stream = getattr(sys.stderr, "rich_proxied_file", sys.stderr)
-        print(f"jaxmp: warning: {text}", file=stream)
-
-
-def printable(text: str) -> str:
-    """A model may emit any character, and control characters would drive the terminal."""
-    shown = "".join(
-        "\ufffd" if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text
-    )
-    encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "replace").decode(encoding)
+        print(f"jaxmp: warning: {printable(text)}", file=stream)
 
 
 class Report:
