@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from jaxmp import __version__
 from jaxmp.cli import interrupts
 from jaxmp.extras import MissingExtraError
+from jaxmp.training.unprintable import printable
 
 _COMMANDS = {
     "train": "Trains or fine-tunes a GPT, T5 or BERT. With no arguments, a small GPT.",
@@ -85,4 +86,4 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 def _complain(text: str) -> None:
     with contextlib.suppress(OSError):  # A closed pipe must not change the exit status.
-        print(f"jaxmp: {text}", file=sys.stderr, flush=True)
+        print(f"jaxmp: {printable(text)}", file=sys.stderr, flush=True)

@@ -17,6 +17,7 @@ from jaxmp.training.loading import (
     save_adapter,
     save_pretrained,
 )
+from jaxmp.training.unprintable import printable
 
 
 def _export(
@@ -50,13 +51,14 @@ def _export(
         model, codec = load_pretrained(run, base=base), _tokenizer(run, tokenizer)
         base = base or record.settings["init_from"]
         save_adapter(model, folder, base=base, tokenizer=codec, dtype=dtype)
-        print(f"Wrote the {kind} adapter of {run} to {folder} in {dtype}. Its base is {base}.")
+        wrote = f"Wrote the {kind} adapter of {run} to {folder} in {dtype}. Its base is {base}."
+        print(printable(wrote))
         if run_record.find(base):
             print("That base is a run. Export it too, and load the adapter onto the result.")
         return
     pretrained = open_pretrained(run, base=base)
     save_pretrained(pretrained, folder, tokenizer=_tokenizer(run, tokenizer), dtype=dtype)
-    print(f"Wrote {pretrained.name} to {folder} in {dtype}.")
+    print(printable(f"Wrote {pretrained.name} to {folder} in {dtype}."))
 
 
 def _tokenizer(run: str, named: str | None) -> Tokenizer | None:
@@ -65,7 +67,7 @@ def _tokenizer(run: str, named: str | None) -> Tokenizer | None:
     except NoTokenizerError as error:
         if named is not None:
             raise
-        print(f"No tokenizer is written. {error}")
+        print(printable(f"No tokenizer is written. {error}"))
         return None
 
 
