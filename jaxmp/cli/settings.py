@@ -18,7 +18,7 @@ from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft import PTuning
 from jaxmp.peft.method import methods_of, named, unmergeable
 from jaxmp.training import presets, run_record
-from jaxmp.training.config import MeshConfig, TrainConfig
+from jaxmp.training.config import MeshConfig, TrainConfig, flag, flatten
 from jaxmp.training.config_file import check_file_values, read_config
 from jaxmp.training.loading import open_pretrained
 from jaxmp.training.plan.hardware import Hardware
@@ -87,6 +87,7 @@ def _resolve[A: _Arguments](kind: type[A], prog: str, argv: Sequence[str]) -> tu
 
     # The first pass finds the preset, the file and the weights, which give the second its defaults.
     unknown = TrainConfig(model=_AnyModel(), mesh=MeshConfig(None, _NOT_GIVEN, _NOT_GIVEN))
+    argv = _with_preset_first(argv, unknown)
     quiet = [argument for argument in argv if argument not in ("-h", "--help")]
     chosen = parse(quiet, unknown)
 
@@ -113,6 +114,37 @@ def _resolve[A: _Arguments](kind: type[A], prog: str, argv: Sequence[str]) -> tu
     if chosen.config is not None:
         check_file_values(chosen.config, config)
     return dataclasses.replace(arguments, settings=config), given.mesh
+
+
+def _with_preset_first(argv: Sequence[str], settings: TrainConfig) -> Sequence[str]:
+    """Moves a preset to the front if a flag of several values would take it for one more.
+
+    The first value of a flag is never the preset, and neither is a value if the command names a
+    preset elsewhere.
+    """
+    defaults = {flag(name): value for name, value in flatten(settings).items()}
+    option, has_value, swallowed = "", True, []
+    for place, word in enumerate(argv):
+        if word.startswith("--") or word == "-h":
+            option, equals, _ = word.replace("_", "-").partition("=")
+            is_switch = isinstance(defaults.get(option.replace("no-", "", 1)), bool)
+            has_value = bool(equals) or is_switch or option in ("--", "--json", "-h", "--help")
+            continue
+        if has_value and word.lower() in presets.PRESETS:
+            if not isinstance(defaults.get(option), list):
+                return argv
+            swallowed.append((place, option))
+        has_value = True
+    if not swallowed:
+        return argv
+    place, option = swallowed[-1]
+    name = argv[place]
+    if Path(name).exists() and option.endswith("data"):
+        raise ValueError(
+            f"{name} after {option} is both a preset and a path. For the preset, put it before the "
+            f"flags. For the path, write ./{name}."
+        )
+    return [name, *argv[:place], *argv[place + 1 :]]
 
 
 def _with_homes[A: _Arguments](arguments: A) -> A:

@@ -1,7 +1,7 @@
 """A run's settings. These dataclasses are the one source of flags, help and config files."""
 
 import dataclasses
-import math
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,6 +19,7 @@ from jaxmp.peft.method import Method
 from jaxmp.peft.surgery import Kind
 from jaxmp.policy import Policy
 from jaxmp.training.run_record import read_methods
+from jaxmp.training.size_limits import INT32_MAX, MOST_DEVICES, check_arrays
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 
@@ -247,16 +248,14 @@ class TrainConfig:
 
     def check(self) -> None:
         """Refuses settings that cannot work, before any device or file is touched."""
-        settings = flatten(self)
-        for name, (lowest, highest) in _RANGES.items():
-            value = settings[name]
-            if value is not None and not lowest <= value <= highest:
-                limit = "" if highest == math.inf else f" and at most {highest}"
-                raise ValueError(f"{flag(name)} must be at least {lowest}{limit}, not {value}.")
+        for name, setting in flatten(self).items():
+            for value in setting if isinstance(setting, list) else [setting]:
+                _check_range(name, value)
         self.optimizer.check()
         mesh, param_dtype = self.mesh, self.policy.param_dtype
         self.cluster.check()
         self.model.check(mesh.tensor)
+        check_arrays(self.model, self.global_batch, mesh.tensor)
         self._check_peft()
         self.stages()
         for length in self.model.lengths if mesh.sequence_parallel else ():
@@ -296,7 +295,7 @@ class TrainConfig:
             )
 
 
-_RANGES: dict[str, tuple[float, float]] = {
+_LOWEST: dict[str, float] = {
     **dict.fromkeys(
         (
             *("steps", "global_batch", "micro_batch", "checkpoint_every", "keep_checkpoints"),
@@ -305,18 +304,52 @@ _RANGES: dict[str, tuple[float, float]] = {
             *("cluster.num_processes", "cluster.join_timeout", "cluster.peer_timeout"),
             *("cluster.stall_timeout", "max_skipped_steps"),
         ),
-        (1, math.inf),
+        1,
     ),
-    "cluster.process_id": (0, math.inf),
-    "sample_bytes": (0, math.inf),
-    "optimizer.warmup_steps": (0, math.inf),
+    **dict.fromkeys(
+        ("cluster.process_id", "cluster.local_devices", "sample_bytes", "optimizer.warmup_steps"), 0
+    ),
+}
+_RANGES: dict[str, tuple[float, float]] = {
     "optimizer.learning_rate": (0, 1000),
     "optimizer.final_ratio": (0, 1),
     "val_fraction": (0, 0.5),
     "mask_rate": (0.001, 0.9),
     "mean_span": (1, 1000),
-    "seed": (0, 2**31 - 1),
+    "seed": (0, INT32_MAX),
 }
+_HIGHEST = {
+    # Only the host counts these, and people give a huge number to mean "never" or "all".
+    **dict.fromkeys(
+        (
+            *("steps", "checkpoint_every", "keep_checkpoints", "eval_every", "eval_batches"),
+            *("max_skipped_steps", "sample_bytes", "optimizer.decay_steps"),
+        ),
+        sys.maxsize,
+    ),
+    # Python builds each layer, device and position, and would take hours or all memory over more.
+    **dict.fromkeys(("model.layers", "model.decoder_layers", "mesh.virtual_stages"), 10_000),
+    **dict.fromkeys(("cpu_devices", "mesh.data", "mesh.tensor", "mesh.pipeline"), MOST_DEVICES),
+    **dict.fromkeys(("model.sequence_length", "model.target_length", "model.max_distance"), 2**24),
+    # A weight of this width and of any other that fits in an int32 is an array that XLA can hold.
+    **dict.fromkeys(("model.hidden", "lora.rank", "adapter.width", "ptuning.width"), 2**24),
+}
+"""The limits of whole numbers. Any other must fit in an int32."""
+
+
+def _check_range(name: str, value: Any) -> None:
+    if value is None:
+        return
+    if name in _RANGES:
+        lowest, highest = _RANGES[name]
+        if not lowest <= value <= highest:
+            raise ValueError(
+                f"{flag(name)} must be at least {lowest} and at most {highest}, not {value}."
+            )
+    elif name in _LOWEST and value < _LOWEST[name]:
+        raise ValueError(f"{flag(name)} must be at least {_LOWEST[name]}, not {value}.")
+    elif type(value) is int and value > (highest := _HIGHEST.get(name, INT32_MAX)):
+        raise ValueError(f"{flag(name)} must be at most {highest:,}, not {value:,}.")
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:

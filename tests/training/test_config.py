@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxmp.cli.settings import parse_train
+from jaxmp.cli.settings import parse_plan, parse_train
 from jaxmp.models import GPT
+from jaxmp.training.config import flatten
 from jaxmp.training.from_config import make_schedule
 from jaxmp.training.presets import preset
 
@@ -21,6 +22,51 @@ def test_flags_override_the_file_which_overrides_the_preset(tmp_path):
     config = from_file(tmp_path, text, "--steps", "9", "gpt2-124m", "--model.heads", "6")
     assert (config.steps, config.seed, config.out) == (9, 3, Path("runs/gpt2-124m"))
     assert (config.model.layers, config.model.heads, config.model.hidden) == (5, 6, 768)
+
+
+@pytest.mark.parametrize("parse", [parse_train, lambda argv: parse_plan(argv).config])
+@pytest.mark.parametrize(
+    ("flags", "name", "values"),
+    [
+        ("--data a.txt gpt2-124m", "data", ["a.txt"]),
+        ("--profile --data=a.txt b.txt GPT2-124M --seed 1", "data", ["a.txt", "b.txt"]),
+        ("--mesh.stage_layers 5 7 gpt2-124m", "mesh.stage_layers", [5, 7]),
+        ("--out t5-tiny --lora.targets key gpt2-124m", "lora.targets", ["key"]),
+        ("--data a.txt t5-tiny --no-kernels gpt2-124m", "data", ["a.txt", "t5-tiny"]),
+    ],
+)
+def test_the_preset_may_follow_a_flag_of_several_values(parse, flags, name, values):
+    config = parse(flags.split())
+    assert (config.model.hidden, flatten(config)[name]) == (768, values)
+
+
+def test_a_word_that_is_both_a_preset_and_a_path_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("t5-tiny").touch()
+    with pytest.raises(ValueError, match="both a preset and a path"):
+        parse_train(["--data", "a.txt", "t5-tiny"])
+    for paths in (["a.txt", "./t5-tiny"], ["t5-tiny"]):
+        assert parse_train(["--data", *paths]).data[-1] == Path("t5-tiny")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model.vocab-size 3000000000", "--model.vocab-size must be at most 2,147,483,647"),
+        ("--model.vocab-size 2147483647", "padded .* is 2,147,483,648"),
+        ("--model.max-positions 3000000000", "--model.max-positions must be at most"),
+        ("--model.end-tokens 1 3000000000", "--model.end-tokens must be at most"),
+        ("--model.hidden 1073741824", "--model.hidden must be at most"),
+        ("--model.layers 100000000", "--model.layers must be at most"),
+        ("--model.mlp-ratio 100000000", "The MLP's width"),
+        ("--global-batch 100000000", "--global-batch x the sequence length"),
+        ("--model.sequence-length 16777216 --global-batch 127", "attention scores"),
+        ("--optimizer.warmup-steps 3000000000", "--optimizer.warmup-steps must be at most"),
+    ],
+)
+def test_sizes_that_xla_cannot_hold_are_refused(flags, message):
+    with pytest.raises(ValueError, match=message):
+        parse_train([*flags.split(), "--steps", str(10**12)]).check()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

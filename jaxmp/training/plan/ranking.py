@@ -8,9 +8,9 @@ from jaxmp.mesh import DATA, PIPELINE, TENSOR
 from jaxmp.training.config import MeshConfig, TrainConfig
 from jaxmp.training.plan.estimate import Plan, Sizes, estimate, whole_sizes
 from jaxmp.training.plan.hardware import H100, LARGEST_SHARE, Hardware, Verdict
+from jaxmp.training.size_limits import MOST_DEVICES
 
 NO_ROOM = "Parameters, gradients and optimizer state alone do not fit."
-_MOST_DEVICES = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +34,8 @@ def rank(
     track: Callable[[list[TrainConfig]], Iterable[TrainConfig]] = iter,
 ) -> Ranking:
     """Axes in `given` keep their size. `track` wraps the slow part, to show its progress."""
-    if not 1 <= devices <= _MOST_DEVICES:
-        raise ValueError(f"--devices must be from 1 to {_MOST_DEVICES:,}, not {devices}.")
+    if not 1 <= devices <= MOST_DEVICES:
+        raise ValueError(f"--devices must be from 1 to {MOST_DEVICES:,}, not {devices}.")
     hardware.check()
     dataclasses.replace(config, mesh=MeshConfig()).check()
     meshes = [mesh for mesh in _meshes(devices) if given.items() <= mesh.items()]
