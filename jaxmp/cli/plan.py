@@ -13,6 +13,10 @@ from rich.console import Console
 from rich.progress import track
 
 from jaxmp.cli.settings import parse_plan
+from jaxmp.data.sources import find_sources
+from jaxmp.training import run_record, task
+from jaxmp.training.config import TrainConfig
+from jaxmp.training.loading import open_pretrained
 from jaxmp.training.plan import text
 from jaxmp.training.plan.estimate import Plan, estimate
 from jaxmp.training.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE
@@ -22,6 +26,7 @@ from jaxmp.training.plan.ranking import rank
 def run(argv: Sequence[str]) -> None:
     jax.config.update("jax_platforms", "cpu")  # A GPU that is in use stays undisturbed.
     config, hardware, devices, given_axes, as_json = parse_plan(argv)
+    _check_inputs(config)
     with _rare_collections():
         if devices is None:
             plan = estimate(config, hardware)
@@ -38,8 +43,20 @@ def run(argv: Sequence[str]) -> None:
             ranking = rank(config, devices, hardware, given_axes, bar)
             record = dataclasses.asdict(ranking) | {"plans": list(map(_record, ranking.plans))}
             lines = text.of_ranking(ranking, config, hardware)
+        shown = "" if as_json else "\n".join(lines)  # Its advice traces the step again.
     limits = {"default": hardware.limit(DEFAULT_SHARE), "largest": hardware.limit(LARGEST_SHARE)}
-    print(json.dumps(record | {"limits": limits}, indent=1) if as_json else "\n".join(lines))
+    print(json.dumps(record | {"limits": limits}, indent=1) if as_json else shown)
+
+
+def _check_inputs(config: TrainConfig) -> None:
+    """Refuses data, a tokenizer or first weights as `jaxmp train` would, but reads no text."""
+    sources = find_sources(config.data, exclude=config.out)
+    if not (sources.texts or sources.prefixes):
+        raise ValueError(f"There are no files in {sources.name}. Give other --data.")
+    task.check_tokenizer(config, task.choose_tokenizer(config, sources))
+    has_begun = config.out is not None and run_record.newest_step(config.out) is not None
+    if config.init_from is not None and (config.peft or not has_begun):
+        open_pretrained(config.init_from).check(config.model)
 
 
 def _record(plan: Plan) -> dict[str, Any]:

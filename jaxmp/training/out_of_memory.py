@@ -1,6 +1,7 @@
 """Names the settings that would help a run that has too little device memory."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Iterator
@@ -8,9 +9,13 @@ from collections.abc import Iterator
 import jax
 
 from jaxmp.training.config import TrainConfig
-from jaxmp.training.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE
+from jaxmp.training.plan import outline, remedies, text
+from jaxmp.training.plan.estimate import memory_of
+from jaxmp.training.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE, MARGIN, SHARE_VARIABLE
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|OUT_OF_MEMORY|Failed to allocate", re.IGNORECASE)
+_OLD_SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+"""JAX still obeys this deprecated name, but refuses to start if both are set."""
 
 
 @contextlib.contextmanager
@@ -23,45 +28,40 @@ def explaining_memory(config: TrainConfig, data: int) -> Iterator[None]:
         if not found:
             raise
         cause = found[0].rpartition("RESOURCE_EXHAUSTED: ")[2].partition(" [")[0].rstrip(".")
-        raise MemoryError(
-            f"A device ran out of memory ({cause}). {memory_advice(config, data)}\n"
-            "`jaxmp plan`, with the same preset and settings, says what fits."
-        ) from error
+        config = dataclasses.replace(config, mesh=dataclasses.replace(config.mesh, data=data))
+        lines = [
+            f"A device ran out of memory ({cause}).",
+            *_advice(config, data),
+            "More devices, with --mesh.tensor or --mesh.pipeline, would divide the model.",
+            "`jaxmp plan`, with the same preset and settings, says what fits.",
+        ]
+        raise MemoryError("\n".join(lines)) from error
 
 
-def memory_advice(config: TrainConfig, data: int) -> str:
-    lines = (f"\n  {flags:<52}{why}" for flags, why in _savings(config, data))
-    return f"These settings would help:{''.join(lines)}"
+def _advice(config: TrainConfig, data: int) -> Iterator[str]:
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    if limit:
+        yield from _larger_share()
+    # A CPU reports no limit. And where the plan fits although the run did not, the plan has
+    # missed the cause, such as another program on the GPU, and cannot vouch for any remedy.
+    if not limit or memory_of(config, outline.step_of(config)).total * (1 + MARGIN) <= limit:
+        yield "These settings save memory, though one alone may not be enough:"
+        batches = remedies.smaller_micro_batches(config, data)
+        for saving in (*batches[-1:], *remedies.other_savings(config, data)):
+            yield f"  {saving.flags:<52} {saving.effect}"
+    elif found := remedies.Search(config).remedies(limit / (1 + MARGIN)):
+        yield f"By the plan, it fits in the present {limit / 2**30:.2f} GiB with any one line:"
+        yield from text.of_remedies(found)
+    else:
+        yield f"No smaller micro-batch or other saving fits in {limit / 2**30:.2f} GiB."
 
 
-def _savings(config: TrainConfig, data: int) -> Iterator[tuple[str, str]]:
-    """Those that this run does not use yet, the cheapest first."""
-    model, optimizer, mesh = config.model, config.optimizer, config.mesh
-    if (share := _memory_share()) is not None:
-        setting = f"XLA_PYTHON_CLIENT_MEM_FRACTION={LARGEST_SHARE}"
-        yield setting, f"JAX takes {share:.0%} of a GPU now"
-    batch = config.global_batch // data // config.microbatches(data)
-    if batch > 1:
-        smaller = next(n for n in range(batch // 2, 0, -1) if batch % n == 0)
-        yield f"--micro-batch {smaller}", f"a device takes {batch} sequences at once now"
-    if not optimizer.zero and data > 1:
-        yield "--optimizer.zero", "shards the optimizer's state"
-    if mesh.tensor > 1 and not mesh.sequence_parallel:
-        yield "--mesh.sequence-parallel", "shards more of the activations"
-    if model.checkpointing != "full":
-        yield "--model.checkpointing full", "computes activations again, and keeps few"
-    if config.policy.param_dtype == "float32":
-        yield "--precision bf16-O2", "halves the weights, in a new run"
-    if (optimizer.mu_dtype, optimizer.nu_dtype) != ("int8", "int8") and not config.peft:
-        yield "--optimizer.mu-dtype int8 --optimizer.nu-dtype int8", "not exact"
-    if config.init_from and not config.peft:
-        yield "--peft lora", "trains few weights, in a new run"
-    yield "--mesh.tensor, --mesh.pipeline", "divide the model among more devices"
-    yield "--model.sequence-length", f"it is {model.sequence_length} now"
-
-
-def _memory_share() -> float | None:
-    """Of a GPU, if there is more to take."""
-    names = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-    share = float(next(filter(None, map(os.environ.get, names)), DEFAULT_SHARE))
-    return share if jax.default_backend() == "gpu" and share < LARGEST_SHARE else None
+def _larger_share() -> Iterator[str]:
+    old = os.environ.get(_OLD_SHARE_VARIABLE)
+    share = float(os.environ.get(SHARE_VARIABLE) or old or DEFAULT_SHARE)
+    if share < LARGEST_SHARE:
+        instead = f", in place of {_OLD_SHARE_VARIABLE}," if old else ""
+        yield (
+            f"JAX takes {share:.0%} of a GPU now. {SHARE_VARIABLE}={LARGEST_SHARE}{instead} gives "
+            "it more."
+        )

@@ -2,10 +2,14 @@
 
 import json
 import re
+from unittest import mock
 
+import jax
 import pytest
 
-from commands import run
+from commands import FIXTURES, run
+from jaxmp.cli.settings import parse_train
+from jaxmp.training.out_of_memory import explaining_memory
 from jaxmp.training.plan.hardware import Hardware
 
 TINY = "plan --model.hidden 16 --model.heads 2 --model.sequence-length 8 --model.layers 1"
@@ -34,7 +38,7 @@ def test_the_text_and_the_json_agree_and_the_verdict_follows_jaxs_share(printed)
     text = printed(f"{flags} --device-memory {total / 2**30 / 0.85}")
     assert re.search(rf"total +{total / 2**20:.2f} MiB", text)
     assert re.search(rf"tensor axis +{plan['sent']['tensor'] / 2**20:.2f} MiB", text)
-    assert "It fits only with XLA_PYTHON_CLIENT_MEM_FRACTION=0.95" in text
+    assert "It fits only with XLA_CLIENT_MEM_FRACTION=0.95" in text
     assert "That is close" in text
 
 
@@ -48,12 +52,74 @@ def test_jax_takes_three_quarters_of_a_device(gib, verdict):
 
 def test_a_plan_that_does_not_fit_says_what_would_help(printed):
     text = printed("--mesh.data 3 --global-batch 6 --model.hidden 1024 --device-memory 0.1")
-    for part in (
-        "It does not fit",
-        "--micro-batch 1",
-        "no dimension that divides by --mesh.data 3",
-    ):
+    for part in ("It does not fit", "more devices", "no dimension that divides by --mesh.data 3"):
         assert part in text
+    assert "--micro-batch" not in text  # The weights are the cause.
+
+
+def suggestions(text):
+    return re.findall(r"^  (--.*?) +[\d.]+ [MG]iB", text, re.MULTILINE)
+
+
+def test_the_suggested_micro_batch_is_the_largest_that_fits(printed):
+    flags = "--global-batch 961 --model.checkpointing full --model.sequence-length 512"
+    flags += " --optimizer.mu-dtype int8 --optimizer.nu-dtype int8"
+    needed = printed(f"{flags} --micro-batch 31 --json")["memory"]["total"] / 2**30 / 0.75
+    assert suggestions(printed(f"{flags} --device-memory {needed * 1.01}")) == ["--micro-batch 31"]
+    assert suggestions(printed(f"{flags} --device-memory {needed * 0.99}")) == ["--micro-batch 1"]
+
+
+def test_savings_that_fit_only_together_are_suggested_together(printed):
+    flags = "--global-batch 2 --mesh.data 2 --model.hidden 512 --model.checkpointing full"
+    flags += " --optimizer.no-zero"
+    savings = "--optimizer.zero --optimizer.mu-dtype int8 --optimizer.nu-dtype int8"
+    needed = printed(f"{flags} {savings} --json")["memory"]["total"] / 2**30 / 0.75
+    assert suggestions(printed(f"{flags} --device-memory {needed * 1.01}")) == [savings]
+
+
+def advice_on_a_device(limit, flags):
+    device = mock.Mock(**{"memory_stats.return_value": limit and {"bytes_limit": limit}})
+    config = parse_train(f"{TINY} {flags}".split()[1:])
+    with (
+        mock.patch.object(jax, "local_devices", return_value=[device]),
+        pytest.raises(MemoryError) as refusal,
+        explaining_memory(config, 1),
+    ):
+        raise ValueError("RESOURCE_EXHAUSTED: Out of memory")
+    return str(refusal.value)
+
+
+def test_a_run_out_of_memory_is_told_what_fits_on_its_gpu(printed, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+    flags = "--global-batch 4 --model.checkpointing full --model.sequence-length 4096"
+    flags += " --optimizer.mu-dtype int8 --optimizer.nu-dtype int8"
+    limit = printed(f"{flags} --micro-batch 1 --json")["memory"]["total"] * 1.2
+    advice = advice_on_a_device(limit, flags)
+    assert suggestions(advice) == ["--micro-batch 1"]
+    assert "50% of a GPU now. XLA_CLIENT_MEM_FRACTION=0.95, in place of XLA_PYTHON_" in advice
+
+
+def test_a_run_out_of_memory_is_told_no_setting_that_would_be_refused():
+    assert "--mesh.sequence-parallel" in advice_on_a_device(None, "--mesh.tensor 2")
+    odd = "--mesh.tensor 2 --model.sequence-length 9"
+    assert "--mesh.sequence-parallel" not in advice_on_a_device(None, odd)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--data absent.txt", "absent.txt does not exist"),
+        ("--data absent.txt --devices 2 --json", "absent.txt does not exist"),
+        ("--data .", "There are no files in ."),
+        ("--model.vocab-size 100", "--model.vocab-size must be at least 256"),
+        (f"--init-from {FIXTURES}/run-v3 --tokenizer ./absent", "There is no folder './absent'"),
+        (f"--init-from {FIXTURES}/run-v3 --model.layers 5", "but the weights of"),
+    ],
+)
+def test_a_plan_refuses_the_inputs_that_a_run_would(capsys, monkeypatch, tmp_path, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    assert run(f"plan {flags}") == 2
+    assert cause in capsys.readouterr().err
 
 
 def test_a_ranking_accounts_for_every_mesh(printed):

@@ -80,6 +80,13 @@ def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
     )
 
 
+def memory_of(config: TrainConfig, step: TrainStep) -> Memory:
+    """Returns only the memory of `estimate`, for the step that `outline.step_of` gave."""
+    traced = program.read(outline.trace(config, step))
+    microbatches = config.microbatches(outline.mesh_of(config).shape[DATA])
+    return _memory(step, traced, microbatches, config.mesh.pipeline)
+
+
 class Sizes(NamedTuple):
     """Bytes on one device that holds the whole model."""
 
@@ -98,6 +105,8 @@ def whole_sizes(config: TrainConfig) -> Sizes:
 
 def bubble(ranks: int, chunks: int, microbatches: int) -> float:
     """The share of the schedule's passes in which a rank waits for another."""
+    if ranks == 1:
+        return 0.0
     schedule = one_forward_one_backward(ranks, chunks, microbatches)
     idle = np.concatenate([schedule.forward.stage, schedule.backward.stage]) == IDLE
     return float(idle[~idle.all(1)].mean())

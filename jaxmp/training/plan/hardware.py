@@ -9,10 +9,13 @@ from jaxmp.mesh import DATA, PIPELINE, TENSOR
 
 type Verdict = Literal["yes", "with a larger share", "no"]
 
+SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 DEFAULT_SHARE = 0.75
-"""Of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise."""
+"""JAX takes this share of a GPU's memory, unless that variable names another."""
 LARGEST_SHARE = 0.95
 """CUDA and NCCL need the rest."""
+MARGIN = 0.15
+"""A run may take this much more memory than its plan."""
 _MOST_GIB, _MOST_MIB = 2000, 2**21
 """Beyond these, a device's memory was given in a smaller unit."""
 

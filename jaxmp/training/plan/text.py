@@ -5,14 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jaxmp.mesh import DATA, PIPELINE
 from jaxmp.training.config import TrainConfig
-from jaxmp.training.out_of_memory import memory_advice
 from jaxmp.training.plan.estimate import Plan
-from jaxmp.training.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE, Hardware
+from jaxmp.training.plan.hardware import (
+    DEFAULT_SHARE,
+    LARGEST_SHARE,
+    MARGIN,
+    SHARE_VARIABLE,
+    Hardware,
+)
 from jaxmp.training.plan.ranking import NO_ROOM, Ranking, on_mesh
+from jaxmp.training.plan.remedies import Remedy, Search
 
-_MARGIN = 0.15
 _FULL_SAVING = 0.99
-_RAISE = f"XLA_PYTHON_CLIENT_MEM_FRACTION={LARGEST_SHARE}"
+_RAISE = f"{SHARE_VARIABLE}={LARGEST_SHARE}"
 _LISTED = 4
 
 
@@ -67,9 +72,30 @@ def of_ranking(ranking: Ranking, config: TrainConfig, hardware: Hardware) -> Ite
     elif plans or NO_ROOM in reasons:
         yield "No mesh fits. Try more --devices."
         if plans:
-            yield memory_advice(on_mesh(config, plans[0].mesh), plans[0].mesh[DATA])
+            yield f"The mesh that takes the least memory is {_flags(plans[0].mesh, config)}."
+            yield from _advice(plans[0], config, hardware)
     else:
         yield "No mesh of these devices can run these settings, for the reasons above."
+
+
+def of_remedies(remedies: Sequence[Remedy]) -> Iterator[str]:
+    for remedy in remedies:
+        effects = "; ".join(saving.effect for saving in remedy.savings)
+        yield f"  {remedy.flags:<52} {_size(remedy.total):>10}  {effects}"
+
+
+def _advice(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
+    """Yields only settings with which the run has been planned again, and fits."""
+    search = Search(on_mesh(config, plan.mesh))
+    for share, condition in ((DEFAULT_SHARE, ""), (LARGEST_SHARE, f"{_RAISE} and ")):
+        if remedies := search.remedies(hardware.limit(share)):
+            yield f"It would fit with {condition}any one of these lines:"
+            yield from of_remedies(remedies)
+            return
+    yield (
+        "No smaller micro-batch or other saving is enough on this mesh. Divide the model among "
+        "more devices (--devices N ranks their meshes), or make it or its sequences smaller."
+    )
 
 
 def _model(parameters: int, config: TrainConfig) -> str:
@@ -87,11 +113,11 @@ def _verdict(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[st
         yield f"It fits: JAX takes {default} of a device's {device} by default."
     elif plan.fits == "no":
         yield f"It does not fit: JAX can have {largest} of a device's {device}, with {_RAISE}."
-        yield memory_advice(on_mesh(config, plan.mesh), plan.mesh[DATA])
+        yield from _advice(plan, config, hardware)
     else:
         yield f"It fits only with {_RAISE}, which gives JAX {largest} instead of {default}."
-    if hardware.fits(total * (1 + _MARGIN)) != plan.fits:
-        yield f"That is close, since a run can take {_MARGIN:.0%} more than its plan."
+    if hardware.fits(total * (1 + MARGIN)) != plan.fits:
+        yield f"That is close, since a run can take {MARGIN:.0%} more than its plan."
     if plan.zero_saving is not None and plan.zero_saving < _FULL_SAVING:
         yield (
             f"Some parameters have no dimension that divides by --mesh.data {plan.mesh[DATA]}, so "

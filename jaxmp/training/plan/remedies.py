@@ -1,0 +1,133 @@
+"""The settings that save device memory, and which of them make a run fit."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from jaxmp.training.config import TrainConfig
+from jaxmp.training.plan import outline
+from jaxmp.training.plan.estimate import memory_of
+from jaxmp.training.state import bytes_a_device
+
+
+class Saving(NamedTuple):
+    flags: str
+    effect: str
+    changes: dict[str, Any]
+    """The new values, by their settings' dotted names."""
+
+
+class Remedy(NamedTuple):
+    """Savings that together make a run fit, and the bytes that a device then needs."""
+
+    savings: tuple[Saving, ...]
+    total: int
+
+    @property
+    def flags(self) -> str:
+        return " ".join(saving.flags for saving in self.savings)
+
+
+def smaller_micro_batches(config: TrainConfig, data: int) -> list[Saving]:
+    """Returns each smaller micro-batch that divides a device's share, from the smallest up."""
+    share = config.global_batch // data
+    now = share // config.microbatches(data)
+    low = [n for n in range(1, math.isqrt(share) + 1) if share % n == 0]
+    effect = f"a device takes {now} sequences at once now"
+    sizes = sorted(n for n in {*low, *(share // n for n in low)} if n < now)
+    return [Saving(f"--micro-batch {n}", effect, {"micro_batch": n}) for n in sizes]
+
+
+def other_savings(config: TrainConfig, data: int) -> list[Saving]:
+    """Returns the other savings that the run may use and does not yet, the cheapest first."""
+    return [x for x in _unused_savings(config, data) if _is_valid(_changed(config, [x]))]
+
+
+class Search:
+    """Plans a run with savings, to find those that fit. `config` must give the data size."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        assert config.mesh.data is not None
+        self._config = config
+        self._batches = smaller_micro_batches(config, config.mesh.data)
+        self._others = other_savings(config, config.mesh.data)
+        self._totals: dict[TrainConfig, int] = {}
+
+    def remedies(self, limit: float) -> list[Remedy]:
+        """Returns each saving that fits in `limit` bytes alone, or else the cheapest combination.
+
+        The list is empty if even all of them together do not fit.
+        """
+        # Microbatches need sums of gradients, so the least memory may be taken without them.
+        everything = [[*self._batches[:1], *self._others], self._others]
+        if not any(self._fitting(savings, limit) for savings in everything):
+            return []
+        alone = [self._with_micro_batch([], limit)]
+        alone += [self._fitting([saving], limit) for saving in self._others]
+        if any(alone):
+            return [remedy for remedy in alone if remedy]
+        prefixes = (self._others[: count + 1] for count in range(len(self._others)))
+        together = (self._fitting(x, limit) or self._with_micro_batch(x, limit) for x in prefixes)
+        return [next(remedy for remedy in together if remedy)]
+
+    def _with_micro_batch(self, others: list[Saving], limit: float) -> Remedy | None:
+        """Adds the largest micro-batch that fits."""
+
+        def is_too_large(batch: Saving) -> bool:
+            return self._fitting([batch, *others], limit) is None
+
+        if not self._batches or is_too_large(self._batches[0]):
+            return None
+        count = bisect.bisect_left(self._batches, True, lo=1, key=is_too_large)
+        return self._fitting([self._batches[count - 1], *others], limit)
+
+    def _fitting(self, savings: list[Saving], limit: float) -> Remedy | None:
+        config = _changed(self._config, savings)
+        if config not in self._totals:
+            step = outline.step_of(config)
+            if bytes_a_device(step.abstract_state()) > limit:  # This spares the slow trace.
+                return None
+            self._totals[config] = memory_of(config, step).total
+        total = self._totals[config]
+        return Remedy(tuple(savings), total) if total <= limit else None
+
+
+def _unused_savings(config: TrainConfig, data: int) -> Iterator[Saving]:
+    optimizer, mesh = config.optimizer, config.mesh
+    if not optimizer.zero and data > 1:
+        yield Saving("--optimizer.zero", "shards the optimizer's state", {"optimizer.zero": True})
+    if mesh.tensor > 1 and not mesh.sequence_parallel:
+        changes: dict[str, Any] = {"mesh.sequence_parallel": True}
+        yield Saving("--mesh.sequence-parallel", "shards more of the activations", changes)
+    if config.model.checkpointing != "full":
+        changes = {"model.checkpointing": "full"}
+        yield Saving("--model.checkpointing full", "computes activations again", changes)
+    if config.policy.param_dtype == "float32":
+        changes = {"precision": "bf16-O2"}
+        yield Saving("--precision bf16-O2", "halves the weights, in a new run", changes)
+    if (optimizer.mu_dtype, optimizer.nu_dtype) != ("int8", "int8") and not config.peft:
+        flags = "--optimizer.mu-dtype int8 --optimizer.nu-dtype int8"
+        changes = {"optimizer.mu_dtype": "int8", "optimizer.nu_dtype": "int8"}
+        yield Saving(flags, "rounds Adam's moments", changes)
+    if config.init_from and not config.peft:
+        yield Saving("--peft lora", "trains few weights, in a new run", {"peft": "lora"})
+
+
+def _changed(config: TrainConfig, savings: Iterable[Saving]) -> TrainConfig:
+    for saving in savings:
+        for name, value in saving.changes.items():
+            section, _, field = name.partition(".")
+            if field:
+                value = dataclasses.replace(getattr(config, section), **{field: value})
+            config = dataclasses.replace(config, **{section: value})
+    return config
+
+
+def _is_valid(config: TrainConfig) -> bool:
+    try:
+        config.check()
+    except ValueError:
+        return False
+    return True
