@@ -1,5 +1,6 @@
 """The nearest values that work, as text for error messages."""
 
+import math
 from collections.abc import Iterable
 
 
@@ -19,7 +20,8 @@ def divisors(value: int, total: int) -> str:
     >>> divisors(5, 12)
     '4 or 6'
     """
-    return _around(value, (n for n in range(1, total + 1) if total % n == 0))
+    low = [n for n in range(1, math.isqrt(max(total, 0)) + 1) if total % n == 0]
+    return _around(value, sorted({*low, *(total // n for n in low)}))
 
 
 def _around(value: int, ascending: Iterable[int]) -> str:
