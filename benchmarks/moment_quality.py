@@ -69,7 +69,7 @@ def train(folder, flags, dtype, seed):
     out = folder / f"{dtype}-{seed}"
     own = ["--optimizer.mu-dtype", dtype, "--optimizer.nu-dtype", dtype, "--seed", str(seed)]
     command = [sys.executable, "-m", "jaxmp", "train", *flags, *own, "--out", str(out)]
-    environment = os.environ | {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.12"}
+    environment = os.environ | {"XLA_CLIENT_MEM_FRACTION": "0.12"}
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
     rows = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
     result = {

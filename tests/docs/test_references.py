@@ -17,7 +17,7 @@ from jaxmp.training.presets import PRESETS
 
 API, FROM_NEMO = ROOT / "docs/api.md", ROOT / "docs/from-nemo.md"
 _SOURCES = ("jaxmp", "kernels", "tests", "benchmarks", "examples")
-_OTHER_FLAGS = {"--version", "--signal"}  # The second is Slurm's.
+_OTHER_FLAGS = {"--version", "--signal", "--gpus-per-task"}  # The last two are Slurm's.
 _INSTANCES = {"step": "TrainStep", "checkpoints": "Checkpoints", "tx": "Optimizer"}
 _INSTANCES |= {"policy": "Policy"}
 

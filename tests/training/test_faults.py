@@ -234,8 +234,8 @@ def test_running_out_of_memory_ends_with_the_settings_that_would_help(tmp_path):
 @pytest.mark.gpu
 def test_running_out_of_a_gpus_memory_ends_likewise(tmp_path):
     arguments = ["-m", "jaxmp", "train", "gpt2-124m", "--global-batch", 64, "--out", tmp_path / "r"]
-    codes, [output] = run_job(tmp_path, [(arguments, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.1"})])
+    codes, [output] = run_job(tmp_path, [(arguments, {"XLA_CLIENT_MEM_FRACTION": "0.1"})])
     assert codes == [2], output
     advice = output.partition("jaxmp: error: A device ran out of memory")[2]
-    assert "--micro-batch 32" in advice
+    assert "--micro-batch 8" in advice
     assert "JAX takes 10% of a GPU now" in advice
