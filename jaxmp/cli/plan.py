@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
 import gc
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -32,15 +31,7 @@ def run(argv: Sequence[str]) -> None:
             plan = estimate(config, hardware)
             record, lines = _record(plan), text.of_plan(plan, config, hardware)
         else:
-            console = Console(stderr=True)
-            bar = functools.partial(
-                track,
-                description="Tracing meshes",
-                console=console,
-                transient=True,
-                disable=not console.is_terminal,
-            )
-            ranking = rank(config, devices, hardware, given_axes, bar)
+            ranking = rank(config, devices, hardware, given_axes, _with_progress)
             record = dataclasses.asdict(ranking) | {"plans": list(map(_record, ranking.plans))}
             lines = text.of_ranking(ranking, config, hardware)
         shown = "" if as_json else "\n".join(lines)  # Its advice traces the step again.
@@ -57,6 +48,13 @@ def _check_inputs(config: TrainConfig) -> None:
     has_begun = config.out is not None and run_record.newest_step(config.out) is not None
     if config.init_from is not None and (config.peft or not has_begun):
         open_pretrained(config.init_from).check(config.model)
+
+
+def _with_progress(candidates: list[TrainConfig]) -> Iterable[TrainConfig]:
+    console = Console(stderr=True)
+    if not console.is_terminal:  # Older releases of rich print a line even for a disabled bar.
+        return candidates
+    return track(candidates, "Tracing meshes", console=console, transient=True)
 
 
 def _record(plan: Plan) -> dict[str, Any]:
