@@ -22,22 +22,19 @@ def read(mask: Any, params: PyTree, paths: Iterable[Path], setting: str) -> dict
         mask = mask(params)
     _check_entries(mask, setting)
     entries = trees.per_leaf(mask, params, paths, setting)
-    for path, entry in entries.items():
-        _check_entry(entry, path, setting)
     return {path: bool(entry) for path, entry in entries.items()}
 
 
 def _check_entries(mask: Any, setting: str) -> None:
-    # Within a tree, None may stand where there is no parameter, so `read` has to judge it.
+    # Within a tree, None selects nothing, as False does.
     for path, entry in ({(): None} if mask is None else trees.by_path(mask)).items():
         _check_entry(entry, path, setting)
 
 
 def _check_entry(entry: Any, path: Path, setting: str) -> None:
-    if isinstance(entry, int | np.generic | np.ndarray | jax.Array) and np.ndim(entry) == 0:
-        dtype = np.dtype(getattr(entry, "dtype", int))
-        if dtype.kind == "b" or (dtype.kind in "iu" and entry in (0, 1)):
-            return
+    is_number = isinstance(entry, int | float | np.generic | np.ndarray | jax.Array)
+    if is_number and np.ndim(entry) == 0 and np.asarray(entry).item() in (0, 1):
+        return
     where = f" for {trees.name(path)}" if path else ""
     raise TypeError(
         f"{setting} must be True or False for each parameter, but it is {entry!r}{where}. Give a "
