@@ -4,6 +4,7 @@ Parameters, gradients, state and options are matched by path, not by tree struct
 variables, Optax's masks and absent state leaves all line up.
 """
 
+import collections
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -31,7 +32,11 @@ def bare(tree: PyTree) -> PyTree:
 def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
     """The leaves of `tree`. A SplitArray is one leaf."""
     flat, _ = jax.tree.flatten_with_path(bare(tree), is_leaf or _is_pair)
-    return {_plain(path): leaf for path, leaf in flat}
+    leaves = {_plain(path): leaf for path, leaf in flat}
+    if len(leaves) < len(flat):
+        [(twice, _)] = collections.Counter(_plain(path) for path, _ in flat).most_common(1)
+        raise ValueError(f"Two arrays have the same path, {name(twice)}. Rename one of them.")
+    return leaves
 
 
 def variables_by_path(tree: PyTree) -> dict[Path, Any]:

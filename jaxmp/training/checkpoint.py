@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 
 from jaxmp import hub, paths
 from jaxmp.models.pretrained import Pretrained
@@ -198,7 +199,8 @@ class Checkpoints:
     ) -> None:
         """Orbax would cast, cut or drop what does not match."""
         for name in sorted(wanted.keys() | stored.keys()):
-            found, needed = stored.get(name), wanted.get(name)
+            found: Any = stored.get(name)
+            needed: Any = wanted.get(name)
             # An array mirrors the longest parameter name in which its own ends.
             stem, _, part = name.rpartition(".")
             stem = stem if {f"{stem}.values", f"{stem}.scales"} <= wanted.keys() else name
@@ -207,6 +209,9 @@ class Checkpoints:
             used = self._table_rows.get(mirrored)
             if used is not None and part == "scales" and params[mirrored].ndim == 1:
                 [used] = scales_shape((used,))
+            # The first release kept some chains' state in 16 bits. Widening it loses nothing.
+            if name.startswith("optimizer.") and _is_narrower(found, needed):
+                needed = needed.update(dtype=found.dtype)
             if not _fits(found, needed, used):
                 raise ValueError(
                     f"In {where}, {name} is {describe(found)}, but this run needs it to be "
@@ -222,6 +227,12 @@ def _find_damage_together(checkpoint: Path) -> str | None:
 def _set_aside_together(checkpoint: Path) -> str | None:
     name = checkpoint_folder.set_aside(checkpoint).name if agreement.is_primary() else None
     return agreement.first_report(name)
+
+
+def _is_narrower(found: Any, needed: Any) -> bool:
+    if found is None or needed is None:
+        return False
+    return found.dtype in (jnp.bfloat16, jnp.float16) and needed.dtype == jnp.float32
 
 
 def _fits(found: Any, needed: Any, rows: int | None) -> bool:

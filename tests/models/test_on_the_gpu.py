@@ -46,6 +46,32 @@ def test_cudnn_has_the_gradients_of_xla_in_fp32(family, padding, precision, limi
     assert all(error < limit for error in errors.values()), errors
 
 
+@pytest.mark.parametrize(
+    ("family", "size"), [("gpt", 256), ("gpt", 136), ("gpt", 192), ("t5", 256), ("bert", 256)]
+)
+def test_wide_heads_take_cudnn_on_the_gpu_and_xla_on_its_host(family, size):
+    sizes = SIZES | {"head_size": size, "activation": "gelu"}
+    sizes |= {"init_std": 0.5 if family == "t5" else 0.05}
+    model, batch = make_model("bf16-O2", family=family, **sizes), make_batch(4, 0, 192, family)
+    gradient = jax.jit(jax.grad(mean_loss), compiler_options=UNTUNED)
+    compiled = gradient.lower(model, batch).compile()
+    assert "__cudnn$fmha" in compiled.as_text()
+    found = flat(trees.by_path(compiled(model, batch)))
+    expected = flat(trees.by_path(gradient(*jax.device_put((model, batch), jax.devices("cpu")[0]))))
+    assert np.linalg.norm(found - expected) < 2**-5 * np.linalg.norm(expected)
+
+
+def test_a_cpu_mesh_trains_beside_the_gpu():
+    def loss_on(devices):
+        mesh = jaxmp.make_mesh(devices=devices[:1])
+        with jax.set_mesh(mesh):
+            model = make_model("bf16-O2", **SIZES)
+        step = jaxmp.make_train_step(model, jaxmp.adamw(1e-3), mesh)
+        return step(step.init(), make_batch(4, 0, 192))[1].loss
+
+    assert_close(loss_on(jax.devices("cpu")), loss_on(jax.devices()), 2**-7)
+
+
 def test_odd_lengths_take_xla_unless_cudnn_is_demanded():
     batch = make_batch(2, 0, 7, "t5")
     assert np.isfinite(jax.jit(mean_loss)(make_model("bf16-O2", family="t5"), batch))

@@ -1,5 +1,6 @@
 """A save counts only once it has been opened again, whatever lies in its folder."""
 
+import collections
 import shutil
 import threading
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from orbax.checkpoint import v1 as ocp
 
@@ -139,6 +141,22 @@ def test_parameters_whose_names_would_collide_are_refused_before_any_step(tmp_pa
     step = step_of(**{"a.b": (2,), "a": {"b": (2,)}})
     with pytest.raises(ValueError, match=r"would both be saved as params\.w\.a\.b"):
         jaxmp.Checkpoints(tmp_path, step)
+
+
+def test_keys_that_read_alike_are_refused():
+    params = collections.OrderedDict({1: jnp.ones(2), "1": jnp.ones(3)})
+    with pytest.raises(ValueError, match="Two arrays have the same path, '1'"):
+        jaxmp.adamw(0.1).init(params)
+
+
+def test_a_chains_state_that_was_saved_in_16_bits_is_widened(tmp_path):
+    step = step_of(optax.chain(jaxmp.adamw(0.1), optax.ema(0.9)), w=(4,))
+    state, values = step.init(), np.array([1, 2, 3, 4.5], np.float32)
+    ours, average = state.optimizer
+    narrow = jax.tree.map(lambda x: (x + values).astype(jnp.bfloat16), average.ema)
+    with jaxmp.Checkpoints(tmp_path, step) as checkpoints:
+        checkpoints.save(state._replace(optimizer=(ours, average._replace(ema=narrow))))
+        assert_same_bits(checkpoints.restore().optimizer[1].ema, values)
 
 
 @pytest.mark.parametrize("moments", [None, jnp.int8])
