@@ -1,26 +1,28 @@
 """Reads JSON that came from outside, within limits, and writes it."""
 
+import gc
 import json
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 DEEPEST = 100
 LARGEST_FILE = 2**24
 
-_STRING_OR_BRACKET = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([\[{])|([\]}])', re.DOTALL)
+_NESTING = np.zeros(256, np.int8)
+_NESTING[list(b"[{")], _NESTING[list(b"]}")] = 1, -1
 
 
 def parse(text: str, decoder: json.JSONDecoder) -> Any:
     """Any fault of the text is a JSONDecodeError, which has its line and column."""
-    depth = 0
-    could_be_deep = text.count("[") + text.count("{") > DEEPEST
-    for match in _STRING_OR_BRACKET.finditer(text) if could_be_deep else ():
-        depth += bool(match[1]) - bool(match[2])
-        if depth > DEEPEST:
-            message = f"It cannot be read beyond {DEEPEST} levels of nesting"
-            raise json.JSONDecodeError(message, text, match.start())
+    is_collecting = gc.isenabled()
+    if text.count("[") + text.count("{") > DEEPEST:
+        _check_depth(text)
+        # JSON has no cycles, and the collector would search its lists again and again as they grow.
+        gc.disable()
     try:
         return decoder.decode(text)
     except ValueError as error:
@@ -29,6 +31,22 @@ def parse(text: str, decoder: json.JSONDecoder) -> Any:
             message = f"A number has more than {digits:,} digits"
             raise json.JSONDecodeError(message, text, long.start()) from None
         raise
+    finally:
+        if is_collecting:
+            gc.enable()
+
+
+def _check_depth(text: str) -> None:
+    """Refuses deep nesting. It works on arrays, because a text may have millions of brackets."""
+    # Each character stays one byte, so that a position in `codes` is one in `text`.
+    unescaped = text.encode("ascii", "replace").replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+    codes = np.frombuffer(unescaped, np.uint8)
+    steps = _NESTING[codes]
+    steps[np.logical_xor.accumulate(codes == ord('"'))] = 0  # These are inside strings.
+    # The sum passes the limit before it can overflow.
+    if (is_too_deep := steps.cumsum(dtype=np.int8) > DEEPEST).any():
+        message = f"It cannot be read beyond {DEEPEST} levels of nesting"
+        raise json.JSONDecodeError(message, text, int(is_too_deep.argmax()))
 
 
 def read_object(path: Path) -> dict[str, Any]:

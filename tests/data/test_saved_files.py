@@ -7,6 +7,7 @@ import json
 import os
 import resource
 import shutil
+import sys
 import tracemalloc
 
 import numpy as np
@@ -15,7 +16,7 @@ import tokenizers
 
 from commands import FIXTURES, run
 from helpers import PEERS, sequences_of
-from jaxmp import hub, load_tokenizer
+from jaxmp import hub, json_text, load_tokenizer
 from jaxmp.data import corpus as corpora
 from jaxmp.data import indexed
 from jaxmp.data.sources import find_sources
@@ -312,3 +313,26 @@ def test_a_bad_config_json_is_named(tmp_path, capsys, text, message):
     error = capsys.readouterr().err
     assert str(path) in error
     assert message in error
+
+
+def test_the_python_that_reads_a_record_does_not_grow_with_its_brackets():
+    def lines_run(lists):
+        text, events = (
+            '{"a": "]\\\\", "b": "\\"' + "[" * 200 + '", "c": [' + "[]," * lists + "0]}",
+            [],
+        )
+
+        def trace(frame, event, _):
+            events.append(event)
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            found = json_text.parse(text, json.JSONDecoder())
+        finally:
+            sys.settrace(before)
+        assert found == json.loads(text)
+        return len(events)
+
+    assert lines_run(1000) >= lines_run(10_000)
