@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,32 +14,103 @@ from jaxmp.extras import require
 
 type Name = str | os.PathLike[str]
 
+_COMMIT = re.compile("[0-9a-f]{40}")
+_COMMITS: dict[tuple[str, ...], str] = {}
+"""The commit at which this process first saw each repository. Later files come from it too."""
+
 
 class Repository:
-    """A folder if `name` is one, and otherwise the hub's repository of that name."""
+    """A folder if `name` is one, and otherwise the hub's repository `NAME` or `NAME@REVISION`."""
 
     def __init__(self, name: Name) -> None:
         self.name, path = os.fspath(name), Path(name).expanduser()
         self._folder = path if self.name and path.is_dir() else None
         if path.is_file():
             raise ValueError(f"{path} is a file. Give the folder that holds it.")
-        could_be_on_hub = self.name.count("/") <= 1 and self.name[:1].isalnum()
+        self._id, self._named_revision = split_revision(self.name)
+        could_be_on_hub = self._id.count("/") <= 1 and self._id[:1].isalnum()
         if self._folder is None and not (isinstance(name, str) and could_be_on_hub):
             raise FileNotFoundError(f"There is no folder {self.name!r}. Check the path.")
 
     def find(self, file: str) -> Path | None:
-        """Downloads `file` if need be."""
+        """Returns the path of `file`, downloaded if need be, or None if there is no such file.
+
+        A hub that fails to say whether the file exists is an error.
+        """
         if self._folder is not None:
             return self._folder / file if (self._folder / file).is_file() else None
-        hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
+        hub = require("huggingface_hub")
+        if _COMMIT.fullmatch(self._revision):
+            cached = hub.try_to_load_from_cache(self._id, file, revision=self._revision)
+            if cached is not None:  # What is no path marks a file that the commit lacks.
+                return Path(cached) if isinstance(cached, str) else None
+        with self._asking_for(file):
+            path = Path(hub.hf_hub_download(self._id, file, revision=self._revision))
+            self._keep_to(path.parents[file.count("/")].name)
+            return path
+        return None
+
+    def find_all(self, folder: str, *, beside: Path) -> list[Path]:
+        """Returns the files of a subfolder, which lies `beside` a file that `find` gave."""
+        if self._folder is None and not require("huggingface_hub.constants").HF_HUB_OFFLINE:
+            hub, entries = require("huggingface_hub"), []
+            with self._asking_for(folder):
+                api = hub.HfApi()
+                entries = list(api.list_repo_tree(self._id, folder, revision=self._revision))
+            for entry in entries:
+                self.find(entry.path)
+        return sorted(beside.with_name(folder).glob("*"))
+
+    @property
+    def _key(self) -> tuple[str, ...]:
+        constants = require("huggingface_hub.constants")
+        return constants.ENDPOINT, constants.HF_HUB_CACHE, self.name
+
+    @property
+    def _revision(self) -> str:
+        return _COMMITS.get(self._key) or self._named_revision or "main"
+
+    def _keep_to(self, commit: str) -> None:
+        if _COMMIT.fullmatch(commit):
+            _COMMITS.setdefault(self._key, commit)
+
+    @contextlib.contextmanager
+    def _asking_for(self, file: str) -> Iterator[None]:
+        """Swallows the error which says that `file` is absent, and explains any other."""
+        errors = require("huggingface_hub.errors")
+        is_offline = require("huggingface_hub.constants").HF_HUB_OFFLINE
         try:
-            return Path(hub.hf_hub_download(self.name, file))
-        except errors.EntryNotFoundError:
-            return None
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+            yield
+        except (
+            Exception
+        ) as error:  # The hub's HTTP client has kinds of its own, which are no OSError.
+            # The library reports a file as not found whatever kept it from the hub.
+            is_wrapper = isinstance(error, errors.LocalEntryNotFoundError)
+            cause = (error.__cause__ or error) if is_wrapper else error
+            response = getattr(cause, "response", None)
+            status = None if response is None else response.status_code
+            if isinstance(cause, errors.GatedRepoError):
+                fix = "It is gated: accept its terms on its page, and set HF_TOKEN."
+            elif isinstance(cause, errors.RevisionNotFoundError):
+                fix = f"It has no revision {self._revision}. Name a branch, a tag or a commit."
+            elif status in (401, 403) or isinstance(
+                cause, errors.RepositoryNotFoundError | errors.HFValidationError
+            ):
+                fix = "Check the name; a private model needs HF_TOKEN."
+            elif response is not None and status == 404:  # A mirror sends no more than this.
+                self._keep_to(response.headers.get("X-Repo-Commit", ""))
+                return
+            elif isinstance(error, errors.EntryNotFoundError) and (is_offline or not is_wrapper):
+                return  # Offline, the cache is the whole repository.
+            else:
+                fix = (
+                    "Check the name and the network, and try again. If all of the model is in the "
+                    "cache, HF_HUB_OFFLINE=1 does without the hub."
+                )
+            what = f"HTTP {status}" if status else f"{type(cause).__name__}: {cause}"
             raise FileNotFoundError(
-                f"{self.name} is not a folder, and the Hugging Face hub refuses it "
-                f"({type(error).__name__}). Check the name; a private model needs HF_TOKEN."
+                f"{self.name} is not a folder, and the Hugging Face hub did not give its {file} "
+                f"({what}). {fix}"
             ) from None
 
     def missing(self, what: str, fix: str) -> FileNotFoundError:
@@ -52,6 +124,14 @@ class Repository:
     def settings(self, file: str) -> dict[str, Any] | None:
         """The object in a JSON file."""
         return None if (path := self.find(file)) is None else json_text.read_object(path)
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """Returns the two parts of a hub name such as `openai-community/gpt2@main`."""
+    if Path(name).expanduser().exists():
+        return name, None
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
 
 
 def whole_name(name: Name) -> str:

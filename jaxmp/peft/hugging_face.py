@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxmp import json_text
+from jaxmp import hub, json_text
 from jaxmp.models.base import LanguageModel
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face import names, settings
@@ -49,7 +49,10 @@ def write(model: LanguageModel, folder: pathlib.Path, dtype: np.dtype, base: str
             )
     if "target_modules" in stored:
         stored["fan_in_fan_out"] = config.family == "gpt"
+    base, revision = hub.split_revision(base) if base else (None, None)
     shared = {"base_model_name_or_path": base, "inference_mode": True, **_task(config)}
+    if revision:
+        shared["revision"] = revision
     json_text.write_object(folder / names.ADAPTER_CONFIG_FILE, shared | stored)
     narrow = {name: cast(x, dtype, [name]) for name, x in tensors.items()}
     write_tensors(narrow, folder / _WEIGHTS_FILE, like=folder / names.ADAPTER_CONFIG_FILE)
