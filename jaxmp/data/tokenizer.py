@@ -9,8 +9,10 @@ from typing import Any, Self
 import numpy as np
 
 from jaxmp import extras, json_text
+from jaxmp.data.tokenizer_classes import GENERIC
 
 BYTES, BYTE_VOCABULARY = "bytes", 256
+WHOLE_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 
 KNOWN_NAMES = {  # For each of transformers' roles. The first is added where a model needs one.
     "pad_token": ("<pad>", "[PAD]"),
@@ -38,12 +40,21 @@ class Tokenizer(abc.ABC):
     """Equal for tokenizers that have one vocabulary."""
     document_end: int | None = None
     """Follows each document of a corpus. Without one, documents end in a line feed."""
+    is_current = True
+    """False for a run that began under the first rules of tokenizing, and has to keep them.
+
+    Those add an end token even after one, and encode each piece of a long text on its own.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
         self._roles: dict[str, str] = {}
         self._family = "gpt"
-        self._kept_settings: dict[str, Any] = {}
+        self._class = GENERIC
+        self.settings: dict[str, Any] = {}
+        """What its tokenizer_config.json said, for `save` to write again."""
+        self.remarks: list[str] = []
+        """What a run should say about it."""
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]: ...
@@ -58,6 +69,11 @@ class Tokenizer(abc.ABC):
     def id_of(self, token: str) -> int | None:
         """Of a special token."""
 
+    @property
+    @abc.abstractmethod
+    def added_tokens(self) -> dict[str, int]:
+        """The tokens that are found in a text before it is split, with their ids."""
+
     @abc.abstractmethod
     def _add(self, tokens: list[str]) -> None: ...
 
@@ -71,9 +87,37 @@ class Tokenizer(abc.ABC):
         return self.role("eos_token" if "eos_token" in self._roles else "sep_token")
 
     @property
+    def unknown(self) -> int | None:
+        """The id that stands for text which the vocabulary lacks."""
+        return None
+
+    @property
+    def special_ids(self) -> set[int]:
+        return set(self.added_tokens.values())
+
+    @property
     def sentinels(self) -> list[int]:
         """T5's stand-ins for spans, in the order of their use."""
         return [found for found in map(self.id_of, _SENTINELS) if found is not None]
+
+    def encode_after(self, contexts: list[str], texts: list[str]) -> list[np.ndarray]:
+        """Returns the ids that each text has when it follows its context.
+
+        A tokenizer may put a space before a text, and only a long text's first piece is to get it.
+        """
+        if not self.is_current or not any(contexts):
+            return self.encode_many(texts)
+        joined = self.encode_many([a + b for a, b in zip(contexts, texts, strict=True)])
+        found = []
+        for text, start, both in zip(texts, self.encode_many(contexts), joined, strict=True):
+            is_cut_between_tokens = np.array_equal(both[: len(start)], start)
+            found += [both[len(start) :]] if is_cut_between_tokens else self.encode_many([text])
+        return found
+
+    def encodes_as(self, other: "Tokenizer") -> bool:
+        """Says whether the two have the same added tokens, and the same ids for a varied text."""
+        text = "Naïve  ﬁsh, 日本語 12\n" + " x".join(self.added_tokens)
+        return self.added_tokens == other.added_tokens and self.encode(text) == other.encode(text)
 
     def described(self) -> dict[str, str]:
         """As runs and prepared data record it."""
@@ -90,7 +134,11 @@ class Tokenizer(abc.ABC):
 
     def fit(self, family: str) -> Self:
         """Adds, after the vocabulary, the special tokens that a model family needs and we lack."""
-        lacking = {r: KNOWN_NAMES[r][0] for r in _NEEDED_ROLES[family] if r not in self._roles}
+        lacking = {
+            role: self._usual_token(role) or KNOWN_NAMES[role][0]
+            for role in _NEEDED_ROLES[family]
+            if role not in self._roles
+        }
         sentinels = _SENTINELS if family == "t5" and not self.sentinels else ()
         self._add([*lacking.values(), *sentinels])
         self._roles |= lacking
@@ -99,19 +147,36 @@ class Tokenizer(abc.ABC):
 
     def save(self, folder: Path) -> None:
         """Writes the files that transformers' AutoTokenizer reads."""
-        backend = self._as_hugging_face()
-        settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **self._roles}
-        settings |= {"clean_up_tokenization_spaces": False, **self._kept_settings}
-        if self.identity == BYTES:
-            settings["jaxmp_bytes_for"] = self._family
+        backend, config = self._as_hugging_face(), self.config_for_transformers()
         if self._family != "gpt":
             backend.post_processor = self._template()
         elif backend.num_special_tokens_to_add(False):
             backend.post_processor = None
-        inputs = ["input_ids", *["token_type_ids"] * (self._family == "bert"), "attention_mask"]
-        backend.save(str(folder / "tokenizer.json"))
-        settings |= {"model_input_names": inputs}
-        json_text.write_object(folder / "tokenizer_config.json", settings)
+        if "added_tokens_decoder" in config:
+            added = backend.get_added_tokens_decoder().items()
+            config["added_tokens_decoder"] = {str(n): token.__getstate__() for n, token in added}
+        backend.save(str(folder / WHOLE_FILE))
+        json_text.write_object(folder / CONFIG_FILE, config)
+
+    def config_for_transformers(self) -> dict[str, Any]:
+        """Returns the settings that it came with, changed only to frame a text as training does."""
+        kind = self._class if self._class.family == self._family else GENERIC
+        config = {"tokenizer_class": kind.name, "clean_up_tokenization_spaces": False}
+        config |= self.settings | self._roles
+        if self.identity == BYTES:
+            config["jaxmp_bytes_for"] = self._family
+        if self._family == "gpt":
+            config |= {name: False for name in ("add_bos_token", "add_eos_token") if name in config}
+        types = ["token_type_ids"] if self._family == "bert" else []
+        given = self.settings.get("model_input_names")
+        if not given or ("token_type_ids" in given) != bool(types):
+            config["model_input_names"] = ["input_ids", *types, "attention_mask"]
+        return config
+
+    def _usual_token(self, role: str) -> str | None:
+        """Returns the added token that has one of the usual names for a role."""
+        added = self.added_tokens
+        return next((token for token in KNOWN_NAMES[role] if token in added), None)
 
     def _template(self) -> Any:
         """Frames a text as the family's batches do."""
@@ -129,6 +194,7 @@ class ByteTokenizer(Tokenizer):
     """Each UTF-8 byte is a token. Special tokens count from 256, and only prompts can name them."""
 
     identity = BYTES
+    is_current = False  # Its runs keep no copy that could say. The rules change no text's bytes.
 
     def __init__(self) -> None:
         super().__init__(BYTES)
@@ -153,6 +219,10 @@ class ByteTokenizer(Tokenizer):
 
     def id_of(self, token: str) -> int | None:
         return self._added.get(token)
+
+    @property
+    def added_tokens(self) -> dict[str, int]:
+        return self._added
 
     def _add(self, tokens: list[str]) -> None:
         self._added |= {token: number for number, token in enumerate(tokens, self.size)}

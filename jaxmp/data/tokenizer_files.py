@@ -1,119 +1,137 @@
-"""Reads Hugging Face's tokenizers."""
+"""Reads a tokenizer's folder as transformers' AutoTokenizer does, or refuses it."""
 
-import hashlib
-import json
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxmp import extras, hub
+from jaxmp.data.hugging_face_tokenizer import HuggingFaceTokenizer
 from jaxmp.data.text import read_text
-from jaxmp.data.tokenizer import BYTES, KNOWN_NAMES, ByteTokenizer, NoTokenizerError, Tokenizer
+from jaxmp.data.tokenizer import (
+    BYTES,
+    CONFIG_FILE,
+    KNOWN_NAMES,
+    WHOLE_FILE,
+    ByteTokenizer,
+    NoTokenizerError,
+    Tokenizer,
+)
+from jaxmp.data.tokenizer_classes import BERT, GENERIC, GPT2, TokenizerClass, choose_class
+from jaxmp.data.tokenizer_settings import TokenizerSettings, check_followed
 
 _LONGEST_FILE = 2**28
 """In characters."""
 
 
-class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, name: str, backend: Any, settings: dict[str, Any]) -> None:
-        super().__init__(name)
-        self._backend = backend
-        backend.no_truncation()
-        backend.no_padding()
-        vocabulary = sorted(backend.get_vocab(with_added_tokens=False).items())
-        self.identity = hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
-        special = {token.content for token in backend.get_added_tokens_decoder().values()}
-        for role, known in KNOWN_NAMES.items():
-            given = settings.get(role)
-            given = given.get("content") if isinstance(given, dict) else given
-            if isinstance(given, str) and self.id_of(given) is not None:
-                self._roles[role] = given
-            elif found := [token for token in known if token in special]:
-                self._roles[role] = found[0]
-        self._add([token for token in self._roles.values() if token not in special])
-        self.document_end = self.end
-        self._kept_settings = {k: settings[k] for k in ("model_max_length",) if k in settings}
+def read_tokenizer(name: hub.Name, *, as_stored: bool = False) -> Tokenizer:
+    """Reads "bytes", a hub name, a folder, or a tokenizer.json with the settings beside it.
 
-    def encode(self, text: str) -> list[int]:
-        return self._backend.encode(text, add_special_tokens=False).ids
-
-    def encode_many(self, texts: list[str]) -> list[np.ndarray]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(list(ids), skip_special_tokens=False)
-
-    def id_of(self, token: str) -> int | None:
-        return self._backend.token_to_id(token)
-
-    def _add(self, tokens: list[str]) -> None:
-        self._backend.add_special_tokens(tokens)
-        self.size = max(self._backend.get_vocab().values()) + 1
-
-    def _as_hugging_face(self) -> Any:
-        return extras.require("tokenizers").Tokenizer.from_str(self._backend.to_str())
-
-
-def read_tokenizer(name: hub.Name) -> Tokenizer:
-    """From "bytes", a hub name, a folder, or a tokenizer.json."""
-    file = Path(name).expanduser()
-    if name == BYTES or (isinstance(name, str) and name.lower() == BYTES and not file.exists()):
+    With `as_stored`, the tokenizer.json is taken as it is, whichever class the folder names.
+    """
+    path = Path(name).expanduser()
+    if name == BYTES or (isinstance(name, str) and name.lower() == BYTES and not path.exists()):
         return ByteTokenizer()
-    repository = hub.Repository(file.parent if file.is_file() else name)
-    settings = repository.settings("tokenizer_config.json") or {}
-    if family := settings.get("jaxmp_bytes_for"):
-        return ByteTokenizer().fit(family)
-    if "tokenizer_class" not in settings or not settings.keys() & KNOWN_NAMES:
-        settings = (repository.settings("special_tokens_map.json") or {}) | settings
-    backend = _backend(repository, file if file.is_file() else None, settings)
-    return HuggingFaceTokenizer(
-        str(file.resolve()) if file.exists() else os.fspath(name), backend, settings
-    )
+    where = str(path.resolve()) if path.exists() else os.fspath(name)
+    repository = hub.Repository(path.parent if path.is_file() else name)
+    config = repository.settings(CONFIG_FILE) or {}
+    files = [path] if path.is_file() else _vocabulary_files(repository)
+    stored = _opened(files)
+    try:
+        kind = _class_of(repository, config, files, stored, is_named=path.is_file())
+        settings = TokenizerSettings(repository, config, kind, stored)
+        backend = stored if as_stored or kind.build is None else kind.build(stored, settings.values)
+        settings.add_tokens_to(backend)
+    except (TypeError, AttributeError, KeyError) as error:
+        raise ValueError(
+            f"The tokenizer {where} has a setting or an added token of the wrong type ({error}). "
+            f"Mend {CONFIG_FILE}, special_tokens_map.json or added_tokens.json."
+        ) from None
+    if not as_stored:
+        check_followed(config, backend, where)
+    tokenizer = HuggingFaceTokenizer(where, backend, settings.to_keep(), kind)
+    return _as_bytes(tokenizer, config.get("jaxmp_bytes_for")) or tokenizer
 
 
-def _backend(repository: hub.Repository, file: Path | None, settings: dict[str, Any]) -> Any:
-    library = extras.require("tokenizers")
-    if file := file or repository.find("tokenizer.json"):
-        backend = _opened(library.Tokenizer.from_file, file)
-        splits = library.pre_tokenizers
-        is_t5 = str(settings.get("tokenizer_class")).startswith("T5")
-        if is_t5 and isinstance(backend.pre_tokenizer, splits.Metaspace):
-            # Flan-T5's file would make a token of a space before a sentinel or the end, as
-            # neither SentencePiece nor transformers does.
-            backend.pre_tokenizer = splits.Sequence(
-                [splits.WhitespaceSplit(), backend.pre_tokenizer]
-            )
-        return backend
-    if file := repository.find("vocab.txt"):
-        lowercase = settings.get("do_lower_case", True)
-        options = {"lowercase": lowercase, "strip_accents": settings.get("strip_accents")}
-        return _opened(library.BertWordPieceTokenizer, file, **options)
-    if (file := repository.find("vocab.json")) and (merges := repository.find("merges.txt")):
-        settings.setdefault("eos_token", "<|endoftext|>")
-        options = {"add_prefix_space": settings.get("add_prefix_space", False)}
-        return _opened(library.ByteLevelBPETokenizer, file, merges, **options)
+def _vocabulary_files(repository: hub.Repository) -> list[Path]:
+    for names in ((WHOLE_FILE,), BERT.files, GPT2.files):
+        if len(files := list(filter(None, map(repository.find, names)))) == len(names):
+            return files
     raise NoTokenizerError(
         repository.missing(
-            "tokenizer.json", "Name a tokenizer with --tokenizer: a hub name, a folder, or bytes."
+            WHOLE_FILE, "Name a tokenizer with --tokenizer: a hub name, a folder, or bytes."
         )
     )
 
 
-def _opened(read: Callable[..., Any], *files: Path, **options: Any) -> Any:
+def _opened(files: list[Path]) -> Any:
     """The library gets copies in UTF-8: it would take a byte-order mark for part of a token."""
-    kind = extras.require("tokenizers").Tokenizer
+    library, names = extras.require("tokenizers"), tuple(file.name for file in files)
     with tempfile.TemporaryDirectory() as folder:
-        copies = [Path(folder, file.name) for file in files]
+        copies = [os.path.join(folder, name) for name in names]
         for file, copy in zip(files, copies, strict=True):
-            copy.write_text(read_text(file, _LONGEST_FILE), "utf-8")
+            Path(copy).write_text(read_text(file, _LONGEST_FILE), "utf-8")
         try:
-            found = read(*map(str, copies), **options)
-            # The older formats come in a wrapper, which lacks some methods.
-            return found if isinstance(found, kind) else kind.from_str(found.to_str())
+            if names == BERT.files:
+                return library.Tokenizer(library.models.WordPiece.from_file(*copies))
+            if names == GPT2.files:
+                stored = library.Tokenizer(library.models.BPE.from_file(*copies))
+                stored.pre_tokenizer = library.pre_tokenizers.ByteLevel()
+                return stored
+            return library.Tokenizer.from_file(*copies)
         except Exception as error:  # The library raises no narrower kind.
             raise ValueError(f"{files[0]} is not a tokenizer: {error}. Replace it.") from None
+
+
+def _class_of(
+    repository: hub.Repository,
+    config: dict[str, Any],
+    files: list[Path],
+    stored: Any,
+    *,
+    is_named: bool,
+) -> TokenizerClass:
+    """Returns the class that reads `files`. If none can, a file that `is_named` is generic."""
+    names = tuple(file.name for file in files)
+    older = {BERT.files: BERT, GPT2.files: GPT2}.get(names)
+    is_the_folders = older is not None or names == (WHOLE_FILE,)
+    model = (repository.settings("config.json") if is_the_folders else None) or {}
+    name = config.get("tokenizer_class") or model.get("tokenizer_class")
+    kind = choose_class(name, model_type := model.get("model_type"))
+    if older and name is None and model_type is None:
+        return older
+    if kind and (kind.can_read(stored) or (kind is GENERIC and not older)):
+        return kind
+    if is_named and not older:
+        return GENERIC
+    if kind is None and config.get("auto_map") and not older:
+        warnings.warn(
+            f"The tokenizer {repository.name} has an auto_map, but jaxmp runs none of the code "
+            f"that comes with it. Its {WHOLE_FILE} is used as it is, which may give other ids.",
+            stacklevel=2,
+        )
+        return GENERIC
+    given = {"tokenizer_class": name, "model_type": model_type}
+    chosen = " and ".join(f"the {key} {x}" for key, x in given.items() if x)
+    cause = f"which does not suit its {names[0]}" if kind else "which jaxmp cannot reproduce"
+    fix = "Use another --tokenizer."
+    if not older:
+        fix = (
+            f"To use its {WHOLE_FILE} as it is, give that file as --tokenizer, or set "
+            f"tokenizer_class to {GENERIC.name} in {CONFIG_FILE}."
+        )
+    raise ValueError(f"The tokenizer {repository.name} has {chosen}, {cause}. {fix}")
+
+
+def _as_bytes(tokenizer: Tokenizer, family: str | None) -> Tokenizer | None:
+    """Returns the byte tokenizer that was exported for `family`, unless its tokens changed."""
+    if family is None:
+        return None
+    plain = ByteTokenizer().fit(family)
+    has_same_roles = all(plain.role(role) == tokenizer.role(role) for role in KNOWN_NAMES)
+    if not has_same_roles or plain.added_tokens != tokenizer.added_tokens:
+        return None
+    written = plain.config_for_transformers()
+    plain.settings = {name: x for name, x in tokenizer.settings.items() if written.get(name) != x}
+    return plain

@@ -1,0 +1,90 @@
+"""A tokenizer that Hugging Face's `tokenizers` library runs."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxmp import extras
+from jaxmp.data.tokenizer import KNOWN_NAMES, Tokenizer
+from jaxmp.data.tokenizer_classes import TokenizerClass
+
+_CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+_JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+"""These lose their spaces, in this order, under `clean_up_tokenization_spaces`."""
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(
+        self, name: str, backend: Any, settings: dict[str, Any], kind: TokenizerClass
+    ) -> None:
+        """`backend` already holds every token that `settings` names."""
+        super().__init__(name)
+        self._backend, self.settings, self._class = backend, settings, kind
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+        vocabulary = sorted(backend.get_vocab(with_added_tokens=False).items())
+        self.identity = hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+        self.size = max(backend.get_vocab().values()) + 1
+        self._roles = {role: settings[role] for role in KNOWN_NAMES if settings.get(role)}
+        guessed = tuple(KNOWN_NAMES)  # A bare tokenizer.json has only its tokens' names to go by.
+        if self._roles:  # Then only the end is guessed, which training needs.
+            guessed = () if "eos_token" in self._roles else ("eos_token", "sep_token")
+        for role in guessed:
+            if role not in self._roles and (token := self._usual_token(role)):
+                self._roles[role] = token
+        self.document_end = self.end
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_many([text])[0].tolist()
+
+    def encode_many(self, texts: list[str]) -> list[np.ndarray]:
+        try:
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:  # The library raises no narrower kind.
+            raise ValueError(
+                f"The tokenizer {self.name} cannot encode the text: {error}. Use another."
+            ) from None
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text = self._backend.decode(list(ids), skip_special_tokens=False)
+        is_exempt = type(self._backend.model).__name__ == "BPE" and not self.settings.get(
+            _CLEANS_BPE
+        )
+        if self.settings.get("clean_up_tokenization_spaces") and not is_exempt:
+            for spaced in _JOINED:
+                text = text.replace(spaced, spaced.strip())
+        return text
+
+    def id_of(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    @functools.cached_property
+    def unknown(self) -> int | None:
+        # Not the role: GPT-2 gives that to its end token, though it has a token for every byte.
+        model = self._backend.model
+        if hasattr(model, "unk_token"):
+            return self.id_of(model.unk_token) if model.unk_token else None
+        return json.loads(model.__getstate__())["unk_id"]
+
+    @property
+    def added_tokens(self) -> dict[str, int]:
+        return {x.content: n for n, x in self._backend.get_added_tokens_decoder().items()}
+
+    @property
+    def special_ids(self) -> set[int]:
+        flagged = {n for n, x in self._backend.get_added_tokens_decoder().items() if x.special}
+        return flagged | {self.needed(role) for role in self._roles}
+
+    def _add(self, tokens: list[str]) -> None:
+        known = self.added_tokens
+        self._backend.add_special_tokens([token for token in tokens if token not in known])
+        self.size = max(self._backend.get_vocab().values()) + 1
+
+    def _as_hugging_face(self) -> Any:
+        return extras.require("tokenizers").Tokenizer.from_str(self._backend.to_str())
