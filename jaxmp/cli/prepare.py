@@ -40,9 +40,10 @@ def _prepare(
         raise ValueError(f"--out {out} is a folder. Give a prefix, such as {out / 'corpus'}.")
     prefix = out.with_suffix("") if out.suffix.lower() in (".bin", ".idx") else out
     codec, console = load_tokenizer(expand_home(tokenizer)), plain_console()
-    for remark in prepare(find_sources(paths), codec, prefix, text_field, console):
-        console.print(remark)
+    remarks = prepare(find_sources(paths), codec, prefix, text_field, console)
     written = open_corpus(Sources(f"{prefix}.bin and .idx", prefixes=[prefix]), codec)
+    for remark in (*remarks, *written.remarks):
+        console.print(remark)
     console.print(f"Wrote {written}. Train on it with --data {prefix}.bin")
 
 

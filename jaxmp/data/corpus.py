@@ -13,6 +13,7 @@ from jaxmp.data.indexed import IndexedDataset, open_datasets
 from jaxmp.data.prepare import temporary_dataset
 from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer import Tokenizer
+from jaxmp.data.unusual_tokens import remarks_on
 
 _CHECKED_WHOLE = 2**30
 """Bytes. Each process reads them at each start, which for terabytes would take hours."""
@@ -132,4 +133,6 @@ def open_corpus(
             raise ValueError("Text needs a --tokenizer: the one that wrote the prepared data.")
         text, remarks = temporary_dataset(sources, tokenizer, field, console or Console(quiet=True))
         parts.append(text)
+    remarks += remarks_on([part.notes for part in parts])
+    remarks += tokenizer.remarks if tokenizer else []
     return Corpus(sources.name, parts, vocab_size, remarks)

@@ -14,7 +14,7 @@ DEFAULT_FIELD = "text"
 
 _RECORD_SUFFIXES = (".jsonl", ".ndjson")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
-_PIECE = 2**15
+_PIECE, _CONTEXT = 2**15, 64
 # A tokenizer starts a token anyway before a lone space, and nearly always before any other blank.
 _CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
 
@@ -23,6 +23,8 @@ class Piece(NamedTuple):
     text: str
     ends_sequence: bool
     ends_document: bool
+    before: str = ""
+    """The last characters of the piece before it, if it continues a text."""
 
 
 class Documents:
@@ -113,13 +115,13 @@ def _suffix(path: Path) -> str:
 
 
 def _pieces(blocks: Iterable[str], *, ends_document: bool) -> Iterator[Piece]:
-    text = ""
+    text = before = ""
     for block in blocks:
         text, start = text + block, 0
         while len(text) - start > _PIECE:
             matches = (cut.match(text, start, start + _PIECE) for cut in _CUTS)
             end = next((match.end() for match in matches if match), start + _PIECE)
-            yield Piece(text[start:end], False, False)
-            start = end
+            yield Piece(text[start:end], False, False, before)
+            start, before = end, text[max(start, end - _CONTEXT) : end]
         text = text[start:]
-    yield Piece(text, True, ends_document)
+    yield Piece(text, True, ends_document, before)

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from jaxmp.data.corpus import Corpus
+from jaxmp.data.ending import Ending
 
 type Sample = dict[str, np.ndarray]
 
@@ -74,6 +75,7 @@ class SpanCorruption(_Windows):
         sentinels: Sequence[int],
         start: int,
         end: int,
+        single_end: bool = True,
     ) -> None:
         def sizes(width: int) -> tuple[int, int]:
             hidden = min(max(round(width * rate), 1), width - 1)
@@ -93,7 +95,7 @@ class SpanCorruption(_Windows):
         super().__init__(tokens, width)
         self._hidden, self._spans = sizes(width)
         self._sentinels = np.array(sentinels[: self._spans], np.int32)
-        self._lengths, self._start, self._end = lengths, start, end
+        self._lengths, self._start, self._end = lengths, start, Ending(end, single_end)
         self.description = (
             f"span corruption: of {width} tokens, {self._hidden} in {self._spans} span(s)"
         )
@@ -131,20 +133,24 @@ class MaskedTokens(_Windows):
         separator: int,
         mask: int,
         vocabulary: int,
+        single_end: bool = True,
     ) -> None:
         if length < (least := 3 + 2 * order):
             raise ValueError(f"BERT needs a --model.sequence-length from {least}, not {length}.")
         super().__init__(tokens, length - 2 - order)
         self._chosen, self._order = max(round(self._width * rate), 1), order
         self._start, self._separator, self._mask = start, separator, mask
-        self._vocabulary = vocabulary
+        self._vocabulary, self._end = vocabulary, Ending(separator, single_end)
         self.description = f"{self._chosen} masked token(s)" + " and sentence order" * order
 
     def sample(self, number: int, noise: np.random.Generator) -> Sample:
-        segments, sample = [self._window(number)], {}
+        window = self._window(number)
+        # A segment gets a separator of its own. One that ends a document must not stand before it.
+        segments, sample = [np.roll(window, self._end.trailing(window))], {}
         if self._order:
             sample["sentence_order"] = swapped = np.array(noise.integers(2), np.int32)
-            segments = np.split(segments[0], [noise.integers(1, self._width)])
+            cut = int(noise.integers(1, self._width))
+            segments = np.split(segments[0], [self._cut_near(segments[0], cut)])
             segments = segments[::-1] if swapped else segments
         framed = [[self._start], *(part for x in segments for part in (x, [self._separator]))]
         ids = np.concatenate(framed, dtype=np.int32)
@@ -158,6 +164,13 @@ class MaskedTokens(_Windows):
         types = (np.arange(len(ids)) >= len(segments[0]) + 2).astype(np.int32)
         sample |= {"ids": ids, "token_type_ids": types, "target_positions": positions}
         return sample | {"targets": targets, "mask": counts}
+
+    def _cut_near(self, window: np.ndarray, cut: int) -> int:
+        """Returns the nearest place to cut `window` that does not follow a separator."""
+        if not self._end.trailing(window[:cut]):
+            return cut
+        places = np.flatnonzero(window[:-1] != self._separator) + 1
+        return int(min(places, key=lambda place: abs(place - cut), default=cut))
 
 
 class _Pairs(Objective):
@@ -174,9 +187,17 @@ class _Pairs(Objective):
 class EncoderDecoderPairs(_Pairs):
     """An input and its output each lose their tail if they are too long, and get the end token."""
 
-    def __init__(self, corpus: Corpus, lengths: Sequence[int], *, start: int, end: int) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        lengths: Sequence[int],
+        *,
+        start: int,
+        end: int,
+        single_end: bool = True,
+    ) -> None:
         super().__init__(corpus)
-        self._lengths, self._start, self._end = lengths, start, end
+        self._lengths, self._start, self._end = lengths, start, Ending(end, single_end)
         inputs = corpus.count_pairs(lambda given, _: given >= lengths[0])
         outputs = corpus.count_pairs(lambda _, wanted: wanted >= lengths[1])
         self.description = (
@@ -197,9 +218,9 @@ class DecoderPairs(_Pairs):
     the output its tail. An empty input is the end token.
     """
 
-    def __init__(self, corpus: Corpus, length: int, *, end: int) -> None:
+    def __init__(self, corpus: Corpus, length: int, *, end: int, single_end: bool = True) -> None:
         super().__init__(corpus)
-        self._length, self._end = length, end
+        self._length, self._end = length, Ending(end, single_end)
         cut = corpus.count_pairs(lambda given, wanted: np.maximum(given, 1) + wanted > length)
         self.description = (
             f"outputs after inputs; {cut:,} pair(s) are cut to {length} tokens by "
@@ -208,20 +229,20 @@ class DecoderPairs(_Pairs):
 
     def sample(self, number: int, noise: np.random.Generator) -> Sample:
         given, wanted = self._corpus.pair(number)
-        room = max(self._length - len(wanted), self._length // 2, 1)
-        given = given[-room:] if len(given) else np.array([self._end])
-        tokens = np.concatenate([given, wanted, [self._end]])[: self._length + 1]
+        wanted = self._end.closed(wanted)
+        room = max(self._length + 1 - len(wanted), self._length // 2, 1)
+        given = given[-room:] if len(given) else np.array([self._end.token])
+        tokens = np.concatenate([given, wanted])[: self._length + 1]
         padded, places = _padded(tokens, self._length + 1), np.arange(1, self._length + 1)
         is_output = (places >= len(given)) & (places < len(tokens))
         return {"ids": padded[:-1], "targets": padded[1:], "mask": is_output}
 
 
 def _encoder_decoder(
-    inputs: np.ndarray, outputs: np.ndarray, lengths: Sequence[int], start: int, end: int
+    inputs: np.ndarray, outputs: np.ndarray, lengths: Sequence[int], start: int, end: Ending
 ) -> Sample:
     inputs, outputs = (
-        np.append(x[: length - 1], end)
-        for x, length in zip((inputs, outputs), lengths, strict=True)
+        end.closed(x[: length - 1]) for x, length in zip((inputs, outputs), lengths, strict=True)
     )
     return {
         "encoder_ids": _padded(inputs, lengths[0]),

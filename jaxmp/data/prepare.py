@@ -8,14 +8,15 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
 from rich import progress as bars
 from rich.console import Console
 
 from jaxmp.data import indexed, indexed_files
 from jaxmp.data.documents import Documents, Piece
+from jaxmp.data.ending import Ending
 from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer import BYTE_VOCABULARY, BYTES, Tokenizer
+from jaxmp.data.unusual_tokens import UnusualTokens
 
 _BATCH_CHARACTERS, _BATCH_PIECES = 2**19, 2**12
 
@@ -83,7 +84,7 @@ def _tokenize(
     bar = bars.Progress("Tokenizing", *columns, bars.TransferSpeedColumn(), console=console)
     task = bar.add_task("", total=sum(f.stat().st_size for f in sources.texts if f.exists()))
     documents = Documents(sources, field, lambda count: bar.advance(task, count))
-    end = tokenizer.document_end
+    end, unusual = tokenizer.document_end, UnusualTokens(tokenizer)
     vocabulary = BYTE_VOCABULARY if tokenizer.identity == BYTES else tokenizer.size
     with bar, contextlib.ExitStack() as stack:
         with writing():
@@ -94,21 +95,28 @@ def _tokenize(
                 piece.text + "\n" * (closes and end is None and not piece.text.endswith("\n"))
                 for piece, closes in zip(batch, closing, strict=True)
             ]
-            encoded = tokenizer.encode_many(texts)
+            encoded = tokenizer.encode_after([piece.before for piece in batch], texts)
             with writing():
                 for piece, closes, tokens in zip(batch, closing, encoded, strict=True):
-                    writer.add(np.append(tokens, end) if closes and end is not None else tokens)
+                    unusual.add(tokens)
+                    if closes and end is not None:
+                        writer.add(Ending(end, tokenizer.is_current).closed(tokens))
+                    else:
+                        writer.add(tokens)
                     if piece.ends_sequence:
                         writer.end_sequence()
                     if piece.ends_document:
                         writer.end_document()
+                        unusual.end_document()
         if not writer.tokens:
             causes = "".join(f" {remark}." for remark in documents.remarks())
             raise ValueError(
                 f"There is no text in {sources.name}.{causes} Give files that hold some."
             )
         with writing():
-            writer.finish(pairs=documents.are_pairs, tokenizer=tokenizer.described())
+            writer.finish(
+                pairs=documents.are_pairs, tokenizer=tokenizer.described(), **unusual.counts
+            )
     return documents.remarks()
 
 
