@@ -6,7 +6,7 @@ from typing import Annotated
 import tyro
 
 from jaxmp.data.home import expand_home
-from jaxmp.models.generation import generate
+from jaxmp.models.generation import generate_whole_text
 from jaxmp.training.loading import load_pretrained, load_tokenizer
 from jaxmp.training.report import printable
 
@@ -42,17 +42,17 @@ def _generate(
     tokenizer, base = tokenizer and expand_home(tokenizer), base and expand_home(base)
     model = load_pretrained(source, precision, base=base)
     codec = load_tokenizer(source if tokenizer is None else tokenizer).fit(model.config.family)
-    text = generate(
+    text = generate_whole_text(
         model,
         prompt,
-        tokenizer=codec,
+        codec,
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         seed=seed,
     )
-    print(printable(prompt + text if model.config.family == "gpt" else text))
+    print(printable(text))
 
 
 def run(argv: Sequence[str]) -> None:

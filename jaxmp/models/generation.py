@@ -1,6 +1,7 @@
 """Generates tokens with a GPT or a T5, in one compiled loop over a key-value cache."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -58,16 +59,20 @@ def generate(
     """
     if not isinstance(model, GPT | T5):
         raise ValueError(f"A {type(model).__name__} does not generate. Use a GPT or a T5.")
+    if tokenizer is not None and not hasattr(tokenizer, "end"):
+        raise TypeError(
+            f"tokenizer must come from jaxmp.load_tokenizer, but is a {type(tokenizer).__name__}. "
+            "Give that function its name or folder."
+        )
     if len(prompts) == 0 and not isinstance(prompts, str):
         raise ValueError("There is no prompt. Give at least one, with at least one token.")
     is_single = isinstance(prompts, str) or isinstance(prompts[0], int | np.integer)
     is_single = is_single or getattr(prompts, "ndim", None) == 1
     given = [prompts] if is_single else list(prompts)
     rows = [_as_ids(model, prompt, tokenizer) for prompt in given]
-    if end_tokens is None:
-        own_end = () if tokenizer is None or tokenizer.end is None else (tokenizer.end,)
-        end_tokens = model.config.end_tokens or own_end
-    ends = tuple(np.ravel(end_tokens).tolist())
+    ends = (
+        _own_ends(model, tokenizer) if end_tokens is None else tuple(np.ravel(end_tokens).tolist())
+    )
     if not 0 <= seed < 2**31:
         raise ValueError(f"The seed must be from 0 to {2**31 - 1}, not {seed}.")
     choices = min(model.config.vocab_size, tokenizer.size if tokenizer else model.config.vocab_size)
@@ -86,8 +91,31 @@ def generate(
     results: list[Any] = [row[:n].tolist() for row, n in zip(tokens, lengths, strict=True)]
     for number, prompt in enumerate(given):
         if isinstance(prompt, str) and tokenizer:
-            results[number] = tokenizer.decode([x for x in results[number] if x not in ends])
+            before = tokenizer.encode(prompt) if isinstance(model, GPT) else []
+            new = [x for x in results[number] if x not in ends]
+            results[number] = _text_after(tokenizer, before, new)
     return results[0] if is_single else results
+
+
+def generate_whole_text(model: GPT | T5, prompt: str, tokenizer: TextCodec, **options: Any) -> str:
+    """Returns what a GPT's prompt and output decode to together, or a T5's answer."""
+    if not isinstance(model, GPT):
+        return generate(model, prompt, tokenizer=tokenizer, **options)
+    new = generate(model, _as_ids(model, prompt, tokenizer), tokenizer=tokenizer, **options)
+    ends = _own_ends(model, tokenizer)
+    return tokenizer.decode([*tokenizer.encode(prompt), *(x for x in new if x not in ends)])
+
+
+def _own_ends(model: GPT | T5, tokenizer: TextCodec | None) -> tuple[int, ...]:
+    of_tokenizer = () if tokenizer is None or tokenizer.end is None else (tokenizer.end,)
+    return tuple(model.config.end_tokens) or of_tokenizer
+
+
+def _text_after(tokenizer: TextCodec, before: list[int], new: list[int]) -> str:
+    """Decodes `new` in its place: on its own it would lose the space that starts its first word."""
+    whole = tokenizer.decode([*before, *new])
+    pairs = zip(tokenizer.decode(before), whole, strict=False)
+    return whole[len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))) :]
 
 
 def _as_ids(model: GPT | T5, prompt: Any, tokenizer: TextCodec | None) -> np.ndarray:
