@@ -29,19 +29,40 @@ class Pretrained:
     _find: Callable[[Shapes], Weights]
 
     def weights(self, config: ModelConfig | None = None) -> Weights:
-        """Those of a model with `config`, which may differ from ours in how it trains."""
+        """Returns those of a model with `config`, which may train otherwise or know more ids."""
         config = self.config if config is None else config
         self.check(config)
-        return self._find(parameter_shapes(config))
+        stored = dataclasses.replace(config, vocab_size=self.config.vocab_size)
+        weights = self._find(parameter_shapes(stored))
+        if config.vocab_size == stored.vocab_size:
+            return weights
+        return {path: _grown(weights[path], x[0]) for path, x in parameter_shapes(config).items()}
 
     def weights_for(self, model: Any) -> Weights:
-        """What it has of the weights of `model`."""
+        """Returns what it has of the weights of `model`."""
+        self.check_for(model)
         return self.weights(model.config)
 
+    def check_for(self, model: Any) -> None:
+        """Refuses a model that cannot take these weights."""
+        self.check(config := config_of(model, "Pretrained weights need"))
+        if getattr(model, "methods", ()) and config.vocab_size != self.config.vocab_size:
+            raise ValueError(
+                f"model.vocab_size is {config.vocab_size}, but a base is frozen under adapters, so "
+                f"its embedding cannot grow from {self.config.vocab_size}. Leave that as it is, or "
+                "train the whole model."
+            )
+
     def checked(self, config: ModelConfig) -> "Pretrained":
-        """The same, after looking for the weights now: any error comes early, and only once."""
-        weights = self.weights(config)
-        return Pretrained(self.name, config, lambda shapes: {p: weights[p] for p in shapes})
+        """Returns the same, after looking for the weights now: any error comes early, and once."""
+        self.check(config)
+        name, stored = self.name, dataclasses.replace(config, vocab_size=self.config.vocab_size)
+        if config.vocab_size != stored.vocab_size:
+            name += (
+                f", whose embedding grows from {stored.vocab_size:,} to {config.vocab_size:,} ids"
+            )
+        weights = self.weights(stored)
+        return Pretrained(name, stored, lambda shapes: {p: weights[p] for p in shapes})
 
     def check(self, config: ModelConfig) -> None:
         """Refuses a `config` that is another model's."""
@@ -58,12 +79,35 @@ class Pretrained:
         for name in self.config.differences(config):
             ours, theirs = getattr(self.config, name), getattr(config, name)
             may_differ = name in (*config.FREE, "sequence_length", "target_length")
+            may_differ |= name == "vocab_size" and theirs > ours
             if not may_differ and (name, ours) != ("sentence_order", True):
                 return (
                     f"model.{name} is {theirs}, but the weights of {self.name} need {ours}. "
                     "Leave it as they have it."
                 )
         return None
+
+
+def _grown(x: np.ndarray, rows: int) -> np.ndarray:
+    """Adds rows that are the mean of the others.
+
+    A new id's logit is then the mean logit, so it takes little from the ids that the model knows.
+    """
+    if len(x) == rows:
+        return x
+    mean = x.mean(0, dtype=np.float64).astype(np.float32)
+    new = np.broadcast_to(mean, (rows - len(x), *x.shape[1:]))
+    return np.concatenate([x.astype(np.float32), new])
+
+
+def config_of(model: Any, need: str) -> ModelConfig:
+    """Returns the settings of one of jaxmp's models. `need` starts the error for any other."""
+    if not isinstance(config := getattr(model, "config", None), ModelConfig):
+        raise TypeError(
+            f"{need} a GPT, T5 or BERT, not a {type(model).__name__}. For a model of your own, "
+            "use jaxmp.Checkpoints."
+        )
+    return config
 
 
 def parameter_shapes(config: ModelConfig) -> Shapes:

@@ -1,6 +1,7 @@
 """Loads models and tokenizers from the Hugging Face hub, folders and runs, and saves them."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,8 +12,9 @@ from jaxmp import hub
 from jaxmp.data.tokenizer import BYTES, Tokenizer
 from jaxmp.data.tokenizer_files import read_tokenizer
 from jaxmp.mesh import TENSOR
+from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face import checkpoint as hugging_face
-from jaxmp.models.pretrained import Pretrained, place, weights_of
+from jaxmp.models.pretrained import Pretrained, config_of, place, weights_of
 from jaxmp.nn.prompt import refresh_tables
 from jaxmp.optim import trees
 from jaxmp.peft import hugging_face as peft_files
@@ -97,19 +99,14 @@ def save_pretrained(
     `folder` must be new or empty. The weights are rounded to `dtype`, with LoRA and IA3 merged into
     them. `tokenizer`, from `load_tokenizer`, is written beside them.
     """
-    stored_dtype, config = float_dtype(dtype, "dtype"), model.config
-    more: dict[str, Any] = {"pad_token_id": 0} if config.family == "t5" else {}
+    config, stored_dtype = config_of(model, "save_pretrained takes"), float_dtype(dtype, "dtype")
     with hub.new_folder(folder) as draft:
-        if tokenizer is not None:
-            tokenizer.fit(config.family).save(draft)
-            more["pad_token_id"] = tokenizer.role("pad_token")
-            if config.family != "bert" and not config.end_tokens and tokenizer.end is not None:
-                config = dataclasses.replace(config, end_tokens=(tokenizer.end,))
+        ids = _save_tokenizer(tokenizer, config, draft)
         if isinstance(model, Pretrained):
             weights = model.weights()
         else:
             weights = merged_weights(methods_of(model), weights_of(model))
-        hugging_face.write(config, weights, draft, stored_dtype, **more)
+        hugging_face.write(config, weights, draft, stored_dtype, **ids)
 
 
 def save_adapter(
@@ -125,11 +122,34 @@ def save_adapter(
     `base` is the hub name or folder from which peft's Auto classes load the base model. The other
     arguments are those of `save_pretrained`.
     """
-    stored_dtype = float_dtype(dtype, "dtype")
+    config, stored_dtype = config_of(model, "save_adapter takes"), float_dtype(dtype, "dtype")
+    if isinstance(model, Pretrained):
+        raise TypeError("save_adapter takes a model. Use load_pretrained, not open_pretrained.")
     with hub.new_folder(folder) as draft:
         peft_files.write(model, draft, stored_dtype, None if base is None else hub.whole_name(base))
-        if tokenizer is not None:
-            tokenizer.fit(model.config.family).save(draft)
+        ids = _save_tokenizer(tokenizer, config, draft)
+        if tokenizer is not None and config.family != "bert":
+            # The base's own config may name another end than the one that the adapter learned.
+            hugging_face.write_generation_config(config, draft, **ids)
+
+
+def _save_tokenizer(tokenizer: Any, config: ModelConfig, folder: Path) -> dict[str, Any]:
+    """Returns the ids of its special tokens, by their names in transformers' config.json."""
+    if tokenizer is None:
+        return {"pad_token_id": 0} if config.family == "t5" else {}
+    if not isinstance(tokenizer, Tokenizer):
+        raise TypeError(
+            f"tokenizer must come from jaxmp.load_tokenizer, but is a {type(tokenizer).__name__}. "
+            "Give that function its name or folder."
+        )
+    tokenizer.fit(config.family).save(folder)
+    ids = {"pad_token_id": tokenizer.role("pad_token")}
+    if config.family != "bert" and not config.end_tokens:
+        ids["eos_token_id"] = tokenizer.end
+    if config.family == "gpt":
+        starts = (tokenizer.role("bos_token"), tokenizer.end, *config.end_tokens)
+        ids["bos_token_id"] = next((x for x in starts if x is not None), None)
+    return ids
 
 
 def _placed_types(model: nnx.Module) -> dict[trees.Path, Any]:

@@ -46,7 +46,7 @@ class TunedRun(Pretrained):
     def weights_for(self, model: Any) -> Weights:
         if not all(x in described(methods_of(model)) for x in described(self.methods)):
             return super().weights_for(model)
-        self.check(model.config)
+        self.check_for(model)
         return self._apart()
 
     def _merged(self, shapes: Shapes) -> Weights:

@@ -17,6 +17,7 @@ from commands import run
 from helpers import PEERS, assert_same_bits, cast, f32
 from jaxmp.models.pretrained import weights_of
 from jaxmp.optim import trees
+from jaxmp.training.tuned_run import abstract_model
 from tiny_models import make_model
 
 
@@ -213,3 +214,62 @@ def test_a_first_state_on_three_axes_keeps_every_bit(tmp_path, precision, tx):
     assert {x.dtype for x in trees.by_path(params).values()} == {policy.param_dtype}
     assert_same_bits({p: x[: len(expected[p])] for p, x in masters.items()}, cast(expected, f32))
     assert not jnp.any(masters["tokens", "weight"][61:])
+
+
+@pytest.mark.parametrize(
+    ("name", "alias", "setting"),
+    [
+        ("gpt", "num_attention_heads", "heads"),
+        ("gpt", "hidden_size", "hidden"),
+        ("gpt", "num_hidden_layers", "layers"),
+        ("gpt", "max_position_embeddings", "max_positions"),
+        ("t5", "num_attention_heads", "heads"),
+        ("t5", "hidden_size", "hidden"),
+        ("t5", "num_hidden_layers", "layers"),
+        ("t5", "head_dim", "head_size"),
+    ],
+)
+def test_an_alias_overrules_the_setting_as_in_transformers(tmp_path, name, alias, setting):
+    config = jaxmp.open_pretrained(rewritten(tmp_path, name, **{alias: 4})).config
+    assert getattr(config, setting) == 4
+
+
+def test_the_alias_of_t5s_layers_leaves_the_decoder_alone(tmp_path):
+    rewritten(tmp_path, "t5", num_hidden_layers=4, num_decoder_layers=None)
+    config = jaxmp.open_pretrained(tmp_path).config
+    assert (config.layers, config.decoder_layers) == (4, 2)  # As T5Config.from_dict gives them.
+
+
+@pytest.mark.parametrize("name", ["gpt", "gpt-untied", "t5", "t5-gated", "bert", "bert-untied"])
+def test_an_embedding_grows_by_rows_that_are_its_mean(tmp_path, name):
+    jaxmp.save_pretrained(jaxmp.load_pretrained(PEERS / name, vocab_size=63), tmp_path)
+    before, after = weights(PEERS / name), weights(tmp_path)
+    for path, x in before.items():
+        np.testing.assert_array_equal(after[path][: len(x)], x)
+        new = [x.mean(0), x.mean(0)] if path[0] in ("tokens", "output") else x[:0]
+        np.testing.assert_allclose(after[path][len(x) :], new, atol=1e-6)
+
+
+def test_a_frozen_embedding_does_not_grow():
+    pretrained = jaxmp.open_pretrained(PEERS / "gpt")
+    config = dataclasses.replace(pretrained.config, vocab_size=63)
+    model = abstract_model(config, [jaxmp.peft.LoRA()], jaxmp.Policy())
+    with pytest.raises(ValueError, match="its embedding cannot grow from 61"):
+        pretrained.checked(config).weights_for(model)
+
+
+def test_what_only_jaxmps_models_can_do_refuses_any_other(tmp_path):
+    own, extended = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), make_model()
+    for save in (jaxmp.save_pretrained, jaxmp.save_adapter):
+        with pytest.raises(TypeError, match=r"not a Linear.*jaxmp\.Checkpoints"):
+            save(own, tmp_path)
+    with pytest.raises(TypeError, match="GPT, T5 or BERT, not a Linear"):
+        jaxmp.open_pretrained(PEERS / "gpt").weights_for(own)
+    with pytest.raises(TypeError, match=r"must come from jaxmp\.load_tokenizer"):
+        jaxmp.save_pretrained(extended, tmp_path, tokenizer="bytes")
+    with pytest.raises(TypeError, match=r"must come from jaxmp\.load_tokenizer"):
+        jaxmp.generate(extended, "a", tokenizer="bytes")
+    extended.value_head = own
+    with pytest.raises(ValueError, match="differs from a plain GPT in the parameter value_head"):
+        jaxmp.save_pretrained(extended, tmp_path)
+    assert not list(tmp_path.iterdir())

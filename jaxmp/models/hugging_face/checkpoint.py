@@ -15,7 +15,7 @@ from jaxmp.models.hugging_face import names, settings
 from jaxmp.models.hugging_face.tensors import WEIGHTS_FILE, Tensors, map_tensors, write_tensors
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights, cast, parameter_shapes
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE, _GENERATION_FILE = "config.json", "generation_config.json"
 _GENERATION_IDS = ("eos_token_id", "decoder_start_token_id")
 
 
@@ -49,6 +49,11 @@ def write(
 ) -> None:
     """`more` goes into the config file."""
     stored = settings.to_json(config) | {"dtype": dtype.name} | more
+    if own := sorted(weights.keys() ^ parameter_shapes(config).keys()):
+        raise ValueError(
+            f"The model differs from a plain {config.family.upper()} in the parameter "
+            f"{'.'.join(own[0])}, so transformers cannot load it. Save it with jaxmp.Checkpoints."
+        )
     parts: dict[str, dict[int, np.ndarray]] = {}
     for path, x in weights.items():
         name, transposed, third = names.link(config, path)
@@ -65,6 +70,12 @@ def write(
     write_tensors(tensors, folder / WEIGHTS_FILE, like=folder / CONFIG_FILE)
 
 
+def write_generation_config(config: ModelConfig, folder: Path, **more: Any) -> None:
+    """Writes the ids at which generation starts and ends. `more` adds to them."""
+    ids = settings.generation_ids(config) | more
+    json_text.write_object(folder / _GENERATION_FILE, ids)
+
+
 def _read_config(repository: hub.Repository) -> ModelConfig:
     where = repository.name
     if (stored := repository.settings(CONFIG_FILE)) is None:
@@ -74,7 +85,7 @@ def _read_config(repository: hub.Repository) -> ModelConfig:
                 "from, or merge it into its base with peft's merge_and_unload."
             )
         raise repository.missing(CONFIG_FILE, "Give a Hugging Face model, or a jaxmp run.")
-    generation = repository.settings("generation_config.json") or {}
+    generation = repository.settings(_GENERATION_FILE) or {}
     stored |= {name: x for name in _GENERATION_IDS if (x := generation.get(name)) is not None}
     config = settings.from_json(stored, where)
     if stored.get("auto_map"):

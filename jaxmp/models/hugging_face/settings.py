@@ -29,6 +29,8 @@ class _Family:
     """Their settings of which we have only one value."""
     dropouts: Mapping[str, str]
     """Theirs and ours. Only written: how a model was trained does not bind the next run."""
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """transformers' `attribute_map`. Where a file has both names, the alias wins."""
 
 
 _FAMILIES = {
@@ -50,6 +52,12 @@ _FAMILIES = {
         },
         {"add_cross_attention": False},
         {"resid_pdrop": "dropout", "embd_pdrop": "dropout", "attn_pdrop": "attention_dropout"},
+        {
+            "hidden_size": "n_embd",
+            "max_position_embeddings": "n_positions",
+            "num_attention_heads": "n_head",
+            "num_hidden_layers": "n_layer",
+        },
     ),
     "t5": _Family(
         T5Config,
@@ -73,6 +81,12 @@ _FAMILIES = {
         },
         {},
         {"dropout_rate": "dropout"},
+        {
+            "hidden_size": "d_model",
+            "num_attention_heads": "num_heads",
+            "num_hidden_layers": "num_layers",
+            "head_dim": "d_kv",
+        },
     ),
     "bert": _Family(
         BERTConfig,
@@ -107,8 +121,10 @@ def from_json(stored: Mapping[str, Any], where: str) -> ModelConfig:
             )
     if family.config is T5Config:
         stored = _implied_by_t5(stored) | stored
+    aliased = {name: alias for alias, name in family.aliases.items() if alias in stored}
     values = {}
-    for ours, (theirs, default) in family.fields.items():
+    for ours, (name, default) in family.fields.items():
+        theirs = aliased.get(name, name)
         values[ours] = value = stored.get(theirs, default)
         kind = int if default is None else type(default)
         if value is not None and type(value) not in (kind, int if kind is float else kind):
@@ -132,16 +148,15 @@ def from_json(stored: Mapping[str, Any], where: str) -> ModelConfig:
 
 
 def to_json(config: ModelConfig) -> dict[str, Any]:
-    kind, family = next(item for item in _FAMILIES.items() if item[1].config is type(config))
+    kind, family = next(item for item in _FAMILIES.items() if isinstance(config, item[1].config))
     values: dict[str, Any] = dataclasses.asdict(config) | {
         "mlp_hidden": config.mlp_width,
         "head_size": config.head_width,
         "max_positions": getattr(config, "positions", None),
         "activation": next(name for name, x in _ACTIVATIONS.items() if x == config.activation),
     }
-    ends = config.end_tokens
     stored: dict[str, Any] = {"model_type": kind, "architectures": [family.architectures[0]]}
-    stored |= {"eos_token_id": ends[0] if len(ends) == 1 else list(ends) or None}
+    stored |= generation_ids(config)
     if isinstance(config, T5Config):
         values["scale_output"] = config.scales_output
         # Releases before 5 scale the output if and only if the head is tied.
@@ -152,12 +167,21 @@ def to_json(config: ModelConfig) -> dict[str, Any]:
             f"transformers' {kind} has no heads of {config.head_width} in a width of "
             f"{config.hidden}. Only a model without model.head_size can be exported."
         )
-    if isinstance(config, GPTConfig):
-        stored["bos_token_id"] = ends[0] if ends else None
     if isinstance(config, BERTConfig) and config.sentence_order:
         stored["architectures"] = ["BertForPreTraining"]
     stored |= {theirs: values[ours] for ours, (theirs, _) in family.fields.items()}
     return stored | {theirs: values[ours] for theirs, ours in family.dropouts.items()}
+
+
+def generation_ids(config: ModelConfig) -> dict[str, Any]:
+    """Returns the ids at which transformers is to start and end an output."""
+    ends = config.end_tokens
+    ids = {"eos_token_id": ends[0] if len(ends) == 1 else list(ends) or None}
+    if isinstance(config, GPTConfig):
+        ids["bos_token_id"] = ends[0] if ends else None
+    if isinstance(config, T5Config):
+        ids["decoder_start_token_id"] = config.start_token
+    return ids
 
 
 def _family_of(stored: Mapping[str, Any], where: str) -> _Family:
@@ -186,7 +210,10 @@ def _end_tokens(stored: Mapping[str, Any], where: str) -> tuple[int, ...]:
 def _implied_by_t5(stored: Mapping[str, Any]) -> dict[str, Any]:
     projection = str(stored.get("feed_forward_proj", "relu"))
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
+    # transformers gives the decoder its depth before it applies the alias of the encoder's.
+    depth = stored.get("num_layers", 6) if "num_hidden_layers" in stored else None
     return {
+        "num_decoder_layers": depth,
         "dense_act_fn": activation,
         "is_gated_act": projection.startswith("gated-"),
         "scale_decoder_outputs": stored.get("tie_word_embeddings", True),
