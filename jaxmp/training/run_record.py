@@ -1,5 +1,6 @@
 """Reads a run folder: its `run.json`, and through that its model and its tokenizer."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -11,15 +12,15 @@ from typing import Any
 
 from jaxmp import hub, json_text
 from jaxmp.data.order import Shuffle
-from jaxmp.data.tokenizer import BYTES, ByteTokenizer, NoTokenizerError, Tokenizer
-from jaxmp.data.tokenizer_files import read_tokenizer
+from jaxmp.data.tokenizer import BYTES, NoTokenizerError, Tokenizer
+from jaxmp.extras import MissingExtraError
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.config import LearnedPositionsConfig, ModelConfig
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights
 from jaxmp.nn.dropout import Masks
 from jaxmp.peft.method import Method
 from jaxmp.peft.surgery import METHODS
-from jaxmp.training import checkpoint_folder
+from jaxmp.training import checkpoint_folder, tokenizer_copy
 
 FORMAT_VERSION = 3
 RECORD, CHECKPOINTS, TOKENIZER = "run.json", "checkpoints", "tokenizer"
@@ -56,9 +57,7 @@ class RunRecord:
                 f"{self.folder} was trained on the tokens of an unnamed tokenizer. Name it with "
                 "--tokenizer."
             )
-        if self.tokens_by["identity"] == BYTES:
-            return ByteTokenizer().fit(self.family)
-        return read_tokenizer(self.folder / TOKENIZER).fit(self.family)
+        return tokenizer_copy.read(self.folder / TOKENIZER, self.tokens_by["identity"], self.family)
 
     def newest_checkpoint(self) -> Path:
         """That is whole. It warns of the others."""
@@ -82,6 +81,7 @@ class RunRecord:
         config = dataclasses.replace(self.model_config(), attention="auto", checkpointing="none")
         if isinstance(config, LearnedPositionsConfig):
             config = dataclasses.replace(config, max_positions=config.positions)
+        config = dataclasses.replace(config, end_tokens=self._end_tokens(config))
 
         def find(shapes: Shapes) -> Weights:
             from jaxmp.training.checkpoint_weights import read_weights  # Orbax is slow to import.
@@ -89,6 +89,16 @@ class RunRecord:
             return read_weights(checkpoint, shapes)
 
         return Pretrained(f"{self.folder}, step {checkpoint.name}", config, find)
+
+    def _end_tokens(self, config: ModelConfig) -> tuple[int, ...]:
+        """A run may have recorded those of its first weights, and have learned another."""
+        ends = config.end_tokens
+        if ends and self.settings.get("init_from"):
+            # The weights can be read without the tokenizer, and what needs that reports its fault.
+            with contextlib.suppress(OSError, ValueError, MissingExtraError):
+                if (taught := self.tokenizer().end) is not None and taught not in ends:
+                    return (taught, *ends)
+        return ends
 
 
 def find(folder: hub.Name) -> RunRecord | None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
+from pathlib import Path
 
 from jaxmp.data import indexed, indexed_files, objectives
 from jaxmp.data.corpus import Corpus, doubtful_pieces
@@ -15,16 +16,53 @@ from jaxmp.data.tokenizer import (
     Tokenizer,
 )
 from jaxmp.models import BERTConfig, T5Config
-from jaxmp.training import run_record
+from jaxmp.models.config import ModelConfig
+from jaxmp.training import run_record, tokenizer_copy
 from jaxmp.training.config import TrainConfig
 from jaxmp.training.loading import load_tokenizer
 
 
 def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
-    """The one that is named, that of the first weights, that of prepared data, or bytes.
+    """Returns the run's tokenizer. A run that resumes takes its own copy of the same vocabulary.
 
-    None if the data is another program's tokens, on which a GPT can train without knowing them.
+    It returns None for another program's tokens, on which a GPT can train without knowing them.
     """
+    if (stored := _tokenizer_of_run(config)) is None:
+        return _given_tokenizer(config, sources)
+    copy, folder = stored
+    try:
+        given = _given_tokenizer(config, sources)
+    except (ValueError, OSError) as error:
+        copy.remarks.append(f"The run goes on with its own copy of the tokenizer. {error}")
+        given = None
+    else:
+        if given is None or given.identity != copy.identity:
+            return given  # The run's folder refuses it.
+        if not copy.encodes_as(given):
+            copy.remarks.append(
+                f"The run goes on with its own copy of the tokenizer, whose added tokens or "
+                f"settings differ from those of {given.name}"
+            )
+        copy.name = given.name
+    tokenizer_copy.restore_endings(copy, folder, given)
+    return copy.fit(config.model.family)
+
+
+def _tokenizer_of_run(config: TrainConfig) -> tuple[Tokenizer, Path] | None:
+    """Returns the copy in a run that resumes, and its folder."""
+    record = run_record.find(config.out) if config.out and _resumes(config) else None
+    if record is None or record.tokens_by is None or record.tokens_by["identity"] == BYTES:
+        return None
+    try:
+        copy = record.tokenizer()
+    except (ValueError, OSError):  # The run's folder then checks the given one by the tokens.
+        return None
+    copy.name = record.tokens_by["name"]
+    return copy, record.folder / run_record.TOKENIZER
+
+
+def _given_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
+    """The one that is named, that of the first weights, that of prepared data, or bytes."""
     family = config.model.family
     if config.tokenizer is not None:
         return load_tokenizer(config.tokenizer).fit(family)
@@ -46,7 +84,7 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
     pieces = doubtful_pieces(indexed.open_datasets(sources.prefixes), BYTE_VOCABULARY)
     if config.init_from is None and all(x.max() < BYTE_VOCABULARY for *_, x in pieces):
         return ByteTokenizer().fit(family)
-    if family != "gpt":
+    if family != "gpt" and sources.prefixes:
         raise ValueError(
             f"A {family.upper()} needs the special tokens of the tokenizer that wrote "
             f"{sources.prefixes[0]}. Name it with --tokenizer."
@@ -58,21 +96,48 @@ def _tokenizer_of_weights(config: TrainConfig) -> Tokenizer | None:
     """A run that has a checkpoint no longer needs its first weights to be in reach."""
     if config.init_from is None:
         return None
-    resumes = config.out is not None and run_record.newest_step(config.out) is not None
-    return load_tokenizer(config.out if config.out and resumes else config.init_from)
+    return load_tokenizer(config.out if config.out and _resumes(config) else config.init_from)
+
+
+def _resumes(config: TrainConfig) -> bool:
+    return config.out is not None and run_record.newest_step(config.out) is not None
+
+
+def fitted_model(config: TrainConfig, tokenizer: Tokenizer | None) -> ModelConfig:
+    """Returns the default model with room for the tokenizer's ids, and with its end token."""
+    model = config.model
+    if tokenizer is None:
+        return model
+    if not config.peft:  # A frozen base cannot grow.
+        model = dataclasses.replace(model, vocab_size=max(model.vocab_size, tokenizer.size))
+    if not model.end_tokens or tokenizer.end in model.end_tokens:
+        return model
+    # The first weights' config names another end than the one that training is about to teach.
+    if tokenizer.end is not None:
+        return dataclasses.replace(model, end_tokens=(tokenizer.end,))
+    not_text = {*tokenizer.special_ids, *tokenizer.encode("\0")[-1:]}
+    return dataclasses.replace(
+        model, end_tokens=tuple(x for x in model.end_tokens if x in not_text)
+    )
 
 
 def check_tokenizer(config: TrainConfig, tokenizer: Tokenizer | None) -> None:
     if tokenizer is not None and config.model.vocab_size < tokenizer.size:
+        if config.peft and config.init_from:
+            raise ValueError(
+                f"The tokenizer {tokenizer.name} has {tokenizer.size} ids, but the embedding of "
+                f"{config.init_from} has {config.model.vocab_size}, and under --peft it is frozen. "
+                "Train without --peft, so that the embedding grows, or use a smaller --tokenizer."
+            )
         kind = (
             "Tokens are bytes" if tokenizer.name == BYTES else f"The tokenizer is {tokenizer.name}"
         )
-        fix = " Use the --tokenizer of the first weights." if config.init_from else ""
         raise ValueError(
             f"{kind}, so --model.vocab-size must be at least {tokenizer.size}, not "
-            f"{config.model.vocab_size}.{fix}"
+            f"{config.model.vocab_size}."
         )
-    with contextlib.suppress(NoTokenizerError):
+    # The --tokenizer may be there because the weights have none, or one that is refused.
+    with contextlib.suppress(NoTokenizerError, ValueError):
         own = _tokenizer_of_weights(config) if config.tokenizer else None
         if own and tokenizer and own.identity != tokenizer.identity:
             warnings.warn(
@@ -86,7 +151,7 @@ def with_end_token(config: TrainConfig, corpus: Corpus, tokenizer: Tokenizer | N
     """Notes for generation where outputs end, if the tokenizer cannot say."""
     if not corpus.pairs or tokenizer is None or tokenizer.end is not None:
         return config
-    ends = config.model.end_tokens or (_end_of_output(tokenizer),)
+    ends = tuple(dict.fromkeys((*config.model.end_tokens, _end_of_output(tokenizer))))
     return dataclasses.replace(config, model=dataclasses.replace(config.model, end_tokens=ends))
 
 
@@ -126,12 +191,15 @@ def make_objective(
             separator=tokenizer.needed("sep_token"),
             mask=tokenizer.needed("mask_token"),
             vocabulary=tokenizer.size,
+            single_end=tokenizer.is_current,
         )
-    end = _end_of_output(tokenizer)
+    end, is_single = _end_of_output(tokenizer), tokenizer.is_current
     if not isinstance(model, T5Config):
-        return objectives.DecoderPairs(corpus, lengths[0], end=end)
+        return objectives.DecoderPairs(corpus, lengths[0], end=end, single_end=is_single)
     if corpus.pairs:
-        return objectives.EncoderDecoderPairs(corpus, lengths, start=model.start_token, end=end)
+        return objectives.EncoderDecoderPairs(
+            corpus, lengths, start=model.start_token, end=end, single_end=is_single
+        )
     return objectives.SpanCorruption(
         corpus,
         lengths,
@@ -140,4 +208,5 @@ def make_objective(
         sentinels=tokenizer.sentinels,
         start=model.start_token,
         end=end,
+        single_end=is_single,
     )

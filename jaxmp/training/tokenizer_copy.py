@@ -1,0 +1,52 @@
+"""The copy of its tokenizer that a run keeps, so that it resumes with the tokens it began with."""
+
+from pathlib import Path
+
+from jaxmp import json_text
+from jaxmp.data.tokenizer import BYTES, CONFIG_FILE, KNOWN_NAMES, ByteTokenizer, Tokenizer
+from jaxmp.data.tokenizer_files import read_tokenizer
+
+_DOCUMENT_END = "jaxmp_document_end"
+"""A setting of the copy alone. A run whose copy lacks it keeps the first rules of tokenizing."""
+
+
+def is_needed(tokenizer: Tokenizer) -> bool:
+    return tokenizer.identity != BYTES or bool(tokenizer.settings)
+
+
+def write(tokenizer: Tokenizer, folder: Path) -> None:
+    tokenizer.save(folder)
+    config = json_text.read_object(folder / CONFIG_FILE) | {_DOCUMENT_END: tokenizer.document_end}
+    json_text.write_object(folder / CONFIG_FILE, config)
+
+
+def read(folder: Path, identity: str, family: str) -> Tokenizer:
+    """`identity` is the one in the run's record."""
+    copy = read_tokenizer(folder, as_stored=True) if identity != BYTES or folder.exists() else None
+    # A run that started again on plain bytes leaves the copy of its first attempt.
+    if copy is None or (identity == BYTES and copy.identity != BYTES):
+        copy = ByteTokenizer()
+    return copy.fit(family)
+
+
+def restore_endings(copy: Tokenizer, folder: Path, source: Tokenizer | None) -> None:
+    """Makes `copy` end documents and samples as its run has done so far.
+
+    `source` is the tokenizer that the run was given, if that is still at hand.
+    """
+    if copy.identity == BYTES:
+        return
+    config = json_text.read_object(folder / CONFIG_FILE)
+    if _DOCUMENT_END in config:
+        copy.document_end = config[_DOCUMENT_END]
+        return
+    copy.is_current = False
+    # A document's end was chosen before `fit` added the tokens that a T5 or BERT needs. The copy
+    # lists the source's own roles in a fixed order, so a break in that order starts those added.
+    roles, order = [name for name in config if name in KNOWN_NAMES], list(KNOWN_NAMES)
+    breaks = [n for n in range(1, len(roles)) if order.index(roles[n]) < order.index(roles[n - 1])]
+    if breaks:
+        ends = (copy.role(x) for x in ("eos_token", "sep_token") if x in roles[: breaks[0]])
+        copy.document_end = next(ends, None)
+    elif source is not None and source.document_end != source.end:
+        copy.document_end = source.document_end
