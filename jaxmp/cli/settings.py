@@ -22,7 +22,7 @@ from jaxmp.training.config import MeshConfig, TrainConfig, flag, flatten
 from jaxmp.training.config_file import check_file_values, read_config
 from jaxmp.training.loading import open_pretrained
 from jaxmp.training.plan.hardware import Hardware
-from jaxmp.training.task import choose_tokenizer
+from jaxmp.training.task import choose_tokenizer, fitted_model
 
 _NOT_GIVEN = -sys.maxsize
 
@@ -107,8 +107,7 @@ def _resolve[A: _Arguments](kind: type[A], prog: str, argv: Sequence[str]) -> tu
         if given.peft and PTuning.kind in given.peft:
             length = with_settings(base).settings.model.sequence_length
             base = presets.with_virtual_tokens(base, length)
-    else:
-        base = _with_room_for_tokenizer(base, dataclasses.replace(given, out=out))
+    base = _with_room_for_tokenizer(base, dataclasses.replace(given, out=out, init_from=init_from))
     arguments = with_settings(dataclasses.replace(base, out=out), argv)
     config = dataclasses.replace(arguments.settings, init_from=init_from)
     if chosen.config is not None:
@@ -177,14 +176,13 @@ def _first_weights(name: str, out: Path) -> tuple[str, Pretrained]:
 
 
 def _with_room_for_tokenizer(base: TrainConfig, given: TrainConfig) -> TrainConfig:
-    """A preset's vocabulary grows to hold a tokenizer that is named, or that prepared the data."""
+    """The vocabulary grows to hold the tokenizer of the flag, the first weights or the data."""
     prepared = [path for path in given.data if path.is_dir() or indexed_files.prefix_of(path)]
-    if given.tokenizer is None and not prepared:
+    if given.tokenizer is None and given.init_from is None and not prepared:
         return base
     sources = find_sources(prepared, exclude=given.out) if prepared else Sources("no data")
-    tokenizer = choose_tokenizer(dataclasses.replace(given, model=base.model), sources)
-    size = max(base.model.vocab_size, tokenizer.size if tokenizer else 0)
-    return dataclasses.replace(base, model=dataclasses.replace(base.model, vocab_size=size))
+    given = dataclasses.replace(given, model=base.model)
+    return dataclasses.replace(base, model=fitted_model(given, choose_tokenizer(given, sources)))
 
 
 def _check_data_flag(argv: Sequence[str]) -> None:

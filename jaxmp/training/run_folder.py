@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxmp import paths
 from jaxmp.data.corpus import Corpus
-from jaxmp.data.tokenizer import BYTES, Tokenizer
+from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.peft.surgery import METHODS
 from jaxmp.training import (
     array_store,
@@ -17,6 +17,7 @@ from jaxmp.training import (
     folder_lock,
     metrics_file,
     run_record,
+    tokenizer_copy,
 )
 from jaxmp.training.config import TrainConfig, flag, run_settings
 from jaxmp.training.from_config import warmup_steps
@@ -128,10 +129,14 @@ class RunFolder:
             self._keep_metrics()
         durable.replace(self.path / run_record.RECORD, self.record.as_json())
         copy = self.path / run_record.TOKENIZER
-        if self._tokenizer and self._tokenizer.identity != BYTES and not (step and copy.exists()):
+        if (
+            self._tokenizer
+            and tokenizer_copy.is_needed(self._tokenizer)
+            and not (step and copy.exists())
+        ):
             with durable.writing(copy):
                 copy.mkdir(exist_ok=True)
-                self._tokenizer.save(copy)
+                tokenizer_copy.write(self._tokenizer, copy)
                 for path in (*copy.iterdir(), copy):
                     durable.sync(path)
         metrics_file.cut_after(self.metrics, step)
