@@ -124,7 +124,7 @@ def test_the_presets_have_the_parameters_of_transformers_models(name, count):
         ("bert-tiny --model.vocab-size 256", "at least 260"),
         (f"bert-tiny --init-from {PEERS}/gpt", "is a GPT, but the preset is a BERT"),
         (f"--init-from {PEERS}/gpt", "has no tokenizer.json"),
-        (f"--init-from {PEERS}/gpt --tokenizer bytes", "at least 256, not 61"),
+        (f"--init-from {PEERS}/gpt --tokenizer bytes --model.vocab-size 61", "256, not 61"),
         (f"--init-from {PEERS}/gpt --model.sequence-length 64", "has only 32 positions"),
         (f"--init-from {FIXTURES}/run-v1 --model.layers 2", "model.layers is 2, but the weights"),
     ],
