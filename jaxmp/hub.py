@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxmp import json_text
 from jaxmp.extras import require
+from jaxmp.paths import local_path
 
 type Name = str | os.PathLike[str]
 
@@ -23,7 +24,7 @@ class Repository:
     """A folder if `name` is one, and otherwise the hub's repository `NAME` or `NAME@REVISION`."""
 
     def __init__(self, name: Name) -> None:
-        self.name, path = os.fspath(name), Path(name).expanduser()
+        self.name, path = os.fspath(name), local_path(Path(name))
         self._folder = path if self.name and path.is_dir() else None
         if path.is_file():
             raise ValueError(f"{path} is a file. Give the folder that holds it.")
@@ -81,9 +82,7 @@ class Repository:
         is_offline = require("huggingface_hub.constants").HF_HUB_OFFLINE
         try:
             yield
-        except (
-            Exception
-        ) as error:  # The hub's HTTP client has kinds of its own, which are no OSError.
+        except Exception as error:  # The hub's HTTP client raises kinds that are no OSError.
             # The library reports a file as not found whatever kept it from the hub.
             is_wrapper = isinstance(error, errors.LocalEntryNotFoundError)
             cause = (error.__cause__ or error) if is_wrapper else error
@@ -128,7 +127,7 @@ class Repository:
 
 def split_revision(name: str) -> tuple[str, str | None]:
     """Returns the two parts of a hub name such as `openai-community/gpt2@main`."""
-    if Path(name).expanduser().exists():
+    if local_path(Path(name)).exists():
         return name, None
     repository, _, revision = name.partition("@")
     return repository, revision or None
@@ -136,14 +135,14 @@ def split_revision(name: str) -> tuple[str, str | None]:
 
 def whole_name(name: Name) -> str:
     """A folder's whole path, or else the name as it is."""
-    path = Path(name).expanduser().resolve()
+    path = local_path(Path(name)).resolve()
     return str(path) if path.is_dir() else os.fspath(name)
 
 
 @contextlib.contextmanager
 def new_folder(path: Name) -> Iterator[Path]:
     """A draft that becomes the folder `path` once it is whole."""
-    path = Path(path).expanduser().resolve()
+    path = local_path(Path(path)).resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} exists and is not an empty folder. Use a new one.")
     path.parent.mkdir(parents=True, exist_ok=True)

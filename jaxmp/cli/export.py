@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 import tyro
 
-from jaxmp.data.home import expand_home
 from jaxmp.data.tokenizer import NoTokenizerError, Tokenizer
+from jaxmp.paths import local_path
 from jaxmp.peft import PTuning
 from jaxmp.training import run_record
 from jaxmp.training.loading import (
@@ -41,8 +41,8 @@ def _export(
         adapter: Write only the adapter of a --peft run, for Hugging Face's peft.
         base: Where the base of a --peft run is now, if it has moved.
     """
-    run, folder = expand_home(run), expand_home(folder)
-    tokenizer, base = tokenizer and expand_home(tokenizer), base and expand_home(base)
+    run, folder = local_path(run), local_path(folder)
+    tokenizer, base = tokenizer and local_path(tokenizer), base and local_path(base)
     record = run_record.find(run)
     kind = record.settings.get("peft") if record else None
     if adapter and not kind:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import tyro
 
-from jaxmp.data.home import expand_home
 from jaxmp.models.generation import generate_whole_text
+from jaxmp.paths import local_path
 from jaxmp.training.loading import load_pretrained, load_tokenizer
 from jaxmp.training.report import printable
 
@@ -38,8 +38,8 @@ def _generate(
         tokenizer: A hub name, a folder, or bytes. By default that of the source.
         base: Where the base of a --peft run is now, if it has moved.
     """
-    source = expand_home(source)
-    tokenizer, base = tokenizer and expand_home(tokenizer), base and expand_home(base)
+    source = local_path(source)
+    tokenizer, base = tokenizer and local_path(tokenizer), base and local_path(base)
     model = load_pretrained(source, precision, base=base)
     codec = load_tokenizer(source if tokenizer is None else tokenizer).fit(model.config.family)
     text = generate_whole_text(

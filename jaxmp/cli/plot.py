@@ -7,7 +7,7 @@ from typing import Annotated
 import tyro
 
 from jaxmp import extras
-from jaxmp.data.home import expand_home
+from jaxmp.paths import local_path
 from jaxmp.training import curves, durable
 from jaxmp.training.unprintable import printable
 
@@ -31,7 +31,7 @@ def _plot(
         raise ValueError("There is nothing to draw. Give the folder of a run.")
     if smooth is not None and smooth < 1:
         raise ValueError(f"--smooth must be at least 1, not {smooth}.")
-    runs, out = tuple(map(expand_home, runs)), out and expand_home(out)
+    runs, out = tuple(map(local_path, runs)), out and local_path(out)
     out = out or (runs[0] if len(runs) == 1 and runs[0].is_dir() else Path()) / "plot.png"
     if out.suffix.lower() not in _SUFFIXES:
         raise ValueError(f"--out {out} is no kind that is drawn. End it in .png, .svg or .pdf.")

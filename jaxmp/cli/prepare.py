@@ -7,10 +7,10 @@ import tyro
 
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.documents import DEFAULT_FIELD
-from jaxmp.data.home import expand_home
 from jaxmp.data.prepare import prepare
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.data.tokenizer import BYTES
+from jaxmp.paths import local_path
 from jaxmp.training.loading import load_tokenizer
 from jaxmp.training.report import plain_console
 
@@ -33,13 +33,13 @@ def _prepare(
         tokenizer: A hub name, a folder, a tokenizer.json, or bytes.
         text_field: The field of a JSON Lines record that holds its text.
     """
-    paths, out = tuple(map(expand_home, paths + data)), expand_home(out)
+    paths, out = tuple(map(local_path, paths + data)), local_path(out)
     if not paths:
         raise ValueError("There is nothing to prepare. Give text files or folders before --out.")
     if out.is_dir():
         raise ValueError(f"--out {out} is a folder. Give a prefix, such as {out / 'corpus'}.")
     prefix = out.with_suffix("") if out.suffix.lower() in (".bin", ".idx") else out
-    codec, console = load_tokenizer(expand_home(tokenizer)), plain_console()
+    codec, console = load_tokenizer(local_path(tokenizer)), plain_console()
     remarks = prepare(find_sources(paths), codec, prefix, text_field, console)
     written = open_corpus(Sources(f"{prefix}.bin and .idx", prefixes=[prefix]), codec)
     for remark in (*remarks, *written.remarks):

@@ -10,11 +10,11 @@ import tyro
 
 from jaxmp import hub
 from jaxmp.data import indexed_files
-from jaxmp.data.home import expand_home
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.mesh import AXES
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.pretrained import Pretrained
+from jaxmp.paths import local_path
 from jaxmp.peft import PTuning
 from jaxmp.peft.method import methods_of, named, unmergeable
 from jaxmp.training import presets, run_record
@@ -150,12 +150,12 @@ def _with_homes[A: _Arguments](arguments: A) -> A:
     given, file = arguments.settings, arguments.config
     settings = dataclasses.replace(
         given,
-        out=given.out and expand_home(given.out),
-        data=tuple(map(expand_home, given.data)),
-        tokenizer=given.tokenizer and expand_home(given.tokenizer),
-        init_from=given.init_from and expand_home(given.init_from),
+        out=given.out and local_path(given.out),
+        data=tuple(map(local_path, given.data)),
+        tokenizer=given.tokenizer and local_path(given.tokenizer),
+        init_from=given.init_from and local_path(given.init_from),
     )
-    return dataclasses.replace(arguments, settings=settings, config=file and expand_home(file))
+    return dataclasses.replace(arguments, settings=settings, config=file and local_path(file))
 
 
 def _first_weights(name: str, out: Path) -> tuple[str, Pretrained]:

@@ -20,6 +20,7 @@ from jaxmp.data.tokenizer import (
 )
 from jaxmp.data.tokenizer_classes import BERT, GENERIC, GPT2, TokenizerClass, choose_class
 from jaxmp.data.tokenizer_settings import TokenizerSettings, check_followed
+from jaxmp.paths import local_path
 
 _LONGEST_FILE = 2**28
 """In characters."""
@@ -30,7 +31,7 @@ def read_tokenizer(name: hub.Name, *, as_stored: bool = False) -> Tokenizer:
 
     With `as_stored`, the tokenizer.json is taken as it is, whichever class the folder names.
     """
-    path = Path(name).expanduser()
+    path = local_path(Path(name))
     if name == BYTES or (isinstance(name, str) and name.lower() == BYTES and not path.exists()):
         return ByteTokenizer()
     where = str(path.resolve()) if path.exists() else os.fspath(name)

@@ -19,7 +19,7 @@ from typing import Any, Literal
 
 import yaml
 
-from jaxmp.data.home import expand_home
+from jaxmp.paths import local_path
 from jaxmp.training.config import TrainConfig, flag, flatten
 from jaxmp.training.yaml_nodes import NodeError, missing_space, read_nodes, tagged_type
 
@@ -198,7 +198,7 @@ def _convert(node: yaml.Node, kind: Any) -> Any:
             raise ValueError("That means null. If it is a name, put it in quotes.")
         if not node.style and text[0] in _CURLY_QUOTES and text[-1] in _CURLY_QUOTES:
             raise ValueError("Its quotes are curly, and would be part of it. Use straight ones.")
-        return Path(expand_home(text)) if kind is Path else text
+        return Path(local_path(text)) if kind is Path else text
     raise ValueError
 
 

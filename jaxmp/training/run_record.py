@@ -18,6 +18,7 @@ from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.config import LearnedPositionsConfig, ModelConfig
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights
 from jaxmp.nn.dropout import Masks
+from jaxmp.paths import local_path
 from jaxmp.peft.method import Method
 from jaxmp.peft.surgery import METHODS
 from jaxmp.training import checkpoint_folder, tokenizer_copy
@@ -103,7 +104,7 @@ class RunRecord:
 
 def find(folder: hub.Name) -> RunRecord | None:
     """None if `folder` is not a run."""
-    folder = Path(folder).expanduser()
+    folder = local_path(Path(folder))
     if not (file := folder / RECORD).is_file():
         return None
     stored = json_text.read_object(file)

@@ -1,9 +1,12 @@
-"""A shell leaves the ~ of `--out=~/x` as it is."""
+"""Paths that name no folder as they stand: the ~ that a shell leaves in `--out=~/x`, and URLs."""
 
+import os
 import shutil
 
 import pytest
 
+import jaxmp
+from bare_models import numbered, step_of
 from commands import FIXTURES, run
 from helpers import PEERS
 from jaxmp.cli.settings import parse_plan, parse_train
@@ -55,3 +58,46 @@ def test_a_home_that_does_not_exist_is_refused(home, capsys, command):
 def test_a_file_whose_name_starts_with_a_tilde_is_itself(home):
     (draft := home.parent / "work/~draft.txt").write_text("a")
     assert parse_train(["--data", draft.name]).data == (draft,)
+
+
+def test_checkpoints_go_to_the_home_too(home):
+    with jaxmp.Checkpoints("~/saved", step := step_of(w=(2,))) as checkpoints:
+        checkpoints.save(numbered(step, 1))
+    assert (home / "saved/1").is_dir()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"train --{name}=" for name in ("out", "data", "config", "tokenizer", "init-from")),
+        *(f"prepare {FIXTURES / 'text.txt'} --out=", "prepare --out=a ", "plan --data="),
+        *(f"export {FIXTURES / 'run-v3'} ", "generate --prompt a ", "plot ", "plot a --out="),
+    ],
+)
+@pytest.mark.parametrize("url", ["gs://bucket/run", "S3://bucket/run"])
+def test_a_url_is_refused_by_every_command(home, capsys, command, url):
+    assert run(command + url) == 2
+    assert f"{url} is a URL, and only file system paths work" in capsys.readouterr().err
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda url: jaxmp.Checkpoints(url, None),
+        lambda url: jaxmp.save_pretrained(jaxmp.open_pretrained(PEERS / "gpt"), url),
+        jaxmp.load_pretrained,
+        jaxmp.load_tokenizer,
+    ],
+)
+def test_a_url_is_refused_by_every_function(home, use):
+    with pytest.raises(ValueError, match="az://bucket/x is a URL"):
+        use("az://bucket/x")
+    assert not os.listdir()
+
+
+def test_a_url_in_a_config_file_is_refused_with_the_folder_that_it_once_made(home, capsys):
+    (home / "run.yaml").write_text("out: gs://bucket/run")
+    os.mkdir("gs:")
+    assert run("train --config ~/run.yaml") == 2
+    assert f"give {os.getcwd()}/gs:/bucket/run" in capsys.readouterr().err

@@ -1,3 +1,0 @@
-from jaxmp.paths import local_path as expand_home
-
-__all__ = ["expand_home"]
