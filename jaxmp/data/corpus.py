@@ -94,6 +94,28 @@ def _check_ids(part: IndexedDataset, start: int, tokens: np.ndarray, vocab_size:
     )
 
 
+def _check_writer(part: IndexedDataset, tokenizer: Tokenizer) -> list[str]:
+    """Refuses a dataset that `tokenizer` would encode otherwise. Returns what stays in doubt."""
+    writer, encoding = part.notes["tokenizer"], part.notes.get("tokenizer_encoding")
+    prepared = f"{part.files.tokens} was prepared with the tokenizer {writer['name']}"
+    if writer["identity"] != tokenizer.identity:
+        raise ValueError(
+            f"{prepared}, but this run has {tokenizer.name}. Prepare it again with that one."
+        )
+    own = tokenizer.encoding(part.notes.get("tokenizer_size", 0))
+    if encoding and encoding != own:
+        raise ValueError(
+            f"{prepared}, with other added tokens or settings than {tokenizer.name} has now. "
+            "Prepare it again."
+        )
+    if own and not encoding:
+        return [
+            f"{part.files.tokens} comes from a release that counted no unknown tokens, and ignored "
+            "added_tokens.json and some settings. If the tokenizer has such, prepare it again"
+        ]
+    return []
+
+
 def doubtful_pieces(
     parts: Sequence[IndexedDataset], vocab_size: int
 ) -> Iterator[tuple[IndexedDataset, int, np.ndarray]]:
@@ -117,12 +139,8 @@ def open_corpus(
     """
     parts, remarks = open_datasets(sources.prefixes), sources.remarks()
     for part in parts:
-        writer = part.notes.get("tokenizer")
-        if writer and tokenizer and writer["identity"] != tokenizer.identity:
-            raise ValueError(
-                f"{part.files.tokens} was prepared with the tokenizer {writer['name']}, but this "
-                f"run has {tokenizer.name}. Prepare it again with that one."
-            )
+        if tokenizer and "tokenizer" in part.notes:
+            remarks += _check_writer(part, tokenizer)
         part.check_index()
         part.check_tokens()
     vocab_size = tokenizer.size if tokenizer else vocab_size or 0
@@ -131,7 +149,8 @@ def open_corpus(
     if sources.texts or not parts:
         if tokenizer is None:
             raise ValueError("Text needs a --tokenizer: the one that wrote the prepared data.")
-        text, remarks = temporary_dataset(sources, tokenizer, field, console or Console(quiet=True))
+        text, more = temporary_dataset(sources, tokenizer, field, console or Console(quiet=True))
+        remarks = list(dict.fromkeys(remarks + more))
         parts.append(text)
     remarks += remarks_on([part.notes for part in parts])
     remarks += tokenizer.remarks if tokenizer else []

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxmp import extras
-from jaxmp.data.tokenizer import KNOWN_NAMES, Tokenizer
+from jaxmp.data.tokenizer import KNOWN_NAMES, VARIED_TEXT, Tokenizer
 from jaxmp.data.tokenizer_classes import TokenizerClass
 
 _CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
@@ -53,13 +53,16 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         text = self._backend.decode(list(ids), skip_special_tokens=False)
-        is_exempt = type(self._backend.model).__name__ == "BPE" and not self.settings.get(
-            _CLEANS_BPE
-        )
+        is_bpe = type(self._backend.model).__name__ == "BPE"
+        is_exempt = is_bpe and not self.settings.get(_CLEANS_BPE)
         if self.settings.get("clean_up_tokenization_spaces") and not is_exempt:
             for spaced in _JOINED:
                 text = text.replace(spaced, spaced.strip())
         return text
+
+    def encoding(self, size: int) -> str:
+        tokens = sorted(pair for pair in self._backend.get_vocab().items() if pair[1] < size)
+        return hashlib.sha256(json.dumps([tokens, self.encode(VARIED_TEXT)]).encode()).hexdigest()
 
     def id_of(self, token: str) -> int | None:
         return self._backend.token_to_id(token)

@@ -10,6 +10,8 @@ MAGIC = b"MMIDIDX\0\0"
 
 _SUFFIXES = (".bin", ".idx", ".jaxmp.json")
 _NOTE_TYPES = {
+    "tokenizer_size": int,
+    "tokenizer_encoding": str,
     "tokens": int,
     "sha256": str,
     "sampled_sha256": str,

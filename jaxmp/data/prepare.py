@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from rich import progress as bars
 from rich.console import Console
@@ -113,10 +114,11 @@ def _tokenize(
             raise ValueError(
                 f"There is no text in {sources.name}.{causes} Give files that hold some."
             )
+        notes: dict[str, Any] = {"tokenizer": tokenizer.described(), **unusual.counts}
+        if encoding := tokenizer.encoding(tokenizer.size):
+            notes |= {"tokenizer_size": tokenizer.size, "tokenizer_encoding": encoding}
         with writing():
-            writer.finish(
-                pairs=documents.are_pairs, tokenizer=tokenizer.described(), **unusual.counts
-            )
+            writer.finish(pairs=documents.are_pairs, **notes)
     return documents.remarks()
 
 

@@ -28,6 +28,8 @@ _NEEDED_ROLES = {
     "t5": ("pad_token", "eos_token"),
     "bert": ("pad_token", "cls_token", "sep_token", "mask_token"),
 }
+VARIED_TEXT = "Naïve  ﬁsh, 日本語 12\n"
+"""Its ids show how a tokenizer treats case, accents, spaces, Chinese and digits."""
 _SENTINELS = tuple(f"<extra_id_{n}>" for n in range(100))
 
 
@@ -116,8 +118,15 @@ class Tokenizer(abc.ABC):
 
     def encodes_as(self, other: "Tokenizer") -> bool:
         """Says whether the two have the same added tokens, and the same ids for a varied text."""
-        text = "Naïve  ﬁsh, 日本語 12\n" + " x".join(self.added_tokens)
+        text = VARIED_TEXT + " x".join(self.added_tokens)
         return self.added_tokens == other.added_tokens and self.encode(text) == other.encode(text)
+
+    def encoding(self, size: int) -> str | None:
+        """Returns a digest of the ids below `size` and of how text is split, if those can vary.
+
+        Unlike `identity`, it covers added tokens and settings, but none that `fit` adds later.
+        """
+        return None
 
     def described(self) -> dict[str, str]:
         """As runs and prepared data record it."""

@@ -165,11 +165,13 @@ _QWEN2 = _GPT2 | _roles(bos=None, pad=_END)
 _GPT_NEOX = _GPT2 | _roles(pad="<|padding|>")
 _T5 = _roles(eos="</s>", unk="<unk>", pad="<pad>")
 _ROBERTA = _T5 | _roles(bos="<s>", sep="</s>", cls="<s>", mask="<mask>")
+_MPNET = _ROBERTA | _roles(unk="[UNK]")
 _LLAMA = _roles(bos="<s>", eos="</s>", unk="<unk>") | {"padding_side": "left"}
 _GEMMA = _LLAMA | _roles(bos="<bos>", eos="<eos>", pad="<pad>", mask="<mask>")
 
 GENERIC = TokenizerClass("PreTrainedTokenizerFast")
 BERT = TokenizerClass("BertTokenizer", "bert", "WordPiece", ("vocab.txt",), _BERT, _bert)
+MPNET = TokenizerClass("MPNetTokenizer", None, "WordPiece", ("vocab.txt",), _MPNET, _bert)
 GPT2 = TokenizerClass("GPT2Tokenizer", "gpt", "BPE", _BYTE_LEVEL_FILES, _GPT2, _gpt2)
 T5 = TokenizerClass("T5Tokenizer", "t5", "Unigram", (), _T5, _t5)
 ROBERTA = TokenizerClass("RobertaTokenizer", None, "BPE", _BYTE_LEVEL_FILES, _ROBERTA, _gpt2)
@@ -182,27 +184,38 @@ GEMMA = TokenizerClass("GemmaTokenizer", "gpt", "BPE", (), _GEMMA, _gemma)
 _BY_NAME = {  # Without the ending Tokenizer or TokenizerFast.
     **dict.fromkeys(("PreTrained", "TokenizersBackend", "Bloom"), GENERIC),
     **dict.fromkeys(("Bert", "ConvBert", "DistilBert", "Electra", "MobileBert"), BERT),
+    **dict.fromkeys(("LayoutLM", "SqueezeBert"), BERT),
     **dict.fromkeys(("Roberta", "Bart", "Longformer"), ROBERTA),
     **{"GPT2": GPT2, "T5": T5, "XLMRoberta": XLM_ROBERTA, "GPTNeoX": GPT_NEOX},
-    **{"Qwen2": QWEN2, "Llama": LLAMA, "Gemma": GEMMA},
+    **{"Qwen2": QWEN2, "Llama": LLAMA, "Gemma": GEMMA, "MPNet": MPNET},
 }
 _BY_MODEL_TYPE: dict[str | None, TokenizerClass] = {  # These serve where the folder names no class.
     None: GENERIC,
     **dict.fromkeys(("llama", "bloom", "falcon"), GENERIC),
     **dict.fromkeys(("bert", "distilbert", "electra", "megatron-bert", "mobilebert"), BERT),
-    **dict.fromkeys(("gpt2", "gpt_neo", "gptj", "opt", "phi", "starcoder2"), GPT2),
+    **dict.fromkeys(("codegen", "gpt2", "gpt_neo", "gptj", "opt", "phi", "starcoder2"), GPT2),
     **dict.fromkeys(("roberta", "bart", "longformer"), ROBERTA),
     **dict.fromkeys(("t5", "mt5"), T5),
     **dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe"), QWEN2),
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), GEMMA),
-    **{"xlm-roberta": XLM_ROBERTA, "gpt_neox": GPT_NEOX},
+    **{"xlm-roberta": XLM_ROBERTA, "mpnet": MPNET},
+    **dict.fromkeys(("ernie", "layoutlm", "nomic_bert", "squeezebert"), BERT),
+    **dict.fromkeys(("gpt_neox", "mamba", "mamba2", "mpt", "olmo", "olmoe", "rwkv"), GPT_NEOX),
 }
-_OVERRULING_MODEL_TYPES = {  # For these transformers disregards the class that the folder names.
-    **dict.fromkeys(("mistral", "mixtral", "ministral", "phi3", "phimoe", "modernbert"), GENERIC),
-    **dict.fromkeys(("gpt_bigcode", "granite", "olmo2", "olmo3", "stablelm", "umt5"), GENERIC),
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm", "glm4", "jamba", "nemotron"), GENERIC),
-    "qwen2": QWEN2,
-}
+_ALWAYS_GENERIC = """
+    arctic aria bigbird_pegasus camembertv2-base canary chameleon chatlm cohere_asr deepseek_ocr
+    deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 deepseek_vl deepseek_vl_hybrid
+    deepseek_vl_v2 ernie4_5 ernie4_5_moe EvollaModel flex_olmo fuyu glm glm4 glm4_moe glm4_moe_lite
+    glm4v glm4v_moe glm_image glmasr got_ocr2 gpt_bigcode granite granitemoe granitemoehybrid
+    granitemoeshared h2ovl_chat hyperclovax hyperclovax_vlm internlm2 jamba janus kimi_k25
+    kimi_linear kosmos-2 llava llava_next mimo_v2_flash minicpm3 minicpmv minicpmv4_6 minimax_m2
+    ministral ministral3 mistral mistral3 mixtral modernbert molmo molmo2 nemotron nvfp4
+    nystromformer olmo2 olmo3 olmo_hybrid opencua openvla paddleocr_vl pegasus_x persimmon phi3
+    phi3_v phimoe pix2struct pixtral smolvlm stablelm step3_vl step3p5 umt5 vipllava
+    vision-encoder-decoder voxtral voxtral_realtime xlm-roberta-xl
+"""
+_OVERRULING_MODEL_TYPES = dict.fromkeys(_ALWAYS_GENERIC.split(), GENERIC) | {"qwen2": QWEN2}
+"""For these, transformers 5.17 disregards the class that the folder names."""
 
 
 def choose_class(name: str | None, model_type: str | None) -> TokenizerClass | None:
@@ -211,6 +224,4 @@ def choose_class(name: str | None, model_type: str | None) -> TokenizerClass | N
         return _OVERRULING_MODEL_TYPES[model_type]
     if name is None:
         return _BY_MODEL_TYPE.get(model_type)
-    named = _BY_NAME.get(name.removesuffix("Fast").removesuffix("Tokenizer"))
-    # A model type that is not listed here may be one of those that overrule the name.
-    return named if named is GENERIC or model_type in _BY_MODEL_TYPE else None
+    return _BY_NAME.get(name.removesuffix("Fast").removesuffix("Tokenizer"))

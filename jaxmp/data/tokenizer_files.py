@@ -37,7 +37,7 @@ def read_tokenizer(name: hub.Name, *, as_stored: bool = False) -> Tokenizer:
     where = str(path.resolve()) if path.exists() else os.fspath(name)
     repository = hub.Repository(path.parent if path.is_file() else name)
     config = repository.settings(CONFIG_FILE) or {}
-    files = [path] if path.is_file() else _vocabulary_files(repository)
+    files = [path] if path.is_file() else _vocabulary_files(repository, config)
     stored = _opened(files)
     try:
         kind = _class_of(repository, config, files, stored, is_named=path.is_file())
@@ -55,8 +55,11 @@ def read_tokenizer(name: hub.Name, *, as_stored: bool = False) -> Tokenizer:
     return _as_bytes(tokenizer, config.get("jaxmp_bytes_for")) or tokenizer
 
 
-def _vocabulary_files(repository: hub.Repository) -> list[Path]:
-    for names in ((WHOLE_FILE,), BERT.files, GPT2.files):
+def _vocabulary_files(repository: hub.Repository, config: dict[str, Any]) -> list[Path]:
+    """Where a folder has the files of both older kinds, those of the class that it names count."""
+    named = choose_class(str(config.get("tokenizer_class")), None)
+    older = sorted((BERT.files, GPT2.files), key=lambda names: not named or names != named.files)
+    for names in ((WHOLE_FILE,), *older):
         if len(files := list(filter(None, map(repository.find, names)))) == len(names):
             return files
     raise NoTokenizerError(
@@ -118,10 +121,7 @@ def _class_of(
     cause = f"which does not suit its {names[0]}" if kind else "which jaxmp cannot reproduce"
     fix = "Use another --tokenizer."
     if not older:
-        fix = (
-            f"To use its {WHOLE_FILE} as it is, give that file as --tokenizer, or set "
-            f"tokenizer_class to {GENERIC.name} in {CONFIG_FILE}."
-        )
+        fix = f"To use its {WHOLE_FILE} as it is, give that file as --tokenizer: {files[0]}"
     raise ValueError(f"The tokenizer {repository.name} has {chosen}, {cause}. {fix}")
 
 

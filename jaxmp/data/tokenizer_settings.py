@@ -13,6 +13,7 @@ ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "
 
 _EXTRA, _ADDITIONAL = _LISTS = ("extra_special_tokens", "additional_special_tokens")
 """The new and the old name of the special tokens that have no role."""
+_MODEL_SPECIFIC = "model_specific_special_tokens"
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 _LONGEST_TEMPLATE = 2**24
 _OF_THE_SOURCE = {
@@ -93,8 +94,8 @@ class TokenizerSettings:
     def _named_tokens(self) -> Iterator[Any]:
         names = [*ROLES, *(x for x in self.values if x.endswith("_token") and x not in ROLES)]
         tokens = [self.values.get(name) for name in names]
-        if isinstance(own := self.values.get(_EXTRA), dict):
-            tokens += own.values()
+        for by_name in map(self.values.get, (_MODEL_SPECIFIC, _EXTRA)):
+            tokens += by_name.values() if isinstance(by_name, dict) else ()
         return (token for token in tokens if token and not isinstance(token, bool | int))
 
 
@@ -135,7 +136,7 @@ def _with_tokens(name: str, value: Any, **overrides: bool) -> Any:
 
     if name in _LISTS and isinstance(value, list):
         return list(map(convert, value))
-    if name in _LISTS and isinstance(value, dict):
+    if name in (*_LISTS, _MODEL_SPECIFIC) and isinstance(value, dict):
         return {key: convert(x) for key, x in value.items()}
     if name in ROLES and not isinstance(value, str | dict | None):
         raise TypeError(f"{name} must be a token's text")

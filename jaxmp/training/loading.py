@@ -1,6 +1,7 @@
 """Loads models and tokenizers from the Hugging Face hub, folders and runs, and saves them."""
 
 import dataclasses
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -142,7 +143,14 @@ def _save_tokenizer(tokenizer: Any, config: ModelConfig, folder: Path) -> dict[s
             f"tokenizer must come from jaxmp.load_tokenizer, but is a {type(tokenizer).__name__}. "
             "Give that function its name or folder."
         )
-    tokenizer.fit(config.family).save(folder)
+    if tokenizer.fit(config.family).size > config.vocab_size:
+        warnings.warn(
+            f"The tokenizer {tokenizer.name} has {tokenizer.size} ids, but the model's embedding "
+            f"has {config.vocab_size}, so the model cannot read the others. Give the tokenizer "
+            "that it was trained with, or train it with this one, which grows the embedding.",
+            stacklevel=3,
+        )
+    tokenizer.save(folder)
     ids = {"pad_token_id": tokenizer.role("pad_token")}
     if config.family != "bert" and not config.end_tokens:
         ids["eos_token_id"] = tokenizer.end

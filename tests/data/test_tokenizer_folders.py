@@ -5,8 +5,11 @@ import json
 import pytest
 import tokenizers
 
-from jaxmp import load_tokenizer
+from commands import run
+from helpers import PEERS
+from jaxmp import load_tokenizer, open_pretrained, save_pretrained
 from jaxmp.data.corpus import open_corpus
+from jaxmp.data.indexed_files import files_of
 from jaxmp.data.sources import find_sources
 from tokenizer_folders import CASES, TEXTS, VOCABULARIES, ids_of, lay_out
 
@@ -53,7 +56,6 @@ def test_a_folder_and_its_export_agree_with_transformers(tmp_path, case):
         ("vocab.json, GPT2Tokenizer", {}, {"tokenizer_class": "CLIPTokenizer"}, "CLIPTokenizer"),
         ("byte-level, GPT2Tokenizer", {}, {"tokenizer_class": "LlamaTokenizer"}, "does not suit"),
         ("byte-level, GPT2Tokenizer", {}, {"do_lower_case": True}, "sets do_lower_case to true"),
-        ("byte-level, GPT2Tokenizer", {"config.json": {"model_type": "llava"}}, {}, "llava"),
         ("byte-level, GPT2Tokenizer", {}, {"fix_mistral_regex": True}, "fix_mistral_regex"),
         (
             "byte-level, GPT2Tokenizer",
@@ -62,7 +64,12 @@ def test_a_folder_and_its_export_agree_with_transformers(tmp_path, case):
             "sets add_prefix_space to true",
         ),
         ("wordpiece-extended, TokenizersBackend", {}, {"do_lower_case": False}, "do_lower_case"),
-        ("unigram, T5Tokenizer", {}, {"tokenizer_class": "AlbertTokenizer"}, "give that file"),
+        (
+            "unigram, T5Tokenizer",
+            {},
+            {"tokenizer_class": "AlbertTokenizer"},
+            "--tokenizer: /.*json",
+        ),
     ],
 )
 def test_what_jaxmp_cannot_reproduce_is_refused(tmp_path, case, files, settings, message):
@@ -90,3 +97,31 @@ def test_a_long_text_gets_its_leading_space_only_once(tmp_path):
     whole = tokenizers.Tokenizer.from_file(str(file)).encode(text, add_special_tokens=False).ids
     corpus = open_corpus(find_sources([tmp_path]), load_tokenizer(file))
     assert corpus[:].tolist() == [*whole, 2]
+
+
+def test_prepared_data_is_refused_by_a_tokenizer_that_would_encode_it_otherwise(tmp_path):
+    def folder(name, *added, **settings):
+        files = {"added_tokens.json": {token: 1000 + n for n, token in enumerate(added)}}
+        return lay_out(tmp_path / name, "vocab.txt, BertTokenizer", files, **settings)
+
+    (tmp_path / "text.txt").write_text("<user> The cat <bot>")
+    own = folder("own", "<user>", "<bot>")
+    assert run(f"prepare {tmp_path / 'text.txt'} --tokenizer {own} --out {tmp_path / 'x'}") == 0
+    sources = find_sources([tmp_path / "x"])
+    remarks = open_corpus(sources, load_tokenizer(own).fit("t5")).remarks
+    assert not any("prepare it again" in remark for remark in remarks)
+    for other in (
+        folder("a", "<bot>", "<user>"),
+        folder("b", "<user>", "<bot>", do_lower_case=False),
+    ):
+        with pytest.raises(ValueError, match="with other added tokens or settings"):
+            open_corpus(sources, load_tokenizer(other))
+
+    notes = json.loads((path := files_of(tmp_path / "x").notes).read_text())
+    path.write_text(json.dumps({k: x for k, x in notes.items() if "tokenizer_" not in k}))
+    assert "ignored added_tokens.json" in open_corpus(sources, load_tokenizer(own)).remarks[0]
+
+
+def test_an_export_warns_of_a_tokenizer_that_is_larger_than_its_embedding(tmp_path):
+    with pytest.warns(UserWarning, match="has 256 ids, but the model's embedding has 61"):
+        save_pretrained(open_pretrained(PEERS / "gpt"), tmp_path, tokenizer=load_tokenizer("bytes"))
