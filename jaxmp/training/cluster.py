@@ -27,8 +27,9 @@ def join(config: ClusterConfig, *, uses_gpus: bool = True) -> None:
         if config.local_devices:
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, config.local_devices)))
         return
-    if task is not None and task.count == 1:
-        task = None  # Several sruns of one task each know nothing of each other.
+    # Several sruns of one task each know nothing of each other, nor does srun of torchrun's ranks.
+    if task is not None and (task.count == 1 or launchers.other_launcher(task)):
+        task = None
     if task is None:
         config = _without_launcher(config)
     gpus = list(config.local_devices) or None
@@ -60,6 +61,8 @@ def _is_alone(config: ClusterConfig, task: launchers.Task | None) -> bool:
     if config.process_id or launchers.other_launcher():
         return False
     if task is not None:
+        if task.count == 1 and _coordinator(config):
+            _say(f"The job has one task, so it trains alone. To join other jobs, give {_FLAGS}.")
         return task.count == 1
     if _coordinator(config) or config.process_id is not None or launchers.pod_index() is not None:
         return False

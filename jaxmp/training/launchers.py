@@ -45,13 +45,14 @@ def current_task() -> Task | None:
     return None
 
 
-def other_launcher() -> str | None:
+def other_launcher(task: Task | None = None) -> str | None:
     """Returns the variable that shows a job which JAX cannot detect, such as "PMI_SIZE=4".
 
-    MPICH and Intel MPI set the first pair of variables, and torchrun sets the second.
+    MPICH and Intel MPI set the first pair of variables, and torchrun sets the second. They do
+    not count if they only repeat the size of `task`'s job, as under `srun --mpi=pmi2`.
     """
     for size, rank in (("PMI_SIZE", "PMI_RANK"), ("WORLD_SIZE", "RANK")):
-        if rank in os.environ and (_number(size) or 1) > 1:
+        if rank in os.environ and (_number(size) or 1) not in (1, task and task.count):
             return f"{size}={os.environ[size]}"
     return None
 

@@ -126,6 +126,7 @@ def test_jaxs_variable_names_the_coordinator(join):
         ({"JAX_COORDINATOR_ADDRESS": "node1"}, "JAX_COORDINATOR_ADDRESS must be HOST:PORT"),
         ({"PMI_SIZE": "4", "PMI_RANK": "1"}, "PMI_SIZE=4 says"),
         (POD | {"WORLD_SIZE": "2", "RANK": "0"}, "WORLD_SIZE=2 says"),
+        (slurm("1(x2)", 2, 0, EIGHT) | {"WORLD_SIZE": "16", "RANK": "5"}, "WORLD_SIZE=16 says"),
         (slurm("8", 8, 5, "0,1,2,3", GPUS_ON_NODE=4), "8 tasks on this node see 4 GPU"),
         (slurm("2", 2, 1, "0", GPUS_ON_NODE=1), "2 tasks on this node see 1 GPU"),
     ],
@@ -159,3 +160,12 @@ def test_a_schedulers_warning_asks_for_a_stop(number):
         assert (stop.cause, signal.getsignal(number)) == (number, signal.SIG_IGN)
     finally:
         signal.signal(number, before)
+
+
+def test_a_single_task_that_is_given_a_coordinator_says_that_it_is_alone(join, capsys):
+    assert join(slurm("1", 1, 0, EIGHT) | ADDRESS) is None
+    assert "one task, so it trains alone" in capsys.readouterr().err
+
+
+def test_variables_that_repeat_slurms_own_count_do_not_hinder_joining(join):
+    assert join(slurm("2", 2, 1, EIGHT) | {"PMI_SIZE": "2", "PMI_RANK": "1"}) is not None
