@@ -73,13 +73,10 @@ def _kill(arguments, out, moment, delay, generator):
         raise RuntimeError(f"The run in {out} did not resume.")
     if process.returncode == 0:
         return None
-    saved = [path for path in out.glob("checkpoints/*") if path.name.isdecimal()]
     if _unfinished(out) - before[1]:
         return "writing or deleting a checkpoint"
     if _step(out) == before[0]:
         return "starting"
-    if saved and not any(max(saved, key=lambda x: int(x.name)).glob("checksums.*.json")):
-        return "writing checksums"
     return "between saves"
 
 
@@ -90,7 +87,7 @@ def _step(out):
 def _unfinished(out):
     """With their times, since a save that is repeated has the same name."""
     try:
-        return {(x.name, x.stat().st_mtime_ns) for x in out.glob("checkpoints/*-tmp*")}
+        return {(x.name, x.stat().st_mtime_ns) for x in out.glob("checkpoints/*.*")}
     except FileNotFoundError:
         return set()
 

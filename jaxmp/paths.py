@@ -19,7 +19,7 @@ def local_path[T: (Path, str)](path: T) -> T:
         fix = "Mount or copy its files, and give the path of that folder."
         if os.path.isdir(url[0]):
             fix += f" For the local folder of this name, give {os.path.abspath(text)}."
-        shown = _URL.sub(r"\1://", text.replace("://", ":/", 1), count=1)
+        shown = text if "://" in text else text.replace(":/", "://", 1)
         raise ValueError(f"{shown} is a URL, and only file system paths work. {fix}")
     if text.startswith("~"):
         if not os.path.lexists(first := Path(text).parts[0]):

@@ -9,6 +9,7 @@ database of its own, `state/ocdbt.process_N`. The first then merges their keys i
 import itertools
 import json
 import math
+import posixpath
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -45,7 +46,7 @@ def find_missing(checkpoint: Path, names: list[str]) -> str | None:
     try:
         store = _open(checkpoint)
         for name in names:
-            if not (description := store.read(f"{name}/zarr.json").result().value):
+            if not (description := store.read(posixpath.join(name, "zarr.json")).result().value):
                 return f"the array {name} is not in {INDEX}"
             # The last byte shows that a chunk's file is there, and is long enough.
             ends = [store.read(key, byte_range=slice(-1, None)) for key in _keys(name, description)]
@@ -118,4 +119,4 @@ def _keys(name: str, description: bytes) -> Iterator[str]:
     array = json.loads(description)
     sizes = zip(array["shape"], array["chunk_grid"]["configuration"]["chunk_shape"], strict=True)
     for place in itertools.product(*(range(math.ceil(whole / chunk)) for whole, chunk in sizes)):
-        yield "/".join([name, "c", *map(str, place)])
+        yield posixpath.join(name, "c", *map(str, place))

@@ -1,5 +1,6 @@
 """Reads a checkpoint's weights with no training step, to generate, export or fine-tune."""
 
+import warnings
 from pathlib import Path
 
 import jax
@@ -10,6 +11,8 @@ from jaxmp.training.checkpoint_folder import array_name, read_notes
 from jaxmp.training.orbax_io import describe, read, stored_types
 from jaxmp_kernels import join
 
+_UPDATES = "optimizer.count"
+
 
 def read_weights(where: Path, shapes: Shapes) -> Weights:
     """The fp32 masters in one checkpoint of a run, on the host."""
@@ -18,11 +21,15 @@ def read_weights(where: Path, shapes: Shapes) -> Weights:
     names = {path: [f"{home}.{array_name(path)}" for home in homes] for path in shapes}
     wanted = {
         name: np.broadcast_to(np.zeros((), found.dtype), found.shape)
-        for own in names.values()
+        for own in (*names.values(), [_UPDATES])
         for name in own
         if (found := stored.get(name)) is not None
     }
     arrays = read(where, wanted)
+    if arrays.get(_UPDATES) == 0:
+        warnings.warn(
+            f"Every step before {where} was skipped, so it holds the initial weights.", stacklevel=2
+        )
     weights = {}
     for path, shape in shapes.items():
         value, remainder, master = (arrays.pop(name, None) for name in names[path])

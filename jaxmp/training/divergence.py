@@ -7,6 +7,8 @@ from jaxmp.training.metrics_file import Row
 
 _USUAL_SKIPS = 2
 """A dynamic loss scale skips this many steps in a row whenever it has grown too large."""
+_HARMLESS_SCALE = 64
+"""If gradients overflow even at this loss scale, the scale is unlikely to be the cause."""
 
 
 class Divergence:
@@ -14,11 +16,13 @@ class Divergence:
 
     def __init__(self, config: TrainConfig, first: int, updates: int) -> None:
         self._config, self._first, self._streak = config, first, 0
+        self._first_loss: float | None = None
         self.updates = updates
 
     def check(self, row: Row) -> None:
         """Raises once too many steps in a row were skipped."""
         self._streak = self._streak + 1 if row["skipped"] else 0
+        self._first_loss = self._first_loss or row["loss"]
         self.updates += not row["skipped"]
         if self._streak >= self._config.max_skipped_steps:
             raise FloatingPointError(
@@ -29,7 +33,7 @@ class Divergence:
     def failure(self, last: Row) -> str | None:
         """Says why a run whose last step is `last` has failed, or returns None if it has not."""
         steps = last["step"] - self._first + 1
-        usual = _USUAL_SKIPS if self._config.loss_scale == "dynamic" else 0
+        usual = _USUAL_SKIPS if self._config.loss_scale == "dynamic" else 1
         if not self.updates:
             what = "Every step was skipped, so the run has learned nothing"
         elif not math.isfinite(last["loss"] + last.get("val_loss", 0)):
@@ -40,6 +44,16 @@ class Divergence:
             return None
         return f"{what}. {self._advice(last)}"
 
+    def warning(self, last: Row) -> str | None:
+        """Says so if a run ends with a finite loss that is far worse than guessing."""
+        first, guessing = self._first_loss or 0, math.log(self._config.model.vocab_size)
+        if last["loss"] <= 2 * max(first, guessing):
+            return None
+        return (
+            f"The loss has risen from {first:.3g} to {last['loss']:.3g}, where guessing gives "
+            f"{guessing:.3g}, so the run has probably diverged. Lower --optimizer.learning-rate."
+        )
+
     def _skipped(self, row: Row) -> str:
         return f"Steps {row['step'] - self._streak + 1} to {row['step']} were all skipped"
 
@@ -49,16 +63,20 @@ class Divergence:
         has_loss = math.isfinite(row["loss"])
         if has_loss and row["skipped"] and config.loss_scale is not None:
             overflow = f"The gradient overflows at a loss scale of {row['loss_scale']:g}."
+            if row["loss_scale"] < 1:
+                return f"{overflow} Unscaling may do that, so raise it to 1 or more."
             if config.loss_scale != "dynamic":
                 return f"{overflow} Lower --optimizer.loss-scale or leave it out{wider}."
-            if row["loss_scale"] > 1 and self._streak < config.max_skipped_steps:
-                return f"{overflow} That scale is still falling, so raise --steps{wider}."
+            if row["loss_scale"] > _HARMLESS_SCALE:
+                at_limit = self._streak >= config.max_skipped_steps
+                limit = "--max-skipped-steps" if at_limit else "--steps"
+                return f"{overflow} That scale is still falling, so raise {limit}{wider}."
         what = "gradient" if has_loss and row["skipped"] else "loss"
         if self.updates:
             return (
-                f"The {what} is not finite. Resume from an earlier checkpoint with a lower "
-                f"--optimizer.learning-rate or more --optimizer.warmup-steps{wider}. To go back "
-                "past the newest, move it out of checkpoints/."
+                f"The {what} is not finite. Resume from an earlier checkpoint, or start again, "
+                f"with a lower --optimizer.learning-rate or more --optimizer.warmup-steps{wider}. "
+                "To go back past a checkpoint, move it out of checkpoints/."
             )
         # The weights have never moved, so the learning rate is not to blame.
         if is_fp16:

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh
@@ -14,8 +15,9 @@ from jaxmp.mesh import DATA
 from jaxmp.models.base import LanguageModel
 from jaxmp.optim.adam import adamw
 from jaxmp.optim.base import Optimizer
+from jaxmp.optim.loss_scale import DynamicLossScale
 from jaxmp.training.config import TrainConfig
-from jaxmp.training.state import bytes_a_device
+from jaxmp.training.state import State, bytes_a_device
 from jaxmp.training.step import TrainStep, make_train_step
 from jaxmp_kernels import adam, backend
 
@@ -61,6 +63,19 @@ def make_optimizer(config: TrainConfig) -> Optimizer:
         loss_scale=config.loss_scale,
         implementation=None if settings.implementation == "auto" else settings.implementation,
     )
+
+
+def with_loss_scale(config: TrainConfig, state: State) -> State:
+    """Returns a restored `state` with the loss scale of `config`, which may have changed."""
+    if (stored := state.optimizer.loss_scale) is None:
+        return state
+    scale, dynamic = config.loss_scale, DynamicLossScale()
+    if scale == "dynamic":
+        # A scale above what a dynamic one could have reached by now is an earlier static one.
+        rises = min(int(state.optimizer.count) // dynamic.window, 64)
+        scale = min(float(stored.scale), dynamic.initial * dynamic.factor**rises)
+    placed = stored._replace(scale=jax.device_put(np.float32(scale), stored.scale.sharding))
+    return state._replace(optimizer=state.optimizer._replace(loss_scale=placed))
 
 
 def make_model(config: TrainConfig) -> LanguageModel:

@@ -38,7 +38,7 @@ from jaxmp.training.agreement import first_report, is_primary, require_agreement
 from jaxmp.training.checkpoint import Checkpoints
 from jaxmp.training.config import TrainConfig, flag, run_settings
 from jaxmp.training.divergence import Divergence
-from jaxmp.training.from_config import make_optimizer, make_step
+from jaxmp.training.from_config import make_optimizer, make_step, with_loss_scale
 from jaxmp.training.loading import open_pretrained
 from jaxmp.training.meter import Meter
 from jaxmp.training.out_of_memory import explaining_memory
@@ -207,11 +207,7 @@ class Trainer:
         if int(state.step) < self._config.steps:  # Otherwise no change is stored.
             for line in (*conversions, *(f"Note: {change}." for change in self._folder.changes)):
                 self._report.say(line)
-        if isinstance(static := self._config.loss_scale, float):  # It may be one of the changes.
-            stored = state.optimizer.loss_scale
-            scale = stored._replace(scale=jax.device_put(np.float32(static), stored.scale.sharding))
-            state = state._replace(optimizer=state.optimizer._replace(loss_scale=scale))
-        return state
+        return with_loss_scale(self._config, state)
 
     def _on_devices(self, share: Any) -> Any:
         # Not in the prefetching thread. At a program's first launch cuDNN captures the stream, and
@@ -245,7 +241,7 @@ class Trainer:
                         tracer.finish()
                     row |= {"val_loss": self._validation_loss(state)} if evaluates else {}
                     self._log(row)
-                    if is_last and (failure := self._divergence.failure(row)):
+                    if is_last and (failure := self._failure(state, batch, row)):
                         break
                     # Or a run that has diverged would replace its good checkpoints one by one.
                     if ends or (is_due and metrics_file.is_sound(row)):
@@ -272,10 +268,21 @@ class Trainer:
                 durable.sync(self._folder.metrics)
         checkpoints.save(state)
 
+    def _failure(self, state: State, batch: Any, last: metrics_file.Row) -> str | None:
+        """Says why the run, which has taken its last step, has failed, if it has."""
+        if "val_loss" not in last and self._config.policy.compute_dtype == np.float16:
+            # Nothing else would show that the last update has left fp16's range.
+            total, _ = self._step.evaluate(state, self._on_devices(batch))
+            last = last | {"val_loss": float(np.sum(total))}
+        failure = self._divergence.failure(last)
+        if not failure and (warning := self._divergence.warning(last)):
+            self._report.warn(warning)
+        return failure
+
     def _set_aside(self, state: State) -> str:
         """Saves a failed run's last state where nothing loads it unasked, and says where."""
         if not self._divergence.updates:
-            return "Nothing was saved."
+            return "Its last state was not saved."
         folder = self._folder.diverged
         if is_primary():
             for step in checkpoint_folder.saved_steps(folder):

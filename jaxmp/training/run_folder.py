@@ -121,7 +121,9 @@ class RunFolder:
     def _should_have_saved(self, stored: RunRecord) -> bool:
         first_save = min(stored.settings["steps"], stored.settings["checkpoint_every"])
         rows = metrics_file.scan(self.metrics)[0] if self.metrics.exists() else []
-        return any(row["step"] >= first_save and metrics_file.is_sound(row) for row in rows)
+        failed = checkpoint_folder.newest_step(self.diverged)
+        saved = (row for row in rows if row["step"] >= first_save and row["step"] != failed)
+        return any(map(metrics_file.is_sound, saved))
 
     def begin(self, step: int) -> None:
         """Records the settings, and drops the metrics after `step`: those steps run again."""

@@ -161,7 +161,7 @@ def test_a_chains_state_that_was_saved_in_16_bits_is_widened(tmp_path):
 
 @pytest.mark.parametrize("moments", [None, jnp.int8])
 def test_empty_and_oddly_named_parameters_are_kept(tmp_path, moments):
-    shapes = {"none": (0, 4), "a/b": (2,), "a": (3,), "é [*": (), "c.d": (2,)}
+    shapes = {"none": (0, 4), "a/b": (2,), "a": (3,), "é [*": (), "c.d": (2,), "e/": (1,)}
     step = step_of(jaxmp.adamw(0.1, mu_dtype=moments), **shapes)
     state, _ = step(step.init(), np.ones((2, 1), np.float32))
     with jaxmp.Checkpoints(tmp_path, step) as checkpoints:
