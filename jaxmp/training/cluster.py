@@ -86,7 +86,7 @@ def _without_launcher(config: ClusterConfig) -> ClusterConfig:
         sign = launchers.other_launcher() or (variable if os.environ.get(variable) else "A flag")
         raise ValueError(
             f"{sign} says that this process is one of several. Outside Slurm, Open MPI and an "
-            f"Indexed Job of Kubernetes, each needs all of {_FLAGS}. {_ALONE}"
+            f"Indexed Job of Kubernetes, the processes need all of {_FLAGS}. {_ALONE}"
         )
     return config
 

@@ -23,7 +23,6 @@ from jaxmp.models.closing_sample import masked_logits, sample
 from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
 from jaxmp.training import (
-    checkpoint_folder,
     cluster,
     durable,
     folder_lock,
@@ -31,7 +30,6 @@ from jaxmp.training import (
     kernel_report,
     metrics_file,
     run_folder,
-    shared_folder,
     task,
 )
 from jaxmp.training.agreement import first_report, is_primary, require_agreement
@@ -66,7 +64,7 @@ class Trainer:
             raise ValueError("The run needs a folder. Set out.")
         run_folder.check_place(out := config.out)
         require_agreement({"--out": out.resolve()}, _SAME)
-        _look_together(out)
+        run_folder.look_together(out)
         self._config = config = run_folder.with_first_warmup(config, out)
         self._mesh = make_mesh(config.mesh.data, config.mesh.tensor, config.mesh.pipeline)
         config.microbatches(self._mesh.shape[DATA])
@@ -134,7 +132,7 @@ class Trainer:
                 refusal = str(error)
             if refusal := first_report(refusal):
                 raise ValueError(refusal)
-            _look_together(self._folder.path)
+            run_folder.look_together(self._folder.path)
             self._folder.check()
             yield
 
@@ -178,10 +176,11 @@ class Trainer:
         return state
 
     def _begin(self, step: int) -> None:
+        # This also keeps the first process from writing while another still checks the folder.
+        require_agreement({"the first step": step}, _SAME)
         if is_primary():
             self._folder.begin(step)
-        require_agreement({"the first step": step}, _SAME)
-        _look_together(self._folder.path)
+        run_folder.look_together(self._folder.path)
 
     def _checkpoints_in(self, folder: Path) -> Checkpoints:
         keep, timeout = self._config.keep_checkpoints, self._config.cluster.stall_timeout
@@ -284,10 +283,7 @@ class Trainer:
         if not self._divergence.updates:
             return "Its last state was not saved."
         folder = self._folder.diverged
-        if is_primary():
-            for step in checkpoint_folder.saved_steps(folder):
-                checkpoint_folder.discard(folder / str(step))
-        shared_folder.common_view(folder, lambda: checkpoint_folder.saved_steps(folder))
+        self._folder.clear_diverged()
         with self._checkpoints_in(folder) as aside:
             self._save(state, aside)
         where = folder / str(int(state.step))
@@ -340,8 +336,3 @@ class Trainer:
             if len(tokenizer.decode(tokens)) >= length:
                 break
         self._report.say("Sample:\n" + printable(tokenizer.decode(tokens)))
-
-
-def _look_together(out: Path) -> None:
-    """Returns once all processes see the same run in `out`."""
-    shared_folder.common_view(out, lambda: run_folder.contents(out))

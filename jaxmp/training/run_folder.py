@@ -1,6 +1,7 @@
 """Writes the folder of a run: `run.json`, `metrics.jsonl`, `tokenizer/` and `checkpoints/`."""
 
 import dataclasses
+import functools
 import itertools
 import warnings
 from pathlib import Path
@@ -17,8 +18,10 @@ from jaxmp.training import (
     folder_lock,
     metrics_file,
     run_record,
+    shared_folder,
     tokenizer_copy,
 )
+from jaxmp.training.agreement import is_primary
 from jaxmp.training.config import TrainConfig, flag, run_settings
 from jaxmp.training.from_config import warmup_steps
 from jaxmp.training.run_record import RunRecord
@@ -51,10 +54,14 @@ def check_place(path: Path) -> None:
     array_store.check_path(checkpoints)
 
 
-def contents(path: Path) -> tuple[bool, list[int]]:
-    """Returns whether the run has begun, and its checkpoints. All processes must see the same."""
-    steps = checkpoint_folder.saved_steps(path / run_record.CHECKPOINTS)
-    return (path / run_record.RECORD).exists(), steps
+def look_together(path: Path) -> None:
+    """Returns once all processes agree on whether the run has begun, and on its checkpoints."""
+
+    def look() -> tuple[bool, list[int]]:
+        steps = checkpoint_folder.saved_steps(path / run_record.CHECKPOINTS)
+        return (path / run_record.RECORD).exists(), steps
+
+    shared_folder.common_view(path, look)
 
 
 def with_first_warmup(config: TrainConfig, path: Path) -> TrainConfig:
@@ -156,6 +163,13 @@ class RunFolder:
         if stored and self._config.peft and stored.settings["init_from"] != name:
             moved = dataclasses.replace(stored, settings=stored.settings | {"init_from": name})
             durable.replace(self.path / run_record.RECORD, moved.as_json())
+
+    def clear_diverged(self) -> None:
+        """Deletes the state that an earlier failure left. All processes call it together."""
+        steps = functools.partial(checkpoint_folder.saved_steps, self.diverged)
+        for step in steps() if is_primary() else ():
+            checkpoint_folder.discard(self.diverged / str(step))
+        shared_folder.common_view(self.diverged, steps)
 
     def log(self, row: metrics_file.Row) -> None:
         metrics_file.append(self.metrics, row)

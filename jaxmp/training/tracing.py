@@ -19,6 +19,12 @@ class Tracer:
         if jax.process_count() > 1:  # The files are named by their host alone.
             self._folder /= f"process-{jax.process_index()}"
         self._steps = steps[: _WARM_UP + _TRACED][-_TRACED:] if folder else range(0)
+        try:
+            if self._steps:  # JAX's profiler cannot be started again once it has failed to write.
+                self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            self._warn(error)
+            self._steps = range(0)
         self.last_step = max(self._steps, default=None)
 
     def __enter__(self) -> Self:
@@ -49,11 +55,12 @@ class Tracer:
         try:
             jax.profiler.stop_trace()
         except (OSError, jax.errors.JaxRuntimeError) as error:
-            warnings.warn(
-                f"Could not write the trace to {self._folder}: {error}. The run goes on.",
-                stacklevel=2,
-            )
+            self._warn(error)
         else:
             self._say(
                 f"A trace of steps {self._steps[0]} to {self._steps[-1]} is in {self._folder}"
             )
+
+    def _warn(self, error: Exception) -> None:
+        text = f"Could not write the trace to {self._folder}: {error}. The run goes on."
+        warnings.warn(text, stacklevel=3)

@@ -97,7 +97,7 @@ def dispatch[T](
     arrays = jax.tree.leaves(args)
     if unsupported is None and any(map(is_partitioned, arrays)):
         unsupported = (
-            "works on each device's shard, but the sharding of these arrays is not known without "
+            "works on each device's shard, but the sharding of these arrays is not known. Pass "
             "param_specs"
         )
     reason = why_not(kernel, implementation, unsupported, *arrays)
@@ -116,6 +116,6 @@ def dispatch[T](
 
 def refusal(kernel: Kernel, reason: str) -> ValueError:
     return ValueError(
-        f'The Pallas kernel for {kernel.name} {reason}. Use implementation="xla", or None to '
-        "choose by the hardware and the shapes."
+        f'The Pallas kernel for {kernel.name} {reason}. Use implementation="xla" instead, or None '
+        "to choose by the hardware and the shapes."
     )

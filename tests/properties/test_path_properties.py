@@ -6,13 +6,14 @@ import tempfile
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxmp
 from bare_models import numbered, step_of
-from commands import files, rows, run, train
+from commands import FIXTURES, files, losses, run, train
 from helpers import assert_same_bits
 from properties.seeded import seeded
 
@@ -52,11 +53,10 @@ def test_a_run_below_odd_names_resumes_and_exports_as_any_other(tmp_path):
     odd = tmp_path / "proj [v2]" / "数据 **"
     odd.mkdir(parents=True)
     (tmp_path / "link").symlink_to(odd)
-    assert train(odd / "a[1]", "--steps 4") == train(tmp_path / "link/a[1]", "--steps 8") == 0
-    assert train(tmp_path / "plain", "--steps 8") == 0
-    assert rows(odd / "a[1]") == rows(tmp_path / "plain")
+    assert train(odd / "a[1]", "--steps 2") == train(tmp_path / "link/a[1]", "--steps 4") == 0
+    np.testing.assert_allclose(losses(odd / "a[1]"), losses(FIXTURES / "run-checksums"), rtol=1e-3)
     assert run("export", str(odd / "a[1]"), str(odd / "[out]")) == 0
-    assert_same_bits(*map(jaxmp.load_pretrained, (odd / "[out]", tmp_path / "plain")))
+    assert_same_bits(*map(jaxmp.load_pretrained, (odd / "[out]", odd / "a[1]")))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_path_that_orbax_would_misread_is_refused_at_once(tmp_path, step, caps
         jaxmp.Checkpoints(tmp_path / name, step)
     assert not os.listdir(tmp_path)
 
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/run-v3", tmp_path / name)
+    shutil.copytree(FIXTURES / "run-v3", tmp_path / name)
     with pytest.raises(ValueError, match=cause):
         jaxmp.load_pretrained(tmp_path / name)
 

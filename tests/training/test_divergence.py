@@ -67,6 +67,8 @@ def test_a_checkpoint_without_an_update_is_named_and_recovers_as_advised(
     assert "was skipped, so it holds the initial weights" in error
     assert train(out, f"--steps 9 {FP16}") == 0
     assert rows(out)[2]["loss_scale"] == 2**16
+    skipped = sum(row["skipped"] for row in rows(out))
+    assert f"Skipped {skipped} of 9 steps" in capsys.readouterr().out
 
 
 def test_one_skipped_step_after_a_resume_is_no_failure():

@@ -86,10 +86,9 @@ def test_a_run_of_format_3_continues_with_its_own_masks(tmp_path):
 
 
 def test_non_finite_steps_are_skipped_and_reported(tmp_path, capsys):
-    assert train(tmp_path, "--steps 3 --precision fp16-O1 --optimizer.loss-scale 1e12") == 0
+    assert train(tmp_path, "--steps 3 --precision fp16-O1 --optimizer.loss-scale 1e12") == 2
     output = capsys.readouterr().out
     assert "step 2/3  skipped: the gradient is not finite" in output
-    assert "Skipped 3 of 3 steps" in output
     assert [(row["skipped"], row["grad_norm"]) for row in rows(tmp_path)] == [(True, None)] * 3
     assert len({row["learning_rate"] for row in rows(tmp_path)}) == 1
     assert np.isfinite(rows(tmp_path)[-1]["val_loss"])
