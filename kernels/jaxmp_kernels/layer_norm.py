@@ -290,14 +290,14 @@ def _backward_pallas(
             number = turn * blocks + block
             statistics, (x, grad, bypass_grad) = tile.load(by_row, number)
             x_grad = _x_grad(tile, x, scale, statistics, grad, bypass_grad)
-            tile.window(x_grad_ref, number)[...] = x_grad
+            launch.store(tile.window(x_grad_ref, number), x_grad)
             terms = _terms(tile, wanted, x, statistics, grad, bypass_grad)
             return [total + term.sum(0) for total, term in zip(sums, terms, strict=True)]
 
         zeros = plgpu.layout_cast(jnp.zeros(tile.width, jnp.float32), tile.layout.reduce(0))
         turns = lax.div(tile.count - block + blocks - 1, blocks)
         for number, total in enumerate(lax.fori_loop(0, turns, step, [zeros] * sum_count)):
-            sum_refs[0][block, pl.ds(number * tile.width, tile.width)] = total
+            launch.store(sum_refs[0].at[block, pl.ds(number * tile.width, tile.width)], total)
 
     matrices = jax.tree.map(lambda a: a.reshape(-1, tile.width), (x, grad, bypass_grad))
     types = [jax.ShapeDtypeStruct(matrices[0].shape, x.dtype)]

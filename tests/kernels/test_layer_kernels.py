@@ -165,6 +165,17 @@ def test_the_kernels_lower_for_cuda():
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("mosaic_gpu_v2") == 6
 
 
+@pytest.mark.parametrize("dtype", [bf16, f32])
+@pytest.mark.parametrize("width", [128, 256, 384, 2048, 4096])
+def test_the_norms_lower_for_cuda_however_many_elements_a_thread_stores(width, dtype):
+    def both(x, scale):
+        y, statistics, _ = normalize(x, scale, scale, 1e-5, dtype, implementation="pallas")
+        return normalize_backward(x, scale, statistics, y, x, implementation="pallas")
+
+    traced = jax.jit(both).trace(shaped(dtype, 8, width), shaped(f32, width))
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("mosaic_gpu_v2") == 2
+
+
 def test_a_kernel_that_is_asked_for_names_the_shape_it_needs():
     x, options = jnp.zeros((8, 100), bf16), {"implementation": "pallas"}
     with pytest.raises(ValueError, match=r"multiple of 128 features .* not \(8, 100\)"):
