@@ -1,4 +1,4 @@
-"""The nearest values that work, as text for error messages."""
+"""The sizes that divide evenly, and the nearest of them as text for error messages."""
 
 import math
 from collections.abc import Iterable
@@ -20,8 +20,17 @@ def divisors(value: int, total: int) -> str:
     >>> divisors(5, 12)
     '4 or 6'
     """
+    return _around(value, all_divisors(total))
+
+
+def all_divisors(total: int) -> list[int]:
+    """Returns the divisors of `total`, from the smallest up.
+
+    >>> all_divisors(36)
+    [1, 2, 3, 4, 6, 9, 12, 18, 36]
+    """
     low = [n for n in range(1, math.isqrt(max(total, 0)) + 1) if total % n == 0]
-    return _around(value, sorted({*low, *(total // n for n in low)}))
+    return sorted({*low, *(total // n for n in low)})
 
 
 def _around(value: int, ascending: Iterable[int]) -> str:

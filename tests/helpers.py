@@ -10,6 +10,8 @@ import numpy as np
 import optax
 from jax.sharding import AxisType, NamedSharding
 
+import jaxmp
+
 f32, bf16, f16 = jnp.float32, jnp.bfloat16, jnp.float16
 PEERS = Path(__file__).parent / "fixtures/peers"
 """Files that transformers, tokenizers and megatron-core wrote."""
@@ -119,3 +121,7 @@ def equations(jaxpr):
 
 def sequences_of(dataset):
     return [dataset[slice(*dataset.span(number))] for number in range(dataset.sequences)]
+
+
+def wrapped_adamw(learning_rate, **options):
+    return jaxmp.with_master_weights(optax.adamw(learning_rate), **options)

@@ -8,7 +8,7 @@ import tyro
 from jaxmp.models.generation import generate_whole_text
 from jaxmp.paths import local_path
 from jaxmp.training.loading import load_pretrained, load_tokenizer
-from jaxmp.training.report import printable
+from jaxmp.training.unprintable import printable
 
 
 def _generate(

@@ -45,8 +45,7 @@ def _check_inputs(config: TrainConfig) -> None:
     if not (sources.texts or sources.prefixes):
         raise ValueError(f"There are no files in {sources.name}. Give other --data.")
     task.check_tokenizer(config, task.choose_tokenizer(config, sources))
-    has_begun = config.out is not None and run_record.newest_step(config.out) is not None
-    if config.init_from is not None and (config.peft or not has_begun):
+    if config.init_from is not None and (config.peft or not run_record.has_checkpoint(config.out)):
         open_pretrained(config.init_from).check(config.model)
 
 

@@ -161,7 +161,7 @@ def _with_homes[A: _Arguments](arguments: A) -> A:
 def _first_weights(name: str, out: Path) -> tuple[str, Pretrained]:
     """A folder is named by its whole path. A run that began with them holds their settings."""
     path, stored = Path(name).resolve(), run_record.find(out)
-    stored = None if run_record.newest_step(out) is None else stored
+    stored = stored if run_record.has_checkpoint(out) else None
     if stored and stored.settings.get("init_from") in (name, str(path)):
         return stored.settings["init_from"], stored.pretrained(verify=False)
     pretrained = open_pretrained(name)

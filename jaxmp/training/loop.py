@@ -40,12 +40,13 @@ from jaxmp.training.from_config import make_optimizer, make_step, with_loss_scal
 from jaxmp.training.loading import open_pretrained
 from jaxmp.training.meter import Meter
 from jaxmp.training.out_of_memory import explaining_memory
-from jaxmp.training.report import Report, plain_console, printable
+from jaxmp.training.report import Report, plain_console
 from jaxmp.training.run_folder import RunFolder
 from jaxmp.training.state import State
 from jaxmp.training.stopping import Stopped, StopRequest
 from jaxmp.training.tensorboard_log import TensorBoardLog
 from jaxmp.training.tracing import Tracer
+from jaxmp.training.unprintable import printable
 from jaxmp_kernels.choices import Choices
 
 _SAMPLE_TEMPERATURE = 0.7

@@ -70,7 +70,7 @@ def with_first_warmup(config: TrainConfig, path: Path) -> TrainConfig:
     The default is a share of the schedule, so with more --steps a run would warm up again.
     """
     optimizer, stored = config.optimizer, run_record.find(path)
-    if not stored or run_record.newest_step(path) is None or optimizer.warmup_steps is not None:
+    if not stored or not run_record.has_checkpoint(path) or optimizer.warmup_steps is not None:
         return config
     first: int | None = _warmup_of(stored.settings)
     if first == _warmup_of(run_settings(config)):  # Then the record may stay as it is.
@@ -178,7 +178,7 @@ class RunFolder:
         return (self.path / run_record.RECORD).exists()
 
     def has_checkpoint(self) -> bool:
-        return run_record.newest_step(self.path) is not None
+        return run_record.has_checkpoint(self.path)
 
     def _compare(self, stored: RunRecord) -> None:
         own, conflicts = self.record, []

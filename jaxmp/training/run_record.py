@@ -130,6 +130,11 @@ def newest_step(folder: Path) -> int | None:
     return checkpoint_folder.newest_step(folder / CHECKPOINTS)
 
 
+def has_checkpoint(folder: Path | None) -> bool:
+    """Returns whether `folder` is given and holds a checkpoint, from which a run there resumes."""
+    return folder is not None and newest_step(folder) is not None
+
+
 def read_methods(settings: Mapping[str, Any]) -> tuple[Method, ...]:
     """Those of `--peft`, from settings by their dotted names."""
     kinds = settings["peft"].split("+") if settings.get("peft") else ()

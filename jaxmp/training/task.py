@@ -50,7 +50,8 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
 
 def _tokenizer_of_run(config: TrainConfig) -> tuple[Tokenizer, Path] | None:
     """Returns the copy in a run that resumes, and its folder."""
-    record = run_record.find(config.out) if config.out and _resumes(config) else None
+    resumes = run_record.has_checkpoint(config.out)
+    record = run_record.find(config.out) if config.out and resumes else None
     if record is None or record.tokens_by is None or record.tokens_by["identity"] == BYTES:
         return None
     try:
@@ -96,11 +97,8 @@ def _tokenizer_of_weights(config: TrainConfig) -> Tokenizer | None:
     """A run that has a checkpoint no longer needs its first weights to be in reach."""
     if config.init_from is None:
         return None
-    return load_tokenizer(config.out if config.out and _resumes(config) else config.init_from)
-
-
-def _resumes(config: TrainConfig) -> bool:
-    return config.out is not None and run_record.newest_step(config.out) is not None
+    resumes = run_record.has_checkpoint(config.out)
+    return load_tokenizer(config.out if config.out and resumes else config.init_from)
 
 
 def fitted_model(config: TrainConfig, tokenizer: Tokenizer | None) -> ModelConfig:

@@ -9,7 +9,7 @@ from flax import nnx
 from optax import chain
 
 import jaxmp
-from helpers import assert_close, assert_same_bits, bf16, collectives, f16, f32
+from helpers import assert_close, assert_same_bits, bf16, collectives, f16, f32, wrapped_adamw
 
 
 def eighths(seed):
@@ -57,10 +57,6 @@ def assert_trained_as_in_fp32(state, reference, gradients=GRADS):
         expected, optimizer = plain_step(expected, optimizer, grads)
     found = jax.jit(jaxmp.master_params)(state.params, state.optimizer)
     assert_close(found, expected, 3e-7)
-
-
-def wrapped_adamw(learning_rate, **options):
-    return jaxmp.with_master_weights(optax.adamw(learning_rate), **options)
 
 
 def many_after(tx):

@@ -8,12 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxmp
-from helpers import assert_close, bf16, f16, f32, mesh_of, put, run
-
-
-def wrapped_adamw(learning_rate, **options):
-    return jaxmp.with_master_weights(optax.adamw(learning_rate), **options)
-
+from helpers import assert_close, bf16, f16, f32, mesh_of, put, run, wrapped_adamw
 
 both = pytest.mark.parametrize("make", [jaxmp.adamw, wrapped_adamw])
 

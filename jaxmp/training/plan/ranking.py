@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
 
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
+from jaxmp.nearest import all_divisors
 from jaxmp.training.config import MeshConfig, TrainConfig
 from jaxmp.training.plan.estimate import Plan, Sizes, estimate, whole_sizes
 from jaxmp.training.plan.hardware import H100, LARGEST_SHARE, Hardware, Verdict
@@ -65,7 +66,7 @@ def on_mesh(config: TrainConfig, mesh: Mapping[str, int]) -> TrainConfig:
 
 
 def _meshes(devices: int) -> list[dict[str, int]]:
-    sizes = [n for n in range(1, devices + 1) if devices % n == 0]
+    sizes = all_divisors(devices)
     return [
         {DATA: devices // (tensor * pipeline), TENSOR: tensor, PIPELINE: pipeline}
         for tensor in sizes

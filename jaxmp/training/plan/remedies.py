@@ -2,10 +2,10 @@
 
 import bisect
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from jaxmp.nearest import all_divisors
 from jaxmp.training.config import TrainConfig
 from jaxmp.training.plan import outline
 from jaxmp.training.plan.estimate import memory_of
@@ -34,9 +34,8 @@ def smaller_micro_batches(config: TrainConfig, data: int) -> list[Saving]:
     """Returns each smaller micro-batch that divides a device's share, from the smallest up."""
     share = config.global_batch // data
     now = share // config.microbatches(data)
-    low = [n for n in range(1, math.isqrt(share) + 1) if share % n == 0]
     effect = f"a device takes {now} sequences at once now"
-    sizes = sorted(n for n in {*low, *(share // n for n in low)} if n < now)
+    sizes = [n for n in all_divisors(share) if n < now]
     return [Saving(f"--micro-batch {n}", effect, {"micro_batch": n}) for n in sizes]
 
 
