@@ -40,7 +40,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _check_inputs(config: TrainConfig) -> None:
-    """Refuses data, a tokenizer or first weights as `jaxmp train` would, but reads no text."""
+    """Refuses data, a tokenizer or pretrained weights as training would, but reads no text."""
     sources = find_sources(config.data, exclude=config.out)
     if not (sources.texts or sources.prefixes):
         raise ValueError(f"There are no files in {sources.name}. Give other --data.")

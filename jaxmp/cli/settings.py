@@ -176,7 +176,7 @@ def _first_weights(name: str, out: Path) -> tuple[str, Pretrained]:
 
 
 def _with_room_for_tokenizer(base: TrainConfig, given: TrainConfig) -> TrainConfig:
-    """The vocabulary grows to hold the tokenizer of the flag, the first weights or the data."""
+    """Grows the vocabulary to hold the tokenizer that is named, or comes with weights or data."""
     prepared = [path for path in given.data if path.is_dir() or indexed_files.prefix_of(path)]
     if given.tokenizer is None and given.init_from is None and not prepared:
         return base

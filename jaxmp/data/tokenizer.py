@@ -43,9 +43,9 @@ class Tokenizer(abc.ABC):
     document_end: int | None = None
     """Follows each document of a corpus. Without one, documents end in a line feed."""
     is_current = True
-    """False for a run that began under the first rules of tokenizing, and has to keep them.
+    """It is False for a run that the first release began, which has to keep its token ids.
 
-    Those add an end token even after one, and encode each piece of a long text on its own.
+    That release added an end token even after one, and encoded each piece of a long text alone.
     """
 
     def __init__(self, name: str) -> None:
@@ -203,7 +203,7 @@ class ByteTokenizer(Tokenizer):
     """Each UTF-8 byte is a token. Special tokens count from 256, and only prompts can name them."""
 
     identity = BYTES
-    is_current = False  # Its runs keep no copy that could say. The rules change no text's bytes.
+    is_current = False  # A run on bytes does not record which release began it.
 
     def __init__(self) -> None:
         super().__init__(BYTES)

@@ -139,16 +139,16 @@ def _forward(
         )
         if kind.vocabulary.split and (manual_size(TENSOR) > 1 or TENSOR in varying_axes(chunk.x)):
             choices.note(softmax.KERNEL, "needs whole rows of logits, which the tensor axis splits")
-            losses, slopes = losses_and_slopes(kind.vocabulary, *arguments)
+            losses, dlogits = losses_and_slopes(kind.vocabulary, *arguments)
         else:
-            losses, slopes = softmax.cross_entropy_slopes(
+            losses, dlogits = softmax.cross_entropy_slopes(
                 *arguments, kind.vocabulary.size, implementation=kind.implementation
             )
         terms = (
-            None if frozen else products.contract(slopes, 0, chunk.x, 0, jnp.float32),
-            None if bias is None else slopes.astype(jnp.float32).sum(0),
+            None if frozen else products.contract(dlogits, 0, chunk.x, 0, jnp.float32),
+            None if bias is None else dlogits.astype(jnp.float32).sum(0),
         )
-        x_grad = products.contract(slopes, 1, table, 0, jnp.float32)
+        x_grad = products.contract(dlogits, 1, table, 0, jnp.float32)
         return terms if sums is None else jax.tree.map(jnp.add, terms, sums), (losses, x_grad)
 
     sums, (losses, x_grad) = _over_chunks(step, tokens, len(table))

@@ -248,7 +248,8 @@ class _Adam(Stepper[AdamState]):
             for name in ("mu", "nu")
         }
         stored = [(leaf.remainder, leaf.master) for leaf in leaves]
-        return Outputs([leaf.param for leaf in leaves], stored, verdict, fields, scalars)
+        new_params = [leaf.param for leaf in leaves]
+        return Outputs(new_params, stored, verdict, fields, sources=scalars)
 
     def _classify(self, tree: PyTree, paths: list[Path]) -> list[tuple[int, bool]]:
         """For each leaf, its place in `rates` and whether it decays."""

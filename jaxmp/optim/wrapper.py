@@ -118,7 +118,7 @@ class _MasterWeights(Stepper[MasterWeightsState]):
         params, stored = _write_shards(
             layout, as_updates, inputs.params, inputs.stored, weights, deltas, verdict.skip
         )
-        return Outputs(params, stored, verdict, {"inner_state": inner_state}, deltas)
+        return Outputs(params, stored, verdict, {"inner_state": inner_state}, sources=deltas)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
     def _update_inner(

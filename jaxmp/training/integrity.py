@@ -48,10 +48,8 @@ def repair(checkpoint: Path) -> None:
 
     The first release saved such checkpoints below any folder with brackets in its name.
     """
-    lists = checkpoint.glob(_LISTS)
-    if any(INDEX.encode() in x.read_bytes() for x in lists) or not array_store.lacks_index(
-        checkpoint
-    ):
+    had_index = any(INDEX.encode() in x.read_bytes() for x in checkpoint.glob(_LISTS))
+    if had_index or not array_store.lacks_index(checkpoint):
         return
     try:
         array_store.merge(checkpoint)

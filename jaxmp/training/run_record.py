@@ -92,7 +92,7 @@ class RunRecord:
         return Pretrained(f"{self.folder}, step {checkpoint.name}", config, find)
 
     def _end_tokens(self, config: ModelConfig) -> tuple[int, ...]:
-        """A run may have recorded those of its first weights, and have learned another."""
+        """Returns the recorded end tokens, with the tokenizer's if fine-tuning taught another."""
         ends = config.end_tokens
         if ends and self.settings.get("init_from"):
             # The weights can be read without the tokenizer, and what needs that reports its fault.

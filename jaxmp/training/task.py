@@ -63,7 +63,7 @@ def _tokenizer_of_run(config: TrainConfig) -> tuple[Tokenizer, Path] | None:
 
 
 def _given_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
-    """The one that is named, that of the first weights, that of prepared data, or bytes."""
+    """Returns the tokenizer of --tokenizer, of --init-from or of prepared data, or else bytes."""
     family = config.model.family
     if config.tokenizer is not None:
         return load_tokenizer(config.tokenizer).fit(family)
@@ -110,7 +110,7 @@ def fitted_model(config: TrainConfig, tokenizer: Tokenizer | None) -> ModelConfi
         model = dataclasses.replace(model, vocab_size=max(model.vocab_size, tokenizer.size))
     if not model.end_tokens or tokenizer.end in model.end_tokens:
         return model
-    # The first weights' config names another end than the one that training is about to teach.
+    # The pretrained model's config names another end token than the one that training teaches.
     if tokenizer.end is not None:
         return dataclasses.replace(model, end_tokens=(tokenizer.end,))
     not_text = {*tokenizer.special_ids, *tokenizer.encode("\0")[-1:]}

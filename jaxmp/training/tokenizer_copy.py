@@ -7,7 +7,7 @@ from jaxmp.data.tokenizer import BYTES, CONFIG_FILE, KNOWN_NAMES, ByteTokenizer,
 from jaxmp.data.tokenizer_files import read_tokenizer
 
 _DOCUMENT_END = "jaxmp_document_end"
-"""A setting of the copy alone. A run whose copy lacks it keeps the first rules of tokenizing."""
+"""Only the copy has this setting. Without it, a run tokenizes as the first release did."""
 
 
 def is_needed(tokenizer: Tokenizer) -> bool:

@@ -128,7 +128,7 @@ class Updater:
                 updates, new = chain.update(grads, optimizer, params, value=loss)
             return finish(params, updates), new
 
-        # Optax's transformations give their products no output shardings, so XLA must choose.
+        # Optax's transformations give their matmuls no output shardings, so XLA must choose.
         return jax.sharding.auto_axes(update, out_sharding=specs)(grads, optimizer, params, loss)
 
     def _works_on_16_bits(self, grads: PyTree, optimizer: PyTree, params: PyTree) -> bool:
