@@ -186,6 +186,8 @@ def test_which_transformations_keep_the_kernels():
         np.ones((4, 64, 128), "f"),
     )
     with gpus.attached("9.0"):
+        with nn.use_kernels(False):
+            assert not gpus.kernels_in(gradient.trace(model, batch))
         assert gpus.kernels_in(jax.jit(mean_loss).trace(model, batch)) == {"norm", "activation"}
         assert not gpus.kernels_in(jax.jit(jax.vmap(gradient, (None, 0))).trace(model, pair))
         with pytest.raises(TypeError, match=r"no second derivative.*use_kernels"):
