@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from jaxmp import nearest
+from jaxmp.utils import nearest
 
 PIPELINE, DATA, TENSOR = "pipeline", "data", "tensor"
 AXES = DATA, TENSOR, PIPELINE

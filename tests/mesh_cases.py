@@ -14,7 +14,7 @@ import numpy as np
 
 import jaxmp
 from jaxmp import peft
-from jaxmp.optim import trees
+from jaxmp.utils import trees
 from tiny_models import make_batch, make_model
 
 STEPS = 20

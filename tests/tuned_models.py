@@ -9,7 +9,7 @@ from flax import nnx
 import jaxmp
 from helpers import PEERS
 from jaxmp import peft
-from jaxmp.optim import trees
+from jaxmp.utils import trees
 
 EVERY_LAYER = peft.LoRA(rank=2, alpha=3, targets=("attention", "cross_attention", "mlp"))
 CASES = {

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from jaxmp import __version__
 from jaxmp.cli import interrupts
-from jaxmp.extras import MissingExtraError
-from jaxmp.training.unprintable import printable
+from jaxmp.utils.extras import MissingExtraError
+from jaxmp.utils.unprintable import printable
 
 _COMMANDS = {
     "train": "Trains or fine-tunes a GPT, T5 or BERT. With no arguments, a small GPT.",

@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 import tyro
 
 from jaxmp.data.tokenizer import NoTokenizerError, Tokenizer
-from jaxmp.paths import local_path
 from jaxmp.peft import PTuning
 from jaxmp.training import run_record
 from jaxmp.training.loading import (
@@ -17,7 +16,8 @@ from jaxmp.training.loading import (
     save_adapter,
     save_pretrained,
 )
-from jaxmp.training.unprintable import printable
+from jaxmp.utils.paths import local_path
+from jaxmp.utils.unprintable import printable
 
 
 def _export(

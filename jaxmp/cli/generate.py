@@ -6,9 +6,9 @@ from typing import Annotated
 import tyro
 
 from jaxmp.models.generation import generate_whole_text
-from jaxmp.paths import local_path
 from jaxmp.training.loading import load_pretrained, load_tokenizer
-from jaxmp.training.unprintable import printable
+from jaxmp.utils.paths import local_path
+from jaxmp.utils.unprintable import printable
 
 
 def _generate(

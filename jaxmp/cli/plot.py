@@ -6,10 +6,10 @@ from typing import Annotated
 
 import tyro
 
-from jaxmp import extras
-from jaxmp.paths import local_path
-from jaxmp.training import curves, durable
-from jaxmp.training.unprintable import printable
+from jaxmp.training import curves
+from jaxmp.utils import atomic_io, extras
+from jaxmp.utils.paths import local_path
+from jaxmp.utils.unprintable import printable
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -37,7 +37,7 @@ def _plot(
         raise ValueError(f"--out {out} is no kind that is drawn. End it in .png, .svg or .pdf.")
     extras.require("matplotlib", "plot")
     figure = curves.draw(curves.read_runs(runs), smooth)
-    with durable.writing(out):
+    with atomic_io.writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(out, dpi=120)
     print(printable(f"Wrote {out}"))

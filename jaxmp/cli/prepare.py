@@ -10,9 +10,9 @@ from jaxmp.data.documents import DEFAULT_FIELD
 from jaxmp.data.prepare import prepare
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.data.tokenizer import BYTES
-from jaxmp.paths import local_path
 from jaxmp.training.loading import load_tokenizer
 from jaxmp.training.report import plain_console
+from jaxmp.utils.paths import local_path
 
 
 def _prepare(

@@ -8,13 +8,11 @@ from typing import Annotated, NamedTuple
 
 import tyro
 
-from jaxmp import hub
 from jaxmp.data import indexed_files
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.mesh import AXES
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.pretrained import Pretrained
-from jaxmp.paths import local_path
 from jaxmp.peft import PTuning
 from jaxmp.peft.method import methods_of, named, unmergeable
 from jaxmp.training import presets, run_record
@@ -23,6 +21,8 @@ from jaxmp.training.config_file import check_file_values, read_config
 from jaxmp.training.loading import open_pretrained
 from jaxmp.training.plan.hardware import Hardware
 from jaxmp.training.task import choose_tokenizer, fitted_model
+from jaxmp.utils import hub
+from jaxmp.utils.paths import local_path
 
 _NOT_GIVEN = -sys.maxsize
 

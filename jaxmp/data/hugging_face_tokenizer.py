@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxmp import extras
 from jaxmp.data.tokenizer import KNOWN_NAMES, VARIED_TEXT, Tokenizer
 from jaxmp.data.tokenizer_classes import TokenizerClass
+from jaxmp.utils import extras
 
 _CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")

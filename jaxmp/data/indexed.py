@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxmp import json_text
 from jaxmp.data.indexed_files import MAGIC, NOTES_VERSION, files_of, read_notes
 from jaxmp.data.mapped_file import MappedFile, make_room_for
+from jaxmp.utils import json_text
 
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}

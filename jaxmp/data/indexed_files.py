@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxmp import json_text
+from jaxmp.utils import json_text
 
 NOTES_VERSION = 1
 MAGIC = b"MMIDIDX\0\0"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxmp import json_text
+from jaxmp.utils import json_text
 
 LONGEST_RECORD = 2**26
 """In characters."""

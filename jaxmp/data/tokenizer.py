@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxmp import extras, json_text
 from jaxmp.data.tokenizer_classes import GENERIC
+from jaxmp.utils import extras, json_text
 
 BYTES, BYTE_VOCABULARY = "bytes", 256
 WHOLE_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"

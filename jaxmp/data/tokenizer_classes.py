@@ -11,7 +11,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jaxmp import extras
+from jaxmp.utils import extras
 
 type Settings = Mapping[str, Any]
 

@@ -6,7 +6,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from jaxmp import extras, hub
 from jaxmp.data.hugging_face_tokenizer import HuggingFaceTokenizer
 from jaxmp.data.text import read_text
 from jaxmp.data.tokenizer import (
@@ -20,7 +19,8 @@ from jaxmp.data.tokenizer import (
 )
 from jaxmp.data.tokenizer_classes import BERT, GENERIC, GPT2, TokenizerClass, choose_class
 from jaxmp.data.tokenizer_settings import TokenizerSettings, check_followed
-from jaxmp.paths import local_path
+from jaxmp.utils import extras, hub
+from jaxmp.utils.paths import local_path
 
 _LONGEST_FILE = 2**28
 """In characters."""

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxmp import extras, hub
 from jaxmp.data.text import read_text
 from jaxmp.data.tokenizer_classes import T5, TokenizerClass, steps
+from jaxmp.utils import extras, hub
 
 ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 """They are in the order in which transformers gives ids to those that the vocabulary lacks."""

@@ -6,13 +6,14 @@ from typing import Any, ClassVar
 
 from flax import nnx
 
-from jaxmp import nearest, nn
+from jaxmp import nn
 from jaxmp.nn.attention import AttentionImplementation, check_heads
 from jaxmp.nn.block import Checkpointing
 from jaxmp.nn.dropout import check_rate
 from jaxmp.nn.initializers import check_divides
 from jaxmp.nn.mlp import Activation
 from jaxmp.policy import Policy
+from jaxmp.utils import nearest
 
 
 @dataclasses.dataclass(frozen=True)

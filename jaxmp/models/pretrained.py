@@ -11,9 +11,9 @@ from flax import nnx
 
 from jaxmp.models.config import ModelConfig
 from jaxmp.nn.embedding import padded_rows
-from jaxmp.optim import trees
-from jaxmp.optim.trees import Path
 from jaxmp.policy import Policy
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path
 
 type Shapes = Mapping[Path, tuple[int, ...]]
 type Weights = Mapping[Path, np.ndarray]

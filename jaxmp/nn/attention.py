@@ -5,12 +5,12 @@ from typing import Any, Literal
 import jax
 from flax import nnx
 
-from jaxmp import nearest
 from jaxmp.mesh import TENSOR, manual_size
 from jaxmp.nn import attend
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.linear import Linear, project_columns
 from jaxmp.policy import Policy
+from jaxmp.utils import nearest
 from jaxmp_kernels import backend, choices, hardware
 
 AttentionImplementation = Literal["auto", "cudnn", "xla"]

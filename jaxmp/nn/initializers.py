@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from jaxmp import nearest
 from jaxmp.mesh import TENSOR
 from jaxmp.parallel.weight import Weight, tensor_spec
 from jaxmp.policy import Policy
+from jaxmp.utils import nearest
 
 
 def normal(

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxmp.optim.trees import Path
 from jaxmp.parallel.weight import Frozen
 from jaxmp.policy import Policy
+from jaxmp.utils.trees import Path
 
 _reads_tables = jax.make_user_context(False)
 

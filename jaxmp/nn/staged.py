@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from jaxmp.nn.dropout import fold_keys
-from jaxmp.optim.trees import PyTree
+from jaxmp.utils.trees import PyTree
 
 
 class StagedModel(nnx.Module):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxmp.optim import hyperparams, masks, shards, trees
+from jaxmp.optim import hyperparams, masks, shards
 from jaxmp.optim import moment_forms as forms
 from jaxmp.optim.adam_program import AdamProgram
 from jaxmp.optim.arguments import Inputs
@@ -19,7 +19,8 @@ from jaxmp.optim.layout import AxisNames, Layout
 from jaxmp.optim.loss_scale import LossScaleOption, read_option
 from jaxmp.optim.master import MasterMode
 from jaxmp.optim.state import AdamState
-from jaxmp.optim.trees import Path, PyTree
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels import AdamLeaf, AdamRule, AdamScalars, Implementation
 from jaxmp_kernels.backend import check_implementation
 from jaxmp_kernels.scaled import BLOCK

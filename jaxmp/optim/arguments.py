@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmp.optim import master, trees
+from jaxmp.optim import master
 from jaxmp.optim.guard import Limits
 from jaxmp.optim.layout import Layout, LeafLayout
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.policy import FLOAT_DTYPES, is_frozen
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels import SplitArray
 from jaxmp_kernels.remainder import Gradient
 

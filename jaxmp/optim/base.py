@@ -19,7 +19,6 @@ from jaxmp.optim import (
     master,
     provenance,
     shards,
-    trees,
     updates,
 )
 from jaxmp.optim import layout as layouts
@@ -28,7 +27,8 @@ from jaxmp.optim.guard import Limits, Verdict
 from jaxmp.optim.hyperparams import check_number
 from jaxmp.optim.layout import Layout
 from jaxmp.optim.state import AdamState, MasterWeightsState
-from jaxmp.optim.trees import Path, PyTree
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):

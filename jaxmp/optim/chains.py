@@ -13,7 +13,7 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.optim.loss_scale import DynamicLossScale, LossScale
-from jaxmp.optim.trees import Path, PyTree
+from jaxmp.utils.trees import Path, PyTree
 
 
 class Caller(NamedTuple):

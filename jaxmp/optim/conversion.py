@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxmp.optim import trees
 from jaxmp.optim.master import master_params, set_master_params
 from jaxmp.optim.moment_forms import by_parameter
 from jaxmp.optim.state import AdamState, is_state, require_states
-from jaxmp.optim.trees import PyTree
+from jaxmp.utils import trees
+from jaxmp.utils.trees import PyTree
 from jaxmp_kernels.moments import read_moment, write_moment
 from jaxmp_kernels.scaled import Moment, ScaledArray, is_scaled, values_of
 from jaxmp_kernels.tiles import Whole

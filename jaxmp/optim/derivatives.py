@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmp.optim.arguments import Inputs
-from jaxmp.optim.trees import PyTree
+from jaxmp.utils.trees import PyTree
 
 
 def refuse_if_lost(inputs: Inputs, other_inputs: PyTree) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmp.optim import trees
-from jaxmp.optim.trees import Path, PyTree
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 
 
 def check(mask: Any, setting: str) -> None:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
 
-from jaxmp.optim import trees, updates
+from jaxmp.optim import updates
 from jaxmp.optim.state import State, is_state, require_states
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.policy import is_float
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels.adam import read_master, write_master
 
 type MasterMode = Literal["auto", "remainder", "full", "none"]

@@ -11,10 +11,11 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxmp.mesh import mark_varying, varying_axes
-from jaxmp.optim import arguments, guard, trees
+from jaxmp.optim import arguments, guard
 from jaxmp.optim.layout import Axes, LeafLayout
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.policy import FLOAT_DTYPES
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels import AdamLeaf, AdamScalars, ScaledArray
 from jaxmp_kernels.moments import read_moment, write_moment
 from jaxmp_kernels.rounding import flat_positions

@@ -14,7 +14,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-from jaxmp.optim.trees import Path
+from jaxmp.utils.trees import Path
 
 
 class _Known(enum.Enum):

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jaxmp.optim import guard, loss_scale, shards
 from jaxmp.optim.chains import Members
 from jaxmp.optim.state import find_states, is_state
-from jaxmp.optim.trees import PyTree
 from jaxmp.policy import is_float
+from jaxmp.utils.trees import PyTree
 
 
 def must_skip(old: PyTree, new: PyTree, grad_norm: jax.Array) -> jax.Array:

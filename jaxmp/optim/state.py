@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmp.optim import trees
 from jaxmp.optim.loss_scale import LossScaleState
-from jaxmp.optim.trees import PyTree
+from jaxmp.utils import trees
+from jaxmp.utils.trees import PyTree
 
 
 class AdamState(NamedTuple):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from jaxmp.optim import chains, guard, shards, skipping, trees, updates
+from jaxmp.optim import chains, guard, shards, skipping, updates
 from jaxmp.optim.arguments import Inputs
 from jaxmp.optim.base import Optimizer, Options, Outputs, Stepper, state_tree
 from jaxmp.optim.elementwise import require_elementwise
@@ -18,7 +18,8 @@ from jaxmp.optim.layout import AxisNames, Layout
 from jaxmp.optim.loss_scale import LossScaleOption, read_option
 from jaxmp.optim.master import MasterMode, Stored
 from jaxmp.optim.state import MasterWeightsState, find_states
-from jaxmp.optim.trees import Path, PyTree
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels.adam import read_master, write_master
 from jaxmp_kernels.remainder import Gradient, widen
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxmp import nearest
-from jaxmp.optim import shards, trees
+from jaxmp.optim import shards
 from jaxmp.optim.layout import Axes, LeafLayout, as_axes
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.policy import float_dtype
+from jaxmp.utils import nearest, trees
+from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels import Implementation, SplitArray, accumulate, split
 from jaxmp_kernels.remainder import Gradient, widen
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmp import nearest
 from jaxmp.mesh import TENSOR, manual_size, mark_varying, tracks_variance
+from jaxmp.utils import nearest
 
 _POSITIONS = 1
 _in_step = jax.make_user_context(False)

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.optim.layout import Axes, Layout, as_axes, restrict
-from jaxmp.optim.trees import PyTree
+from jaxmp.utils.trees import PyTree
 from jaxmp_kernels.remainder import Gradient
 
 _CLOSURE_ERRORS = ("should match the aval mesh", "context mesh", "closing over inputs")

@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmp.mesh import mark_varying
-from jaxmp.optim import arguments, trees
+from jaxmp.optim import arguments
 from jaxmp.optim import layout as layouts
 from jaxmp.optim.layout import Axes, AxisNames, as_axes
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel import accumulation
 from jaxmp.parallel.accumulation import Storage
 from jaxmp.parallel.data_parallel import over_devices
 from jaxmp.parallel.weight import Weight, sink_dtype
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels import Implementation
 from jaxmp_kernels.backend import check_implementation
 from jaxmp_kernels.remainder import Gradient

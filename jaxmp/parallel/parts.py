@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxmp.mesh import TENSOR, manual_size
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel.dataflow import differs_by_tensor_rank
 from jaxmp.parallel.weight import Routed
 from jaxmp.policy import is_float
+from jaxmp.utils.trees import Path, PyTree
 
 type Arrays = dict[Path, jax.Array]
 type Pullback = Any

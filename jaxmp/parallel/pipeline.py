@@ -16,12 +16,12 @@ import numpy as np
 from jax import lax
 
 from jaxmp.mesh import PIPELINE, manual_size
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel.parts import Arrays, Call, zeros
 from jaxmp.parallel.schedule import IDLE, Table, one_forward_one_backward
 from jaxmp.parallel.stash import Ring, Stash
 from jaxmp.parallel.totals import Reducer, Totals, finished_by
 from jaxmp.policy import is_float
+from jaxmp.utils.trees import Path, PyTree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel.parts import Arrays, Call
 from jaxmp.parallel.totals import Reducer, Totals, finished_by
+from jaxmp.utils.trees import Path, PyTree
 
 
 def differentiate(

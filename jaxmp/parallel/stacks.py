@@ -20,9 +20,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
-from jaxmp.optim import trees
 from jaxmp.optim.layout import LARGE, as_axes, restrict
-from jaxmp.optim.trees import Path, PyTree
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels.scaled import ScaledArray, is_scaled, scales_shape
 
 type Leaves = dict[Path, Any]

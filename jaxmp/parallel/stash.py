@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import primitives
 
-from jaxmp.optim.trees import PyTree
 from jaxmp.parallel.dataflow import depends_on
 from jaxmp.parallel.parts import Arrays, Call, Pullback
+from jaxmp.utils.trees import PyTree
 
 type Ring = dict[str, jax.Array]
 

@@ -12,9 +12,9 @@ from jax import lax
 
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
 from jaxmp.optim.layout import Axes, LeafLayout
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel.accumulation import Storage, add, as_array, store
 from jaxmp.parallel.parts import Arrays, Call, Pullback
+from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels.remainder import Gradient
 
 _TRAVELS_ALONE = 32 * 2**20

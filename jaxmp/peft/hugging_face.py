@@ -6,18 +6,17 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxmp import hub, json_text
 from jaxmp.models.base import LanguageModel
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face import names, settings
 from jaxmp.models.hugging_face.tensors import write_tensors
 from jaxmp.models.pretrained import cast
-from jaxmp.optim import trees
-from jaxmp.optim.trees import Path
 from jaxmp.peft.ia3 import IA3, SCALES_INPUT
 from jaxmp.peft.lora import LoRA
 from jaxmp.peft.method import Arrays, by_adapted_layer, methods_of, named
 from jaxmp.peft.ptuning import PTuning
+from jaxmp.utils import hub, json_text, trees
+from jaxmp.utils.trees import Path
 
 _WEIGHTS_FILE, _PREFIX = "adapter_model.safetensors", "base_model.model"
 _TASKS = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM"}

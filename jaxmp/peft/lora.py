@@ -13,8 +13,8 @@ from jaxmp import nn
 from jaxmp.models.base import LanguageModel
 from jaxmp.nn import products
 from jaxmp.nn.linear import LinearAdapter
-from jaxmp.optim.trees import Path
 from jaxmp.peft.method import DROPOUT_SITES, Arrays, LinearMethod, linear_layers
+from jaxmp.utils.trees import Path
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmp.optim.trees import Path
 from jaxmp.peft.method import Arrays, LinearMethod, Method, by_adapted_layer, named, unmergeable
 from jaxmp.peft.ptuning import PTuning
+from jaxmp.utils.trees import Path
 
 
 def merged_weights(methods: Sequence[Method], weights: Arrays) -> Arrays:

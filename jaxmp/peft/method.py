@@ -11,7 +11,7 @@ from flax import nnx
 from jaxmp import nn
 from jaxmp.models.base import LanguageModel
 from jaxmp.nn.dropout import check_rate
-from jaxmp.optim.trees import Path
+from jaxmp.utils.trees import Path
 
 type Arrays = Mapping[Path, Any]
 """NumPy's or JAX's."""

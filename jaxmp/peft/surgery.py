@@ -6,7 +6,6 @@ from typing import Literal
 from flax import nnx
 
 from jaxmp.models.base import LanguageModel
-from jaxmp.optim import trees
 from jaxmp.parallel.weight import Frozen, LayerVariable, Weight
 from jaxmp.peft.adapters import Adapters
 from jaxmp.peft.ia3 import IA3
@@ -14,6 +13,7 @@ from jaxmp.peft.lora import LoRA
 from jaxmp.peft.merging import absorbed_weights
 from jaxmp.peft.method import LinearMethod, Method, linear_layers, methods_of, named, unmergeable
 from jaxmp.peft.ptuning import PTuning
+from jaxmp.utils import trees
 
 Kind = Literal["lora", "adapter", "ia3", "ptuning", "adapter+ptuning"]
 METHODS: dict[str, type[Method]] = {kind.kind: kind for kind in (LoRA, Adapters, IA3, PTuning)}

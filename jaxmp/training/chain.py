@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxmp.nn import StagedModel, fold_keys
-from jaxmp.optim import trees
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel import collectives
 from jaxmp.parallel.parts import Call, Part
 from jaxmp.parallel.weight import Weight, sink_dtype
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 
 type Measure = Callable[[Any, PyTree, PyTree], PyTree]
 

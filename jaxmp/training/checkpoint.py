@@ -9,10 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmp import hub, paths
 from jaxmp.models.pretrained import Pretrained
-from jaxmp.optim import trees
-from jaxmp.optim.trees import PyTree
 from jaxmp.parallel.stacks import assemble
 from jaxmp.training import agreement, array_store, checkpoint_folder, integrity, shared_folder
 from jaxmp.training.checkpoint_folder import (
@@ -30,6 +27,8 @@ from jaxmp.training.saving import Saver
 from jaxmp.training.state import State, with_frozen
 from jaxmp.training.step import TrainStep
 from jaxmp.training.stored_forms import Conversion
+from jaxmp.utils import hub, paths, trees
+from jaxmp.utils.trees import PyTree
 from jaxmp_kernels.scaled import is_scaled, scales_shape
 
 _SAME_SETTINGS = "Resume with the settings that it was saved with."

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxmp import json_text
-from jaxmp.training import array_store, durable, integrity
+from jaxmp.training import array_store, integrity
+from jaxmp.utils import atomic_io, json_text
 
 WHOLE_FORMAT, ADAPTER_FORMAT, SCALED_FORMAT = 1, 2, 3
 """The second leaves out the frozen base, and notes its fingerprint and the adapters' settings.
@@ -83,7 +83,7 @@ def draft_of(checkpoint: Path) -> Path:
 def commit(draft: Path, checkpoint: Path, keep: int | None) -> None:
     """Gives `draft` its step's name, and then deletes all but the newest `keep` checkpoints."""
     draft.rename(checkpoint)
-    durable.sync(folder := checkpoint.parent)
+    atomic_io.sync(folder := checkpoint.parent)
     for step in saved_steps(folder)[keep:] if keep else ():
         discard(folder / str(step))
 

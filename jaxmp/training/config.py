@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
-from jaxmp import nearest
 from jaxmp.data.documents import DEFAULT_FIELD
 from jaxmp.models import GPTConfig
 from jaxmp.models.config import ModelConfig
@@ -20,6 +19,7 @@ from jaxmp.peft.surgery import Kind
 from jaxmp.policy import Policy
 from jaxmp.training.run_record import read_methods
 from jaxmp.training.size_limits import INT32_MAX, MOST_DEVICES, check_arrays
+from jaxmp.utils import nearest
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 

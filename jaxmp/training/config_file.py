@@ -19,9 +19,9 @@ from typing import Any, Literal
 
 import yaml
 
-from jaxmp.paths import local_path
 from jaxmp.training.config import TrainConfig, flag, flatten
 from jaxmp.training.yaml_nodes import NodeError, missing_space, read_nodes, tagged_type
+from jaxmp.utils.paths import local_path
 
 _SHOWN = 60
 """Characters of a bad name or value."""

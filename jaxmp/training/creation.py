@@ -9,10 +9,10 @@ import numpy as np
 from flax import nnx
 
 from jaxmp.models.pretrained import Weights, place
-from jaxmp.optim import trees
 from jaxmp.optim.state import find_states, is_state
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.training.partial_program import PartialProgram
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels import split
 
 type ModelSource = nnx.Module | Callable[[], nnx.Module]

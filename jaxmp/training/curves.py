@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmp.training import metrics_file
 from jaxmp.training.metrics_file import Row
-from jaxmp.training.unprintable import escaped
+from jaxmp.utils.unprintable import escaped
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

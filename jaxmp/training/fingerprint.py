@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.models.pretrained import Weights, cast
-from jaxmp.optim.trees import Path
+from jaxmp.utils.trees import Path
 from jaxmp_kernels.rounding import mix
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from jaxmp.training import durable
+from jaxmp.utils import atomic_io
 
 LOCK = "run.lock"
 
@@ -18,12 +18,12 @@ LOCK = "run.lock"
 def locked(folder: Path) -> Iterator[None]:
     """The system drops the lock when its process ends, so a killed run leaves none to clear."""
     path = folder / LOCK
-    with durable.writing(path):
+    with atomic_io.writing(path):
         folder.mkdir(parents=True, exist_ok=True)
         file = _acquire(path)
     with file:
         try:
-            with durable.writing(path):
+            with atomic_io.writing(path):
                 file.truncate(0)
                 file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
             yield

@@ -9,8 +9,6 @@ from jax.sharding import Mesh
 
 from jaxmp.nn.embedding import padded_rows
 from jaxmp.nn.prompt import prompts
-from jaxmp.optim import trees
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel.stacks import Stacks
 from jaxmp.parallel.weight import Frozen
 from jaxmp.peft.method import described, methods_of
@@ -19,6 +17,8 @@ from jaxmp.training.chain import Template
 from jaxmp.training.creation import Maker, overriding
 from jaxmp.training.param_types import param_types
 from jaxmp.training.state import State
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 
 
 class FrozenPlan:

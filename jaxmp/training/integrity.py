@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxmp import json_text
-from jaxmp.training import array_store, durable
+from jaxmp.training import array_store
 from jaxmp.training.array_store import INDEX, Check
+from jaxmp.utils import atomic_io, json_text
 
 CHECKSUM_FORMAT = 1
 NOTES = "_CHECKPOINT_METADATA"
@@ -71,13 +71,13 @@ def write_checksums(checkpoint: Path, process: int) -> None:
         if _writer(path.relative_to(checkpoint)) == process and not path.match(_LISTS + "*")
     ]
     for path in (*own, checkpoint.parent):
-        durable.sync(path)
+        atomic_io.sync(path)
     files = [path for path in own if path.is_file()]
     with ThreadPoolExecutor() as pool:
         sums = dict(zip(files, pool.map(_summary, files), strict=True))
     listed = {path.relative_to(checkpoint).as_posix(): x for path, x in sums.items()}
     text = json.dumps({"format_version": CHECKSUM_FORMAT, "files": listed}, indent=1)
-    durable.replace(checkpoint / _LISTS.replace("*", str(process)), text + "\n")
+    atomic_io.replace(checkpoint / _LISTS.replace("*", str(process)), text + "\n")
 
 
 def find_damage(checkpoint: Path, process: int = 0, processes: int = 1) -> str | None:

@@ -7,8 +7,8 @@ from jax.sharding import Mesh
 
 from jaxmp.mesh import tracing_on
 from jaxmp.nn.attend import CUDNN
-from jaxmp.optim.trees import PyTree
 from jaxmp.training.step import TrainStep
+from jaxmp.utils.trees import PyTree
 from jaxmp_kernels import adam, backend, choices, layer_norm, matmul, softmax
 
 _SWITCHES = {

@@ -9,7 +9,6 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxmp import hub
 from jaxmp.data.tokenizer import BYTES, Tokenizer
 from jaxmp.data.tokenizer_files import read_tokenizer
 from jaxmp.mesh import TENSOR
@@ -17,7 +16,6 @@ from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face import checkpoint as hugging_face
 from jaxmp.models.pretrained import Pretrained, config_of, place, weights_of
 from jaxmp.nn.prompt import refresh_tables
-from jaxmp.optim import trees
 from jaxmp.peft import hugging_face as peft_files
 from jaxmp.peft.merging import merged_weights
 from jaxmp.peft.method import methods_of
@@ -25,6 +23,7 @@ from jaxmp.policy import Policy, float_dtype
 from jaxmp.training import run_record
 from jaxmp.training.param_types import param_types
 from jaxmp.training.tuned_run import TunedRun, abstract_model
+from jaxmp.utils import hub, trees
 
 
 def open_pretrained(name_or_folder: hub.Name, *, base: hub.Name | None = None) -> Pretrained:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmp import extras, nn
+from jaxmp import nn
 from jaxmp.data.batches import Batches
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.prefetch import Prefetcher
@@ -24,7 +24,6 @@ from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
 from jaxmp.training import (
     cluster,
-    durable,
     folder_lock,
     introduction,
     kernel_report,
@@ -46,7 +45,8 @@ from jaxmp.training.state import State
 from jaxmp.training.stopping import Stopped, StopRequest
 from jaxmp.training.tensorboard_log import TensorBoardLog
 from jaxmp.training.tracing import Tracer
-from jaxmp.training.unprintable import printable
+from jaxmp.utils import atomic_io, extras
+from jaxmp.utils.unprintable import printable
 from jaxmp_kernels.choices import Choices
 
 _SAMPLE_TEMPERATURE = 0.7
@@ -264,8 +264,8 @@ class Trainer:
 
     def _save(self, state: State, checkpoints: Checkpoints) -> None:
         if is_primary():  # No checkpoint may outlive its steps' metrics.
-            with durable.writing(self._folder.metrics):
-                durable.sync(self._folder.metrics)
+            with atomic_io.writing(self._folder.metrics):
+                atomic_io.sync(self._folder.metrics)
         checkpoints.save(state)
 
     def _failure(self, state: State, batch: Any, last: metrics_file.Row) -> str | None:

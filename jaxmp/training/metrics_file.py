@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from jaxmp.training import durable
+from jaxmp.utils import atomic_io
 
 NAME = "metrics.jsonl"
 
@@ -19,7 +19,7 @@ type Row = dict[str, Any]
 def append(path: Path, row: Row) -> None:
     """JSON has no infinity or NaN, so those become null."""
     finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
-    with durable.writing(path), path.open("a") as file:
+    with atomic_io.writing(path), path.open("a") as file:
         file.write(json.dumps(finite) + "\n")
 
 
@@ -60,7 +60,7 @@ def cut_after(path: Path, step: int) -> None:
             f"{path} lacks {step - len(rows)} of the first {step} steps. Training is not affected.",
             stacklevel=2,
         )
-    durable.replace(path, "".join(json.dumps(row) + "\n" for row in rows))
+    atomic_io.replace(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def _decode(raw: bytes) -> str:

@@ -11,11 +11,11 @@ from jax.sharding import Mesh
 from jaxmp.mesh import PIPELINE, TENSOR
 from jaxmp.nn import StagedModel
 from jaxmp.nn.attention import Attention, check_heads
-from jaxmp.optim import trees
-from jaxmp.optim.trees import Path
 from jaxmp.parallel.weight import Frozen
 from jaxmp.peft.method import described, methods_of
 from jaxmp.training.chain import is_staged
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path
 
 _MIX_POSITIONS = (
     nnx.MultiHeadAttention,

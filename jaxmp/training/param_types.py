@@ -8,9 +8,9 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxmp.mesh import TENSOR
 from jaxmp.nn.initializers import check_divides
-from jaxmp.optim import trees
-from jaxmp.optim.trees import PyTree
 from jaxmp.parallel.weight import LayerVariable, tensor_spec
+from jaxmp.utils import trees
+from jaxmp.utils.trees import PyTree
 
 
 def param_types(model: nnx.Module, mesh: Mesh, kind: Any = ...) -> PyTree:

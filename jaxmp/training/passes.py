@@ -10,7 +10,6 @@ from jax import lax
 
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
 from jaxmp.nn import sample_keys
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel import single_stage
 from jaxmp.parallel.accumulation import split_batch
 from jaxmp.parallel.parts import Arrays, Call, trace_chain
@@ -18,6 +17,7 @@ from jaxmp.parallel.pipeline import Pipeline
 from jaxmp.parallel.stacks import Stacks
 from jaxmp.parallel.totals import Reducer, Route
 from jaxmp.training.chain import Chain, Measure
+from jaxmp.utils.trees import Path, PyTree
 
 type Stored = tuple[PyTree, PyTree]
 """The parameters that train, and the frozen ones."""

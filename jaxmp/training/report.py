@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.text import Text
 
-from jaxmp.training.unprintable import printable
+from jaxmp.utils.unprintable import printable
 
 _PLAIN_LINES = 20
 

@@ -7,14 +7,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from jaxmp import paths
 from jaxmp.data.corpus import Corpus
 from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.peft.surgery import METHODS
 from jaxmp.training import (
     array_store,
     checkpoint_folder,
-    durable,
     folder_lock,
     metrics_file,
     run_record,
@@ -25,6 +23,7 @@ from jaxmp.training.agreement import is_primary
 from jaxmp.training.config import TrainConfig, flag, run_settings
 from jaxmp.training.from_config import warmup_steps
 from jaxmp.training.run_record import RunRecord
+from jaxmp.utils import atomic_io, paths
 
 # With another value of one of these, or of the model's size, a checkpoint would not continue the
 # same run.
@@ -36,7 +35,7 @@ _SCALING = ("accumulate_dtype", "reduce_dtype", "optimizer.loss_scale")
 _WARMUP = "optimizer.warmup_steps"
 _JUDGED_BY_CONTENT = ("out", "data", "tokenizer", "text_field")
 _OF_ONE_START = ("profile", "tensorboard")
-_LEFTOVERS = {folder_lock.LOCK, run_record.RECORD + durable.DRAFT, "lost+found", ".DS_Store"}
+_LEFTOVERS = {folder_lock.LOCK, run_record.RECORD + atomic_io.DRAFT, "lost+found", ".DS_Store"}
 """Of a run that was killed before it wrote its record, of a new volume, and of macOS."""
 
 
@@ -136,18 +135,18 @@ class RunFolder:
         """Records the settings, and drops the metrics after `step`: those steps run again."""
         if step == 0 and self.changes:
             self._keep_metrics()
-        durable.replace(self.path / run_record.RECORD, self.record.as_json())
+        atomic_io.replace(self.path / run_record.RECORD, self.record.as_json())
         copy = self.path / run_record.TOKENIZER
         if (
             self._tokenizer
             and tokenizer_copy.is_needed(self._tokenizer)
             and not (step and copy.exists())
         ):
-            with durable.writing(copy):
+            with atomic_io.writing(copy):
                 copy.mkdir(exist_ok=True)
                 tokenizer_copy.write(self._tokenizer, copy)
                 for path in (*copy.iterdir(), copy):
-                    durable.sync(path)
+                    atomic_io.sync(path)
         metrics_file.cut_after(self.metrics, step)
 
     def _keep_metrics(self) -> None:
@@ -162,7 +161,7 @@ class RunFolder:
         stored, name = run_record.find(self.path), self._config.init_from
         if stored and self._config.peft and stored.settings["init_from"] != name:
             moved = dataclasses.replace(stored, settings=stored.settings | {"init_from": name})
-            durable.replace(self.path / run_record.RECORD, moved.as_json())
+            atomic_io.replace(self.path / run_record.RECORD, moved.as_json())
 
     def clear_diverged(self) -> None:
         """Deletes the state that an earlier failure left. All processes call it together."""

@@ -10,18 +10,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxmp import hub, json_text
 from jaxmp.data.order import Shuffle
 from jaxmp.data.tokenizer import BYTES, NoTokenizerError, Tokenizer
-from jaxmp.extras import MissingExtraError
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.config import LearnedPositionsConfig, ModelConfig
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights
 from jaxmp.nn.dropout import Masks
-from jaxmp.paths import local_path
 from jaxmp.peft.method import Method
 from jaxmp.peft.surgery import METHODS
 from jaxmp.training import checkpoint_folder, tokenizer_copy
+from jaxmp.utils import hub, json_text
+from jaxmp.utils.extras import MissingExtraError
+from jaxmp.utils.paths import local_path
 
 FORMAT_VERSION = 3
 RECORD, CHECKPOINTS, TOKENIZER = "run.json", "checkpoints", "tokenizer"

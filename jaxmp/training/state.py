@@ -11,11 +11,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import tracing_on
-from jaxmp.optim import trees
 from jaxmp.optim.base import for_joined
-from jaxmp.optim.trees import Path, PyTree
 from jaxmp.parallel.stacks import Stacks
 from jaxmp.training import update
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 
 
 class TrainState(NamedTuple):

@@ -17,8 +17,6 @@ from jaxmp.models.pretrained import Pretrained, Weights
 from jaxmp.nn.embedding import padded_rows
 from jaxmp.nn.prompt import reading_tables
 from jaxmp.optim import layout as layouts
-from jaxmp.optim import trees
-from jaxmp.optim.trees import PyTree
 from jaxmp.parallel import accumulation
 from jaxmp.parallel.stacks import Stacks
 from jaxmp.parallel.stages import divide_model
@@ -31,6 +29,8 @@ from jaxmp.training.model_checks import check_model, check_same_model, check_sam
 from jaxmp.training.param_types import param_types
 from jaxmp.training.passes import Passes, Stored
 from jaxmp.training.state import State, StatePlan, TrainState, shardings, with_frozen
+from jaxmp.utils import trees
+from jaxmp.utils.trees import PyTree
 
 _GPU_OPTIONS = {
     # cuBLAS adds a weight gradient to its fp32 accumulator within the product; Triton does not.

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from jaxmp.training import durable
 from jaxmp.training.metrics_file import Row
+from jaxmp.utils import atomic_io
 
 _EVENTS = "events.out.tfevents."
 
@@ -22,7 +22,7 @@ class TensorBoardLog:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._folder, self._event = folder, Event
-        with durable.writing(folder):
+        with atomic_io.writing(folder):
             folder.mkdir(exist_ok=True)
             older = list(folder.glob(f"{_EVENTS}*.jaxmp"))
             for events in older:

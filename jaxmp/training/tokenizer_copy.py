@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from jaxmp import json_text
 from jaxmp.data.tokenizer import BYTES, CONFIG_FILE, KNOWN_NAMES, ByteTokenizer, Tokenizer
 from jaxmp.data.tokenizer_files import read_tokenizer
+from jaxmp.utils import json_text
 
 _DOCUMENT_END = "jaxmp_document_end"
 """Only the copy has this setting. Without it, a run tokenizes as the first release did."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxmp import hub, peft
+from jaxmp import peft
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights, shapes_of
 from jaxmp.peft.merging import check_mergeable, merged_weights
@@ -16,6 +16,7 @@ from jaxmp.policy import Policy
 from jaxmp.training import fingerprint, run_record
 from jaxmp.training.checkpoint_folder import another_base, read_notes
 from jaxmp.training.run_record import RunRecord
+from jaxmp.utils import hub
 
 
 class TunedRun(Pretrained):

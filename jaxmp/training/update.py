@@ -15,11 +15,12 @@ import numpy as np
 import optax
 
 from jaxmp.mesh import DATA
-from jaxmp.optim import chains, guard, master, provenance, skipping, trees
+from jaxmp.optim import chains, guard, master, provenance, skipping
 from jaxmp.optim import layout as layouts
 from jaxmp.optim.base import Optimizer
 from jaxmp.optim.state import State, find_states, is_state, stats
-from jaxmp.optim.trees import Path, PyTree
+from jaxmp.utils import trees
+from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels import SplitArray, sum_squares
 from jaxmp_kernels.remainder import widen
 

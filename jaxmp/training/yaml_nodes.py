@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from jaxmp.data.text import read_text, without_line_marks
-from jaxmp.json_text import DEEPEST
+from jaxmp.utils.json_text import DEEPEST
 
 LONGEST_FILE, MOST_VALUES, MOST_ALIASES = 2**20, 20_000, 100
 

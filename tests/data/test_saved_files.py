@@ -16,10 +16,11 @@ import tokenizers
 
 from commands import FIXTURES, run
 from helpers import PEERS, sequences_of
-from jaxmp import hub, json_text, load_tokenizer
+from jaxmp import load_tokenizer
 from jaxmp.data import corpus as corpora
 from jaxmp.data import indexed
 from jaxmp.data.sources import find_sources
+from jaxmp.utils import hub, json_text
 
 TEXT = "naïve\n\nПривет, 日本語 😀\nمی\u200cخواهم\n"
 FILES = {  # What each holds, and its sequences.

@@ -16,8 +16,8 @@ import jaxmp
 from commands import run
 from helpers import PEERS, assert_same_bits, cast, f32
 from jaxmp.models.pretrained import weights_of
-from jaxmp.optim import trees
 from jaxmp.training.tuned_run import abstract_model
+from jaxmp.utils import trees
 from tiny_models import make_model
 
 

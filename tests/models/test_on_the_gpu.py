@@ -7,7 +7,7 @@ import jaxmp
 from helpers import assert_close, assert_same_bits
 from jaxmp import peft
 from jaxmp.models.pretrained import weights_of
-from jaxmp.optim import trees
+from jaxmp.utils import trees
 from tiny_models import flat, make_batch, make_model, mean_loss
 
 SIZES = {"hidden": 128, "heads": 2, "sequence_length": 192}

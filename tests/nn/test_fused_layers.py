@@ -11,7 +11,7 @@ from gpus import kernels_in
 from helpers import assert_close
 from jaxmp import nn, peft
 from jaxmp.nn import fused_mlp, mlp
-from jaxmp.optim import trees
+from jaxmp.utils import trees
 from jaxmp_kernels import backend, hardware
 from tiny_models import flat, make_batch, make_model
 

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 import jaxmp
 from helpers import PEERS, assert_close
 from jaxmp import peft
-from jaxmp.optim import trees
+from jaxmp.utils import trees
 from tiny_models import flat, logits_of, mean_loss
 from tuned_models import CASES, inputs, tuned
 

@@ -7,7 +7,7 @@ from flax import nnx
 import jaxmp
 from helpers import as_float64, assert_close, assert_same_bits, bf16, via_updates
 from jaxmp import peft
-from jaxmp.optim import trees
+from jaxmp.utils import trees
 from tiny_models import logits_of, make_batch, make_model, mean_loss, params_of
 from tuned_models import randomize
 

@@ -5,7 +5,7 @@ import pytest
 
 import jaxmp
 from helpers import assert_same_bits
-from jaxmp.optim import trees
+from jaxmp.utils import trees
 from tiny_models import make_model
 
 

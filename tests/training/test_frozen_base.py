@@ -13,8 +13,8 @@ import jaxmp
 from helpers import PEERS, assert_close, assert_same_bits
 from jaxmp import peft
 from jaxmp.models import GPTConfig
-from jaxmp.optim import trees
 from jaxmp.policy import RECIPES
+from jaxmp.utils import trees
 from tiny_models import flat, make_batch, make_model, mean_loss
 
 BATCH = make_batch(4, positions=6)

@@ -10,7 +10,7 @@ from flax import nnx
 import jaxmp
 from helpers import assert_close, assert_same_bits, via_updates
 from jaxmp import nn
-from jaxmp.optim import trees
+from jaxmp.utils import trees
 
 POLICY = jaxmp.Policy()
 

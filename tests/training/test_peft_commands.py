@@ -14,7 +14,7 @@ import jaxmp
 from commands import FIXTURES, losses, run
 from helpers import PEERS, assert_close, assert_same_bits
 from jaxmp.cli.settings import parse_train
-from jaxmp.optim import trees
+from jaxmp.utils import trees
 from tiny_models import logits_of, make_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")

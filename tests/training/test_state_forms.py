@@ -10,8 +10,8 @@ from orbax.checkpoint import v1 as ocp
 import jaxmp
 from commands import FIXTURES, losses, run
 from helpers import as_float64, assert_same_bits
-from jaxmp.optim import trees
 from jaxmp.training import checkpoint_folder
+from jaxmp.utils import trees
 from tiny_models import make_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxmp import hub, json_text
 from jaxmp.models.bert import BERTConfig
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face import names, settings
 from jaxmp.models.hugging_face.tensors import WEIGHTS_FILE, Tensors, map_tensors, write_tensors
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights, cast, parameter_shapes
+from jaxmp.utils import hub, json_text
 
 CONFIG_FILE, _GENERATION_FILE = "config.json", "generation_config.json"
 _GENERATION_IDS = ("eos_token_id", "decoder_start_token_id")

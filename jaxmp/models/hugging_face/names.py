@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from jaxmp.models.config import ModelConfig
-from jaxmp.optim.trees import Path
+from jaxmp.utils.trees import Path
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 TABLES = {

@@ -8,15 +8,15 @@ import jax
 import numpy as np
 
 from jaxmp.mesh import AXES, DATA, PIPELINE, TENSOR
-from jaxmp.optim import trees
 from jaxmp.optim.layout import as_axes
-from jaxmp.optim.trees import PyTree
 from jaxmp.parallel.schedule import IDLE, one_forward_one_backward
 from jaxmp.training.config import MeshConfig, TrainConfig
 from jaxmp.training.plan import memory, outline, program, traffic
 from jaxmp.training.plan.hardware import H100, Hardware, Verdict
 from jaxmp.training.state import bytes_a_device
 from jaxmp.training.step import TrainStep
+from jaxmp.utils import trees
+from jaxmp.utils.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)

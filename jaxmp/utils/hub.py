@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxmp import json_text
-from jaxmp.extras import require
-from jaxmp.paths import local_path
+from jaxmp.utils import json_text
+from jaxmp.utils.extras import require
+from jaxmp.utils.paths import local_path
 
 type Name = str | os.PathLike[str]
 

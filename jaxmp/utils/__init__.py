@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing about training: pytrees, files, the hub and messages."""
