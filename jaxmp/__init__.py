@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxmp.engine.step import make_train_step
     from jaxmp.mesh import make_mesh
     from jaxmp.models.generation import generate
     from jaxmp.optim.adam import ParamGroup, adamw
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from jaxmp.optim.master import master_params, set_master_params
     from jaxmp.optim.state import AdamState, MasterWeightsState, stats
     from jaxmp.optim.wrapper import with_master_weights
-    from jaxmp.parallel.gradients import value_and_grad
+    from jaxmp.parallel.value_and_grad import value_and_grad
     from jaxmp.policy import Policy
     from jaxmp.training.checkpoint import Checkpoints
     from jaxmp.training.loading import (
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
         save_adapter,
         save_pretrained,
     )
-    from jaxmp.training.step import make_train_step
     from jaxmp_kernels import SplitArray, join, split
 
 __version__ = "0.1.0"
@@ -65,14 +65,14 @@ _NAMES_BY_MODULE = {
     "jaxmp.optim.master": ("master_params", "set_master_params"),
     "jaxmp.optim.state": ("AdamState", "MasterWeightsState", "stats"),
     "jaxmp.optim.wrapper": ("with_master_weights",),
-    "jaxmp.parallel.gradients": ("value_and_grad",),
+    "jaxmp.parallel.value_and_grad": ("value_and_grad",),
     "jaxmp.policy": ("Policy",),
     "jaxmp.training.checkpoint": ("Checkpoints",),
     "jaxmp.training.loading": (
         *("load_pretrained", "load_tokenizer", "open_pretrained"),
         *("save_adapter", "save_pretrained"),
     ),
-    "jaxmp.training.step": ("make_train_step",),
+    "jaxmp.engine.step": ("make_train_step",),
     "jaxmp_kernels": ("SplitArray", "join", "split"),
 }
 

@@ -9,9 +9,13 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from jaxmp.engine.init import ModelSource
+from jaxmp.engine.pipeline.stacks import assemble
+from jaxmp.engine.state import State, with_frozen
+from jaxmp.engine.step import TrainStep
 from jaxmp.models.pretrained import Pretrained
-from jaxmp.parallel.stacks import assemble
-from jaxmp.training import agreement, array_store, checkpoint_folder, integrity, shared_folder
+from jaxmp.parallel import multihost
+from jaxmp.training import array_store, checkpoint_folder, integrity, shared_folder
 from jaxmp.training.checkpoint_folder import (
     ADAPTER_FORMAT,
     SCALED_FORMAT,
@@ -20,12 +24,9 @@ from jaxmp.training.checkpoint_folder import (
     array_name,
     read_notes,
 )
-from jaxmp.training.creation import ModelSource
 from jaxmp.training.loading import open_pretrained
 from jaxmp.training.orbax_io import describe, read, stored_types
 from jaxmp.training.saving import Saver
-from jaxmp.training.state import State, with_frozen
-from jaxmp.training.step import TrainStep
 from jaxmp.training.stored_forms import Conversion
 from jaxmp.utils import hub, paths, trees
 from jaxmp.utils.trees import PyTree
@@ -220,12 +221,12 @@ class Checkpoints:
 
 def _find_damage_together(checkpoint: Path) -> str | None:
     own = integrity.find_damage(checkpoint, jax.process_index(), jax.process_count())
-    return agreement.first_report(own)
+    return multihost.first_report(own)
 
 
 def _set_aside_together(checkpoint: Path) -> str | None:
-    name = checkpoint_folder.set_aside(checkpoint).name if agreement.is_primary() else None
-    return agreement.first_report(name)
+    name = checkpoint_folder.set_aside(checkpoint).name if multihost.is_primary() else None
+    return multihost.first_report(name)
 
 
 def _is_narrower(found: Any, needed: Any) -> bool:

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from jaxmp.data.documents import DEFAULT_FIELD
+from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.models import GPTConfig
 from jaxmp.models.config import ModelConfig
 from jaxmp.optim.hyperparams import check_number
 from jaxmp.parallel.collectives import check_positions
-from jaxmp.parallel.stages import divide_model
 from jaxmp.peft import Adapters, LoRA, PTuning
 from jaxmp.peft.method import Method
 from jaxmp.peft.surgery import Kind

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from jax.sharding import Mesh
 
+from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import tracing_on
 from jaxmp.nn.attend import CUDNN
-from jaxmp.training.step import TrainStep
 from jaxmp.utils.trees import PyTree
 from jaxmp_kernels import adam, backend, choices, layer_norm, matmul, softmax
 

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxmp.data.tokenizer import BYTES, Tokenizer
 from jaxmp.data.tokenizer_files import read_tokenizer
+from jaxmp.engine.abstract_params import param_types
 from jaxmp.mesh import TENSOR
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face import checkpoint as hugging_face
@@ -21,7 +22,6 @@ from jaxmp.peft.merging import merged_weights
 from jaxmp.peft.method import methods_of
 from jaxmp.policy import Policy, float_dtype
 from jaxmp.training import run_record
-from jaxmp.training.param_types import param_types
 from jaxmp.training.tuned_run import TunedRun, abstract_model
 from jaxmp.utils import hub, trees
 

@@ -18,10 +18,12 @@ from jaxmp.data.corpus import open_corpus
 from jaxmp.data.prefetch import Prefetcher
 from jaxmp.data.sources import find_sources
 from jaxmp.data.tokenizer import Tokenizer
+from jaxmp.engine.state import State
 from jaxmp.mesh import DATA, make_mesh
 from jaxmp.models.closing_sample import masked_logits, sample
 from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
+from jaxmp.parallel.multihost import first_report, is_primary, require_agreement
 from jaxmp.training import (
     cluster,
     folder_lock,
@@ -31,7 +33,6 @@ from jaxmp.training import (
     run_folder,
     task,
 )
-from jaxmp.training.agreement import first_report, is_primary, require_agreement
 from jaxmp.training.checkpoint import Checkpoints
 from jaxmp.training.config import TrainConfig, flag, run_settings
 from jaxmp.training.divergence import Divergence
@@ -41,7 +42,6 @@ from jaxmp.training.meter import Meter
 from jaxmp.training.out_of_memory import explaining_memory
 from jaxmp.training.report import Report, plain_console
 from jaxmp.training.run_folder import RunFolder
-from jaxmp.training.state import State
 from jaxmp.training.stopping import Stopped, StopRequest
 from jaxmp.training.tensorboard_log import TensorBoardLog
 from jaxmp.training.tracing import Tracer

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from orbax.checkpoint import multihost
 from orbax.checkpoint import v1 as ocp
 
-from jaxmp.parallel.stacks import assemble
+from jaxmp.engine.pipeline.stacks import assemble
 
 _barriers = itertools.count()
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxmp.data.corpus import Corpus
 from jaxmp.data.tokenizer import Tokenizer
+from jaxmp.parallel.multihost import is_primary
 from jaxmp.peft.surgery import METHODS
 from jaxmp.training import (
     array_store,
@@ -19,7 +20,6 @@ from jaxmp.training import (
     shared_folder,
     tokenizer_copy,
 )
-from jaxmp.training.agreement import is_primary
 from jaxmp.training.config import TrainConfig, flag, run_settings
 from jaxmp.training.from_config import warmup_steps
 from jaxmp.training.run_record import RunRecord

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxmp.parallel.multihost import is_primary
 from jaxmp.training import checkpoint_folder, integrity, orbax_io, shared_folder
-from jaxmp.training.agreement import is_primary
 
 _NO_LIMIT = 20 * 24 * 3600
 """In seconds. Orbax needs a number, and its barriers count milliseconds in 32 bits."""

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from jaxmp.training import agreement
+from jaxmp.parallel import multihost
 
 _PATIENCE = 90
 """In seconds."""
@@ -36,9 +36,9 @@ def common_view[T](folder: Path, look: Callable[[], T]) -> T:
     """
     for attempt in range(round(_PATIENCE / _PAUSE)):
         _refresh(folder)
-        if not (others := agreement.processes_that_differ(seen := look())):
+        if not (others := multihost.processes_that_differ(seen := look())):
             return seen
-        if attempt == round(5 / _PAUSE) and agreement.is_primary():
+        if attempt == round(5 / _PAUSE) and multihost.is_primary():
             print(f"Waiting up to {_PATIENCE} s for all hosts to see {folder}.", file=sys.stderr)
         time.sleep(_PAUSE)
     raise ValueError(

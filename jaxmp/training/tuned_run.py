@@ -8,12 +8,13 @@ import numpy as np
 from flax import nnx
 
 from jaxmp import peft
+from jaxmp.engine import fingerprint
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights, shapes_of
 from jaxmp.peft.merging import check_mergeable, merged_weights
 from jaxmp.peft.method import Method, described, methods_of
 from jaxmp.policy import Policy
-from jaxmp.training import fingerprint, run_record
+from jaxmp.training import run_record
 from jaxmp.training.checkpoint_folder import another_base, read_notes
 from jaxmp.training.run_record import RunRecord
 from jaxmp.utils import hub

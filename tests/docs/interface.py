@@ -10,8 +10,8 @@ from unittest import mock
 
 import jaxmp
 from jaxmp.cli import main
+from jaxmp.engine.step import TrainStep
 from jaxmp.optim.base import Optimizer
-from jaxmp.training.step import TrainStep
 
 MODULES = {"jaxmp": jaxmp, "nn": jaxmp.nn, "models": jaxmp.models, "peft": jaxmp.peft}
 _WITH_METHODS = (TrainStep, Optimizer, jaxmp.Checkpoints, jaxmp.Policy, jaxmp.nn.StagedModel)

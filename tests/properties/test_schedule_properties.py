@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxmp.parallel.schedule import IDLE, one_forward_one_backward
-from jaxmp.parallel.stages import divide_layers, divide_model
+from jaxmp.engine.pipeline.schedule import IDLE, one_forward_one_backward
+from jaxmp.engine.pipeline.stages import divide_layers, divide_model
 from properties.seeded import seeded
 
 

@@ -13,11 +13,11 @@ import jaxmp
 from commands import FIXTURES
 from common import RESULTS
 from jaxmp.cli.settings import parse_train
-from jaxmp.parallel.schedule import one_forward_one_backward
+from jaxmp.engine.pipeline.schedule import one_forward_one_backward
+from jaxmp.engine.state import bytes_a_device
 from jaxmp.training.from_config import make_step
 from jaxmp.training.plan import outline
 from jaxmp.training.plan.estimate import bubble, estimate
-from jaxmp.training.state import bytes_a_device
 
 TINY = "--model.hidden 16 --model.heads 2 --model.sequence-length 8 --model.layers 2"
 

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from commands import rows, tiny_run
-from jaxmp.training import agreement, integrity, shared_folder
+from jaxmp.parallel import multihost
+from jaxmp.training import integrity, shared_folder
 from processes import ROOT, free_port, run_job
 
 
@@ -29,7 +30,7 @@ def test_a_host_that_sees_new_files_late_takes_part_in_a_run(tmp_path):
 def test_a_folder_is_called_unshared_only_after_longer_than_nfs_remembers(tmp_path, monkeypatch):
     pauses = []
     monkeypatch.setattr(shared_folder.time, "sleep", pauses.append)
-    monkeypatch.setattr(agreement, "processes_that_differ", lambda _: [1])
+    monkeypatch.setattr(multihost, "processes_that_differ", lambda _: [1])
     with pytest.raises(ValueError, match=r"process 1 still sees other files.*all hosts share"):
         shared_folder.common_view(tmp_path, list)
     assert sum(pauses) > 60

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxmp.engine.pipeline.schedule import IDLE, one_forward_one_backward
+from jaxmp.engine.state import bytes_a_device
+from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import AXES, DATA, PIPELINE, TENSOR
 from jaxmp.optim.layout import as_axes
-from jaxmp.parallel.schedule import IDLE, one_forward_one_backward
 from jaxmp.training.config import MeshConfig, TrainConfig
 from jaxmp.training.plan import memory, outline, program, traffic
 from jaxmp.training.plan.hardware import H100, Hardware, Verdict
-from jaxmp.training.state import bytes_a_device
-from jaxmp.training.step import TrainStep
 from jaxmp.utils import trees
 from jaxmp.utils.trees import PyTree
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import primitives
 
-from jaxmp.parallel.dataflow import depends_on
-from jaxmp.parallel.parts import Arrays, Call, Pullback
+from jaxmp.engine.jaxpr.dataflow import depends_on
+from jaxmp.engine.segments import Arrays, Call, Pullback
 from jaxmp.utils.trees import PyTree
 
 type Ring = dict[str, jax.Array]

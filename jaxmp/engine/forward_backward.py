@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxmp.engine import no_pipeline
+from jaxmp.engine.grad_reducer import Reducer, Route
+from jaxmp.engine.pipeline.runner import Pipeline
+from jaxmp.engine.pipeline.stacks import Stacks
+from jaxmp.engine.segments import Arrays, Call, trace_chain
+from jaxmp.engine.split_model import Chain, Measure
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
 from jaxmp.nn import sample_keys
-from jaxmp.parallel import single_stage
 from jaxmp.parallel.accumulation import split_batch
-from jaxmp.parallel.parts import Arrays, Call, trace_chain
-from jaxmp.parallel.pipeline import Pipeline
-from jaxmp.parallel.stacks import Stacks
-from jaxmp.parallel.totals import Reducer, Route
-from jaxmp.training.chain import Chain, Measure
 from jaxmp.utils.trees import Path, PyTree
 
 type Stored = tuple[PyTree, PyTree]
@@ -48,7 +48,7 @@ class Passes:
             pipeline = Pipeline(calls, outputs, self.layers, params, batches)
             loss, totals = pipeline.differentiate(reducer, scale / divisor)
         else:
-            loss, totals = single_stage.differentiate(calls, reducer, batches, scale / divisor)
+            loss, totals = no_pipeline.differentiate(calls, reducer, batches, scale / divisor)
         loss = (lax.psum(loss, (PIPELINE, DATA, TENSOR)) / divisor).sum()
         return loss, self.stacks.from_local(reducer.results(totals))
 
@@ -60,7 +60,7 @@ class Passes:
         if manual_size(PIPELINE) > 1:
             total = Pipeline(calls, outputs, self.layers, params, batches).evaluate()
         else:
-            total = single_stage.evaluate(calls, params, batches)
+            total = no_pipeline.evaluate(calls, params, batches)
         return lax.psum(total, (PIPELINE, DATA)), self._count(batches[0])
 
     def _trace(

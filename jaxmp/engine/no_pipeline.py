@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmp.parallel.parts import Arrays, Call
-from jaxmp.parallel.totals import Reducer, Totals, finished_by
+from jaxmp.engine.grad_reducer import Reducer, Totals, finished_by
+from jaxmp.engine.segments import Arrays, Call
 from jaxmp.utils.trees import Path, PyTree
 
 

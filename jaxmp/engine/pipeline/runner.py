@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmp.engine.grad_reducer import Reducer, Totals, finished_by
+from jaxmp.engine.pipeline.schedule import IDLE, Table, one_forward_one_backward
+from jaxmp.engine.pipeline.stash import Ring, Stash
+from jaxmp.engine.segments import Arrays, Call, zeros
 from jaxmp.mesh import PIPELINE, manual_size
-from jaxmp.parallel.parts import Arrays, Call, zeros
-from jaxmp.parallel.schedule import IDLE, Table, one_forward_one_backward
-from jaxmp.parallel.stash import Ring, Stash
-from jaxmp.parallel.totals import Reducer, Totals, finished_by
 from jaxmp.policy import is_float
 from jaxmp.utils.trees import Path, PyTree
 

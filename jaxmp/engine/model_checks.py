@@ -8,12 +8,12 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxmp.engine.split_model import is_staged
 from jaxmp.mesh import PIPELINE, TENSOR
 from jaxmp.nn import StagedModel
 from jaxmp.nn.attention import Attention, check_heads
 from jaxmp.parallel.weight import Frozen
 from jaxmp.peft.method import described, methods_of
-from jaxmp.training.chain import is_staged
 from jaxmp.utils import trees
 from jaxmp.utils.trees import Path
 

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxmp.engine.segments import Arrays, Call, Pullback
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
 from jaxmp.optim.layout import Axes, LeafLayout
 from jaxmp.parallel.accumulation import Storage, add, as_array, store
-from jaxmp.parallel.parts import Arrays, Call, Pullback
 from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels.remainder import Gradient
 

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxmp.engine.jaxpr.slicing import PartialProgram
 from jaxmp.models.pretrained import Weights, place
 from jaxmp.optim.state import find_states, is_state
-from jaxmp.training.partial_program import PartialProgram
 from jaxmp.utils import trees
 from jaxmp.utils.trees import Path, PyTree
 from jaxmp_kernels import split

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxmp.engine.segments import Call, Part
 from jaxmp.nn import StagedModel, fold_keys
 from jaxmp.parallel import collectives
-from jaxmp.parallel.parts import Call, Part
 from jaxmp.parallel.weight import Weight, sink_dtype
 from jaxmp.utils import trees
 from jaxmp.utils.trees import Path, PyTree

@@ -12,23 +12,24 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxmp.engine import apply_optimizer
+from jaxmp.engine import init as creation
+from jaxmp.engine.abstract_params import param_types
+from jaxmp.engine.forward_backward import Passes, Stored
+from jaxmp.engine.frozen import FrozenPlan
+from jaxmp.engine.grad_reducer import Route
+from jaxmp.engine.init import ModelSource
+from jaxmp.engine.model_checks import check_model, check_same_model, check_same_weights
+from jaxmp.engine.pipeline.stacks import Stacks
+from jaxmp.engine.pipeline.stages import divide_model
+from jaxmp.engine.split_model import Chain, Measure, Template
+from jaxmp.engine.state import State, StatePlan, TrainState, shardings, with_frozen
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, tracing_on
 from jaxmp.models.pretrained import Pretrained, Weights
 from jaxmp.nn.embedding import padded_rows
 from jaxmp.nn.prompt import reading_tables
 from jaxmp.optim import layout as layouts
 from jaxmp.parallel import accumulation
-from jaxmp.parallel.stacks import Stacks
-from jaxmp.parallel.stages import divide_model
-from jaxmp.parallel.totals import Route
-from jaxmp.training import creation, update
-from jaxmp.training.chain import Chain, Measure, Template
-from jaxmp.training.creation import ModelSource
-from jaxmp.training.frozen import FrozenPlan
-from jaxmp.training.model_checks import check_model, check_same_model, check_same_weights
-from jaxmp.training.param_types import param_types
-from jaxmp.training.passes import Passes, Stored
-from jaxmp.training.state import State, StatePlan, TrainState, shardings, with_frozen
 from jaxmp.utils import trees
 from jaxmp.utils.trees import PyTree
 
@@ -314,12 +315,15 @@ class TrainStep:
         return jax.device_put(batch, self._batch_sharding)
 
     def _step(self, state: State, frozen: PyTree, batch: PyTree) -> tuple[State, StepMetrics]:
-        scale = update.loss_scale(state.optimizer)
+        scale = apply_optimizer.loss_scale(state.optimizer)
         key = jax.random.fold_in(jax.random.key(self._seed), state.step)
         loss, grads = jax.shard_map(
             functools.partial(self._passes.gradients, self._microbatches),
             in_specs=(self._specs, P(DATA), P(), P()),
-            out_specs=(P(), update.gradient_specs(state.params, scatter=self._plan.scatters)),
+            out_specs=(
+                P(),
+                apply_optimizer.gradient_specs(state.params, scatter=self._plan.scatters),
+            ),
             check_vma=False,
         )((state.params, frozen), batch, key, scale)
         done = self._plan.apply(state, grads, loss)

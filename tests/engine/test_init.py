@@ -5,7 +5,7 @@ from flax import nnx
 from jax.interpreters import partial_eval
 
 from helpers import assert_same_bits
-from jaxmp.training.creation import parameter_maker
+from jaxmp.engine.init import parameter_maker
 
 
 def counted_keys():

@@ -2,8 +2,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxmp.parallel.parts import Call, Part
-from jaxmp.parallel.stash import Stash
+from jaxmp.engine.pipeline.stash import Stash
+from jaxmp.engine.segments import Call, Part
 
 
 def twice(w, x):

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmp.engine.jaxpr.dataflow import differs_by_tensor_rank
 from jaxmp.mesh import TENSOR, manual_size
-from jaxmp.parallel.dataflow import differs_by_tensor_rank
 from jaxmp.parallel.weight import Routed
 from jaxmp.policy import is_float
 from jaxmp.utils.trees import Path, PyTree

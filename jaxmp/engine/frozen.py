@@ -7,16 +7,16 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxmp.engine import fingerprint
+from jaxmp.engine.abstract_params import param_types
+from jaxmp.engine.init import Maker, overriding
+from jaxmp.engine.pipeline.stacks import Stacks
+from jaxmp.engine.split_model import Template
+from jaxmp.engine.state import State
 from jaxmp.nn.embedding import padded_rows
 from jaxmp.nn.prompt import prompts
-from jaxmp.parallel.stacks import Stacks
 from jaxmp.parallel.weight import Frozen
 from jaxmp.peft.method import described, methods_of
-from jaxmp.training import fingerprint
-from jaxmp.training.chain import Template
-from jaxmp.training.creation import Maker, overriding
-from jaxmp.training.param_types import param_types
-from jaxmp.training.state import State
 from jaxmp.utils import trees
 from jaxmp.utils.trees import Path, PyTree
 

@@ -10,10 +10,10 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxmp.engine import apply_optimizer
+from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.mesh import tracing_on
 from jaxmp.optim.base import for_joined
-from jaxmp.parallel.stacks import Stacks
-from jaxmp.training import update
 from jaxmp.utils import trees
 from jaxmp.utils.trees import Path, PyTree
 
@@ -79,9 +79,9 @@ class StatePlan:
         with tracing_on(mesh):
             params = self._types(self._as_seen, stacks.stored)
             seen = self._types(self._as_seen, trees.rebuild(stacks.stored, grads))
-            self._updater = update.Updater(tx if joined is None else joined, seen, params)
+            self._updater = apply_optimizer.Updater(tx if joined is None else joined, seen, params)
             optimizer = self._types(self._updater.init, params)
-            self.scatters = update.is_sharded(optimizer)
+            self.scatters = apply_optimizer.is_sharded(optimizer)
             """Whether gradients are reduce-scattered."""
             optimizer = self._updater.types_after_a_step(seen, optimizer, params)
         step: Any = jax.ShapeDtypeStruct((), jnp.int32)
@@ -99,7 +99,7 @@ class StatePlan:
         step, optimizer = jax.jit(rest, out_shardings=places)(params)
         return TrainState(step, params, optimizer)
 
-    def apply(self, state: State, grads: PyTree, loss: jax.Array) -> update.Applied:
+    def apply(self, state: State, grads: PyTree, loss: jax.Array) -> apply_optimizer.Applied:
         if not self._spreads:
             return self._updater.apply(grads, state.optimizer, state.params, loss)
         params = self._stacks.spread(state.params)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from jaxmp.parallel.schedule import IDLE, one_forward_one_backward
-from jaxmp.parallel.stages import divide_layers, divide_model
+from jaxmp.engine.pipeline.schedule import IDLE, one_forward_one_backward
+from jaxmp.engine.pipeline.stages import divide_layers, divide_model
 
 
 def ticks_of(passes, ranks):
