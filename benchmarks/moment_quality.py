@@ -21,11 +21,11 @@ import tempfile
 from pathlib import Path
 
 from common import RESULTS, write_results
+from jaxmp.checkpoint.pretrained import load_tokenizer
 from jaxmp.cli import main as jaxmp
 from jaxmp.cli.settings import parse_train
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.sources import find_sources
-from jaxmp.training.loading import load_tokenizer
 
 COMPACT = "bf16", "fp16", "int8"
 FLAGS = "gpt2-124m --steps 1000 --global-batch 16 --eval-batches 64 --val-fraction 0.06"

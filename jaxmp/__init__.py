@@ -4,6 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxmp.checkpoint.manager import Checkpoints
+    from jaxmp.checkpoint.pretrained import (
+        load_pretrained,
+        load_tokenizer,
+        open_pretrained,
+        save_adapter,
+        save_pretrained,
+    )
     from jaxmp.engine.step import make_train_step
     from jaxmp.mesh import make_mesh
     from jaxmp.models.generation import generate
@@ -15,14 +23,6 @@ if TYPE_CHECKING:
     from jaxmp.optim.wrapper import with_master_weights
     from jaxmp.parallel.value_and_grad import value_and_grad
     from jaxmp.policy import Policy
-    from jaxmp.training.checkpoint import Checkpoints
-    from jaxmp.training.loading import (
-        load_pretrained,
-        load_tokenizer,
-        open_pretrained,
-        save_adapter,
-        save_pretrained,
-    )
     from jaxmp_kernels import SplitArray, join, split
 
 __version__ = "0.1.0"
@@ -67,8 +67,8 @@ _NAMES_BY_MODULE = {
     "jaxmp.optim.wrapper": ("with_master_weights",),
     "jaxmp.parallel.value_and_grad": ("value_and_grad",),
     "jaxmp.policy": ("Policy",),
-    "jaxmp.training.checkpoint": ("Checkpoints",),
-    "jaxmp.training.loading": (
+    "jaxmp.checkpoint.manager": ("Checkpoints",),
+    "jaxmp.checkpoint.pretrained": (
         *("load_pretrained", "load_tokenizer", "open_pretrained"),
         *("save_adapter", "save_pretrained"),
     ),

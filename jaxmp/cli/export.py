@@ -6,16 +6,16 @@ from typing import Annotated, Literal
 
 import tyro
 
-from jaxmp.data.tokenizer import NoTokenizerError, Tokenizer
-from jaxmp.peft import PTuning
-from jaxmp.training import run_record
-from jaxmp.training.loading import (
+from jaxmp.checkpoint import run_record
+from jaxmp.checkpoint.pretrained import (
     load_pretrained,
     load_tokenizer,
     open_pretrained,
     save_adapter,
     save_pretrained,
 )
+from jaxmp.data.tokenizer import NoTokenizerError, Tokenizer
+from jaxmp.peft import PTuning
 from jaxmp.utils.paths import local_path
 from jaxmp.utils.unprintable import printable
 

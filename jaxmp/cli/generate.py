@@ -5,8 +5,8 @@ from typing import Annotated
 
 import tyro
 
+from jaxmp.checkpoint.pretrained import load_pretrained, load_tokenizer
 from jaxmp.models.generation import generate_whole_text
-from jaxmp.training.loading import load_pretrained, load_tokenizer
 from jaxmp.utils.paths import local_path
 from jaxmp.utils.unprintable import printable
 

@@ -11,11 +11,12 @@ import jax
 from rich.console import Console
 from rich.progress import track
 
+from jaxmp.checkpoint import run_record
+from jaxmp.checkpoint.pretrained import open_pretrained
 from jaxmp.cli.settings import parse_plan
 from jaxmp.data.sources import find_sources
-from jaxmp.training import run_record, task
+from jaxmp.training import task
 from jaxmp.training.config import TrainConfig
-from jaxmp.training.loading import open_pretrained
 from jaxmp.training.plan import text
 from jaxmp.training.plan.estimate import Plan, estimate
 from jaxmp.training.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import tyro
 
+from jaxmp.checkpoint.pretrained import load_tokenizer
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.documents import DEFAULT_FIELD
 from jaxmp.data.prepare import prepare
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.data.tokenizer import BYTES
-from jaxmp.training.loading import load_tokenizer
 from jaxmp.training.report import plain_console
 from jaxmp.utils.paths import local_path
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
+from jaxmp.checkpoint.run_record import read_methods
 from jaxmp.data.documents import DEFAULT_FIELD
 from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.models import GPTConfig
@@ -17,7 +18,6 @@ from jaxmp.peft import Adapters, LoRA, PTuning
 from jaxmp.peft.method import Method
 from jaxmp.peft.surgery import Kind
 from jaxmp.policy import Policy
-from jaxmp.training.run_record import read_methods
 from jaxmp.training.size_limits import INT32_MAX, MOST_DEVICES, check_arrays
 from jaxmp.utils import nearest
 

@@ -13,6 +13,8 @@ import jax
 import numpy as np
 
 from jaxmp import nn
+from jaxmp.checkpoint.manager import Checkpoints
+from jaxmp.checkpoint.pretrained import open_pretrained
 from jaxmp.data.batches import Batches
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.prefetch import Prefetcher
@@ -33,11 +35,9 @@ from jaxmp.training import (
     run_folder,
     task,
 )
-from jaxmp.training.checkpoint import Checkpoints
 from jaxmp.training.config import TrainConfig, flag, run_settings
 from jaxmp.training.divergence import Divergence
 from jaxmp.training.from_config import make_optimizer, make_step, with_loss_scale
-from jaxmp.training.loading import open_pretrained
 from jaxmp.training.meter import Meter
 from jaxmp.training.out_of_memory import explaining_memory
 from jaxmp.training.report import Report, plain_console

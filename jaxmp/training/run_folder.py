@@ -7,22 +7,15 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from jaxmp.checkpoint import array_store, run_record, shared_folder, step_folder, tokenizer_copy
+from jaxmp.checkpoint.run_record import RunRecord
 from jaxmp.data.corpus import Corpus
 from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.parallel.multihost import is_primary
 from jaxmp.peft.surgery import METHODS
-from jaxmp.training import (
-    array_store,
-    checkpoint_folder,
-    folder_lock,
-    metrics_file,
-    run_record,
-    shared_folder,
-    tokenizer_copy,
-)
+from jaxmp.training import folder_lock, metrics_file
 from jaxmp.training.config import TrainConfig, flag, run_settings
 from jaxmp.training.from_config import warmup_steps
-from jaxmp.training.run_record import RunRecord
 from jaxmp.utils import atomic_io, paths
 
 # With another value of one of these, or of the model's size, a checkpoint would not continue the
@@ -57,7 +50,7 @@ def look_together(path: Path) -> None:
     """Returns once all processes agree on whether the run has begun, and on its checkpoints."""
 
     def look() -> tuple[bool, list[int]]:
-        steps = checkpoint_folder.saved_steps(path / run_record.CHECKPOINTS)
+        steps = step_folder.saved_steps(path / run_record.CHECKPOINTS)
         return (path / run_record.RECORD).exists(), steps
 
     shared_folder.common_view(path, look)
@@ -127,7 +120,7 @@ class RunFolder:
     def _should_have_saved(self, stored: RunRecord) -> bool:
         first_save = min(stored.settings["steps"], stored.settings["checkpoint_every"])
         rows = metrics_file.scan(self.metrics)[0] if self.metrics.exists() else []
-        failed = checkpoint_folder.newest_step(self.diverged)
+        failed = step_folder.newest_step(self.diverged)
         saved = (row for row in rows if row["step"] >= first_save and row["step"] != failed)
         return any(map(metrics_file.is_sound, saved))
 
@@ -165,9 +158,9 @@ class RunFolder:
 
     def clear_diverged(self) -> None:
         """Deletes the state that an earlier failure left. All processes call it together."""
-        steps = functools.partial(checkpoint_folder.saved_steps, self.diverged)
+        steps = functools.partial(step_folder.saved_steps, self.diverged)
         for step in steps() if is_primary() else ():
-            checkpoint_folder.discard(self.diverged / str(step))
+            step_folder.discard(self.diverged / str(step))
         shared_folder.common_view(self.diverged, steps)
 
     def log(self, row: metrics_file.Row) -> None:

@@ -5,6 +5,8 @@ import dataclasses
 import warnings
 from pathlib import Path
 
+from jaxmp.checkpoint import run_record, tokenizer_copy
+from jaxmp.checkpoint.pretrained import load_tokenizer
 from jaxmp.data import indexed, indexed_files, objectives
 from jaxmp.data.corpus import Corpus, doubtful_pieces
 from jaxmp.data.sources import Sources
@@ -17,9 +19,7 @@ from jaxmp.data.tokenizer import (
 )
 from jaxmp.models import BERTConfig, T5Config
 from jaxmp.models.config import ModelConfig
-from jaxmp.training import run_record, tokenizer_copy
 from jaxmp.training.config import TrainConfig
-from jaxmp.training.loading import load_tokenizer
 
 
 def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:

@@ -18,9 +18,9 @@ import jax
 
 from docs import outputs, stand_ins
 from docs.pages import ROOT, blocks
+from jaxmp.checkpoint import run_record
 from jaxmp.cli import main
 from jaxmp.cli.settings import parse_train
-from jaxmp.training import run_record
 
 _GPUS_A_HOST = 8
 

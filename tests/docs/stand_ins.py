@@ -7,7 +7,7 @@ import re
 
 import jaxmp
 from helpers import PEERS
-from jaxmp.training import run_record
+from jaxmp.checkpoint import run_record
 from tiny_models import make_model
 
 HUB = {"openai-community/gpt2": "gpt", "google-t5/t5-small": "t5"}

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxmp.checkpoint import step_folder, tokenizer_copy
 from jaxmp.data.order import Shuffle
 from jaxmp.data.tokenizer import BYTES, NoTokenizerError, Tokenizer
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
@@ -18,7 +19,6 @@ from jaxmp.models.pretrained import Pretrained, Shapes, Weights
 from jaxmp.nn.dropout import Masks
 from jaxmp.peft.method import Method
 from jaxmp.peft.surgery import METHODS
-from jaxmp.training import checkpoint_folder, tokenizer_copy
 from jaxmp.utils import hub, json_text
 from jaxmp.utils.extras import MissingExtraError
 from jaxmp.utils.paths import local_path
@@ -67,9 +67,9 @@ class RunRecord:
     @functools.cached_property
     def _whole_checkpoint(self) -> Path:
         folder = self.folder / CHECKPOINTS
-        if not (steps := checkpoint_folder.saved_steps(folder)):
+        if not (steps := step_folder.saved_steps(folder)):
             raise FileNotFoundError(f"{self.folder} has no checkpoint yet. Train it first.")
-        checkpoint, damaged = checkpoint_folder.newest_whole(folder, steps)
+        checkpoint, damaged = step_folder.newest_whole(folder, steps)
         for report in damaged.values():
             warnings.warn(f"{report} Step {checkpoint.name} is used.", stacklevel=2)
         return checkpoint
@@ -85,7 +85,7 @@ class RunRecord:
         config = dataclasses.replace(config, end_tokens=self._end_tokens(config))
 
         def find(shapes: Shapes) -> Weights:
-            from jaxmp.training.checkpoint_weights import read_weights  # Orbax is slow to import.
+            from jaxmp.checkpoint.weights import read_weights  # Orbax is slow to import.
 
             return read_weights(checkpoint, shapes)
 
@@ -127,7 +127,7 @@ def find(folder: hub.Name) -> RunRecord | None:
 
 
 def newest_step(folder: Path) -> int | None:
-    return checkpoint_folder.newest_step(folder / CHECKPOINTS)
+    return step_folder.newest_step(folder / CHECKPOINTS)
 
 
 def has_checkpoint(folder: Path | None) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxmp.training import array_store, integrity
+from jaxmp.checkpoint import array_store, integrity
 from jaxmp.utils import atomic_io, json_text
 
 WHOLE_FORMAT, ADAPTER_FORMAT, SCALED_FORMAT = 1, 2, 3

@@ -9,14 +9,12 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmp.engine.init import ModelSource
-from jaxmp.engine.pipeline.stacks import assemble
-from jaxmp.engine.state import State, with_frozen
-from jaxmp.engine.step import TrainStep
-from jaxmp.models.pretrained import Pretrained
-from jaxmp.parallel import multihost
-from jaxmp.training import array_store, checkpoint_folder, integrity, shared_folder
-from jaxmp.training.checkpoint_folder import (
+from jaxmp.checkpoint import array_store, integrity, shared_folder, step_folder
+from jaxmp.checkpoint.async_save import Saver
+from jaxmp.checkpoint.convert_optimizer import Conversion
+from jaxmp.checkpoint.orbax_io import describe, read, stored_types
+from jaxmp.checkpoint.pretrained import open_pretrained
+from jaxmp.checkpoint.step_folder import (
     ADAPTER_FORMAT,
     SCALED_FORMAT,
     WHOLE_FORMAT,
@@ -24,10 +22,12 @@ from jaxmp.training.checkpoint_folder import (
     array_name,
     read_notes,
 )
-from jaxmp.training.loading import open_pretrained
-from jaxmp.training.orbax_io import describe, read, stored_types
-from jaxmp.training.saving import Saver
-from jaxmp.training.stored_forms import Conversion
+from jaxmp.engine.init import ModelSource
+from jaxmp.engine.pipeline.stacks import assemble
+from jaxmp.engine.state import State, with_frozen
+from jaxmp.engine.step import TrainStep
+from jaxmp.models.pretrained import Pretrained
+from jaxmp.parallel import multihost
 from jaxmp.utils import hub, paths, trees
 from jaxmp.utils.trees import PyTree
 from jaxmp_kernels.scaled import is_scaled, scales_shape
@@ -78,7 +78,7 @@ class Checkpoints:
         """Of the newest checkpoint, even if that is still being written."""
         if self._saver.step is not None:
             return self._saver.step
-        return checkpoint_folder.newest_step(self._folder)
+        return step_folder.newest_step(self._folder)
 
     def raise_if_failed(self) -> None:
         """Raises the error of a save that has failed in the background. It does not wait."""
@@ -122,14 +122,14 @@ class Checkpoints:
         is loaded instead. The damaged ones are renamed `damaged-STEP`, and it is told of each.
         """
         self._saver.wait()
-        list_steps = functools.partial(checkpoint_folder.saved_steps, self._folder)
+        list_steps = functools.partial(step_folder.saved_steps, self._folder)
         steps = [
             x for x in shared_folder.common_view(self._folder, list_steps) if step in (x, None)
         ]
         if not steps:
             which = "" if step is None else f" of step {step}"
             raise FileNotFoundError(f"{self._folder} holds no checkpoint{which}.")
-        where, damaged = checkpoint_folder.newest_whole(
+        where, damaged = step_folder.newest_whole(
             self._folder, steps if on_damage else steps[:1], _find_damage_together
         )
         state = self._load(where, base, on_conversion)
@@ -225,7 +225,7 @@ def _find_damage_together(checkpoint: Path) -> str | None:
 
 
 def _set_aside_together(checkpoint: Path) -> str | None:
-    name = checkpoint_folder.set_aside(checkpoint).name if multihost.is_primary() else None
+    name = step_folder.set_aside(checkpoint).name if multihost.is_primary() else None
     return multihost.first_report(name)
 
 

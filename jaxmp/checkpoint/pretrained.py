@@ -9,6 +9,8 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxmp.checkpoint import run_record
+from jaxmp.checkpoint.peft_run import TunedRun, abstract_model
 from jaxmp.data.tokenizer import BYTES, Tokenizer
 from jaxmp.data.tokenizer_files import read_tokenizer
 from jaxmp.engine.abstract_params import param_types
@@ -21,8 +23,6 @@ from jaxmp.peft import hugging_face as peft_files
 from jaxmp.peft.merging import merged_weights
 from jaxmp.peft.method import methods_of
 from jaxmp.policy import Policy, float_dtype
-from jaxmp.training import run_record
-from jaxmp.training.tuned_run import TunedRun, abstract_model
 from jaxmp.utils import hub, trees
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxmp.checkpoint import integrity, orbax_io, shared_folder, step_folder
 from jaxmp.parallel.multihost import is_primary
-from jaxmp.training import checkpoint_folder, integrity, orbax_io, shared_folder
 
 _NO_LIMIT = 20 * 24 * 3600
 """In seconds. Orbax needs a number, and its barriers count milliseconds in 32 bits."""
@@ -35,11 +35,11 @@ class Saver:
 
     def start(self, step: int, arrays: dict[str, Any], mesh: Mesh, notes: dict[str, Any]) -> None:
         """Returns once `arrays` are on the host. The save before it must have been waited for."""
-        draft = checkpoint_folder.draft_of(self._folder / str(step))
+        draft = step_folder.draft_of(self._folder / str(step))
         with self._explaining(step):
             if is_primary():
                 self._folder.mkdir(parents=True, exist_ok=True)
-                checkpoint_folder.clear_unfinished(self._folder)
+                step_folder.clear_unfinished(self._folder)
             wait = orbax_io.start_writing(draft, arrays, mesh, notes, self._timeout)
         pool, barrier = ThreadPoolExecutor(1, "jaxmp-save"), orbax_io.new_barrier(self._timeout)
         self._pending = pool.submit(self._finish, step, sorted(arrays), wait, barrier)
@@ -63,7 +63,7 @@ class Saver:
         barrier: Callable[[str], None],
     ) -> None:
         checkpoint = self._folder / str(step)
-        draft, process = checkpoint_folder.draft_of(checkpoint), jax.process_index()
+        draft, process = step_folder.draft_of(checkpoint), jax.process_index()
         with self._explaining(step):
             wait()
             if not is_primary():
@@ -75,7 +75,7 @@ class Saver:
             integrity.write_checksums(draft, process)
             barrier("checked")
             if is_primary():
-                checkpoint_folder.commit(draft, checkpoint, self._keep)
+                step_folder.commit(draft, checkpoint, self._keep)
             barrier("committed")
             if not is_primary():
                 shared_folder.wait_for(checkpoint)
@@ -94,8 +94,8 @@ class Saver:
                 raise
             if is_primary():  # A full disk gets its space back.
                 with contextlib.suppress(OSError):
-                    checkpoint_folder.clear_unfinished(self._folder)
-            earlier = [x for x in checkpoint_folder.saved_steps(self._folder) if x < step]
+                    step_folder.clear_unfinished(self._folder)
+            earlier = [x for x in step_folder.saved_steps(self._folder) if x < step]
             kept = f"The checkpoint of step {earlier[0]} is kept. " if earlier else ""
             raise OSError(
                 f"Could not save step {step} in {self._folder}: {cause}. {kept}{fix}"

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from jaxmp.checkpoint.step_folder import array_name
 from jaxmp.engine.pipeline.stacks import assemble
 from jaxmp.engine.state import State
 from jaxmp.optim import conversion
 from jaxmp.optim import moment_forms as forms
 from jaxmp.optim.layout import as_axes, axes_within_a_block, restrict
 from jaxmp.optim.state import AdamState, is_state
-from jaxmp.training.checkpoint_folder import array_name
 from jaxmp.utils import trees
 from jaxmp.utils.trees import Path
 from jaxmp_kernels.adam import read_master, write_master

@@ -9,7 +9,7 @@ import pytest
 import jaxmp
 from commands import FIXTURES, files, rows, run, train
 from helpers import PEERS
-from jaxmp.training import integrity
+from jaxmp.checkpoint import integrity
 from jaxmp.training.meter import Meter
 from tiny_models import make_model
 

@@ -8,15 +8,15 @@ import numpy as np
 from flax import nnx
 
 from jaxmp import peft
+from jaxmp.checkpoint import run_record
+from jaxmp.checkpoint.run_record import RunRecord
+from jaxmp.checkpoint.step_folder import another_base, read_notes
 from jaxmp.engine import fingerprint
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.pretrained import Pretrained, Shapes, Weights, shapes_of
 from jaxmp.peft.merging import check_mergeable, merged_weights
 from jaxmp.peft.method import Method, described, methods_of
 from jaxmp.policy import Policy
-from jaxmp.training import run_record
-from jaxmp.training.checkpoint_folder import another_base, read_notes
-from jaxmp.training.run_record import RunRecord
 from jaxmp.utils import hub
 
 
@@ -58,7 +58,7 @@ class TunedRun(Pretrained):
 
     def _apart(self) -> Weights:
         """Inference tables are zeros, since whatever reads one refreshes it."""
-        from jaxmp.training.checkpoint_weights import read_weights  # Orbax is slow to import.
+        from jaxmp.checkpoint.weights import read_weights  # Orbax is slow to import.
 
         base = None if self._base.misfit(self.config) else self._base.weights(self.config)
         policy = Policy.from_name(self._record.settings["precision"])

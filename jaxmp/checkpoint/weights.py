@@ -6,9 +6,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jaxmp.checkpoint.orbax_io import describe, read, stored_types
+from jaxmp.checkpoint.step_folder import array_name, read_notes
 from jaxmp.models.pretrained import Shapes, Weights
-from jaxmp.training.checkpoint_folder import array_name, read_notes
-from jaxmp.training.orbax_io import describe, read, stored_types
 from jaxmp_kernels import join
 
 _UPDATES = "optimizer.count"

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxmp.training import array_store
-from jaxmp.training.array_store import INDEX, Check
+from jaxmp.checkpoint import array_store
+from jaxmp.checkpoint.array_store import INDEX, Check
 from jaxmp.utils import atomic_io, json_text
 
 CHECKSUM_FORMAT = 1

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from commands import rows, tiny_run
+from jaxmp.checkpoint import integrity, shared_folder
 from jaxmp.parallel import multihost
-from jaxmp.training import integrity, shared_folder
 from processes import ROOT, free_port, run_job
 
 

@@ -16,7 +16,7 @@ import jaxmp
 from bare_models import numbered, step_of
 from commands import FIXTURES, files, losses, rows, run, train
 from helpers import assert_same_bits
-from jaxmp.training import orbax_io
+from jaxmp.checkpoint import orbax_io
 from jaxmp.training.config import OptimizerConfig, TrainConfig
 from jaxmp.training.run_folder import with_first_warmup
 
