@@ -17,9 +17,9 @@ from flax import nnx
 
 import jaxmp
 from common import RESULTS, library_batches, write_results
+from jaxmp.config.build import make_optimizer, make_schedule
+from jaxmp.config.presets import preset
 from jaxmp.models import GPT
-from jaxmp.training.from_config import make_optimizer, make_schedule
-from jaxmp.training.presets import preset
 
 SMOOTHING = 10
 

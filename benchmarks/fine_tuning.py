@@ -13,7 +13,7 @@ from flax import nnx
 
 import jaxmp
 from common import RESULTS, peak_gib, wall_ms, write_results
-from jaxmp.training.presets import preset
+from jaxmp.config.presets import preset
 from turns import in_turns, wait_for_turn
 
 CONFIG, BATCH, RANK = preset("gpt-1.3b").model, 8, 16

@@ -25,7 +25,7 @@ from jax.experimental import topologies
 import jaxmp
 from common import RESULTS, peak_gib, train_in_turn, write_results
 from jaxmp.cli.settings import parse_train
-from jaxmp.training.from_config import make_step
+from jaxmp.config.build import make_step
 from jaxmp.training.plan.estimate import estimate
 from jaxmp.training.plan.outline import batch_types
 from turns import READY, TAKES_TURNS

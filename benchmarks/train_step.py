@@ -18,7 +18,7 @@ import numpy as np
 import plain_gpt
 from common import RESULTS, library_batches, peak_gib, train_in_turn, wall_ms, write_results
 from jaxmp.cli.settings import parse_train
-from jaxmp.training.from_config import make_schedule
+from jaxmp.config.build import make_schedule
 from turns import in_turns, wait_for_turn
 
 ROUND = 10

@@ -14,9 +14,9 @@ from rich.progress import track
 from jaxmp.checkpoint import run_record
 from jaxmp.checkpoint.pretrained import open_pretrained
 from jaxmp.cli.settings import parse_plan
+from jaxmp.config.schema import TrainConfig
 from jaxmp.data.sources import find_sources
 from jaxmp.training import task
-from jaxmp.training.config import TrainConfig
 from jaxmp.training.plan import text
 from jaxmp.training.plan.estimate import Plan, estimate
 from jaxmp.training.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE

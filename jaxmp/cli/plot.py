@@ -6,7 +6,7 @@ from typing import Annotated
 
 import tyro
 
-from jaxmp.training import curves
+from jaxmp.metrics import plot
 from jaxmp.utils import atomic_io, extras
 from jaxmp.utils.paths import local_path
 from jaxmp.utils.unprintable import printable
@@ -36,7 +36,7 @@ def _plot(
     if out.suffix.lower() not in _SUFFIXES:
         raise ValueError(f"--out {out} is no kind that is drawn. End it in .png, .svg or .pdf.")
     extras.require("matplotlib", "plot")
-    figure = curves.draw(curves.read_runs(runs), smooth)
+    figure = plot.draw(plot.read_runs(runs), smooth)
     with atomic_io.writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(out, dpi=120)

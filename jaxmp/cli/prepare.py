@@ -11,7 +11,7 @@ from jaxmp.data.documents import DEFAULT_FIELD
 from jaxmp.data.prepare import prepare
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.data.tokenizer import BYTES
-from jaxmp.training.report import plain_console
+from jaxmp.metrics.console import plain_console
 from jaxmp.utils.paths import local_path
 
 

@@ -10,6 +10,9 @@ import tyro
 
 from jaxmp.checkpoint import run_record
 from jaxmp.checkpoint.pretrained import open_pretrained
+from jaxmp.config import presets
+from jaxmp.config.schema import MeshConfig, TrainConfig, flag, flatten
+from jaxmp.config.yaml_file import check_file_values, read_config
 from jaxmp.data import indexed_files
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.mesh import AXES
@@ -17,9 +20,6 @@ from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft import PTuning
 from jaxmp.peft.method import methods_of, named, unmergeable
-from jaxmp.training import presets
-from jaxmp.training.config import MeshConfig, TrainConfig, flag, flatten
-from jaxmp.training.config_file import check_file_values, read_config
 from jaxmp.training.plan.hardware import Hardware
 from jaxmp.training.task import choose_tokenizer, fitted_model
 from jaxmp.utils import hub

@@ -9,8 +9,8 @@ import sys
 
 import jax
 
+from jaxmp.config.schema import ClusterConfig, check_address
 from jaxmp.training import launchers
-from jaxmp.training.config import ClusterConfig, check_address
 
 _FLAGS = "--coordinator HOST:PORT, --num-processes and --process-id"
 _ALONE = "To train this process alone, give --num-processes 1."

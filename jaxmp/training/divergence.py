@@ -2,8 +2,8 @@
 
 import math
 
-from jaxmp.training.config import TrainConfig
-from jaxmp.training.metrics_file import Row
+from jaxmp.config.schema import TrainConfig
+from jaxmp.metrics.jsonl import Row
 
 _USUAL_SKIPS = 2
 """A dynamic loss scale skips this many steps in a row whenever it has grown too large."""

@@ -7,10 +7,10 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmp.checkpoint import run_record
+from jaxmp.config.build import make_model
+from jaxmp.config.schema import TrainConfig
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
 from jaxmp.training import kernel_report
-from jaxmp.training.config import TrainConfig
-from jaxmp.training.from_config import make_model
 from jaxmp_kernels.choices import Choices
 
 

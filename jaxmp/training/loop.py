@@ -15,6 +15,8 @@ import numpy as np
 from jaxmp import nn
 from jaxmp.checkpoint.manager import Checkpoints
 from jaxmp.checkpoint.pretrained import open_pretrained
+from jaxmp.config.build import make_optimizer, make_step, with_loss_scale
+from jaxmp.config.schema import TrainConfig, flag, run_settings
 from jaxmp.data.batches import Batches
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.prefetch import Prefetcher
@@ -22,29 +24,20 @@ from jaxmp.data.sources import find_sources
 from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.engine.state import State
 from jaxmp.mesh import DATA, make_mesh
+from jaxmp.metrics import jsonl
+from jaxmp.metrics.console import Report, plain_console
+from jaxmp.metrics.profiler import Tracer
+from jaxmp.metrics.tensorboard import TensorBoardLog
 from jaxmp.models.closing_sample import masked_logits, sample
 from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
 from jaxmp.parallel.multihost import first_report, is_primary, require_agreement
-from jaxmp.training import (
-    cluster,
-    folder_lock,
-    introduction,
-    kernel_report,
-    metrics_file,
-    run_folder,
-    task,
-)
-from jaxmp.training.config import TrainConfig, flag, run_settings
+from jaxmp.training import cluster, folder_lock, introduction, kernel_report, run_folder, task
 from jaxmp.training.divergence import Divergence
-from jaxmp.training.from_config import make_optimizer, make_step, with_loss_scale
 from jaxmp.training.meter import Meter
 from jaxmp.training.out_of_memory import explaining_memory
-from jaxmp.training.report import Report, plain_console
 from jaxmp.training.run_folder import RunFolder
 from jaxmp.training.stopping import Stopped, StopRequest
-from jaxmp.training.tensorboard_log import TensorBoardLog
-from jaxmp.training.tracing import Tracer
 from jaxmp.utils import atomic_io, extras
 from jaxmp.utils.unprintable import printable
 from jaxmp_kernels.choices import Choices
@@ -190,7 +183,7 @@ class Trainer:
     @contextlib.contextmanager
     def _mirroring(self) -> Iterator[None]:
         if self._config.tensorboard and is_primary():
-            earlier = metrics_file.read(self._folder.metrics)
+            earlier = jsonl.read(self._folder.metrics)
             self._mirror = TensorBoardLog(self._folder.path / "tensorboard", earlier)
         with contextlib.closing(self._mirror) if self._mirror else contextlib.nullcontext():
             yield
@@ -244,7 +237,7 @@ class Trainer:
                     if is_last and (failure := self._failure(state, batch, row)):
                         break
                     # Or a run that has diverged would replace its good checkpoints one by one.
-                    if ends or (is_due and metrics_file.is_sound(row)):
+                    if ends or (is_due and jsonl.is_sound(row)):
                         self._save(state, checkpoints)
                         is_due = False
                     meter.restart_clock()
@@ -253,7 +246,7 @@ class Trainer:
         self.data_wait = batches.waited / (meter.seconds or math.inf)
         return state, failure
 
-    def _log(self, row: metrics_file.Row) -> None:
+    def _log(self, row: jsonl.Row) -> None:
         cluster.expect_progress(self._config.cluster)
         if is_primary():
             self._folder.log(row)
@@ -268,7 +261,7 @@ class Trainer:
                 atomic_io.sync(self._folder.metrics)
         checkpoints.save(state)
 
-    def _failure(self, state: State, batch: Any, last: metrics_file.Row) -> str | None:
+    def _failure(self, state: State, batch: Any, last: jsonl.Row) -> str | None:
         """Says why the run, which has taken its last step, has failed, if it has."""
         if "val_loss" not in last and self._config.policy.compute_dtype == np.float16:
             # Nothing else would show that the last update has left fp16's range.

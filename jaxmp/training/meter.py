@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmp.config.build import make_schedule
+from jaxmp.config.schema import TrainConfig
 from jaxmp.engine.state import State
 from jaxmp.engine.step import StepMetrics
 from jaxmp.optim.state import stats
-from jaxmp.training.config import TrainConfig
-from jaxmp.training.from_config import make_schedule
 
 _RATES_AT_ONCE = 2**14
 """Computing learning rates waits for the steps that are launched, so it is done seldom."""

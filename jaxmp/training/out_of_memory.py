@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import jax
 
-from jaxmp.training.config import TrainConfig
+from jaxmp.config.schema import TrainConfig
 from jaxmp.training.plan import outline, remedies, text
 from jaxmp.training.plan.estimate import memory_of
 from jaxmp.training.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE, MARGIN, SHARE_VARIABLE

@@ -9,13 +9,14 @@ from typing import Any
 
 from jaxmp.checkpoint import array_store, run_record, shared_folder, step_folder, tokenizer_copy
 from jaxmp.checkpoint.run_record import RunRecord
+from jaxmp.config.build import warmup_steps
+from jaxmp.config.schema import TrainConfig, flag, run_settings
 from jaxmp.data.corpus import Corpus
 from jaxmp.data.tokenizer import Tokenizer
+from jaxmp.metrics import jsonl
 from jaxmp.parallel.multihost import is_primary
 from jaxmp.peft.surgery import METHODS
-from jaxmp.training import folder_lock, metrics_file
-from jaxmp.training.config import TrainConfig, flag, run_settings
-from jaxmp.training.from_config import warmup_steps
+from jaxmp.training import folder_lock
 from jaxmp.utils import atomic_io, paths
 
 # With another value of one of these, or of the model's size, a checkpoint would not continue the
@@ -79,7 +80,7 @@ class RunFolder:
         self.path = path
         self.checkpoints = path / run_record.CHECKPOINTS
         self.diverged = path / "diverged"
-        self.metrics = path / metrics_file.NAME
+        self.metrics = path / jsonl.NAME
         self._config, self._tokenizer = config, tokenizer
         self.record = RunRecord(
             path,
@@ -119,10 +120,10 @@ class RunFolder:
 
     def _should_have_saved(self, stored: RunRecord) -> bool:
         first_save = min(stored.settings["steps"], stored.settings["checkpoint_every"])
-        rows = metrics_file.scan(self.metrics)[0] if self.metrics.exists() else []
+        rows = jsonl.scan(self.metrics)[0] if self.metrics.exists() else []
         failed = step_folder.newest_step(self.diverged)
         saved = (row for row in rows if row["step"] >= first_save and row["step"] != failed)
-        return any(map(metrics_file.is_sound, saved))
+        return any(map(jsonl.is_sound, saved))
 
     def begin(self, step: int) -> None:
         """Records the settings, and drops the metrics after `step`: those steps run again."""
@@ -140,7 +141,7 @@ class RunFolder:
                 tokenizer_copy.write(self._tokenizer, copy)
                 for path in (*copy.iterdir(), copy):
                     atomic_io.sync(path)
-        metrics_file.cut_after(self.metrics, step)
+        jsonl.cut_after(self.metrics, step)
 
     def _keep_metrics(self) -> None:
         """Those of a run whose checkpoints are gone, and which other settings will not repeat."""
@@ -163,8 +164,8 @@ class RunFolder:
             step_folder.discard(self.diverged / str(step))
         shared_folder.common_view(self.diverged, steps)
 
-    def log(self, row: metrics_file.Row) -> None:
-        metrics_file.append(self.metrics, row)
+    def log(self, row: jsonl.Row) -> None:
+        jsonl.append(self.metrics, row)
 
     def has_begun(self) -> bool:
         return (self.path / run_record.RECORD).exists()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jaxmp.checkpoint import run_record, tokenizer_copy
 from jaxmp.checkpoint.pretrained import load_tokenizer
+from jaxmp.config.schema import TrainConfig
 from jaxmp.data import indexed, indexed_files, objectives
 from jaxmp.data.corpus import Corpus, doubtful_pieces
 from jaxmp.data.sources import Sources
@@ -19,7 +20,6 @@ from jaxmp.data.tokenizer import (
 )
 from jaxmp.models import BERTConfig, T5Config
 from jaxmp.models.config import ModelConfig
-from jaxmp.training.config import TrainConfig
 
 
 def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:

@@ -17,7 +17,7 @@ from bare_models import numbered, step_of
 from commands import FIXTURES, files, losses, rows, run, train
 from helpers import assert_same_bits
 from jaxmp.checkpoint import orbax_io
-from jaxmp.training.config import OptimizerConfig, TrainConfig
+from jaxmp.config.schema import OptimizerConfig, TrainConfig
 from jaxmp.training.run_folder import with_first_warmup
 
 WRITTEN = (

@@ -13,7 +13,7 @@ from docs import interface
 from docs.interface import commands, flags_in, public_names
 from docs.pages import PAGES, ROOT, anchors, each_page, links, spans
 from jaxmp.cli.settings import parse_train
-from jaxmp.training.presets import PRESETS
+from jaxmp.config.presets import PRESETS
 
 API, FROM_NEMO = ROOT / "docs/api.md", ROOT / "docs/from-nemo.md"
 _SOURCES = ("jaxmp", "kernels", "tests", "benchmarks", "examples")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from commands import rows, run, train
-from jaxmp.training.config import OptimizerConfig, TrainConfig
+from jaxmp.config.schema import OptimizerConfig, TrainConfig
 from jaxmp.training.divergence import Divergence
 
 FP16 = "--val-fraction 0 --precision fp16-O1"

@@ -16,12 +16,12 @@ import jaxmp
 from commands import train
 from jaxmp import nn
 from jaxmp.cli.settings import parse_train
+from jaxmp.config.build import make_model as make_model_of
+from jaxmp.config.build import make_step
+from jaxmp.config.presets import PRESETS
+from jaxmp.config.schema import MeshConfig
 from jaxmp.training import kernel_report
-from jaxmp.training.config import MeshConfig
-from jaxmp.training.from_config import make_model as make_model_of
-from jaxmp.training.from_config import make_step
 from jaxmp.training.plan.outline import batch_types
-from jaxmp.training.presets import PRESETS
 from jaxmp_kernels import choices
 from jaxmp_kernels.activation import activated_product
 from tiny_models import make_batch, make_model, mean_loss

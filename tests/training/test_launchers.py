@@ -12,8 +12,8 @@ import pytest
 from jax._src import clusters, distributed
 
 import jaxmp
+from jaxmp.config.schema import ClusterConfig
 from jaxmp.training import cluster
-from jaxmp.training.config import ClusterConfig
 from jaxmp.training.stopping import StopRequest
 
 EIGHT = "0,1,2,3,4,5,6,7"

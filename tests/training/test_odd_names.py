@@ -8,7 +8,7 @@ import matplotlib
 import pytest
 
 from jaxmp.cli import main
-from jaxmp.training.report import Report
+from jaxmp.metrics.console import Report
 
 NOT_UTF8 = os.fsdecode(b"caf\xe9")
 

@@ -10,8 +10,8 @@ import jaxmp
 from commands import FIXTURES, losses, run
 from helpers import PEERS, assert_same_bits
 from jaxmp.cli.settings import parse_train
+from jaxmp.config.presets import preset
 from jaxmp.models.pretrained import parameter_shapes
-from jaxmp.training.presets import preset
 from jaxmp.training.task import check_tokenizer
 
 SMALL = "--model.layers 1 --model.hidden 32 --model.sequence-length 8 --model.target-length 8"

@@ -13,9 +13,9 @@ import jaxmp
 from commands import FIXTURES
 from common import RESULTS
 from jaxmp.cli.settings import parse_train
+from jaxmp.config.build import make_step
 from jaxmp.engine.pipeline.schedule import one_forward_one_backward
 from jaxmp.engine.state import bytes_a_device
-from jaxmp.training.from_config import make_step
 from jaxmp.training.plan import outline
 from jaxmp.training.plan.estimate import bubble, estimate
 

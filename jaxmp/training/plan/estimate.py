@@ -7,12 +7,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxmp.config.schema import MeshConfig, TrainConfig
 from jaxmp.engine.pipeline.schedule import IDLE, one_forward_one_backward
 from jaxmp.engine.state import bytes_a_device
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import AXES, DATA, PIPELINE, TENSOR
 from jaxmp.optim.layout import as_axes
-from jaxmp.training.config import MeshConfig, TrainConfig
 from jaxmp.training.plan import memory, outline, program, traffic
 from jaxmp.training.plan.hardware import H100, Hardware, Verdict
 from jaxmp.utils import trees

@@ -13,12 +13,12 @@ from flax import nnx
 from jax.sharding import AbstractMesh
 
 from jaxmp import nn
+from jaxmp.config.build import make_model, make_step
+from jaxmp.config.schema import MeshConfig, OptimizerConfig, TrainConfig
 from jaxmp.data.tokenizer import ByteTokenizer
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import abstract_mesh, tracing_on
 from jaxmp.training import task
-from jaxmp.training.config import MeshConfig, OptimizerConfig, TrainConfig
-from jaxmp.training.from_config import make_model, make_step
 from jaxmp.utils import nearest
 from jaxmp_kernels.backend import outline_mode
 

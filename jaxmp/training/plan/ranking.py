@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
 
+from jaxmp.config.schema import MeshConfig, TrainConfig
+from jaxmp.config.size_limits import MOST_DEVICES
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
-from jaxmp.training.config import MeshConfig, TrainConfig
 from jaxmp.training.plan.estimate import Plan, Sizes, estimate, whole_sizes
 from jaxmp.training.plan.hardware import H100, LARGEST_SHARE, Hardware, Verdict
-from jaxmp.training.size_limits import MOST_DEVICES
 from jaxmp.utils.nearest import all_divisors
 
 NO_ROOM = "Parameters, gradients and optimizer state alone do not fit."

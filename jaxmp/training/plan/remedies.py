@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from jaxmp.config.schema import TrainConfig
 from jaxmp.engine.state import bytes_a_device
-from jaxmp.training.config import TrainConfig
 from jaxmp.training.plan import outline
 from jaxmp.training.plan.estimate import memory_of
 from jaxmp.utils.nearest import all_divisors

@@ -3,8 +3,8 @@
 import collections
 from collections.abc import Iterator, Mapping, Sequence
 
+from jaxmp.config.schema import TrainConfig
 from jaxmp.mesh import DATA, PIPELINE
-from jaxmp.training.config import TrainConfig
 from jaxmp.training.plan.estimate import Plan
 from jaxmp.training.plan.hardware import (
     DEFAULT_SHARE,

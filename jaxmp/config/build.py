@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmp import peft
+from jaxmp.config.schema import TrainConfig
 from jaxmp.engine.state import State, bytes_a_device
 from jaxmp.engine.step import TrainStep, make_train_step
 from jaxmp.mesh import DATA
@@ -18,7 +19,6 @@ from jaxmp.models.base import LanguageModel
 from jaxmp.optim.adam import adamw
 from jaxmp.optim.base import Optimizer
 from jaxmp.optim.loss_scale import DynamicLossScale
-from jaxmp.training.config import TrainConfig
 from jaxmp_kernels import adam, backend
 
 _LONGEST_DEFAULT_WARMUP = 2000

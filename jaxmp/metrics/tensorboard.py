@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from jaxmp.training.metrics_file import Row
+from jaxmp.metrics.jsonl import Row
 from jaxmp.utils import atomic_io
 
 _EVENTS = "events.out.tfevents."

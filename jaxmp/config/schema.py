@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from jaxmp.checkpoint.run_record import read_methods
+from jaxmp.config.size_limits import INT32_MAX, MOST_DEVICES, check_arrays
 from jaxmp.data.documents import DEFAULT_FIELD
 from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.models import GPTConfig
@@ -18,7 +19,6 @@ from jaxmp.peft import Adapters, LoRA, PTuning
 from jaxmp.peft.method import Method
 from jaxmp.peft.surgery import Kind
 from jaxmp.policy import Policy
-from jaxmp.training.size_limits import INT32_MAX, MOST_DEVICES, check_arrays
 from jaxmp.utils import nearest
 
 Dtype = Literal["fp32", "bf16", "fp16"]

@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import (
 )
 
 from commands import FIXTURES, rows, run, train
-from jaxmp.training import curves
-from jaxmp.training.tensorboard_log import TensorBoardLog
+from jaxmp.metrics import plot
+from jaxmp.metrics.tensorboard import TensorBoardLog
 
 
 def write_metrics(folder, losses):
@@ -31,7 +31,7 @@ def write_metrics(folder, losses):
 
 def test_each_panel_draws_its_metric_of_each_run(tmp_path):
     paths = [write_metrics(tmp_path / "a", [4, 2, None, 1]), write_metrics(tmp_path / "b", [3, 2])]
-    figure = curves.draw(curves.read_runs(paths))
+    figure = plot.draw(plot.read_runs(paths))
     expected = {
         "Loss": ([4, 2, np.nan, 1], [3, 2]),
         "Gradient norm": ([10, 20, np.nan, 40], [10, 20]),
@@ -45,14 +45,14 @@ def test_each_panel_draws_its_metric_of_each_run(tmp_path):
     assert figure.axes[0].collections[0].get_offsets().tolist() == [[2, 7]]
     assert figure.axes[2].collections[0].get_offsets().tolist() == [[3, 8]]
     assert [text.get_text() for text in figure.legends[0].texts] == list(map(str, paths))
-    smoothed = curves.draw(curves.read_runs(paths), smooth=2).axes[0].lines[1]
+    smoothed = plot.draw(plot.read_runs(paths), smooth=2).axes[0].lines[1]
     np.testing.assert_array_equal(smoothed.get_ydata(), [4, 3, np.nan, 1])
 
 
 @pytest.mark.parametrize(("peak", "scale"), [(9, "linear"), (1e30, "log")])
 def test_a_diverged_run_hides_no_other_loss(tmp_path, peak, scale):
-    runs = curves.read_runs([write_metrics(tmp_path / "a", [3, peak, 6, 5, 4, 3, 2])])
-    panel = curves.draw(runs, smooth=3).axes[0]
+    runs = plot.read_runs([write_metrics(tmp_path / "a", [3, peak, 6, 5, 4, 3, 2])])
+    panel = plot.draw(runs, smooth=3).axes[0]
     assert panel.get_yscale() == scale
     assert panel.lines[1].get_ydata()[-3:].tolist() == [5, 4, 3]
 
@@ -62,7 +62,7 @@ def test_saved_metrics_are_read_with_one_warning_for_other_lines(tmp_path, encod
     text = '{"step": 1}\nnote\n\n\0\0\n{"step": 2}\n'
     (tmp_path / "metrics.jsonl").write_text(text, encoding, newline="\r\n")
     with pytest.warns(UserWarning, match="line 2 is no step's.*first of 2 such lines") as caught:
-        assert curves.read_runs([tmp_path]) == {str(tmp_path): [{"step": 1}, {"step": 2}]}
+        assert plot.read_runs([tmp_path]) == {str(tmp_path): [{"step": 1}, {"step": 2}]}
     assert len(caught) == 1
 
 

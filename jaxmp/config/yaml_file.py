@@ -19,8 +19,8 @@ from typing import Any, Literal
 
 import yaml
 
-from jaxmp.training.config import TrainConfig, flag, flatten
-from jaxmp.training.yaml_nodes import NodeError, missing_space, read_nodes, tagged_type
+from jaxmp.config.schema import TrainConfig, flag, flatten
+from jaxmp.config.yaml_nodes import NodeError, missing_space, read_nodes, tagged_type
 from jaxmp.utils.paths import local_path
 
 _SHOWN = 60

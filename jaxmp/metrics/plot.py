@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxmp.training import metrics_file
-from jaxmp.training.metrics_file import Row
+from jaxmp.metrics import jsonl
+from jaxmp.metrics.jsonl import Row
 from jaxmp.utils.unprintable import escaped
 
 if TYPE_CHECKING:
@@ -26,18 +26,18 @@ _TITLES = {
 def read_runs(paths: Sequence[Path]) -> dict[str, list[Row]]:
     runs = {}
     for path in paths:
-        file = path / metrics_file.NAME if path.is_dir() else path
+        file = path / jsonl.NAME if path.is_dir() else path
         if not file.is_file():
             raise FileNotFoundError(f"There is no {file}. Give the --out folder of a run.")
-        rows, others = metrics_file.scan(file)
-        if not rows and (others or file.name != metrics_file.NAME):
+        rows, others = jsonl.scan(file)
+        if not rows and (others or file.name != jsonl.NAME):
             raise ValueError(
                 f'{file} is not the metrics of a run: no line is a JSON object with a "step". '
-                f"Give the --out folder of a run, or the {metrics_file.NAME} that it wrote."
+                f"Give the --out folder of a run, or the {jsonl.NAME} that it wrote."
             )
         if not rows:
             raise ValueError(f"{file} holds no step yet. Draw it once the run has begun.")
-        metrics_file.warn_of(file, others)
+        jsonl.warn_of(file, others)
         runs[str(path)] = rows
     return runs
 

@@ -6,10 +6,10 @@ import pytest
 from flax import nnx
 
 from jaxmp.cli.settings import parse_plan, parse_train
+from jaxmp.config.build import make_schedule
+from jaxmp.config.presets import preset
+from jaxmp.config.schema import flatten
 from jaxmp.models import GPT
-from jaxmp.training.config import flatten
-from jaxmp.training.from_config import make_schedule
-from jaxmp.training.presets import preset
 
 
 def from_file(tmp_path, text, *flags, encoding="utf-8"):

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 
+from jaxmp.config.schema import MeshConfig, OptimizerConfig, TrainConfig
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.config import LearnedPositionsConfig
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft import PTuning
 from jaxmp.peft.surgery import Kind
-from jaxmp.training.config import MeshConfig, OptimizerConfig, TrainConfig
 
 DEFAULT_PRESET = "gpt-tiny"
 

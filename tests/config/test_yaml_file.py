@@ -8,9 +8,9 @@ import yaml
 
 from commands import run
 from jaxmp.cli.settings import parse_plan, parse_train
-from jaxmp.training.config import TrainConfig, flatten
-from jaxmp.training.config_file import read_config
-from jaxmp.training.presets import PRESETS, preset
+from jaxmp.config.presets import PRESETS, preset
+from jaxmp.config.schema import TrainConfig, flatten
+from jaxmp.config.yaml_file import read_config
 
 CLEAN = "steps: 7\ndata: [книги, 本.txt]\nmodel:\n  layers: 3\n  checkpointing: full\n"
 SETTINGS = {
