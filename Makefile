@@ -5,7 +5,7 @@ UV := $(or $(shell command -v uv),.bootstrap/bin/uv)
 BIN := .venv/bin
 PYTEST := pytest -q -n 2 --dist worksteal
 CORE_TESTS := kernels tests/kernels tests/optim tests/parallel tests/test_examples.py \
-	tests/training/test_gpus.py tests/checkpoint/test_saving.py -k "not wheel and not fine_tune"
+	tests/trainer/test_gpus.py tests/checkpoint/test_saving.py -k "not wheel and not fine_tune"
 
 # Without stored bytecode, each process that a test starts spends seconds on compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE

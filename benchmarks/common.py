@@ -19,7 +19,7 @@ from jaxmp.data.corpus import open_corpus
 from jaxmp.data.objectives import NextToken
 from jaxmp.data.sources import find_sources
 from jaxmp.data.tokenizer import ByteTokenizer
-from jaxmp.training.loop import Trainer
+from jaxmp.trainer.loop import Trainer
 from turns import wait_for_turn
 
 RESULTS = Path(__file__).parent / "results"

@@ -26,8 +26,8 @@ import jaxmp
 from common import RESULTS, peak_gib, train_in_turn, write_results
 from jaxmp.cli.settings import parse_train
 from jaxmp.config.build import make_step
-from jaxmp.training.plan.estimate import estimate
-from jaxmp.training.plan.outline import batch_types
+from jaxmp.plan.abstract_run import batch_types
+from jaxmp.plan.estimate import estimate
 from turns import READY, TAKES_TURNS
 
 CASES = [

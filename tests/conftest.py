@@ -1,8 +1,12 @@
 import gc
+import json
 import os
+import shutil
+from pathlib import Path
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxmp_kernels import hardware
 
@@ -22,3 +26,33 @@ gc.set_threshold(200_000)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and hardware.default().capability != (9, 0):
         pytest.skip("needs an H100 or another Hopper GPU; run `make test-gpu`")
+
+
+PAIRS = {"red": "rot", "blue": "blau", "two": "zwei", "yes": "ja"}
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "pairs.jsonl"
+    path.write_text("".join(json.dumps({"input": a, "output": b}) + "\n" for a, b in PAIRS.items()))
+    return path
+
+
+@pytest.fixture
+def old_run(tmp_path):
+    """Made in format 1 by `train(out, "--steps 4")`. Never make it again: users have such runs."""
+    return Path(shutil.copytree(Path(__file__).parent / "fixtures" / "run-v1", tmp_path / "run"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def share_compilations(tmp_path_factory):
+    """Each run makes its step anew. A folder for each worker, since JAX's writes are not atomic."""
+    if jax.default_backend() != "cpu":
+        yield
+        return
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.5)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_compilation_cache_dir", None)
+    compilation_cache.reset_cache()

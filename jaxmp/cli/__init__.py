@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with interrupts.held_back():
             import jax
 
-            from jaxmp.training.stopping import Stopped
+            from jaxmp.trainer.signals import Stopped
     except KeyboardInterrupt:
         _complain("interrupted.")
         return 130

@@ -16,11 +16,11 @@ from jaxmp.checkpoint.pretrained import open_pretrained
 from jaxmp.cli.settings import parse_plan
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data.sources import find_sources
-from jaxmp.training import task
-from jaxmp.training.plan import text
-from jaxmp.training.plan.estimate import Plan, estimate
-from jaxmp.training.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE
-from jaxmp.training.plan.ranking import rank
+from jaxmp.plan import text
+from jaxmp.plan.estimate import Plan, estimate
+from jaxmp.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE
+from jaxmp.plan.ranking import rank
+from jaxmp.tasks import task
 
 
 def run(argv: Sequence[str]) -> None:

@@ -20,8 +20,8 @@ from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft import PTuning
 from jaxmp.peft.method import methods_of, named, unmergeable
-from jaxmp.training.plan.hardware import Hardware
-from jaxmp.training.task import choose_tokenizer, fitted_model
+from jaxmp.plan.hardware import Hardware
+from jaxmp.tasks.task import choose_tokenizer, fitted_model
 from jaxmp.utils import hub
 from jaxmp.utils.paths import local_path
 

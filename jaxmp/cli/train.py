@@ -7,7 +7,7 @@ import jax
 
 from jaxmp.cli import interrupts
 from jaxmp.cli.settings import parse_train
-from jaxmp.training import cluster, compilation_cache
+from jaxmp.trainer import cluster, compilation_cache
 
 
 def run(argv: Sequence[str]) -> None:
@@ -20,7 +20,7 @@ def run(argv: Sequence[str]) -> None:
     compilation_cache.turn_on()
 
     with interrupts.held_back():
-        from jaxmp.training.loop import Trainer  # Here, so that --help does not wait for Orbax.
+        from jaxmp.trainer.loop import Trainer  # Here, so that --help does not wait for Orbax.
 
     logging.getLogger("absl").addFilter(_is_news)
     Trainer(config).run()

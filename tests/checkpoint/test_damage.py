@@ -10,7 +10,7 @@ import jaxmp
 from commands import FIXTURES, files, rows, run, train
 from helpers import PEERS
 from jaxmp.checkpoint import integrity
-from jaxmp.training.meter import Meter
+from jaxmp.trainer.meter import Meter
 from tiny_models import make_model
 
 FLAGS = "--steps 4 --checkpoint-every 2"

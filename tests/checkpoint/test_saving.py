@@ -18,7 +18,7 @@ from commands import FIXTURES, files, losses, rows, run, train
 from helpers import assert_same_bits
 from jaxmp.checkpoint import orbax_io
 from jaxmp.config.schema import OptimizerConfig, TrainConfig
-from jaxmp.training.run_folder import with_first_warmup
+from jaxmp.trainer.run_folder import with_first_warmup
 
 WRITTEN = (
     *("_CHECKPOINT_METADATA", "orbax.checkpoint", "commit_success.txt", "state/_METADATA"),

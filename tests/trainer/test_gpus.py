@@ -20,8 +20,8 @@ from jaxmp.config.build import make_model as make_model_of
 from jaxmp.config.build import make_step
 from jaxmp.config.presets import PRESETS
 from jaxmp.config.schema import MeshConfig
-from jaxmp.training import kernel_report
-from jaxmp.training.plan.outline import batch_types
+from jaxmp.plan.abstract_run import batch_types
+from jaxmp.trainer import kernel_report
 from jaxmp_kernels import choices
 from jaxmp_kernels.activation import activated_product
 from tiny_models import make_batch, make_model, mean_loss

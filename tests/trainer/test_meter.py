@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import jaxmp
 from jaxmp.config.schema import TrainConfig
-from jaxmp.training import meter
+from jaxmp.trainer import meter
 
 
 def test_a_step_that_ran_during_the_wait_for_the_one_before_shows_no_false_speed(monkeypatch):

@@ -12,7 +12,7 @@ from orbax.checkpoint import v1 as ocp
 from commands import FIXTURES, files, rows, train
 from helpers import assert_same_bits
 from jaxmp.cli import main
-from jaxmp.training.run_folder import RunFolder
+from jaxmp.trainer.run_folder import RunFolder
 
 
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")

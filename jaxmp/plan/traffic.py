@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxmp.mesh import AXES, DATA, PIPELINE, TENSOR
 from jaxmp.optim.layout import as_axes
-from jaxmp.training.plan.hardware import FLOPS, Hardware
-from jaxmp.training.plan.program import Operation, Program, Value
+from jaxmp.plan.hardware import FLOPS, Hardware
+from jaxmp.plan.ir import Operation, Program, Value
 
 COLLECTIVES = {"psum", "pmax", "pmin", "all_gather", "reduce_scatter", "all_to_all", "ppermute"}
 

@@ -32,12 +32,13 @@ from jaxmp.models.closing_sample import masked_logits, sample
 from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
 from jaxmp.parallel.multihost import first_report, is_primary, require_agreement
-from jaxmp.training import cluster, folder_lock, introduction, kernel_report, run_folder, task
-from jaxmp.training.divergence import Divergence
-from jaxmp.training.meter import Meter
-from jaxmp.training.out_of_memory import explaining_memory
-from jaxmp.training.run_folder import RunFolder
-from jaxmp.training.stopping import Stopped, StopRequest
+from jaxmp.tasks import task
+from jaxmp.trainer import cluster, kernel_report, lock, run_folder, summary
+from jaxmp.trainer.divergence import Divergence
+from jaxmp.trainer.meter import Meter
+from jaxmp.trainer.out_of_memory import explaining_memory
+from jaxmp.trainer.run_folder import RunFolder
+from jaxmp.trainer.signals import Stopped, StopRequest
 from jaxmp.utils import atomic_io, extras
 from jaxmp.utils.unprintable import printable
 from jaxmp_kernels.choices import Choices
@@ -121,7 +122,7 @@ class Trainer:
             refusal = None
             try:
                 if is_primary():
-                    stack.enter_context(folder_lock.locked(self._folder.path))
+                    stack.enter_context(lock.locked(self._folder.path))
             except ValueError as error:
                 refusal = str(error)
             if refusal := first_report(refusal):
@@ -300,7 +301,7 @@ class Trainer:
     def _introduce(self, kernels: Choices | None) -> None:
         weights = self._pretrained.name if self._pretrained else None
         for line in (
-            *introduction.of_model(self._config, self._mesh, weights, kernels),
+            *summary.of_model(self._config, self._mesh, weights, kernels),
             f"Text: {self._corpus}",
             *self._corpus.remarks,
             f"Tokenizer: {self._tokenizer.name if self._tokenizer else 'not named'}",

@@ -155,7 +155,7 @@ def test_a_ctrl_c_that_python_drops_comes_again():
 def test_a_second_ctrl_c_does_not_wait():
     code = """if True:
         import signal, time, jaxmp
-        from jaxmp.training.stopping import StopRequest
+        from jaxmp.trainer.signals import StopRequest
         with StopRequest(jaxmp.make_mesh()):
             for pause in (0, 1.1, 60):
                 signal.raise_signal(signal.SIGINT)

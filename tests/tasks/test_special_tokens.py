@@ -12,8 +12,8 @@ from jaxmp.cli.settings import parse_train
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.sources import find_sources
 from jaxmp.models import generation
-from jaxmp.training import task
-from jaxmp.training.loop import Trainer
+from jaxmp.tasks import task
+from jaxmp.trainer.loop import Trainer
 from tiny_models import make_model
 from tokenizer_folders import CASES, lay_out
 

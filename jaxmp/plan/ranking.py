@@ -7,8 +7,8 @@ from typing import Any, get_args
 from jaxmp.config.schema import MeshConfig, TrainConfig
 from jaxmp.config.size_limits import MOST_DEVICES
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
-from jaxmp.training.plan.estimate import Plan, Sizes, estimate, whole_sizes
-from jaxmp.training.plan.hardware import H100, LARGEST_SHARE, Hardware, Verdict
+from jaxmp.plan.estimate import Plan, Sizes, estimate, whole_sizes
+from jaxmp.plan.hardware import H100, LARGEST_SHARE, Hardware, Verdict
 from jaxmp.utils.nearest import all_divisors
 
 NO_ROOM = "Parameters, gradients and optimizer state alone do not fit."

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jaxmp.config.schema import TrainConfig
 from jaxmp.mesh import DATA, PIPELINE
-from jaxmp.training.plan.estimate import Plan
-from jaxmp.training.plan.hardware import (
+from jaxmp.plan.estimate import Plan
+from jaxmp.plan.hardware import (
     DEFAULT_SHARE,
     LARGEST_SHARE,
     MARGIN,
     SHARE_VARIABLE,
     Hardware,
 )
-from jaxmp.training.plan.ranking import NO_ROOM, Ranking, on_mesh
-from jaxmp.training.plan.remedies import Remedy, Search
+from jaxmp.plan.ranking import NO_ROOM, Ranking, on_mesh
+from jaxmp.plan.remedies import Remedy, Search
 
 _FULL_SAVING = 0.99
 _RAISE = f"{SHARE_VARIABLE}={LARGEST_SHARE}"

@@ -10,7 +10,7 @@ import sys
 import jax
 
 from jaxmp.config.schema import ClusterConfig, check_address
-from jaxmp.training import launchers
+from jaxmp.trainer import launchers
 
 _FLAGS = "--coordinator HOST:PORT, --num-processes and --process-id"
 _ALONE = "To train this process alone, give --num-processes 1."

@@ -18,7 +18,7 @@ from jaxmp.config.schema import MeshConfig, OptimizerConfig, TrainConfig
 from jaxmp.data.tokenizer import ByteTokenizer
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import abstract_mesh, tracing_on
-from jaxmp.training import task
+from jaxmp.tasks import task
 from jaxmp.utils import nearest
 from jaxmp_kernels.backend import outline_mode
 

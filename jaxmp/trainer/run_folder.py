@@ -16,7 +16,7 @@ from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.metrics import jsonl
 from jaxmp.parallel.multihost import is_primary
 from jaxmp.peft.surgery import METHODS
-from jaxmp.training import folder_lock
+from jaxmp.trainer import lock
 from jaxmp.utils import atomic_io, paths
 
 # With another value of one of these, or of the model's size, a checkpoint would not continue the
@@ -29,7 +29,7 @@ _SCALING = ("accumulate_dtype", "reduce_dtype", "optimizer.loss_scale")
 _WARMUP = "optimizer.warmup_steps"
 _JUDGED_BY_CONTENT = ("out", "data", "tokenizer", "text_field")
 _OF_ONE_START = ("profile", "tensorboard")
-_LEFTOVERS = {folder_lock.LOCK, run_record.RECORD + atomic_io.DRAFT, "lost+found", ".DS_Store"}
+_LEFTOVERS = {lock.LOCK, run_record.RECORD + atomic_io.DRAFT, "lost+found", ".DS_Store"}
 """Of a run that was killed before it wrote its record, of a new volume, and of macOS."""
 
 

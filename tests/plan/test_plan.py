@@ -16,8 +16,8 @@ from jaxmp.cli.settings import parse_train
 from jaxmp.config.build import make_step
 from jaxmp.engine.pipeline.schedule import one_forward_one_backward
 from jaxmp.engine.state import bytes_a_device
-from jaxmp.training.plan import outline
-from jaxmp.training.plan.estimate import bubble, estimate
+from jaxmp.plan import abstract_run
+from jaxmp.plan.estimate import bubble, estimate
 
 TINY = "--model.hidden 16 --model.heads 2 --model.sequence-length 8 --model.layers 2"
 
@@ -64,7 +64,7 @@ def test_a_device_holds_one_microbatch_at_a_time():
 def sent_by_a_compiled_step(config):
     """Over each axis, by rings. A loop counts as often as it runs."""
     step, mesh = real_step(config)
-    text = step.lower(step.abstract_state(), outline.batch_types(config)).compile().as_text()
+    text = step.lower(step.abstract_state(), abstract_run.batch_types(config)).compile().as_text()
     sent = dict.fromkeys(mesh.axis_names, 0)
     for found in hlo.collectives(text, mesh):
         rounds = 2 if found.kind == "all-reduce" else 1
@@ -130,12 +130,15 @@ def test_the_bubble_is_the_published_one(ranks, chunks, microbatches):
 def test_zero_saves_all_that_it_should_in_the_large_presets(preset, devices, billions):
     """With their state, as the manual's table gives it."""
     config = settings(preset)
-    state = outline.step_of(config).abstract_state()
-    data, count = config.mesh.data, sum(x.size for x in jax.tree.leaves(outline.model_of(config)))
-    assert (outline.mesh_of(config).size, round(count / 1e9)) == (devices, billions)
+    state = abstract_run.step_of(config).abstract_state()
+    data, count = (
+        config.mesh.data,
+        sum(x.size for x in jax.tree.leaves(abstract_run.model_of(config))),
+    )
+    assert (abstract_run.mesh_of(config).size, round(count / 1e9)) == (devices, billions)
     plain = dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, zero=False))
     on = bytes_a_device(state.optimizer)
-    off = bytes_a_device(outline.step_of(plain).abstract_state().optimizer)
+    off = bytes_a_device(abstract_run.step_of(plain).abstract_state().optimizer)
     # Two fp32 moments and an int16 remainder, for each bf16 parameter.
     expected = 10 * bytes_a_device(state.params) / 2 * (1 - 1 / data)
     assert 0.99 <= (off - on) / expected <= 1

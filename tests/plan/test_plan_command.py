@@ -9,8 +9,8 @@ import pytest
 
 from commands import FIXTURES, run
 from jaxmp.cli.settings import parse_train
-from jaxmp.training.out_of_memory import explaining_memory
-from jaxmp.training.plan.hardware import Hardware
+from jaxmp.plan.hardware import Hardware
+from jaxmp.trainer.out_of_memory import explaining_memory
 
 TINY = "plan --model.hidden 16 --model.heads 2 --model.sequence-length 8 --model.layers 1"
 

@@ -13,8 +13,8 @@ from jaxmp.engine.state import bytes_a_device
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import AXES, DATA, PIPELINE, TENSOR
 from jaxmp.optim.layout import as_axes
-from jaxmp.training.plan import memory, outline, program, traffic
-from jaxmp.training.plan.hardware import H100, Hardware, Verdict
+from jaxmp.plan import abstract_run, ir, memory, traffic
+from jaxmp.plan.hardware import H100, Hardware, Verdict
 from jaxmp.utils import trees
 from jaxmp.utils.trees import PyTree
 
@@ -57,18 +57,18 @@ class Plan:
 def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
     config.check()
     hardware.check()
-    mesh = outline.mesh_of(config)
+    mesh = abstract_run.mesh_of(config)
     hardware.check_tensor(mesh.shape[TENSOR], mesh.size)
     data, ranks = mesh.shape[DATA], mesh.shape[PIPELINE]
     microbatches = config.microbatches(data)
-    step = outline.step_of(config)
-    traced = program.read(outline.trace(config, step))
+    step = abstract_run.step_of(config)
+    traced = ir.read(abstract_run.trace(config, step))
     held = _memory(step, traced, microbatches, ranks)
     is_sharded = config.optimizer.zero and data > 1
     cost = traffic.cost(traced, mesh.shape, hardware)
     return Plan(
         mesh={axis: mesh.shape[axis] for axis in AXES},
-        parameters=sum(x.size for x in jax.tree.leaves(outline.model_of(config))),
+        parameters=sum(x.size for x in jax.tree.leaves(abstract_run.model_of(config))),
         microbatches=microbatches,
         micro_batch=config.global_batch // (data * microbatches),
         memory=held,
@@ -82,8 +82,8 @@ def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
 
 def memory_of(config: TrainConfig, step: TrainStep) -> Memory:
     """Returns only the memory of `estimate`, for the step that `outline.step_of` gave."""
-    traced = program.read(outline.trace(config, step))
-    microbatches = config.microbatches(outline.mesh_of(config).shape[DATA])
+    traced = ir.read(abstract_run.trace(config, step))
+    microbatches = config.microbatches(abstract_run.mesh_of(config).shape[DATA])
     return _memory(step, traced, microbatches, config.mesh.pipeline)
 
 
@@ -97,7 +97,7 @@ class Sizes(NamedTuple):
 
 def whole_sizes(config: TrainConfig) -> Sizes:
     alone = dataclasses.replace(config, mesh=MeshConfig(data=1), micro_batch=None)
-    step = outline.step_of(alone)
+    step = abstract_run.step_of(alone)
     state = step.abstract_state()
     parameters = bytes_a_device((state.params, state.frozen))
     return Sizes(parameters, _gradient_bytes(step)[0], bytes_a_device(state.optimizer))
@@ -119,7 +119,7 @@ def _zero_saving(optimizer: PyTree, data: int) -> float:
     return saved / ((bytes_a_device(leaves) + saved) * (1 - 1 / data))
 
 
-def _memory(step: TrainStep, traced: program.Program, microbatches: int, ranks: int) -> Memory:
+def _memory(step: TrainStep, traced: ir.Program, microbatches: int, ranks: int) -> Memory:
     """The optimizer steps in place, so the peak lies within the passes."""
     state = step.abstract_state()
     [passes] = next(x.bodies for x in traced.operations if x.name == "shard_map")

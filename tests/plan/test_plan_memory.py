@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from jaxmp.training.plan import memory, program
+from jaxmp.plan import ir, memory
 from jaxmp_kernels.backend import stand_in
 
 SQUARE = jax.ShapeDtypeStruct((64, 64), jnp.float32)
@@ -65,5 +65,5 @@ def after_a_loop(x):
     ],
 )
 def test_the_peak_is_the_arrays_that_are_alive_at_once(function, arrays):
-    traced = program.read(jax.make_jaxpr(function)(SQUARE))
+    traced = ir.read(jax.make_jaxpr(function)(SQUARE))
     assert memory.peak(traced) == pytest.approx(arrays * 4 * SQUARE.size, abs=16)

@@ -10,7 +10,7 @@ from jaxmp.checkpoint import run_record
 from jaxmp.config.build import make_model
 from jaxmp.config.schema import TrainConfig
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
-from jaxmp.training import kernel_report
+from jaxmp.trainer import kernel_report
 from jaxmp_kernels.choices import Choices
 
 

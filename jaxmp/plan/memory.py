@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxmp.training.plan.program import BARRIER, KERNEL, Operation, Program, Value
-from jaxmp.training.plan.traffic import COLLECTIVES
+from jaxmp.plan.ir import BARRIER, KERNEL, Operation, Program, Value
+from jaxmp.plan.traffic import COLLECTIVES
 
 _VIEWS = {"reshape", "squeeze", "name", "stop_gradient", "copy", "pvary", BARRIER}
 _UPDATES = {"dynamic_update_slice", "scatter", "scatter-add"}

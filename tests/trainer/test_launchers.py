@@ -13,8 +13,8 @@ from jax._src import clusters, distributed
 
 import jaxmp
 from jaxmp.config.schema import ClusterConfig
-from jaxmp.training import cluster
-from jaxmp.training.stopping import StopRequest
+from jaxmp.trainer import cluster
+from jaxmp.trainer.signals import StopRequest
 
 EIGHT = "0,1,2,3,4,5,6,7"
 POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import jax
 
 from jaxmp.config.schema import TrainConfig
-from jaxmp.training.plan import outline, remedies, text
-from jaxmp.training.plan.estimate import memory_of
-from jaxmp.training.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE, MARGIN, SHARE_VARIABLE
+from jaxmp.plan import abstract_run, remedies, text
+from jaxmp.plan.estimate import memory_of
+from jaxmp.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE, MARGIN, SHARE_VARIABLE
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|OUT_OF_MEMORY|Failed to allocate", re.IGNORECASE)
 _OLD_SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -44,7 +44,7 @@ def _advice(config: TrainConfig, data: int) -> Iterator[str]:
         yield from _larger_share()
     # A CPU reports no limit. And where the plan fits although the run did not, the plan has
     # missed the cause, such as another program on the GPU, and cannot vouch for any remedy.
-    if not limit or memory_of(config, outline.step_of(config)).total * (1 + MARGIN) <= limit:
+    if not limit or memory_of(config, abstract_run.step_of(config)).total * (1 + MARGIN) <= limit:
         yield "These settings save memory, though one alone may not be enough:"
         batches = remedies.smaller_micro_batches(config, data)
         for saving in (*batches[-1:], *remedies.other_savings(config, data)):

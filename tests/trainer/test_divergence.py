@@ -7,7 +7,7 @@ import pytest
 
 from commands import rows, run, train
 from jaxmp.config.schema import OptimizerConfig, TrainConfig
-from jaxmp.training.divergence import Divergence
+from jaxmp.trainer.divergence import Divergence
 
 FP16 = "--val-fraction 0 --precision fp16-O1"
 

@@ -1,0 +1,1 @@
+"""What a run learns: its records, objective, head and metrics."""

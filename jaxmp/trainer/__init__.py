@@ -1,0 +1,1 @@
+"""The loop behind `jaxmp train`, with its processes, run folder and signals."""
