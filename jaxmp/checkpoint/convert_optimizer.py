@@ -14,7 +14,7 @@ from jaxmp.checkpoint.step_folder import array_name
 from jaxmp.engine.pipeline.stacks import assemble
 from jaxmp.engine.state import State
 from jaxmp.optim import conversion
-from jaxmp.optim import moment_forms as forms
+from jaxmp.optim import moment_storage as forms
 from jaxmp.optim.layout import as_axes, axes_within_a_block, restrict
 from jaxmp.optim.state import AdamState, is_state
 from jaxmp.utils import trees

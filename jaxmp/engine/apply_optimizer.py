@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 from jaxmp.mesh import DATA
-from jaxmp.optim import chains, guard, master, provenance, skipping
+from jaxmp.optim import chains, clipping, master, provenance, skipping
 from jaxmp.optim import layout as layouts
 from jaxmp.optim.base import Optimizer
 from jaxmp.optim.state import State, find_states, is_state, stats
@@ -84,7 +84,7 @@ class Updater:
         if self._members.may_skip:
             skip = skipping.must_skip(optimizer, new, grad_norm)
             new = skipping.undo_if(skip, optimizer, new, grad_norm, self._members)
-            new_params = guard.unless_skipped(skip, params, new_params)
+            new_params = clipping.unless_skipped(skip, params, new_params)
         return Applied(new_params, new, grad_norm, skip)
 
     def types_after_a_step(self, grads: PyTree, optimizer: PyTree, params: PyTree) -> PyTree:

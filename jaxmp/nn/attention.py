@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from jaxmp.mesh import TENSOR, manual_size
-from jaxmp.nn import attend
+from jaxmp.nn import attention_impl
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.linear import Linear, project_columns
 from jaxmp.policy import Policy
@@ -78,7 +78,7 @@ class Attention(nnx.Module):
             return backend.TURNED_OFF
         dropout = self.dropout if training else 0.0
         dtype = self.policy.compute_dtype
-        reason = attend.cudnn_unsupported(device, dtype, self.head_size, dropout, lengths)
+        reason = attention_impl.cudnn_unsupported(device, dtype, self.head_size, dropout, lengths)
         if reason and self.implementation == "cudnn":
             raise ValueError(f'cuDNN attention {reason}. Set attention to "auto" or "xla".')
         return reason
@@ -88,18 +88,20 @@ class Attention(nnx.Module):
         projected = project_columns(x, *layers, keys=keys)
         return [y.reshape(*y.shape[:2], -1, self.head_size) for y in projected]
 
-    def _mix(self, operands: attend.Operands, keys: jax.Array | None, *, cached: bool) -> jax.Array:
+    def _mix(
+        self, operands: attention_impl.Operands, keys: jax.Array | None, *, cached: bool
+    ) -> jax.Array:
         operands.check()
         lengths = operands.lengths if operands.needs_matrix else ()
         reason: str | None = "takes no key-value cache"
         if not cached:
             device = backend.target(operands.query)
             reason = self._why_not_cudnn(device, training=keys is not None, lengths=lengths)
-        choices.note(attend.CUDNN, reason)
+        choices.note(attention_impl.CUDNN, reason)
         if reason:
-            mixed = attend.with_xla(operands, self.scale, self.dropout, keys)
+            mixed = attention_impl.with_xla(operands, self.scale, self.dropout, keys)
         else:
-            mixed = attend.with_cudnn(operands, self.scale)
+            mixed = attention_impl.with_cudnn(operands, self.scale)
         return self.output(mixed.reshape(*mixed.shape[:2], -1), keys)
 
 
@@ -141,7 +143,9 @@ class SelfAttention(Attention):
         first = 0 if cache is None else cache.length
         if cache is not None:
             key, value = cache.append(key, value)
-        operands = attend.Operands(query, key, value, mask, position_bias, self.causal, first)
+        operands = attention_impl.Operands(
+            query, key, value, mask, position_bias, self.causal, first
+        )
         return self._mix(operands, keys, cached=cache is not None)
 
 
@@ -164,4 +168,6 @@ class CrossAttention(Attention):
         key, value = (cache and cache.source) or self._project(source, keys, self.key, self.value)
         if cache is not None:
             cache.source = key, value
-        return self._mix(attend.Operands(query, key, value, mask), keys, cached=cache is not None)
+        return self._mix(
+            attention_impl.Operands(query, key, value, mask), keys, cached=cache is not None
+        )

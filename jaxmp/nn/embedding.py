@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxmp.mesh import TENSOR, manual_index
-from jaxmp.nn import initializers, products
+from jaxmp.nn import initializers, matmuls
 from jaxmp.parallel.collectives import (
     enter_tensor_region,
     gather_columns,
@@ -60,15 +60,15 @@ class Embedding(nnx.Module):
     def logits(self, x: jax.Array) -> jax.Array:
         """`x @ table.T`: padding included. If split, this rank's columns."""
         x = enter_tensor_region(x) if self.split else x
-        logits = products.matmul(x, self.weight, self.policy, transpose=True)
-        return logits if self.bias is None else products.add_bias(logits, self.bias)
+        logits = matmuls.matmul(x, self.weight, self.policy, transpose=True)
+        return logits if self.bias is None else matmuls.add_bias(logits, self.bias)
 
     def whole_logits(self, logits: jax.Array) -> jax.Array:
         """All ranks' columns of `logits`, without the padding."""
         logits = gather_columns(logits) if self.split else logits
-        *rows, columns = products.spec_of(logits)
+        *rows, columns = matmuls.spec_of(logits)
         if columns is not None:
-            logits = jax.reshard(logits, products.sharded(logits, tuple(rows)))
+            logits = jax.reshard(logits, matmuls.sharded(logits, tuple(rows)))
         return logits[..., : self.size]
 
 
@@ -86,7 +86,7 @@ def padded_rows(model: nnx.Module) -> dict[tuple[str, ...], int]:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _look_up(sink_dtype: jnp.dtype, ids: jax.Array, table: jax.Array, sink: jax.Array) -> jax.Array:
     """Gives zeros for rows that another rank holds."""
-    sharding = products.sharded(table, (*products.spec_of(ids), None))
+    sharding = matmuls.sharded(table, (*matmuls.spec_of(ids), None))
     rows = table.at[ids].get(
         mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding
     )
@@ -99,7 +99,7 @@ def _forward(sink_dtype: jnp.dtype, ids: jax.Array, table: jax.Array, sink: jax.
 
 def _backward(sink_dtype: jnp.dtype, saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> Any:
     ids, table = saved
-    sharding = products.sharded(table, products.spec_of(table))
+    sharding = matmuls.sharded(table, matmuls.spec_of(table))
     rows = jnp.zeros_like(table, jnp.float32).at[ids]
     total = rows.add(grad, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
     return None, None, total.astype(sink_dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxmp.mesh import mark_varying, varying_axes
-from jaxmp.nn import kernels, products
+from jaxmp.nn import kernels, matmuls
 from jaxmp.nn.linear import Linear, column_products, finish_row
 from jaxmp.parallel.collectives import enter_tensor_region, position_shares
 from jaxmp_kernels import choices, launch, matmul
@@ -77,7 +77,7 @@ class _Operands(NamedTuple):
 def _run(kind: _Kind, operands: _Operands, *, slopes: bool) -> Any:
     x, up, down = (array.astype(operands.x.dtype) for array in operands[:3])
     inner, *rest = activated_product(x, up, operands.bias, kind.activation, slopes=slopes)
-    return products.contract(inner, 1, down, 0, x.dtype), inner, *rest
+    return matmuls.contract(inner, 1, down, 0, x.dtype), inner, *rest
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -99,7 +99,7 @@ def _backward(kind: _Kind, saved: Any, grad: jax.Array) -> Any:
     )
     down_grad = None
     if kind.grad_dtype is not None:
-        down_grad = products.contract(inner, 0, grad, 0, kind.grad_dtype).astype(kind.sink_dtype)
+        down_grad = matmuls.contract(inner, 0, grad, 0, kind.grad_dtype).astype(kind.sink_dtype)
     return None, sums[0] if sums else None, inner_grad, down_grad
 
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxmp.mesh import TENSOR, manual_size, mark_varying, varying_axes
-from jaxmp.nn import kernels, products
+from jaxmp.nn import kernels, matmuls
 from jaxmp.nn.embedding import Embedding
 from jaxmp.nn.loss import Vocabulary, cross_entropy, losses_and_slopes
 from jaxmp.parallel.collectives import enter_tensor_region, with_whole_gradient
@@ -109,7 +109,7 @@ def _boost(x: jax.Array) -> float:
 
 
 def _logits(x: jax.Array, table: jax.Array, bias: jax.Array | None) -> jax.Array:
-    logits = products.contract(x, 1, table, 1, x.dtype)
+    logits = matmuls.contract(x, 1, table, 1, x.dtype)
     return logits if bias is None else logits + bias.astype(x.dtype)[None]
 
 
@@ -145,10 +145,10 @@ def _forward(
                 *arguments, kind.vocabulary.size, implementation=kind.implementation
             )
         terms = (
-            None if frozen else products.contract(dlogits, 0, chunk.x, 0, jnp.float32),
+            None if frozen else matmuls.contract(dlogits, 0, chunk.x, 0, jnp.float32),
             None if bias is None else dlogits.astype(jnp.float32).sum(0),
         )
-        x_grad = products.contract(dlogits, 1, table, 0, jnp.float32)
+        x_grad = matmuls.contract(dlogits, 1, table, 0, jnp.float32)
         return terms if sums is None else jax.tree.map(jnp.add, terms, sums), (losses, x_grad)
 
     sums, (losses, x_grad) = _over_chunks(step, tokens, len(table))

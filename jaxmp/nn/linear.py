@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxmp.nn import initializers, products
+from jaxmp.nn import initializers, matmuls
 from jaxmp.parallel.collectives import enter_tensor_region, leave_tensor_region, splits_positions
 from jaxmp.policy import Policy
 
@@ -68,8 +68,8 @@ class Linear(nnx.Module):
         if self.split == "column":
             return project_columns(x, self, keys=keys)[0]
         x = x if self.adapter is None else self.adapter.before(x)
-        again, x = products.fan_out(x, 2) if self.adapter else (x, x)
-        y = products.matmul(x, self.weight, self.policy)
+        again, x = matmuls.fan_out(x, 2) if self.adapter else (x, x)
+        y = matmuls.matmul(x, self.weight, self.policy)
         y = leave_tensor_region(y) if self.split == "row" else y
         return _finish([self], again, [y], keys)[0]
 
@@ -85,7 +85,7 @@ def project_columns(
     """Applies several column layers to `x`, with the communication of one."""
     if others := [layer.split for layer in layers if layer.split != "column"]:
         raise ValueError(f'project_columns takes layers with split="column", not {others[0]!r}.')
-    x, again = products.fan_out(x, 2) if any(layer.adapter for layer in layers) else (x, x)
+    x, again = matmuls.fan_out(x, 2) if any(layer.adapter for layer in layers) else (x, x)
     return _finish(layers, again, column_products(x, layers), keys)
 
 
@@ -93,9 +93,9 @@ def column_products(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
     """Without the layers' biases and adapters."""
 
     def multiply(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
-        inputs = products.fan_out(enter_tensor_region(x), len(layers))
+        inputs = matmuls.fan_out(enter_tensor_region(x), len(layers))
         return [
-            products.matmul(x, layer.weight, layer.policy)
+            matmuls.matmul(x, layer.weight, layer.policy)
             for x, layer in zip(inputs, layers, strict=True)
         ]
 
@@ -108,7 +108,7 @@ def _finish(
 ) -> list[jax.Array]:
     """Applies the layers' biases, and their adapters, which are all of one type."""
     ys = {
-        number: y if layer.bias is None else products.add_bias(y, layer.bias)
+        number: y if layer.bias is None else matmuls.add_bias(y, layer.bias)
         for number, (layer, y) in enumerate(zip(layers, results, strict=True))
     }
     if adapters := {n: layer.adapter for n, layer in enumerate(layers) if layer.adapter}:

@@ -11,7 +11,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxmp.optim import hyperparams, masks, shards
-from jaxmp.optim import moment_forms as forms
+from jaxmp.optim import moment_storage as forms
 from jaxmp.optim.adam_program import AdamProgram
 from jaxmp.optim.arguments import Inputs
 from jaxmp.optim.base import Optimizer, Options, Outputs, Stepper, state_tree

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from jaxmp.optim import guard, shards, updates
-from jaxmp.optim import moment_forms as forms
+from jaxmp.optim import clipping, shards, updates
+from jaxmp.optim import moment_storage as forms
 from jaxmp.optim.layout import Layout
 from jaxmp_kernels import AdamLeaf, AdamRule, AdamScalars, Implementation, adam_step
 from jaxmp_kernels.remainder import Gradient
@@ -34,7 +34,7 @@ class AdamProgram:
         leaves: list[AdamLeaf],
         grads: list[Gradient],
         scalars: list[AdamScalars],
-        limits: guard.Limits,
+        limits: clipping.Limits,
     ) -> list[Any]:
         """The new leaves and the verdict, from whole arrays."""
         layout, specs = self.layout, []
@@ -42,7 +42,7 @@ class AdamProgram:
             mu, nu = (forms.spec(is_scaled(x), place) for x in (leaf.mu, leaf.nu))
             specs.append(AdamLeaf(place.param_spec, mu, nu, place.state_spec, place.state_spec))  # type: ignore[arg-type]
         params = [leaf.param for leaf in leaves]
-        verdict = guard.judge_ahead(layout, params, grads, limits, self.may_skip)
+        verdict = clipping.judge_ahead(layout, params, grads, limits, self.may_skip)
         in_specs = (specs, layout.state_specs, P(), P(), P())
         step = layout.per_group(self._on_device, in_specs, (specs, P()))
         return step(leaves, grads, scalars, limits, verdict)
@@ -53,9 +53,9 @@ class AdamProgram:
         leaves: list[AdamLeaf],
         grads: list[Gradient],
         scalars: list[AdamScalars],
-        limits: guard.Limits,
-        verdict: guard.Verdict | None,
-    ) -> tuple[list[AdamLeaf], guard.Verdict]:
+        limits: clipping.Limits,
+        verdict: clipping.Verdict | None,
+    ) -> tuple[list[AdamLeaf], clipping.Verdict]:
         places, scalars_of = self.layout.leaves[group], self.scalars_of[group]
         grads = list(map(shards.gradient_shard, grads, (leaf.param for leaf in leaves), places))
         before = [
@@ -64,7 +64,7 @@ class AdamProgram:
         ]
         # If nothing depends on the norm, the step measures it in its own pass.
         if self.may_skip or limits.clip_norm is not None:
-            verdict = verdict or guard.judge(grads, places, limits, self.may_skip)
+            verdict = verdict or clipping.judge(grads, places, limits, self.may_skip)
             scalars = [
                 s._replace(grad_scale=verdict.grad_scale, skip=verdict.skip) for s in scalars
             ]
@@ -93,5 +93,5 @@ class AdamProgram:
                 after[i] = leaf._replace(param=shards.gather(leaf.param, places[i]))
         if verdict is None:
             norm = jnp.sqrt(shards.sum_over_mesh(squares, jnp.float32(0)))
-            verdict = guard.Verdict(norm, jnp.float32(1), jnp.bool(False))
+            verdict = clipping.Verdict(norm, jnp.float32(1), jnp.bool(False))
         return after, verdict

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmp.optim import master
-from jaxmp.optim.guard import Limits
+from jaxmp.optim.clipping import Limits
 from jaxmp.optim.layout import Layout, LeafLayout
 from jaxmp.policy import FLOAT_DTYPES, is_frozen
 from jaxmp.utils import trees

@@ -23,7 +23,7 @@ from jaxmp.optim import (
 )
 from jaxmp.optim import layout as layouts
 from jaxmp.optim.arguments import Inputs
-from jaxmp.optim.guard import Limits, Verdict
+from jaxmp.optim.clipping import Limits, Verdict
 from jaxmp.optim.hyperparams import check_number
 from jaxmp.optim.layout import Layout
 from jaxmp.optim.state import AdamState, MasterWeightsState

@@ -10,7 +10,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 
 from jaxmp.optim.master import master_params, set_master_params
-from jaxmp.optim.moment_forms import by_parameter
+from jaxmp.optim.moment_storage import by_parameter
 from jaxmp.optim.state import AdamState, is_state, require_states
 from jaxmp.utils import trees
 from jaxmp.utils.trees import PyTree

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmp.optim import guard, loss_scale, shards
+from jaxmp.optim import clipping, loss_scale, shards
 from jaxmp.optim.chains import Members
 from jaxmp.optim.state import find_states, is_state
 from jaxmp.policy import is_float
@@ -48,7 +48,7 @@ def undo_if(
             loss_scale=scale,
         )
 
-    return guard.unless_skipped(skip, jax.tree.map(count_skip, old, new, is_leaf=is_state), new)
+    return clipping.unless_skipped(skip, jax.tree.map(count_skip, old, new, is_leaf=is_state), new)
 
 
 def _became_nonfinite(old: PyTree, new: PyTree) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from jaxmp.optim import chains, guard, shards, skipping, updates
+from jaxmp.optim import chains, clipping, shards, skipping, updates
 from jaxmp.optim.arguments import Inputs
 from jaxmp.optim.base import Optimizer, Options, Outputs, Stepper, state_tree
 from jaxmp.optim.elementwise import require_elementwise
@@ -114,7 +114,7 @@ class _MasterWeights(Stepper[MasterWeightsState]):
                 )
                 verdict = verdict._replace(skip=skip | inner_skip)
         if may_skip:
-            inner_state = guard.unless_skipped(skip, old, inner_state)
+            inner_state = clipping.unless_skipped(skip, old, inner_state)
         deltas = list(map(trees.by_path(changes).get, inputs.paths))
         params, stored = _write_shards(
             layout, as_updates, inputs.params, inputs.stored, weights, deltas, verdict.skip
@@ -153,7 +153,7 @@ def _read_shards(
     params: list[jax.Array],
     stored: list[Stored],
     grads: list[Gradient],
-    limits: guard.Limits,
+    limits: clipping.Limits,
 ) -> Any:
     """The fp32 weights, the unscaled and clipped fp32 gradients, and the verdict."""
 
@@ -162,17 +162,20 @@ def _read_shards(
         params: list[jax.Array],
         stored: list[Stored],
         grads: list[Gradient],
-        limits: guard.Limits,
-        verdict: guard.Verdict | None,
+        limits: clipping.Limits,
+        verdict: clipping.Verdict | None,
     ) -> Any:
         places = layout.leaves[group]
         grads = list(map(shards.gradient_shard, grads, params, places))
-        verdict = verdict or guard.judge(grads, places, limits, may_skip)
+        verdict = verdict or clipping.judge(grads, places, limits, may_skip)
         parts = map(shards.take, params, places)
         weights = [read_master(part, *pair) for part, pair in zip(parts, stored, strict=True)]
         return weights, [widen(grad) * verdict.grad_scale for grad in grads], verdict
 
-    specs, verdict = layout.state_specs, guard.judge_ahead(layout, params, grads, limits, may_skip)
+    specs, verdict = (
+        layout.state_specs,
+        clipping.judge_ahead(layout, params, grads, limits, may_skip),
+    )
     in_specs = (layout.param_specs, specs, specs, P(), P())
     read = layout.per_group(on_device, in_specs, (specs, specs, P()))
     return read(params, stored, grads, limits, verdict)
@@ -195,7 +198,7 @@ def _write_shards(layout: Layout, as_updates: bool, *args: Any) -> Any:
             old = (shards.take(params[i], place), *stored[i])
             delta = jnp.where(skip, jnp.float32(-0.0), deltas[i].astype(jnp.float32))
             new = write_master(weights[i] + delta, *old)
-            param, remainder, master = guard.unless_skipped(skip, old, new)
+            param, remainder, master = clipping.unless_skipped(skip, old, new)
             if as_updates and param.dtype == jnp.float32:
                 param = delta
             if as_updates and remainder is not None:

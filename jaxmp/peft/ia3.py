@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxmp import nn
 from jaxmp.models.base import LanguageModel
-from jaxmp.nn import initializers, products
+from jaxmp.nn import initializers, matmuls
 from jaxmp.nn.linear import PRODUCT, LinearAdapter
 from jaxmp.peft.method import Arrays, LinearMethod, linear_layers
 
@@ -58,4 +58,4 @@ class Factors(LinearAdapter):
         ]
 
     def _scaled(self, x: jax.Array) -> jax.Array:
-        return products.scale_features(x, 1 + self.offset.read(jnp.float32, beside=x))
+        return matmuls.scale_features(x, 1 + self.offset.read(jnp.float32, beside=x))

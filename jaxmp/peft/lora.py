@@ -11,7 +11,7 @@ from flax import nnx
 
 from jaxmp import nn
 from jaxmp.models.base import LanguageModel
-from jaxmp.nn import products
+from jaxmp.nn import matmuls
 from jaxmp.nn.linear import LinearAdapter
 from jaxmp.peft.method import DROPOUT_SITES, Arrays, LinearMethod, linear_layers
 from jaxmp.utils.trees import Path
@@ -85,7 +85,7 @@ class LowRank(LinearAdapter):
         keys = nn.fold_keys(keys, first.site)
         x = nn.dropout(x, first.dropout, keys, split=-1 if is_row else None)
         weights = [adapter.a.weight for adapter in adapters]
-        lows = [first.a(x)] if is_row else products.joint_matmul(x, weights, first.a.policy)
+        lows = [first.a(x)] if is_row else matmuls.joint_matmul(x, weights, first.a.policy)
         return [
             y + adapter.b(low.astype(jnp.float32) * adapter.scale)
             for adapter, low, y in zip(adapters, lows, ys, strict=True)

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import tracing_on
-from jaxmp.nn.attend import CUDNN
+from jaxmp.nn.attention_impl import CUDNN
 from jaxmp.utils.trees import PyTree
 from jaxmp_kernels import adam, backend, choices, layer_norm, matmul, softmax
 

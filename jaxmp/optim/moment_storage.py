@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxmp.mesh import mark_varying, varying_axes
-from jaxmp.optim import arguments, guard
+from jaxmp.optim import arguments, clipping
 from jaxmp.optim.layout import Axes, LeafLayout
 from jaxmp.policy import FLOAT_DTYPES
 from jaxmp.utils import trees
@@ -115,7 +115,7 @@ def narrow_cut(new: AdamLeaf, old: AdamLeaf, place: LeafLayout, scalars: AdamSca
         after = write_moment(
             x, before.values.dtype, blocks, positions, scalars.seed, signed=name == "mu"
         )
-        fields[name] = guard.unless_skipped(scalars.skip, before, after)
+        fields[name] = clipping.unless_skipped(scalars.skip, before, after)
     return new._replace(**fields)
 
 

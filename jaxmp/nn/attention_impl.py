@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxmp.nn.dropout import dropout
-from jaxmp.nn.products import precision
+from jaxmp.nn.matmuls import precision
 from jaxmp_kernels import hardware
 from jaxmp_kernels.backend import is_outlining, stand_in
 
