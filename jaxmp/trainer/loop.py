@@ -28,11 +28,11 @@ from jaxmp.metrics import jsonl
 from jaxmp.metrics.console import Report, plain_console
 from jaxmp.metrics.profiler import Tracer
 from jaxmp.metrics.tensorboard import TensorBoardLog
-from jaxmp.models.closing_sample import masked_logits, sample
 from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
 from jaxmp.parallel.multihost import first_report, is_primary, require_agreement
 from jaxmp.tasks import task
+from jaxmp.tasks.sample import masked_logits, sample
 from jaxmp.trainer import cluster, kernel_report, lock, run_folder, summary
 from jaxmp.trainer.divergence import Divergence
 from jaxmp.trainer.meter import Meter
