@@ -24,7 +24,7 @@ class Parameters(nnx.Module):
         return jnp.int32(len(batch))
 
 
-def step_of(tx=None, **shapes):
+def abstract_step(tx=None, **shapes):
     build = functools.partial(Parameters, shapes)
     return jaxmp.make_train_step(build, tx or jaxmp.adamw(0.1), jaxmp.make_mesh())
 

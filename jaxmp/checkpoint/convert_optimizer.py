@@ -18,7 +18,7 @@ from jaxmp.optim import moment_storage as forms
 from jaxmp.optim.layout import as_axes, axes_within_a_block, restrict
 from jaxmp.optim.state import AdamState, is_state
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path
+from jaxmp.utils.trees import KeyPath
 from jaxmp_kernels.adam import read_master, write_master
 from jaxmp_kernels.scaled import ScaledArray, is_scaled, scales_shape, values_of
 
@@ -85,7 +85,7 @@ class Conversion:
             loaded.update(zip(wanted, arrays, strict=True))
 
 
-def _moment_changes(found: Mapping[str, Any], home: Path, node: AdamState) -> Iterator[_Change]:
+def _moment_changes(found: Mapping[str, Any], home: KeyPath, node: AdamState) -> Iterator[_Change]:
     for field in ("mu", "nu"):
         for path, like in forms.by_parameter(getattr(node, field)).items():
             name, values = array_name((*home, field, *path)), values_of(like)
@@ -117,7 +117,7 @@ def _by_name(name: str, moment: Any) -> Named:
 
 
 def _master_changes(
-    found: Mapping[str, Any], home: Path, node: Any, params: Mapping[Path, Any]
+    found: Mapping[str, Any], home: KeyPath, node: Any, params: Mapping[KeyPath, Any]
 ) -> Iterator[_Change]:
     types = {field: trees.by_path(getattr(node, field)) for field in _MASTERS}
     mus = forms.by_parameter(getattr(node, "mu", None))

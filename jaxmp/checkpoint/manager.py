@@ -65,7 +65,7 @@ class Checkpoints:
         self._train_step = train_step
         array_store.check_path(self._folder)
         _named(train_step.unstack(train_step.abstract_state()))  # It refuses names that collide.
-        self._table_rows = {array_name(path): n for path, n in train_step.padded_tables.items()}
+        self._table_rows = {array_name(path): n for path, n in train_step.unpadded_rows.items()}
         self._saver = Saver(self._folder, keep, timeout)
 
     def __enter__(self) -> Self:
@@ -250,7 +250,7 @@ def _fits(found: Any, needed: Any, rows: int | None) -> bool:
 
 def _named(state: PyTree) -> dict[str, Any]:
     """Flat names keep the format independent of our classes. Orbax takes no empty array."""
-    leaves, named = trees.by_path(state), dict[str, trees.Path]()
+    leaves, named = trees.by_path(state), dict[str, trees.KeyPath]()
     for path in leaves:
         if (first := named.setdefault(array_name(path), path)) != path:
             raise ValueError(

@@ -13,7 +13,7 @@ from jaxmp.checkpoint import run_record
 from jaxmp.checkpoint.peft_run import TunedRun, abstract_model
 from jaxmp.data.tokenizer import BYTES, Tokenizer
 from jaxmp.data.tokenizer_files import read_tokenizer
-from jaxmp.engine.abstract_params import param_types
+from jaxmp.engine.abstract_params import abstract_params
 from jaxmp.mesh import TENSOR
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face import checkpoint as hugging_face
@@ -159,10 +159,10 @@ def _save_tokenizer(tokenizer: Any, config: ModelConfig, folder: Path) -> dict[s
     return ids
 
 
-def _placed_types(model: nnx.Module) -> dict[trees.Path, Any]:
+def _placed_types(model: nnx.Module) -> dict[trees.KeyPath, Any]:
     mesh = jax.sharding.get_mesh()
     if TENSOR in mesh.explicit_axes:
-        return trees.by_path(param_types(model, mesh))
+        return trees.by_path(abstract_params(model, mesh))
     everywhere = jax.numpy.zeros(()).sharding
     types = trees.by_path(nnx.state(model))
     return {

@@ -30,11 +30,11 @@ def run(argv: Sequence[str]) -> None:
     with _rare_collections():
         if devices is None:
             plan = estimate(config, hardware)
-            record, lines = _record(plan), text.of_plan(plan, config, hardware)
+            record, lines = _record(plan), text.describe_plan(plan, config, hardware)
         else:
             ranking = rank(config, devices, hardware, given_axes, _with_progress)
             record = dataclasses.asdict(ranking) | {"plans": list(map(_record, ranking.plans))}
-            lines = text.of_ranking(ranking, config, hardware)
+            lines = text.describe_ranking(ranking, config, hardware)
         shown = "" if as_json else "\n".join(lines)  # Its advice traces the step again.
     limits = {"default": hardware.limit(DEFAULT_SHARE), "largest": hardware.limit(LARGEST_SHARE)}
     print(json.dumps(record | {"limits": limits}, indent=1) if as_json else shown)

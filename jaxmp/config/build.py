@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxmp import peft
 from jaxmp.config.schema import TrainConfig
-from jaxmp.engine.state import State, bytes_a_device
+from jaxmp.engine.state import State, bytes_per_device
 from jaxmp.engine.step import TrainStep, make_train_step
 from jaxmp.mesh import DATA
 from jaxmp.models.base import LanguageModel
@@ -100,7 +100,7 @@ def make_step(config: TrainConfig, mesh: Any, model: LanguageModel | None = None
         seed=config.seed,
     )
     if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "cpu":
-        _check_host_memory(bytes_a_device(step.abstract_state()) * len(mesh.local_devices))
+        _check_host_memory(bytes_per_device(step.abstract_state()) * len(mesh.local_devices))
     return step
 
 

@@ -14,7 +14,7 @@ from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.models import GPTConfig
 from jaxmp.models.config import ModelConfig
 from jaxmp.optim.hyperparams import check_number
-from jaxmp.parallel.collectives import check_positions
+from jaxmp.parallel.collectives import check_sequence_length
 from jaxmp.peft import Adapters, LoRA, PTuning
 from jaxmp.peft.method import Method
 from jaxmp.peft.surgery import Kind
@@ -259,7 +259,7 @@ class TrainConfig:
         self._check_peft()
         self.stages()
         for length in self.model.lengths if mesh.sequence_parallel else ():
-            check_positions(length, mesh.tensor)
+            check_sequence_length(length, mesh.tensor)
         if mesh.data is not None:
             self.microbatches(mesh.data)
         master = self.optimizer.master

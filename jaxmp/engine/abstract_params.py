@@ -13,7 +13,7 @@ from jaxmp.utils import trees
 from jaxmp.utils.trees import PyTree
 
 
-def param_types(model: nnx.Module, mesh: Mesh, kind: Any = ...) -> PyTree:
+def abstract_params(model: nnx.Module, mesh: Mesh, kind: Any = ...) -> PyTree:
     """The shapes and dtypes of the variables of a `kind`, sharded over the tensor axis."""
     state, ranks, types = nnx.state(model, kind), mesh.shape[TENSOR], {}
     for path, variable in trees.variables_by_path(state).items():

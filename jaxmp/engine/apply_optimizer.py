@@ -20,7 +20,7 @@ from jaxmp.optim import layout as layouts
 from jaxmp.optim.base import Optimizer
 from jaxmp.optim.state import State, find_states, is_state, stats
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import SplitArray, sum_squares
 from jaxmp_kernels.remainder import widen
 
@@ -161,7 +161,7 @@ def is_sharded(optimizer: PyTree) -> bool:
     return any(DATA in layouts.as_axes(entry) for x in arrays for entry in x.sharding.spec)
 
 
-def _covered(state: State) -> set[Path]:
+def _covered(state: State) -> set[KeyPath]:
     """Returns the parameters that an optimizer is given, which under a mask are not all."""
     return set(trees.by_path(state.remainder, lambda node: node is None))
 

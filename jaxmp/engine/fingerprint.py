@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.models.pretrained import Weights, cast
-from jaxmp.utils.trees import Path
+from jaxmp.utils.trees import KeyPath
 from jaxmp_kernels.rounding import mix
 
 
@@ -28,7 +28,7 @@ def of_weights(weights: Weights, dtype: Any) -> str:
         )
 
 
-def of_sums(sums: Mapping[Path, np.ndarray]) -> str:
+def of_sums(sums: Mapping[KeyPath, np.ndarray]) -> str:
     digest = hashlib.sha256()
     for path in sorted(sums):
         digest.update(".".join(path).encode() + sums[path].astype("<i4").tobytes())

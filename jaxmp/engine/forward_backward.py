@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmp.engine import no_pipeline
-from jaxmp.engine.grad_reducer import Reducer, Route
+from jaxmp.engine.grad_reducer import Reducer, ReduceSpec
 from jaxmp.engine.pipeline.runner import Pipeline
 from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.engine.segments import Arrays, Call, trace_chain
@@ -17,7 +17,7 @@ from jaxmp.engine.split_model import Chain, Measure
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
 from jaxmp.nn import sample_keys
 from jaxmp.parallel.accumulation import split_batch
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 
 type Stored = tuple[PyTree, PyTree]
 """The parameters that train, and the frozen ones."""
@@ -30,7 +30,7 @@ class Passes:
     frozen: Stacks
     layers: Sequence[range]
     """Of each stage."""
-    routes: Mapping[Path, Route]
+    reduce_specs: Mapping[KeyPath, ReduceSpec]
 
     def gradients(
         self, microbatches: int, stored: Stored, batch: PyTree, key: jax.Array, scale: jax.Array
@@ -43,7 +43,7 @@ class Passes:
         # Each tensor rank computes the whole loss, so each takes a share of it.
         divisor = jnp.where(count == 0, 1, count) * manual_size(TENSOR)
         calls, outputs = self._trace(params, batches)
-        reducer = Reducer(params, self.routes)
+        reducer = Reducer(params, self.reduce_specs)
         if manual_size(PIPELINE) > 1:
             pipeline = Pipeline(calls, outputs, self.layers, params, batches)
             loss, totals = pipeline.differentiate(reducer, scale / divisor)
@@ -68,7 +68,7 @@ class Passes:
     ) -> tuple[list[Call], list[PyTree]]:
         split = self.stacks.split_by_tensor_rank | self.frozen.split_by_tensor_rank
         calls = self.chain.calls(self.stacks.homes | self.frozen.homes, measure)
-        return trace_chain(calls, params, self.routes, split, batches)
+        return trace_chain(calls, params, self.reduce_specs, split, batches)
 
     def _local(self, stored: Stored) -> Arrays:
         return self.stacks.local(stored[0]) | self.frozen.local(stored[1])

@@ -8,27 +8,27 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmp.engine import fingerprint
-from jaxmp.engine.abstract_params import param_types
+from jaxmp.engine.abstract_params import abstract_params
 from jaxmp.engine.init import Maker, overriding
 from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.engine.split_model import Template
 from jaxmp.engine.state import State
-from jaxmp.nn.embedding import padded_rows
+from jaxmp.nn.embedding import unpadded_rows
 from jaxmp.nn.prompt import prompts
 from jaxmp.parallel.weight import Frozen
 from jaxmp.peft.method import described, methods_of
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 
 
 class FrozenPlan:
     """They lie on the mesh as parameters do. `stages` is as `Stacks` takes it."""
 
-    def __init__(self, model: nnx.Module, stages: Mapping[Path, int], mesh: Mesh) -> None:
-        types = param_types(model, mesh, Frozen) or None
+    def __init__(self, model: nnx.Module, stages: Mapping[KeyPath, int], mesh: Mesh) -> None:
+        types = abstract_params(model, mesh, Frozen) or None
         self.stacks = Stacks(types, stages, dict.fromkeys(trees.by_path(types)), mesh)
         self._prompts = {path: Template(prompt) for path, prompt in prompts(model)}
-        self._mesh, self._rows = mesh, padded_rows(model)
+        self._mesh, self._rows = mesh, unpadded_rows(model)
         self.methods = described(methods_of(model))
         self.tables = [(*path, "table") for path in self._prompts]
         self.base_paths = trees.by_path(types).keys() - self.tables
@@ -37,7 +37,7 @@ class FrozenPlan:
         """The stored tree, with zeros for the tables."""
         types = trees.by_path(self.stacks.logical)
 
-        def zeros(path: Path) -> np.ndarray:
+        def zeros(path: KeyPath) -> np.ndarray:
             return np.zeros(types[path].shape, types[path].dtype)
 
         return self.stacks.build(overriding(make, self.tables, zeros))

@@ -14,7 +14,7 @@ from jaxmp.engine.segments import Arrays, Call, Pullback
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
 from jaxmp.optim.layout import Axes, LeafLayout
 from jaxmp.parallel.accumulation import Storage, add, as_array, store
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels.remainder import Gradient
 
 _TRAVELS_ALONE = 32 * 2**20
@@ -23,7 +23,7 @@ _EARLY_SHARE = 0.6
 """Of a stage's last gradients: a block's MLP, or the embedding."""
 
 
-class Route(NamedTuple):
+class ReduceSpec(NamedTuple):
     """The way of one parameter's gradient."""
 
     storage: Storage
@@ -33,7 +33,7 @@ class Route(NamedTuple):
 
 
 class Totals(NamedTuple):
-    running: dict[Path, Gradient]
+    running: dict[KeyPath, Gradient]
     reduced: Arrays
     """Those that do not fit in the place of their running total."""
 
@@ -43,21 +43,21 @@ class Reducer:
     """Runs on each device, with all axes manual."""
 
     params: Arrays
-    routes: Mapping[Path, Route]
+    reduce_specs: Mapping[KeyPath, ReduceSpec]
 
     def zeros(self) -> Totals:
         """Running totals for a loop to carry."""
         return Totals(
             {
                 path: store(jnp.zeros_like(self.params[path]), route.storage)
-                for path, route in self.routes.items()
+                for path, route in self.reduce_specs.items()
             },
             {},
         )
 
     def with_room_to_reduce(self, totals: Totals) -> Totals:
         """For a loop in which gradients are reduced."""
-        paths = [path for path in self.routes if not self._reduces_in_place(path)]
+        paths = [path for path in self.reduce_specs if not self._reduces_in_place(path)]
         return totals._replace(reduced={path: self._zero_result(path) for path in paths})
 
     def backward(
@@ -66,7 +66,7 @@ class Reducer:
         pullbacks: Sequence[Pullback],
         grad: PyTree,
         totals: Totals,
-        finished: Collection[Path] = (),
+        finished: Collection[KeyPath] = (),
     ) -> tuple[PyTree, Totals]:
         """Takes `grad` back through `calls`, and adds the parameters' gradients to `totals`.
 
@@ -81,7 +81,7 @@ class Reducer:
         }
         done: Arrays = {}
         under_way: Arrays = {}
-        tail: list[Path] = []
+        tail: list[KeyPath] = []
         # An embedding has no products to hide a reduction behind, so its block's wait for it.
         tail_calls = 2 if calls[0].makes_stream else 1
         for index, call in reversed(list(enumerate(calls))):
@@ -107,32 +107,32 @@ class Reducer:
         found = totals.running | totals.reduced
         results = {
             path: as_array(found[path], route.dtype) if path in found else self._zero_result(path)
-            for path, route in self.routes.items()
+            for path, route in self.reduce_specs.items()
         }
         # A parameter that is whole on an axis has a term of its gradient on each of its ranks.
         by_axes: dict[Axes, Arrays] = defaultdict(dict)
         for path, x in results.items():
-            divided = self.routes[path].layout.param_axes
+            divided = self.reduce_specs[path].layout.param_axes
             axes = tuple(a for a in (PIPELINE, TENSOR) if a not in divided and manual_size(a) > 1)
             by_axes[axes][path] = x
         for axes, arrays in by_axes.items():
             results |= _all_reduce(arrays, axes) if axes else {}
         return results
 
-    def _added(self, running: Mapping[Path, Gradient], grads: Arrays) -> dict[Path, Gradient]:
+    def _added(self, running: Mapping[KeyPath, Gradient], grads: Arrays) -> dict[KeyPath, Gradient]:
         begun = [path for path in grads if path in running]
         sums = add([running[p] for p in begun], [grads[p] for p in begun], None)
         firsts = {
-            path: store(grad, self.routes[path].storage)
+            path: store(grad, self.reduce_specs[path].storage)
             for path, grad in grads.items()
             if path not in running
         }
         return firsts | dict(zip(begun, sums, strict=True))
 
-    def _over_data_last(self, totals: Mapping[Path, Gradient]) -> Arrays:
+    def _over_data_last(self, totals: Mapping[KeyPath, Gradient]) -> Arrays:
         """No pass follows. So the largest go first, while the others' products run."""
         sizes = {path: self.params[path].size for path in totals}
-        early: dict[Path, Gradient] = {}
+        early: dict[KeyPath, Gradient] = {}
         room = _EARLY_SHARE * sum(sizes.values())
         for path in sorted(sizes, key=lambda path: -sizes[path]):
             if room > 0:
@@ -141,9 +141,11 @@ class Reducer:
         done, late = lax.optimization_barrier((self._over_data(early), late))
         return done | self._over_data(late)
 
-    def _over_data(self, totals: Mapping[Path, Gradient]) -> Arrays:
-        sent = {path: as_array(total, self.routes[path].dtype) for path, total in totals.items()}
-        layouts = {path: self.routes[path].layout for path in sent}
+    def _over_data(self, totals: Mapping[KeyPath, Gradient]) -> Arrays:
+        sent = {
+            path: as_array(total, self.reduce_specs[path].dtype) for path, total in totals.items()
+        }
+        layouts = {path: self.reduce_specs[path].layout for path in sent}
         scattered = {path: x for path, x in sent.items() if layouts[path].zero_axes}
         results = _all_reduce({p: x for p, x in sent.items() if p not in scattered}, (DATA,))
         for bucket in _buckets(scattered):
@@ -153,16 +155,16 @@ class Reducer:
             results |= _unpack(own, shapes)
         return results
 
-    def _reduces_in_place(self, path: Path) -> bool:
-        storage, dtype, layout = self.routes[path]
+    def _reduces_in_place(self, path: KeyPath) -> bool:
+        storage, dtype, layout = self.reduce_specs[path]
         return not layout.zero_axes and not isinstance(storage, str) and storage == dtype
 
-    def _zero_result(self, path: Path) -> jax.Array:
-        route = self.routes[path]
+    def _zero_result(self, path: KeyPath) -> jax.Array:
+        route = self.reduce_specs[path]
         return jnp.zeros(route.layout.shard_shape(self.params[path].shape), route.dtype)
 
 
-def finished_by(calls: Iterable[Call], earlier: Iterable[Call] = ()) -> frozenset[Path]:
+def finished_by(calls: Iterable[Call], earlier: Iterable[Call] = ()) -> frozenset[KeyPath]:
     """What the last backward pass through `calls` finishes, if that through `earlier` is to come.
 
     With one data rank there is nothing to reduce, so nothing counts.
@@ -172,8 +174,8 @@ def finished_by(calls: Iterable[Call], earlier: Iterable[Call] = ()) -> frozense
     return frozenset(paths if manual_size(DATA) > 1 else ())
 
 
-def _buckets(arrays: Arrays) -> list[list[Path]]:
-    buckets: dict[Any, list[Path]] = defaultdict(list)
+def _buckets(arrays: Arrays) -> list[list[KeyPath]]:
+    buckets: dict[Any, list[KeyPath]] = defaultdict(list)
     for path, x in arrays.items():
         buckets[path if x.size * x.dtype.itemsize >= _TRAVELS_ALONE else x.dtype].append(path)
     return list(buckets.values())
@@ -188,10 +190,10 @@ def _all_reduce(arrays: Arrays, axes: Axes) -> Arrays:
 
 
 def _row_for_each_rank(x: jax.Array, layout: LeafLayout) -> jax.Array:
-    cut = x.reshape(*x.shape[: layout.dim], layout.parts, -1)
-    return jnp.moveaxis(cut, layout.dim, 0).reshape(layout.parts, -1)
+    cut = x.reshape(*x.shape[: layout.dim], layout.num_shards, -1)
+    return jnp.moveaxis(cut, layout.dim, 0).reshape(layout.num_shards, -1)
 
 
-def _unpack(flat: jax.Array, shapes: Mapping[Path, tuple[int, ...]]) -> Arrays:
+def _unpack(flat: jax.Array, shapes: Mapping[KeyPath, tuple[int, ...]]) -> Arrays:
     pieces = lax.split(flat, [math.prod(shape) for shape in shapes.values()])
     return {path: x.reshape(shapes[path]) for path, x in zip(shapes, pieces, strict=True)}

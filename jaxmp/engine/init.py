@@ -12,11 +12,11 @@ from jaxmp.engine.jaxpr.slicing import PartialProgram
 from jaxmp.models.pretrained import Weights, place
 from jaxmp.optim.state import find_states, is_state
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import split
 
 type ModelSource = nnx.Module | Callable[[], nnx.Module]
-type Maker = Callable[[Sequence[Path]], list[Any]]
+type Maker = Callable[[Sequence[KeyPath]], list[Any]]
 
 
 def outline(source: ModelSource) -> nnx.Module:
@@ -41,7 +41,7 @@ def parameter_maker(source: ModelSource) -> Maker:
 
 
 def pretrained_maker(
-    weights: Weights, types: Mapping[Path, Any], optimizer: PyTree, source: ModelSource
+    weights: Weights, types: Mapping[KeyPath, Any], optimizer: PyTree, source: ModelSource
 ) -> Maker:
     """`optimizer` holds types too. A parameter with a remainder rounds as `split` does.
 
@@ -50,7 +50,7 @@ def pretrained_maker(
     make_new = functools.cache(lambda: parameter_maker(source))
     halved = {path for state in find_states(optimizer) for path in trees.by_path(state.remainder)}
 
-    def read(path: Path) -> jax.Array:
+    def read(path: KeyPath) -> jax.Array:
         if path in halved:
             return split(place(weights, path, types[path].update(dtype=np.float32))).high
         return place(weights, path, types[path])
@@ -58,10 +58,10 @@ def pretrained_maker(
     return overriding(lambda paths: make_new()(paths), weights, read)
 
 
-def overriding(make: Maker, own: Container[Path], make_own: Callable[[Path], Any]) -> Maker:
+def overriding(make: Maker, own: Container[KeyPath], make_own: Callable[[KeyPath], Any]) -> Maker:
     """Takes the paths in `own` from `make_own`, and asks `make` only if there are others."""
 
-    def both(paths: Sequence[Path]) -> list[Any]:
+    def both(paths: Sequence[KeyPath]) -> list[Any]:
         others = [path for path in paths if path not in own]
         made = dict(zip(others, make(others) if others else (), strict=True))
         return [make_own(path) if path in own else made[path] for path in paths]

@@ -15,7 +15,7 @@ from jaxmp.nn.attention import Attention, check_heads
 from jaxmp.parallel.weight import Frozen
 from jaxmp.peft.method import described, methods_of
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path
+from jaxmp.utils.trees import KeyPath
 
 _MIX_POSITIONS = (
     nnx.MultiHeadAttention,
@@ -76,7 +76,7 @@ def check_same_model(given: nnx.Module, own: nnx.Module) -> None:
 
 
 def check_same_weights(
-    given: nnx.Module, own: nnx.Module, paths: Collection[Path] | None = None
+    given: nnx.Module, own: nnx.Module, paths: Collection[KeyPath] | None = None
 ) -> None:
     """In shape and dtype, at `paths` or else everywhere."""
     theirs, ours = _weight_types(given), _weight_types(own)
@@ -88,6 +88,6 @@ def check_same_weights(
             )
 
 
-def _weight_types(model: nnx.Module) -> dict[Path, str]:
+def _weight_types(model: nnx.Module) -> dict[KeyPath, str]:
     types = {path: jax.typeof(x) for path, x in trees.by_path(nnx.state(model)).items()}
     return {path: f"{x.dtype}{list(x.shape)}" for path, x in types.items()}

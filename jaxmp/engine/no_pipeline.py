@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxmp.engine.grad_reducer import Reducer, Totals, finished_by
 from jaxmp.engine.segments import Arrays, Call
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 
 
 def differentiate(
@@ -17,7 +17,7 @@ def differentiate(
     """This device's summed loss, and the gradients of `loss_grad` times it."""
 
     def add(
-        totals: Totals, microbatch: PyTree, finished: frozenset[Path] = frozenset()
+        totals: Totals, microbatch: PyTree, finished: frozenset[KeyPath] = frozenset()
     ) -> tuple[Totals, jax.Array]:
         stream: PyTree = None
         pullbacks = []

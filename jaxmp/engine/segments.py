@@ -15,9 +15,9 @@ from jaxmp.engine.jaxpr.dataflow import differs_by_tensor_rank
 from jaxmp.mesh import TENSOR, manual_size
 from jaxmp.parallel.weight import Routed
 from jaxmp.policy import is_float
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 
-type Arrays = dict[Path, jax.Array]
+type Arrays = dict[KeyPath, jax.Array]
 type Pullback = Any
 """What `jax.vjp` returns: a pytree of residuals that can be called."""
 
@@ -28,13 +28,13 @@ class Part:
     `sinks` has the gradient dtype of each parameter that is a Weight.
     """
 
-    def __init__(self, function: Callable[..., PyTree], sinks: Mapping[Path, jnp.dtype]) -> None:
+    def __init__(self, function: Callable[..., PyTree], sinks: Mapping[KeyPath, jnp.dtype]) -> None:
         self._function, self._sinks = function, sinks
         self.apply = jax.jit(function)
         self.forward = jax.jit(self._forward, static_argnums=0)
 
     def _forward(
-        self, learned: tuple[Path, ...], values: Arrays, stream: PyTree, *rest: Any
+        self, learned: tuple[KeyPath, ...], values: Arrays, stream: PyTree, *rest: Any
     ) -> tuple[PyTree, Pullback]:
         def run(primals: Arrays, stream: PyTree) -> PyTree:
             parameters = {
@@ -57,15 +57,15 @@ class Call:
     """A part at one place in the chain."""
 
     part: Part
-    paths: tuple[tuple[Path, Path], ...]
+    paths: tuple[tuple[KeyPath, KeyPath], ...]
     """Each of the part's parameter names, with the path of the array that it stands for."""
-    learned: tuple[Path, ...] = ()
+    learned: tuple[KeyPath, ...] = ()
     """The names that get a gradient. `trace_chain` finds them."""
     makes_stream: bool = False
     """Whether it is the first of the chain, and takes no stream."""
 
     @property
-    def learned_paths(self) -> list[Path]:
+    def learned_paths(self) -> list[KeyPath]:
         paths = dict(self.paths)
         return [paths[name] for name in self.learned]
 
@@ -98,8 +98,8 @@ def _pull(pullback: Pullback, grad: PyTree) -> PyTree:
 def trace_chain(
     calls: Sequence[Call],
     params: Arrays,
-    trainable: Collection[Path],
-    split: Collection[Path],
+    trainable: Collection[KeyPath],
+    split: Collection[KeyPath],
     batches: PyTree,
 ) -> tuple[list[Call], list[PyTree]]:
     """Finds which `trainable` parameters each call reads, and the types of what it returns.

@@ -15,7 +15,7 @@ from jaxmp.nn import StagedModel, fold_keys
 from jaxmp.parallel import collectives
 from jaxmp.parallel.weight import Weight, sink_dtype
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 
 type Measure = Callable[[Any, PyTree, PyTree], PyTree]
 
@@ -29,7 +29,7 @@ class Template:
         self.graph, variables = nnx.split(module)
         self.variables = jax.tree.map(jax.typeof, variables)  # Keeps no array alive.
 
-    def filled(self, values: Mapping[Path, Any]) -> Any:
+    def filled(self, values: Mapping[KeyPath, Any]) -> Any:
         return nnx.merge(self.graph, trees.rebuild(self.variables, values))
 
     def is_like(self, other: "Template") -> bool:
@@ -59,7 +59,7 @@ class Chain:
         self.layers = len(blocks)
         paths = {id(variable): path for path, variable in _variables(model).items()}
 
-        def names(prefix: str, module: nnx.Module) -> dict[Path, Path]:
+        def names(prefix: str, module: nnx.Module) -> dict[KeyPath, KeyPath]:
             return {(prefix, *name): paths[id(x)] for name, x in _variables(module).items()}
 
         self._trunk, self._trunk_paths = Template(trunk), names(_TRUNK, trunk)
@@ -74,7 +74,7 @@ class Chain:
                 kinds.append((template, part))
             self._blocks.append(part)
 
-    def owners(self) -> dict[Path, int]:
+    def owners(self) -> dict[KeyPath, int]:
         """The block of each parameter that no other block, nor the trunk, holds."""
         holders = [self._trunk_paths, *self._block_paths]
         uses = collections.Counter(path for paths in holders for path in paths.values())
@@ -85,10 +85,10 @@ class Chain:
             if uses[path] == 1
         }
 
-    def calls(self, homes: Mapping[Path, Path], measure: Measure | None = None) -> list[Call]:
+    def calls(self, homes: Mapping[KeyPath, KeyPath], measure: Measure | None = None) -> list[Call]:
         """`homes` has the stored path of each parameter that moved. `measure` replaces the loss."""
 
-        def call(part: Part, own: dict[Path, Path]) -> Call:
+        def call(part: Part, own: dict[KeyPath, KeyPath]) -> Call:
             paths = self._trunk_paths | own
             return Call(part, tuple((name, homes.get(p, p)) for name, p in paths.items()))
 
@@ -114,7 +114,7 @@ class Chain:
                 for prefix, template in templates.items()
             ]
             batch, keys = microbatch
-            with collectives.gradients_in_terms():
+            with collectives.partial_gradients():
                 return run(
                     *modules, stream, batch, fold_keys(keys, number) if self._is_staged else keys
                 )
@@ -157,5 +157,5 @@ class Chain:
             return jax.tree.map(move, stream)
 
 
-def _variables(module: nnx.Module) -> dict[Path, nnx.Variable[Any]]:
+def _variables(module: nnx.Module) -> dict[KeyPath, nnx.Variable[Any]]:
     return trees.variables_by_path(nnx.state(module))

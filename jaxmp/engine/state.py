@@ -13,9 +13,9 @@ from jax.sharding import PartitionSpec as P
 from jaxmp.engine import apply_optimizer
 from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.mesh import tracing_on
-from jaxmp.optim.base import for_joined
+from jaxmp.optim.base import for_stacked
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 
 
 class TrainState(NamedTuple):
@@ -62,12 +62,12 @@ class StatePlan:
         self,
         tx: optax.GradientTransformation,
         stacks: Stacks,
-        grad_dtypes: Mapping[Path, jnp.dtype],
+        grad_dtypes: Mapping[KeyPath, jnp.dtype],
         mesh: Mesh,
     ) -> None:
         joined = tx
         if stacks.members:
-            joined = for_joined(tx, stacks.logical, stacks.stored, stacks.homes)
+            joined = for_stacked(tx, stacks.logical, stacks.stored, stacks.homes)
         self._spreads = joined is None
         self._stacks, self._mesh = stacks, mesh
         if self._spreads:
@@ -132,7 +132,7 @@ def shardings(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.sharding, tree)
 
 
-def bytes_a_device(tree: PyTree) -> int:
+def bytes_per_device(tree: PyTree) -> int:
     """Of arrays or their types."""
     leaves = jax.tree.leaves(tree)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)

@@ -14,10 +14,10 @@ from jax.sharding import PartitionSpec as P
 
 from jaxmp.engine import apply_optimizer
 from jaxmp.engine import init as creation
-from jaxmp.engine.abstract_params import param_types
+from jaxmp.engine.abstract_params import abstract_params
 from jaxmp.engine.forward_backward import Passes, Stored
 from jaxmp.engine.frozen import FrozenPlan
-from jaxmp.engine.grad_reducer import Route
+from jaxmp.engine.grad_reducer import ReduceSpec
 from jaxmp.engine.init import ModelSource
 from jaxmp.engine.model_checks import check_model, check_same_model, check_same_weights
 from jaxmp.engine.pipeline.stacks import Stacks
@@ -26,7 +26,7 @@ from jaxmp.engine.split_model import Chain, Measure, Template
 from jaxmp.engine.state import State, StatePlan, TrainState, shardings, with_frozen
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, tracing_on
 from jaxmp.models.pretrained import Pretrained, Weights
-from jaxmp.nn.embedding import padded_rows
+from jaxmp.nn.embedding import unpadded_rows
 from jaxmp.nn.prompt import reading_tables
 from jaxmp.optim import layout as layouts
 from jaxmp.parallel import accumulation
@@ -111,7 +111,7 @@ def make_train_step(
         split_rank,
     )
 
-    template, types = Template(module), param_types(module, mesh, nnx.Param)
+    template, types = Template(module), abstract_params(module, mesh, nnx.Param)
     paths = list(trees.by_path(types))
     kinds = accumulation.read_dtypes(template.variables, paths, accumulate_dtype, reduce_dtype)
     dtypes = {
@@ -126,9 +126,11 @@ def make_train_step(
     plan = StatePlan(tx, stacks, {path: sent for path, (_, sent) in dtypes.items()}, mesh)
     stored = trees.by_path(stacks.stored)
     places = layouts.plan(stored, DATA if plan.scatters else None, None).leaves
-    routes = {path: Route(*dtypes[path], place) for path, place in zip(stored, places, strict=True)}
+    reduce_specs = {
+        path: ReduceSpec(*dtypes[path], place) for path, place in zip(stored, places, strict=True)
+    }
     frozen = FrozenPlan(module, stages, mesh)
-    passes = Passes(chain, stacks, frozen.stacks, layers, routes)
+    passes = Passes(chain, stacks, frozen.stacks, layers, reduce_specs)
     return TrainStep(model, template, passes, plan, frozen, mesh, microbatches, seed)
 
 
@@ -207,7 +209,7 @@ class TrainStep:
         optimizer = self.unstack(self.abstract_state()).optimizer
         return creation.pretrained_maker(weights, self._types(), optimizer, source)
 
-    def _types(self) -> dict[trees.Path, Any]:
+    def _types(self) -> dict[trees.KeyPath, Any]:
         return trees.by_path(self._stacks.logical) | trees.by_path(self._frozen.stacks.logical)
 
     def _abstract_model(self) -> Any:
@@ -295,18 +297,18 @@ class TrainStep:
         return self._template.filled(trees.by_path(params) | trees.by_path(frozen))
 
     @property
-    def routes(self) -> Mapping[trees.Path, Route]:
+    def reduce_specs(self) -> Mapping[trees.KeyPath, ReduceSpec]:
         """How each stored parameter's gradient is summed and sent."""
-        return self._passes.routes
+        return self._passes.reduce_specs
 
     @property
     def frozen_plan(self) -> FrozenPlan:
         return self._frozen
 
     @property
-    def padded_tables(self) -> dict[trees.Path, int]:
+    def unpadded_rows(self) -> dict[trees.KeyPath, int]:
         """The rows that count in each table whose padding may differ from mesh to mesh."""
-        return padded_rows(self._abstract_model())
+        return unpadded_rows(self._abstract_model())
 
     def _place(self, batch: PyTree, microbatches: int) -> PyTree:
         accumulation.check_batch(batch, microbatches, self._mesh.shape[DATA])

@@ -10,13 +10,13 @@ import numpy as np
 from flax import nnx
 
 from jaxmp.models.config import ModelConfig
-from jaxmp.nn.embedding import padded_rows
+from jaxmp.nn.embedding import unpadded_rows
 from jaxmp.policy import Policy
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path
+from jaxmp.utils.trees import KeyPath
 
-type Shapes = Mapping[Path, tuple[int, ...]]
-type Weights = Mapping[Path, np.ndarray]
+type Shapes = Mapping[KeyPath, tuple[int, ...]]
+type Weights = Mapping[KeyPath, np.ndarray]
 """By the model's own paths, without the vocabulary's padding. They may be memory maps."""
 
 
@@ -122,13 +122,13 @@ def shapes_of(model: nnx.Module, kind: Any = ...) -> Shapes:
 
 
 def weights_of(model: nnx.Module) -> Weights:
-    rows, arrays = padded_rows(model), trees.by_path(nnx.state(model))
+    rows, arrays = unpadded_rows(model), trees.by_path(nnx.state(model))
     return {path: np.asarray(x)[: rows.get(path)] for path, x in arrays.items()}
 
 
 def place(
     weights: Weights,
-    path: Path,
+    path: KeyPath,
     like: jax.ShapeDtypeStruct,
     convert: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxmp.models.layers import Layers
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.mlp import Activation
 from jaxmp.nn.relative_bias import check_buckets
-from jaxmp.parallel.collectives import position_shares
+from jaxmp.parallel.collectives import sequence_shards
 from jaxmp.policy import Policy
 
 type Stream = dict[str, jax.Array]
@@ -214,4 +214,4 @@ _AFTER_THE_BLOCK = 100
 
 def _length(x: jax.Array) -> int:
     """Of the whole sequence, of which this rank may hold a part."""
-    return x.shape[1] * position_shares()
+    return x.shape[1] * sequence_shards()

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxmp.nn.dropout import dropout
 from jaxmp.nn.matmuls import precision
 from jaxmp_kernels import hardware
-from jaxmp_kernels.backend import is_outlining, stand_in
+from jaxmp_kernels.backend import is_abstract, stand_in
 
 CUDNN = hardware.Kernel("attention", (8, 0))
 """cuDNN fits its own tiles to the shared memory that there is."""
@@ -78,7 +78,7 @@ def cudnn_unsupported(
 
 
 def with_cudnn(operands: Operands, scale: float) -> jax.Array:
-    if is_outlining():
+    if is_abstract():
         return _outline_of_cudnn(operands, scale)
     if hardware.of_mesh(operands.query):
         return _call_cudnn(operands, scale)

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxmp.nn.attention import AttentionImplementation, CrossAttention, SelfAttention
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.dropout import dropout, fold_keys
-from jaxmp.nn.linear import PRODUCT
+from jaxmp.nn.linear import LINEAR_OUTPUT
 from jaxmp.nn.mlp import MLP, Activation
 from jaxmp.nn.norm import LayerNorm, RMSNorm
 from jaxmp.nn.residual import branch
@@ -18,7 +18,7 @@ from jaxmp.policy import Policy
 Checkpointing = Literal["none", "selective", "full"]
 
 _KEPT = {
-    "selective": jax.checkpoint_policies.save_only_these_names(PRODUCT),
+    "selective": jax.checkpoint_policies.save_only_these_names(LINEAR_OUTPUT),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxmp.mesh import TENSOR, manual_index, manual_size
-from jaxmp.parallel.collectives import own_part, splits_positions
+from jaxmp.parallel.collectives import is_sequence_parallel, local_shard
 
 type Masks = Literal["hashed", "drawn"]
 """Runs that began in format 1 or 2 draw every element from the key, which is slower."""
@@ -47,7 +47,7 @@ def dropout(
     check_rate(rate, "The dropout rate")
     if keys is None or rate == 0:
         return x
-    if split is None and splits_positions():
+    if split is None and is_sequence_parallel():
         split = 1
     dim = None if split is None or manual_size(TENSOR) == 1 else split % x.ndim
     positions = jnp.arange(x.shape[1]) + (manual_index(TENSOR) * x.shape[1] if dim == 1 else 0)
@@ -84,7 +84,7 @@ def _drawn_mask(
     whole = [n * manual_size(TENSOR) if d == dim else n for d, n in enumerate(x.shape)][2:]
     draw = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, whole))
     mask = jax.vmap(lambda key: draw(sample_keys(key, positions)))(keys)
-    return own_part(mask, dim) if dim is not None and dim > 1 else mask
+    return local_shard(mask, dim) if dim is not None and dim > 1 else mask
 
 
 def _scaled_where(mask: jax.Array, x: jax.Array, rate: float) -> jax.Array:

@@ -72,7 +72,7 @@ class Embedding(nnx.Module):
         return logits[..., : self.size]
 
 
-def padded_rows(model: nnx.Module) -> dict[tuple[str, ...], int]:
+def unpadded_rows(model: nnx.Module) -> dict[tuple[str, ...], int]:
     """The rows that count, for each parameter whose padding may differ from mesh to mesh."""
     return {
         (*map(str, path), name): node.size

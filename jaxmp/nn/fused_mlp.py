@@ -10,9 +10,9 @@ from jax.typing import DTypeLike
 from jaxmp.mesh import mark_varying, varying_axes
 from jaxmp.nn import kernels, matmuls
 from jaxmp.nn.linear import Linear, column_products, finish_row
-from jaxmp.parallel.collectives import enter_tensor_region, position_shares
+from jaxmp.parallel.collectives import enter_tensor_region, sequence_shards
 from jaxmp_kernels import choices, launch, matmul
-from jaxmp_kernels.activation import Activation, activated_product, sloped_product
+from jaxmp_kernels.activation import Activation, matmul_activation, matmul_activation_backward
 
 
 def can_fuse(x: jax.Array, up: Linear, down: Linear, unsupported: str | None) -> bool:
@@ -21,7 +21,7 @@ def can_fuse(x: jax.Array, up: Linear, down: Linear, unsupported: str | None) ->
         choices.note(matmul.KERNEL, "needs jaxmp's own Linear, not a subclass or another layer")
         return False
     weights = [layer.weight.get_value() for layer in (up, down)]
-    rows = x.size // x.shape[-1] * position_shares()
+    rows = x.size // x.shape[-1] * sequence_shards()
     reasons = [unsupported, _unsupported_layers(up, down)]
     reasons += [matmul.unsupported(rows, w.shape, up.policy.compute_dtype) for w in weights]
     first = next(filter(None, reasons), None)
@@ -76,7 +76,7 @@ class _Operands(NamedTuple):
 
 def _run(kind: _Kind, operands: _Operands, *, slopes: bool) -> Any:
     x, up, down = (array.astype(operands.x.dtype) for array in operands[:3])
-    inner, *rest = activated_product(x, up, operands.bias, kind.activation, slopes=slopes)
+    inner, *rest = matmul_activation(x, up, operands.bias, kind.activation, slopes=slopes)
     return matmuls.contract(inner, 1, down, 0, x.dtype), inner, *rest
 
 
@@ -94,7 +94,7 @@ def _forward(kind: _Kind, operands: _Operands, *_: Any) -> Any:
 
 def _backward(kind: _Kind, saved: Any, grad: jax.Array) -> Any:
     inner, slopes, down = saved
-    inner_grad, *sums = sloped_product(
+    inner_grad, *sums = matmul_activation_backward(
         grad, down.astype(grad.dtype), slopes, kind.activation, column_sums=kind.learns_bias
     )
     down_grad = None

@@ -17,8 +17,8 @@ from jax.typing import DTypeLike
 from jaxmp.mesh import TENSOR, manual_size, mark_varying, varying_axes
 from jaxmp.nn import kernels, matmuls
 from jaxmp.nn.embedding import Embedding
-from jaxmp.nn.loss import Vocabulary, cross_entropy, losses_and_slopes
-from jaxmp.parallel.collectives import enter_tensor_region, with_whole_gradient
+from jaxmp.nn.loss import Vocabulary, cross_entropy, losses_and_dlogits
+from jaxmp.parallel.collectives import enter_tensor_region, with_reduced_gradient
 from jaxmp_kernels import Implementation, choices, launch, softmax
 
 CHUNK_LOGITS = 280_000_000
@@ -60,7 +60,7 @@ def head_loss(
     )
     bias = None if table.bias is None else table.bias.read(jnp.float32, beside=x)
     total = _loss(kind, _Tokens(x, jnp.where(known, targets, 0), counts & known), value, sink, bias)
-    total = with_whole_gradient(total) if table.split else total
+    total = with_reduced_gradient(total) if table.split else total
     return total + jnp.where(jnp.any(counts & ~known), jnp.inf, 0.0)
 
 
@@ -139,9 +139,9 @@ def _forward(
         )
         if kind.vocabulary.split and (manual_size(TENSOR) > 1 or TENSOR in varying_axes(chunk.x)):
             choices.note(softmax.KERNEL, "needs whole rows of logits, which the tensor axis splits")
-            losses, dlogits = losses_and_slopes(kind.vocabulary, *arguments)
+            losses, dlogits = losses_and_dlogits(kind.vocabulary, *arguments)
         else:
-            losses, dlogits = softmax.cross_entropy_slopes(
+            losses, dlogits = softmax.losses_and_dlogits(
                 *arguments, kind.vocabulary.size, implementation=kind.implementation
             )
         terms = (

@@ -8,10 +8,14 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxmp.nn import initializers, matmuls
-from jaxmp.parallel.collectives import enter_tensor_region, leave_tensor_region, splits_positions
+from jaxmp.parallel.collectives import (
+    enter_tensor_region,
+    is_sequence_parallel,
+    leave_tensor_region,
+)
 from jaxmp.policy import Policy
 
-PRODUCT = "linear_output"
+LINEAR_OUTPUT = "linear_output"
 """The name by which selective checkpointing keeps a linear layer's output."""
 
 _TENSOR_DIMS = {None: (None, None), "column": (1, 0), "row": (0, None)}
@@ -100,7 +104,7 @@ def column_products(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
         ]
 
     # Keeps this rank's positions for the backward pass, which gathers the others again.
-    return (jax.checkpoint(multiply) if splits_positions() else multiply)(x, layers)
+    return (jax.checkpoint(multiply) if is_sequence_parallel() else multiply)(x, layers)
 
 
 def _finish(
@@ -114,4 +118,4 @@ def _finish(
     if adapters := {n: layer.adapter for n, layer in enumerate(layers) if layer.adapter}:
         own = list(adapters.values())
         ys.update(zip(adapters, own[0].after(own, x, [ys[n] for n in adapters], keys), strict=True))
-    return [checkpoint_name(y, PRODUCT) for y in ys.values()]
+    return [checkpoint_name(y, LINEAR_OUTPUT) for y in ys.values()]

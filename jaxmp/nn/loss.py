@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmp.mesh import TENSOR, manual_index, manual_size
-from jaxmp.parallel.collectives import tensor_max, tensor_sum, with_whole_gradient
+from jaxmp.parallel.collectives import tensor_max, tensor_sum, with_reduced_gradient
 
 
 def cross_entropy(
@@ -32,7 +32,7 @@ def cross_entropy(
     targets = jnp.asarray(targets, jnp.int32)
     known = (targets >= 0) & (targets < vocab_size)
     losses = _cross_entropy(Vocabulary(vocab_size, split), logits, targets)
-    return jnp.where(known, with_whole_gradient(losses) if split else losses, jnp.inf)
+    return jnp.where(known, with_reduced_gradient(losses) if split else losses, jnp.inf)
 
 
 class Vocabulary(NamedTuple):
@@ -40,7 +40,7 @@ class Vocabulary(NamedTuple):
     split: bool
 
 
-def losses_and_slopes(
+def losses_and_dlogits(
     vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array, factors: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Each token's loss, and the gradient of `factors` times the losses."""

@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxmp.parallel.weight import Frozen
 from jaxmp.policy import Policy
-from jaxmp.utils.trees import Path
+from jaxmp.utils.trees import KeyPath
 
 _reads_tables = jax.make_user_context(False)
 
@@ -47,7 +47,7 @@ def reading_tables() -> AbstractContextManager[None]:
     return _reads_tables(True)
 
 
-def prompts(model: nnx.Module) -> Iterator[tuple[Path, Prompt]]:
+def prompts(model: nnx.Module) -> Iterator[tuple[KeyPath, Prompt]]:
     for path, node in nnx.iter_graph(model):
         if isinstance(node, Prompt):
             yield tuple(map(str, path)), node

@@ -20,7 +20,7 @@ from jaxmp.optim.loss_scale import LossScaleOption, read_option
 from jaxmp.optim.master import MasterMode
 from jaxmp.optim.state import AdamState
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import AdamLeaf, AdamRule, AdamScalars, Implementation
 from jaxmp_kernels.backend import check_implementation
 from jaxmp_kernels.scaled import BLOCK
@@ -165,13 +165,15 @@ class _Adam(Stepper[AdamState]):
     group_masks: list[Any]
     decay_mask: Any
     implementation: Implementation
-    scalable: frozenset[Path] | None = None
+    scalable: frozenset[KeyPath] | None = None
     """The leaves that can have scales, where their own shapes do not tell."""
     state_type = AdamState
 
-    def for_joined(self, tree: PyTree, joined: PyTree, homes: Mapping[Path, Path]) -> Self | None:
+    def for_stacked(
+        self, tree: PyTree, joined: PyTree, homes: Mapping[KeyPath, KeyPath]
+    ) -> Self | None:
         paths = list(trees.by_path(tree))
-        classes: dict[Path, tuple[int, bool]] = {}
+        classes: dict[KeyPath, tuple[int, bool]] = {}
         for path, kind in zip(paths, self._classify(tree, paths), strict=True):
             if classes.setdefault(homes.get(path, path), kind) != kind:
                 return None
@@ -192,7 +194,7 @@ class _Adam(Stepper[AdamState]):
         )
 
     def _init_fields(
-        self, tree: PyTree, params: dict[Path, jax.Array], layout: Layout
+        self, tree: PyTree, params: dict[KeyPath, jax.Array], layout: Layout
     ) -> dict[str, Any]:
         self._classify(tree, list(params))  # Refuses bad masks before the first step.
 
@@ -252,7 +254,7 @@ class _Adam(Stepper[AdamState]):
         new_params = [leaf.param for leaf in leaves]
         return Outputs(new_params, stored, verdict, fields, sources=scalars)
 
-    def _classify(self, tree: PyTree, paths: list[Path]) -> list[tuple[int, bool]]:
+    def _classify(self, tree: PyTree, paths: list[KeyPath]) -> list[tuple[int, bool]]:
         """For each leaf, its place in `rates` and whether it decays."""
         group_of = dict.fromkeys(paths, 0)
         for number, mask in enumerate(self.group_masks, 1):

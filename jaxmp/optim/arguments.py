@@ -11,7 +11,7 @@ from jaxmp.optim.clipping import Limits
 from jaxmp.optim.layout import Layout, LeafLayout
 from jaxmp.policy import FLOAT_DTYPES, is_frozen
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import SplitArray
 from jaxmp_kernels.remainder import Gradient
 
@@ -20,7 +20,7 @@ class Inputs(NamedTuple):
     """One step's floating-point leaves, in the order of `paths` and of the layout."""
 
     tree: PyTree
-    paths: list[Path]
+    paths: list[KeyPath]
     layout: Layout
     params: list[jax.Array]
     grads: list[Gradient]
@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
     limits: Limits
 
 
-def trainable(tree: PyTree) -> dict[Path, jax.Array]:
+def trainable(tree: PyTree) -> dict[KeyPath, jax.Array]:
     """The floating-point leaves. Integer, empty and frozen leaves get no state and no update."""
     params, variables = {}, trees.variables_by_path(tree)
     for path, leaf in trees.by_path(tree).items():
@@ -44,7 +44,7 @@ def trainable(tree: PyTree) -> dict[Path, jax.Array]:
 
 
 def read_gradients(
-    grads: PyTree, tree: PyTree, params: dict[Path, jax.Array], layout: Layout
+    grads: PyTree, tree: PyTree, params: dict[KeyPath, jax.Array], layout: Layout
 ) -> list[Gradient]:
     given = trees.by_path(grads)
     untrained = trees.by_path(tree).keys() - params.keys()
@@ -95,7 +95,7 @@ def read_state(inputs: Inputs, field: PyTree, name: str, dtypes: Sequence[Any]) 
     return [arrays.get(path) for path in inputs.paths]
 
 
-def _check_dtype(array: jax.Array, what: str, path: Path) -> None:
+def _check_dtype(array: jax.Array, what: str, path: KeyPath) -> None:
     if array.dtype not in FLOAT_DTYPES.values():
         raise TypeError(
             f"{what} {trees.name(path)} is {array.dtype}. Cast it to float32, bfloat16 or float16."

@@ -28,7 +28,7 @@ from jaxmp.optim.hyperparams import check_number
 from jaxmp.optim.layout import Layout
 from jaxmp.optim.state import AdamState, MasterWeightsState
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
@@ -42,8 +42,11 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         return self.update.__self__.advance(grads, state, params, False, extra_args)
 
 
-def for_joined(
-    tx: optax.GradientTransformation, params: PyTree, joined: PyTree, homes: Mapping[Path, Path]
+def for_stacked(
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    joined: PyTree,
+    homes: Mapping[KeyPath, KeyPath],
 ) -> Optimizer | None:
     """`tx` for the tree `joined`, in which `homes` has joined several of `params` into one array.
 
@@ -51,7 +54,7 @@ def for_joined(
     """
     if not isinstance(tx, Optimizer):
         return None
-    stepper = tx.update.__self__.for_joined(params, joined, homes)
+    stepper = tx.update.__self__.for_stacked(params, joined, homes)
     return stepper and Optimizer(stepper.init, stepper.update)
 
 
@@ -94,7 +97,7 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
 
     @abc.abstractmethod
     def _init_fields(
-        self, tree: PyTree, params: dict[Path, jax.Array], layout: Layout
+        self, tree: PyTree, params: dict[KeyPath, jax.Array], layout: Layout
     ) -> dict[str, Any]: ...
 
     @abc.abstractmethod
@@ -102,7 +105,9 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
         self, inputs: Inputs, state: S, as_updates: bool, extra_args: dict[str, Any]
     ) -> Outputs: ...
 
-    def for_joined(self, tree: PyTree, joined: PyTree, homes: Mapping[Path, Path]) -> Self | None:
+    def for_stacked(
+        self, tree: PyTree, joined: PyTree, homes: Mapping[KeyPath, KeyPath]
+    ) -> Self | None:
         return None
 
     def init(self, tree: PyTree) -> S:
@@ -184,12 +189,12 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
                 leaves[path] = updates.no_change(untrained) if as_updates else untrained
         return trees.rebuild(tree, leaves), new_state
 
-    def _master_forms(self, params: dict[Path, jax.Array]) -> list[master.MasterMode]:
+    def _master_forms(self, params: dict[KeyPath, jax.Array]) -> list[master.MasterMode]:
         mode = "none" if chains.current_caller().keeps_masters else self.options.master
         return master.choose_forms(params, mode)
 
     def _plan(
-        self, tree: PyTree, params: dict[Path, jax.Array], specs: dict[Path, P] | None = None
+        self, tree: PyTree, params: dict[KeyPath, jax.Array], specs: dict[KeyPath, P] | None = None
     ) -> Layout:
         options = self.options
         if specs is None and options.param_specs is not None:
@@ -205,7 +210,9 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
             )
         return layout
 
-    def _read(self, grads: PyTree, state: S, tree: PyTree, specs: dict[Path, P] | None) -> Inputs:
+    def _read(
+        self, grads: PyTree, state: S, tree: PyTree, specs: dict[KeyPath, P] | None
+    ) -> Inputs:
         """Checks a step's arguments against each other."""
         if tree is None:
             raise ValueError("This optimizer needs the parameters: update(grads, state, params).")
@@ -267,13 +274,15 @@ def _follow_params(inputs: Inputs) -> list[master.Stored]:
     return follow(inputs.params, inputs.stored)[0]
 
 
-def _stored_fields(tree: PyTree, paths: list[Path], stored: list[master.Stored]) -> dict[str, Any]:
+def _stored_fields(
+    tree: PyTree, paths: list[KeyPath], stored: list[master.Stored]
+) -> dict[str, Any]:
     return {
         "remainder": state_tree(tree, paths, [remainder for remainder, _ in stored]),
         "master": state_tree(tree, paths, [full for _, full in stored]),
     }
 
 
-def state_tree(tree: PyTree, paths: list[Path], arrays: list[Any]) -> PyTree:
+def state_tree(tree: PyTree, paths: list[KeyPath], arrays: list[Any]) -> PyTree:
     """Bare arrays in the shape of `tree`: nnx.Optimizer would re-shard ones that are variables."""
     return trees.rebuild(trees.bare(tree), dict(zip(paths, arrays, strict=True)))

@@ -13,7 +13,7 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.optim.loss_scale import DynamicLossScale, LossScale
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 
 
 class Caller(NamedTuple):
@@ -21,7 +21,7 @@ class Caller(NamedTuple):
 
     is_train_step: bool = False
     """The caller is `make_train_step`, which never differentiates the optimizer."""
-    specs: tuple[tuple[Path, P], ...] = ()
+    specs: tuple[tuple[KeyPath, P], ...] = ()
     """If given, the caller has made these specs' axes Auto, and has divided the loss scale out."""
     keeps_masters: bool = False
     """The caller passes the fp32 master weights as the parameters, and stores the new ones."""

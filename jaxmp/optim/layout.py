@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import tracks_variance, varying_axes
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels.scaled import BLOCK
 
 type Axes = tuple[str, ...]
@@ -41,7 +41,7 @@ class LeafLayout:
     zero_axes: Axes = ()
     """The axes that divide its state further, along `dim`, into `parts`."""
     dim: int = 0
-    parts: int = 1
+    num_shards: int = 1
     cut_axes: Axes = ()
     """The axes that divide the state's last dimension within a block of scaled moments."""
 
@@ -55,7 +55,7 @@ class LeafLayout:
         return tuple(sorted({*self.param_axes, *self.zero_axes}))
 
     def shard_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(n // self.parts if d == self.dim else n for d, n in enumerate(shape))
+        return tuple(n // self.num_shards if d == self.dim else n for d, n in enumerate(shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +128,9 @@ class Layout:
             tree = lax.with_sharding_constraint(tree, NamedSharding(self.mesh, auto))
         return tree
 
-    def warn_of_replicated(self, params: Mapping[Path, jax.Array], shard_axis: AxisNames) -> None:
+    def warn_of_replicated(
+        self, params: Mapping[KeyPath, jax.Array], shard_axis: AxisNames
+    ) -> None:
         axes = {axis for axis in as_axes(shard_axis) if self.mesh.shape[axis] > 1}
         for (path, param), leaf in zip(params.items(), self.leaves, strict=True):
             if param.size >= LARGE and not axes <= set(leaf.state_axes):
@@ -141,9 +143,9 @@ class Layout:
 
 
 def plan(
-    params: Mapping[Path, jax.Array],
+    params: Mapping[KeyPath, jax.Array],
     shard_axis: AxisNames,
-    specs: Mapping[Path, P | NamedSharding | None] | None,
+    specs: Mapping[KeyPath, P | NamedSharding | None] | None,
     *,
     setting: str = "shard_axis",
     shard_state: bool = True,
@@ -247,7 +249,7 @@ def _check_axes(mesh: Mesh | AbstractMesh, axes: Axes, setting: str) -> None:
         )
 
 
-def _read_spec(given: Any, param: jax.Array, mesh: Mesh | AbstractMesh, path: Path) -> P:
+def _read_spec(given: Any, param: jax.Array, mesh: Mesh | AbstractMesh, path: KeyPath) -> P:
     spec = P() if given is None else given.spec if isinstance(given, NamedSharding) else given
     where = f"param_specs for {trees.name(path)}"
     if not isinstance(spec, P):

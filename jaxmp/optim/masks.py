@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 
 
 def check(mask: Any, setting: str) -> None:
@@ -16,7 +16,7 @@ def check(mask: Any, setting: str) -> None:
         _check_entries(mask, setting)
 
 
-def read(mask: Any, params: PyTree, paths: Iterable[Path], setting: str) -> dict[Path, bool]:
+def read(mask: Any, params: PyTree, paths: Iterable[KeyPath], setting: str) -> dict[KeyPath, bool]:
     """Returns whether `mask` selects each of `paths`."""
     if trees.is_function(mask):
         mask = mask(params)
@@ -31,7 +31,7 @@ def _check_entries(mask: Any, setting: str) -> None:
         _check_entry(entry, path, setting)
 
 
-def _check_entry(entry: Any, path: Path, setting: str) -> None:
+def _check_entry(entry: Any, path: KeyPath, setting: str) -> None:
     is_number = isinstance(entry, int | float | np.generic | np.ndarray | jax.Array)
     if is_number and np.ndim(entry) == 0 and np.asarray(entry).item() in (0, 1):
         return

@@ -12,7 +12,7 @@ from jaxmp.optim import updates
 from jaxmp.optim.state import State, is_state, require_states
 from jaxmp.policy import is_float
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels.adam import read_master, write_master
 
 type MasterMode = Literal["auto", "remainder", "full", "none"]
@@ -25,7 +25,7 @@ def check_mode(mode: object) -> None:
         raise ValueError(f'Unknown master {mode!r}. Use "auto", "remainder", "full" or "none".')
 
 
-def choose_forms(params: Mapping[Path, jax.Array], mode: MasterMode) -> list[MasterMode]:
+def choose_forms(params: Mapping[KeyPath, jax.Array], mode: MasterMode) -> list[MasterMode]:
     """The form of each parameter's master. An fp32 parameter is its own."""
     if mode == "remainder":
         unfit = [path for path, x in params.items() if x.dtype == jnp.float16]
@@ -100,7 +100,7 @@ def set_master_params(params: PyTree, state: PyTree, weights: PyTree) -> tuple[P
     leaves, values = trees.by_path(params), trees.by_path(weights)
     trees.check_same_paths(values, leaves, "weights", "Pass one fp32 array for each parameter.")
     stored = _stored(leaves, state)
-    written: dict[Path, jax.Array] = {}
+    written: dict[KeyPath, jax.Array] = {}
     for path, param in leaves.items():
         weight, wanted = values[path], jnp.float32 if is_float(param) else param.dtype
         if (weight.shape, weight.dtype) != (param.shape, wanted):
@@ -166,13 +166,13 @@ def step_masters(
     return set_master_params(params, new, weights)
 
 
-def _checksum(params: Mapping[Path, jax.Array], state: State) -> jax.Array:
+def _checksum(params: Mapping[KeyPath, jax.Array], state: State) -> jax.Array:
     own = [params[path] for path in trees.by_path(state.remainder) | trees.by_path(state.master)]
     return updates.checksum(own, [()] * len(own))
 
 
-def _stored(params: Mapping[Path, jax.Array], state: PyTree) -> dict[Path, Stored]:
-    stored: dict[Path, Stored] = {}
+def _stored(params: Mapping[KeyPath, jax.Array], state: PyTree) -> dict[KeyPath, Stored]:
+    stored: dict[KeyPath, Stored] = {}
     for node in require_states(state):
         stored |= {path: (x, None) for path, x in trees.by_path(node.remainder).items()}
         stored |= {path: (None, x) for path, x in trees.by_path(node.master).items()}

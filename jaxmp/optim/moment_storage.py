@@ -15,7 +15,7 @@ from jaxmp.optim import arguments, clipping
 from jaxmp.optim.layout import Axes, LeafLayout
 from jaxmp.policy import FLOAT_DTYPES
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import AdamLeaf, AdamScalars, ScaledArray
 from jaxmp_kernels.moments import read_moment, write_moment
 from jaxmp_kernels.rounding import flat_positions
@@ -51,7 +51,7 @@ def takes_scales(param: Any) -> bool:
     return bool(param.ndim > 1 or param.size >= SHORTEST_SCALED_VECTOR)
 
 
-def by_parameter(field: PyTree) -> dict[Path, Moment]:
+def by_parameter(field: PyTree) -> dict[KeyPath, Moment]:
     return trees.by_path(field, is_scaled)
 
 
@@ -72,7 +72,7 @@ def read_field(
     inputs: arguments.Inputs, field: PyTree, name: str, dtype: jnp.dtype
 ) -> list[Moment]:
     """`mu` or `nu`, leaf by leaf, checked against the parameters."""
-    found: Mapping[Path, Any] = by_parameter(field)
+    found: Mapping[KeyPath, Any] = by_parameter(field)
     dtypes = []
     for path, param in zip(inputs.paths, inputs.params, strict=True):
         # A vector may be a piece of the one that init saw, or a stack of them.

@@ -14,7 +14,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-from jaxmp.utils.trees import Path
+from jaxmp.utils.trees import KeyPath
 
 
 class _Known(enum.Enum):
@@ -28,11 +28,11 @@ type _Origin = str | _Known | None
 _KEEPING_VALUES = ("broadcast_in_dim", "mesh_cast", "reshard", "sharding_constraint")
 
 
-def label(update: jax.Array, path: Path) -> jax.Array:
+def label(update: jax.Array, path: KeyPath) -> jax.Array:
     return checkpoint_name(update, repr(path))
 
 
-def unchanged_updates(jaxpr: Any, paths: Sequence[Path]) -> set[Path]:
+def unchanged_updates(jaxpr: Any, paths: Sequence[KeyPath]) -> set[KeyPath]:
     """Returns the `paths` whose labelled update `jaxpr` returns. It has one result for each."""
     origins = _follow(jaxpr, [None] * len(jaxpr.invars))
     return {path for path, origin in zip(paths, origins, strict=True) if origin == repr(path)}

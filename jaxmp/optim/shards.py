@@ -16,7 +16,7 @@ def take(x: jax.Array, leaf: LeafLayout) -> jax.Array:
     """This device's shard of `x`."""
     if not leaf.zero_axes:
         return x
-    length = x.shape[leaf.dim] // leaf.parts
+    length = x.shape[leaf.dim] // leaf.num_shards
     return lax.dynamic_slice_in_dim(x, lax.axis_index(leaf.zero_axes) * length, length, leaf.dim)
 
 

@@ -19,7 +19,7 @@ from jaxmp.optim.loss_scale import LossScaleOption, read_option
 from jaxmp.optim.master import MasterMode, Stored
 from jaxmp.optim.state import MasterWeightsState, find_states
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels.adam import read_master, write_master
 from jaxmp_kernels.remainder import Gradient, widen
 
@@ -70,7 +70,7 @@ class _MasterWeights(Stepper[MasterWeightsState]):
     state_type = MasterWeightsState
 
     def _init_fields(
-        self, tree: PyTree, params: dict[Path, jax.Array], layout: Layout
+        self, tree: PyTree, params: dict[KeyPath, jax.Array], layout: Layout
     ) -> dict[str, Any]:
         def widen_shards(group: slice, params: list[jax.Array]) -> tuple[list[jax.Array]]:
             parts = map(shards.take, params, layout.leaves[group])

@@ -13,7 +13,7 @@ from jaxmp.optim import shards
 from jaxmp.optim.layout import Axes, LeafLayout, as_axes
 from jaxmp.policy import float_dtype
 from jaxmp.utils import nearest, trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import Implementation, SplitArray, accumulate, split
 from jaxmp_kernels.remainder import Gradient, widen
 
@@ -21,7 +21,7 @@ type Storage = jnp.dtype | Literal["remainder"]
 
 
 def read_dtypes(
-    params: PyTree, paths: list[Path], accumulate_dtype: Any, reduce_dtype: Any
+    params: PyTree, paths: list[KeyPath], accumulate_dtype: Any, reduce_dtype: Any
 ) -> tuple[list[Storage], list[jnp.dtype | None]]:
     """How each of `paths` is added up, and the dtype in which it is sent, if one is given."""
     variables = trees.variables_by_path(params)

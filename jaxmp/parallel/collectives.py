@@ -20,7 +20,7 @@ _in_step = jax.make_user_context(False)
 _sequence_parallel = jax.make_user_context(False)
 
 
-def gradients_in_terms() -> AbstractContextManager[None]:
+def partial_gradients() -> AbstractContextManager[None]:
     """The caller divides the loss by the tensor size, and sums unsplit parameters' gradients."""
     return _in_step(True)
 
@@ -30,19 +30,19 @@ def sequence_parallelism(on: bool) -> AbstractContextManager[None]:
     return _sequence_parallel(on)
 
 
-def splits_positions() -> bool:
+def is_sequence_parallel() -> bool:
     return bool(_sequence_parallel.value) and manual_size(TENSOR) > 1
 
 
-def position_shares() -> int:
+def sequence_shards() -> int:
     """Among how many ranks a block's positions are divided."""
-    return manual_size(TENSOR) if splits_positions() else 1
+    return manual_size(TENSOR) if is_sequence_parallel() else 1
 
 
 def enter_tensor_region(x: jax.Array) -> jax.Array:
     """The input of work that the ranks divide, with all its positions."""
     if manual_size(TENSOR) == 1 or _in_step.value:
-        if splits_positions():
+        if is_sequence_parallel():
             _check_has_positions(x)
         return gather_positions(x)
     return mark_varying(x, [TENSOR]) if tracks_variance() else _sum_backward(x)
@@ -50,7 +50,7 @@ def enter_tensor_region(x: jax.Array) -> jax.Array:
 
 def leave_tensor_region(x: jax.Array) -> jax.Array:
     """Sums the ranks' partial results. Under sequence parallelism each keeps its positions."""
-    if splits_positions():
+    if is_sequence_parallel():
         _check_has_positions(x)
         return lax.psum_scatter(x, TENSOR, scatter_dimension=_POSITIONS, tiled=True)
     return tensor_sum(x)
@@ -61,7 +61,7 @@ def gather_positions(x: jax.Array) -> jax.Array:
 
     Without sequence parallelism `x` has them already.
     """
-    if not splits_positions():
+    if not is_sequence_parallel():
         return x
     _check_has_positions(x, least=2)
     return lax.all_gather(x, TENSOR, axis=_POSITIONS, tiled=True)
@@ -69,14 +69,14 @@ def gather_positions(x: jax.Array) -> jax.Array:
 
 def own_positions(x: jax.Array) -> jax.Array:
     """The inverse of `gather_positions`: the positions that this rank holds in a block."""
-    if not splits_positions():
+    if not is_sequence_parallel():
         return x
     _check_has_positions(x, least=2)
-    check_positions(x.shape[_POSITIONS], manual_size(TENSOR))
-    return own_part(x, _POSITIONS)
+    check_sequence_length(x.shape[_POSITIONS], manual_size(TENSOR))
+    return local_shard(x, _POSITIONS)
 
 
-def check_positions(length: int, ranks: int) -> None:
+def check_sequence_length(length: int, ranks: int) -> None:
     if length % ranks:
         raise ValueError(
             f"Sequence parallelism cannot divide {length} positions among {ranks} tensor ranks. "
@@ -84,7 +84,7 @@ def check_positions(length: int, ranks: int) -> None:
         )
 
 
-def own_part(x: jax.Array, dim: int) -> jax.Array:
+def local_shard(x: jax.Array, dim: int) -> jax.Array:
     length = x.shape[dim] // manual_size(TENSOR)
     return lax.dynamic_slice_in_dim(x, lax.axis_index(TENSOR) * length, length, dim % x.ndim)
 
@@ -100,7 +100,7 @@ def tensor_sum(x: jax.Array) -> jax.Array:
     return lax.psum(x, TENSOR) if _in_step.value else _sum_forward(x)
 
 
-def with_whole_gradient(x: jax.Array) -> jax.Array:
+def with_reduced_gradient(x: jax.Array) -> jax.Array:
     """For a result that is equal on all ranks, and whose own derivative needs all the gradient."""
     return _sum_backward(x) if _in_step.value and manual_size(TENSOR) > 1 else x
 
@@ -141,6 +141,6 @@ def _sum_forward(x: jax.Array) -> jax.Array:
 
 
 _gather_forward = jax.custom_vjp(_join_columns)
-_gather_forward.defvjp(lambda x: (_join_columns(x), None), lambda _, grad: (own_part(grad, -1),))
+_gather_forward.defvjp(lambda x: (_join_columns(x), None), lambda _, grad: (local_shard(grad, -1),))
 _sum_backward.defvjp(lambda x: (x, None), lambda _, grad: (lax.psum(grad, TENSOR),))
 _sum_forward.defvjp(lambda x: (_sum_forward(x), None), lambda _, grad: (grad,))

@@ -19,7 +19,7 @@ from jaxmp.parallel.accumulation import Storage
 from jaxmp.parallel.data_parallel import over_devices
 from jaxmp.parallel.weight import Weight, sink_dtype
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import Implementation
 from jaxmp_kernels.backend import check_implementation
 from jaxmp_kernels.remainder import Gradient
@@ -130,7 +130,7 @@ class _Job:
     has_aux: bool
     microbatches: int
     axes: Axes
-    paths: list[Path]
+    paths: list[KeyPath]
     storage: list[Storage]
     implementation: Implementation
 

@@ -16,7 +16,7 @@ from jaxmp.peft.lora import LoRA
 from jaxmp.peft.method import Arrays, by_adapted_layer, methods_of, named
 from jaxmp.peft.ptuning import PTuning
 from jaxmp.utils import hub, json_text, trees
-from jaxmp.utils.trees import Path
+from jaxmp.utils.trees import KeyPath
 
 _WEIGHTS_FILE, _PREFIX = "adapter_model.safetensors", "base_model.model"
 _TASKS = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM"}
@@ -68,7 +68,7 @@ def _task(config: ModelConfig) -> dict[str, Any]:
 
 def _modules(model: LanguageModel) -> _Modules:
     arrays = trees.by_path(nnx.state(model, nnx.Param))
-    weights: dict[Path, Any] = {path: np.asarray(x, np.float32) for path, x in arrays.items()}
+    weights: dict[KeyPath, Any] = {path: np.asarray(x, np.float32) for path, x in arrays.items()}
     modules: _Modules = {}
     for path, adapter in by_adapted_layer(weights).items():
         link = names.link(model.config, (*path, "weight"))

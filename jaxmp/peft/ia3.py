@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxmp import nn
 from jaxmp.models.base import LanguageModel
 from jaxmp.nn import initializers, matmuls
-from jaxmp.nn.linear import PRODUCT, LinearAdapter
+from jaxmp.nn.linear import LINEAR_OUTPUT, LinearAdapter
 from jaxmp.peft.method import Arrays, LinearMethod, linear_layers
 
 SCALES_INPUT = {"key": False, "value": False, "down": True}
@@ -53,7 +53,7 @@ class Factors(LinearAdapter):
         cls, adapters: Sequence[Self], x: jax.Array, ys: Sequence[jax.Array], keys: jax.Array | None
     ) -> list[jax.Array]:
         return [
-            y if adapter.scales_input else adapter._scaled(checkpoint_name(y, PRODUCT))
+            y if adapter.scales_input else adapter._scaled(checkpoint_name(y, LINEAR_OUTPUT))
             for adapter, y in zip(adapters, ys, strict=True)
         ]
 

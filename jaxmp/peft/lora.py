@@ -14,7 +14,7 @@ from jaxmp.models.base import LanguageModel
 from jaxmp.nn import matmuls
 from jaxmp.nn.linear import LinearAdapter
 from jaxmp.peft.method import DROPOUT_SITES, Arrays, LinearMethod, linear_layers
-from jaxmp.utils.trees import Path
+from jaxmp.utils.trees import KeyPath
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,5 +92,5 @@ class LowRank(LinearAdapter):
         ]
 
 
-def _names(target: str, path: Path) -> bool:
+def _names(target: str, path: KeyPath) -> bool:
     return f".{target}." in f".{'.'.join(path)}."

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmp.peft.method import Arrays, LinearMethod, Method, by_adapted_layer, named, unmergeable
 from jaxmp.peft.ptuning import PTuning
-from jaxmp.utils.trees import Path
+from jaxmp.utils.trees import KeyPath
 
 
 def merged_weights(methods: Sequence[Method], weights: Arrays) -> Arrays:
@@ -28,9 +28,9 @@ def check_mergeable(methods: Sequence[Method]) -> None:
         raise ValueError(f"A plain model's weights cannot hold {named(others)}. {fix}.")
 
 
-def absorbed_weights(method: LinearMethod, weights: Arrays) -> dict[Path, Any]:
+def absorbed_weights(method: LinearMethod, weights: Arrays) -> dict[KeyPath, Any]:
     """Those of `weights` that their adapters change, in fp32."""
-    changed: dict[Path, Any] = {}
+    changed: dict[KeyPath, Any] = {}
     for path, adapter in by_adapted_layer(weights).items():
         layer = {key: weights[*path, key] for key in ("weight", "bias") if (*path, key) in weights}
         wide = jax.tree.map(_widened, (layer, adapter))

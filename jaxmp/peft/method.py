@@ -11,9 +11,9 @@ from flax import nnx
 from jaxmp import nn
 from jaxmp.models.base import LanguageModel
 from jaxmp.nn.dropout import check_rate
-from jaxmp.utils.trees import Path
+from jaxmp.utils.trees import KeyPath
 
-type Arrays = Mapping[Path, Any]
+type Arrays = Mapping[KeyPath, Any]
 """NumPy's or JAX's."""
 
 DROPOUT_SITES = {
@@ -84,16 +84,16 @@ def described(methods: Iterable[Method]) -> list[dict[str, Any]]:
     ]
 
 
-def linear_layers(model: LanguageModel) -> Iterator[tuple[Path, nn.Linear]]:
+def linear_layers(model: LanguageModel) -> Iterator[tuple[KeyPath, nn.Linear]]:
     """Those of the blocks' attention and MLP."""
     for path, node in nnx.iter_graph(model.blocks):
         if isinstance(node, nn.Linear) and len(path) == 3:
             yield ("blocks", *map(str, path)), node
 
 
-def by_adapted_layer(weights: Arrays) -> dict[Path, dict[Path, Any]]:
+def by_adapted_layer(weights: Arrays) -> dict[KeyPath, dict[KeyPath, Any]]:
     """Each linear layer's path, with the weights of its adapter."""
-    found: dict[Path, dict[Path, Any]] = {}
+    found: dict[KeyPath, dict[KeyPath, Any]] = {}
     for path, x in weights.items():
         if "adapter" in path:
             at = path.index("adapter")

@@ -20,7 +20,7 @@ from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import abstract_mesh, tracing_on
 from jaxmp.tasks import task
 from jaxmp.utils import nearest
-from jaxmp_kernels.backend import outline_mode
+from jaxmp_kernels.backend import abstract_mode
 
 
 def mesh_of(config: TrainConfig) -> AbstractMesh:
@@ -43,13 +43,13 @@ def model_of(config: TrainConfig) -> Any:
     return _model(dataclasses.replace(config, mesh=mesh, optimizer=OptimizerConfig()))
 
 
-def step_of(config: TrainConfig) -> TrainStep:
+def abstract_step(config: TrainConfig) -> TrainStep:
     with _outlining(config):
         return make_step(config, mesh_of(config), model_of(config))
 
 
 def trace(config: TrainConfig, step: TrainStep) -> Any:
-    """The jaxpr of `step_of(config)`."""
+    """The jaxpr of `abstract_step(config)`."""
     with _outlining(config):
         return step.trace(batch_types(config)).jaxpr
 
@@ -65,7 +65,7 @@ def batch_types(config: TrainConfig) -> dict[str, jax.ShapeDtypeStruct]:
 
 @contextlib.contextmanager
 def _outlining(config: TrainConfig) -> Iterator[None]:
-    with outline_mode(), nn.use_kernels(config.kernels), warnings.catch_warnings():
+    with abstract_mode(), nn.use_kernels(config.kernels), warnings.catch_warnings():
         # One for each parameter and mesh. The plan's `zero_saving` sums them up.
         warnings.filterwarnings("ignore", "No dimension of the parameter")
         yield

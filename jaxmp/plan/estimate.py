@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmp.config.schema import MeshConfig, TrainConfig
 from jaxmp.engine.pipeline.schedule import IDLE, one_forward_one_backward
-from jaxmp.engine.state import bytes_a_device
+from jaxmp.engine.state import bytes_per_device
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import AXES, DATA, PIPELINE, TENSOR
 from jaxmp.optim.layout import as_axes
@@ -61,7 +61,7 @@ def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
     hardware.check_tensor(mesh.shape[TENSOR], mesh.size)
     data, ranks = mesh.shape[DATA], mesh.shape[PIPELINE]
     microbatches = config.microbatches(data)
-    step = abstract_run.step_of(config)
+    step = abstract_run.abstract_step(config)
     traced = ir.read(abstract_run.trace(config, step))
     held = _memory(step, traced, microbatches, ranks)
     is_sharded = config.optimizer.zero and data > 1
@@ -81,7 +81,7 @@ def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
 
 
 def memory_of(config: TrainConfig, step: TrainStep) -> Memory:
-    """Returns only the memory of `estimate`, for the step that `outline.step_of` gave."""
+    """Returns only the memory of `estimate`, for the step that `outline.abstract_step` gave."""
     traced = ir.read(abstract_run.trace(config, step))
     microbatches = config.microbatches(abstract_run.mesh_of(config).shape[DATA])
     return _memory(step, traced, microbatches, config.mesh.pipeline)
@@ -97,10 +97,10 @@ class Sizes(NamedTuple):
 
 def whole_sizes(config: TrainConfig) -> Sizes:
     alone = dataclasses.replace(config, mesh=MeshConfig(data=1), micro_batch=None)
-    step = abstract_run.step_of(alone)
+    step = abstract_run.abstract_step(alone)
     state = step.abstract_state()
-    parameters = bytes_a_device((state.params, state.frozen))
-    return Sizes(parameters, _gradient_bytes(step)[0], bytes_a_device(state.optimizer))
+    parameters = bytes_per_device((state.params, state.frozen))
+    return Sizes(parameters, _gradient_bytes(step)[0], bytes_per_device(state.optimizer))
 
 
 def bubble(ranks: int, chunks: int, microbatches: int) -> float:
@@ -115,8 +115,8 @@ def bubble(ranks: int, chunks: int, microbatches: int) -> float:
 def _zero_saving(optimizer: PyTree, data: int) -> float:
     leaves = jax.tree.leaves(optimizer)
     shards = [x for x in leaves if any(DATA in as_axes(entry) for entry in x.sharding.spec)]
-    saved = bytes_a_device(shards) * (data - 1)
-    return saved / ((bytes_a_device(leaves) + saved) * (1 - 1 / data))
+    saved = bytes_per_device(shards) * (data - 1)
+    return saved / ((bytes_per_device(leaves) + saved) * (1 - 1 / data))
 
 
 def _memory(step: TrainStep, traced: ir.Program, microbatches: int, ranks: int) -> Memory:
@@ -130,9 +130,9 @@ def _memory(step: TrainStep, traced: ir.Program, microbatches: int, ranks: int) 
     else:
         gradients, activations = results, memory.peak(passes, outputs=False)
     return Memory(
-        parameters=bytes_a_device((state.params, state.frozen)),
+        parameters=bytes_per_device((state.params, state.frozen)),
         gradients=gradients,
-        optimizer=bytes_a_device((state.step, state.optimizer)),
+        optimizer=bytes_per_device((state.step, state.optimizer)),
         activations=activations,
         reused=gradients + activations - peak,
     )
@@ -143,8 +143,8 @@ def _gradient_bytes(step: TrainStep) -> tuple[int, int, int]:
     totals = results = shards = 0
     for path, x in trees.by_path(step.abstract_state().params).items():
         size = math.prod(x.sharding.shard_shape(x.shape))
-        storage, dtype, layout = step.routes[path]
+        storage, dtype, layout = step.reduce_specs[path]
         totals += size * (4 if isinstance(storage, str) else storage.itemsize)
-        results += (reduced := size // layout.parts * dtype.itemsize)
+        results += (reduced := size // layout.num_shards * dtype.itemsize)
         shards += reduced * bool(layout.zero_axes)
     return totals, results, shards

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxmp.config.schema import TrainConfig
-from jaxmp.engine.state import bytes_a_device
+from jaxmp.engine.state import bytes_per_device
 from jaxmp.plan import abstract_run
 from jaxmp.plan.estimate import memory_of
 from jaxmp.utils.nearest import all_divisors
@@ -85,8 +85,8 @@ class Search:
     def _fitting(self, savings: list[Saving], limit: float) -> Remedy | None:
         config = _changed(self._config, savings)
         if config not in self._totals:
-            step = abstract_run.step_of(config)
-            if bytes_a_device(step.abstract_state()) > limit:  # This spares the slow trace.
+            step = abstract_run.abstract_step(config)
+            if bytes_per_device(step.abstract_state()) > limit:  # This spares the slow trace.
                 return None
             self._totals[config] = memory_of(config, step).total
         total = self._totals[config]

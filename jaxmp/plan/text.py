@@ -21,7 +21,7 @@ _RAISE = f"{SHARE_VARIABLE}={LARGEST_SHARE}"
 _LISTED = 4
 
 
-def of_plan(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
+def describe_plan(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
     memory, (data, tensor, pipeline) = plan.memory, plan.mesh.values()
     yield _model(plan.parameters, config)
     yield (
@@ -48,7 +48,7 @@ def of_plan(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str
     yield from _verdict(plan, config, hardware)
 
 
-def of_ranking(ranking: Ranking, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
+def describe_ranking(ranking: Ranking, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
     if plans := ranking.plans:
         yield _model(plans[0].parameters, config) + "\n"
         header = [*plans[0].mesh, "microbatches", "memory", "sent", "bubble", "cost", "fits"]
@@ -78,7 +78,7 @@ def of_ranking(ranking: Ranking, config: TrainConfig, hardware: Hardware) -> Ite
         yield "No mesh of these devices can run these settings, for the reasons above."
 
 
-def of_remedies(remedies: Sequence[Remedy]) -> Iterator[str]:
+def describe_remedies(remedies: Sequence[Remedy]) -> Iterator[str]:
     for remedy in remedies:
         effects = "; ".join(saving.effect for saving in remedy.savings)
         yield f"  {remedy.flags:<52} {_size(remedy.total):>10}  {effects}"
@@ -90,7 +90,7 @@ def _advice(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str
     for share, condition in ((DEFAULT_SHARE, ""), (LARGEST_SHARE, f"{_RAISE} and ")):
         if remedies := search.remedies(hardware.limit(share)):
             yield f"It would fit with {condition}any one of these lines:"
-            yield from of_remedies(remedies)
+            yield from describe_remedies(remedies)
             return
     yield (
         "No smaller micro-batch or other saving is enough on this mesh. Divide the model among "

@@ -59,7 +59,7 @@ def cost(program: Program, sizes: Mapping[str, int], hardware: Hardware) -> Cost
 
 
 def _table(x: Value) -> np.ndarray | None:
-    """The branch of each (tick, rank), if `x` is a table of `jaxmp.engine.pipeline.runner`'s tasks."""
+    """The branch of each (tick, rank), if `x` is a table of the pipeline runner's tasks."""
     return None if x.constant is None or len(x.shape) != 3 else np.asarray(x.constant)[0]
 
 

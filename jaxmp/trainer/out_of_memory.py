@@ -44,14 +44,17 @@ def _advice(config: TrainConfig, data: int) -> Iterator[str]:
         yield from _larger_share()
     # A CPU reports no limit. And where the plan fits although the run did not, the plan has
     # missed the cause, such as another program on the GPU, and cannot vouch for any remedy.
-    if not limit or memory_of(config, abstract_run.step_of(config)).total * (1 + MARGIN) <= limit:
+    if (
+        not limit
+        or memory_of(config, abstract_run.abstract_step(config)).total * (1 + MARGIN) <= limit
+    ):
         yield "These settings save memory, though one alone may not be enough:"
         batches = remedies.smaller_micro_batches(config, data)
         for saving in (*batches[-1:], *remedies.other_savings(config, data)):
             yield f"  {saving.flags:<52} {saving.effect}"
     elif found := remedies.Search(config).remedies(limit / (1 + MARGIN)):
         yield f"By the plan, it fits in the present {limit / 2**30:.2f} GiB with any one line:"
-        yield from text.of_remedies(found)
+        yield from text.describe_remedies(found)
     else:
         yield f"No smaller micro-batch or other saving fits in {limit / 2**30:.2f} GiB."
 

@@ -13,7 +13,7 @@ import jax
 
 from jaxmp_kernels import SplitArray
 
-type Path = tuple[str, ...]
+type KeyPath = tuple[str, ...]
 type PyTree = Any
 
 
@@ -29,7 +29,7 @@ def bare(tree: PyTree) -> PyTree:
     )
 
 
-def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
+def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[KeyPath, Any]:
     """The leaves of `tree`. A SplitArray is one leaf."""
     flat, _ = jax.tree.flatten_with_path(bare(tree), is_leaf or _is_pair)
     leaves = {_plain(path): leaf for path, leaf in flat}
@@ -39,13 +39,13 @@ def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[
     return leaves
 
 
-def variables_by_path(tree: PyTree) -> dict[Path, Any]:
+def variables_by_path(tree: PyTree) -> dict[KeyPath, Any]:
     flat, _ = jax.tree.flatten_with_path(tree, is_variable)
     return {_plain(path): node for path, node in flat if is_variable(node)}
 
 
 def rebuild(
-    tree: PyTree, leaves: Mapping[Path, Any], is_leaf: Callable[[Any], bool] | None = None
+    tree: PyTree, leaves: Mapping[KeyPath, Any], is_leaf: Callable[[Any], bool] | None = None
 ) -> PyTree:
     """`tree` with new leaves, and None where `leaves` has none."""
     return jax.tree.unflatten(
@@ -58,7 +58,9 @@ def is_function(option: Any) -> bool:
     return callable(option) and not isinstance(option, type) and _is_leaf(option)
 
 
-def per_leaf(option: Any, params: PyTree, paths: Iterable[Path], setting: str) -> dict[Path, Any]:
+def per_leaf(
+    option: Any, params: PyTree, paths: Iterable[KeyPath], setting: str
+) -> dict[KeyPath, Any]:
     """Spreads one value, a prefix tree of values, or a function that returns one, over `paths`."""
     if is_function(option):
         option = option(params)
@@ -75,7 +77,9 @@ def per_leaf(option: Any, params: PyTree, paths: Iterable[Path], setting: str) -
     return result
 
 
-def check_same_paths(found: Iterable[Path], params: Iterable[Path], what: str, fix: str) -> None:
+def check_same_paths(
+    found: Iterable[KeyPath], params: Iterable[KeyPath], what: str, fix: str
+) -> None:
     found, params = set(found), set(params)
     differences = [
         f"{label} {', '.join(map(name, sorted(paths)[:3]))}{' and more' * (len(paths) > 3)}"
@@ -88,11 +92,11 @@ def check_same_paths(found: Iterable[Path], params: Iterable[Path], what: str, f
         )
 
 
-def name(path: Path) -> str:
+def name(path: KeyPath) -> str:
     return repr("/".join(path)) if path else "at the root"
 
 
-def _plain(path: jax.tree_util.KeyPath) -> Path:
+def _plain(path: jax.tree_util.KeyPath) -> KeyPath:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 

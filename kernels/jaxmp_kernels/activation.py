@@ -25,7 +25,7 @@ FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def activated_product(
+def matmul_activation(
     x: jax.Array,
     weight: jax.Array,
     bias: jax.Array | None,
@@ -52,7 +52,7 @@ def activated_product(
     return [results[0], results[-1]] if slopes else results
 
 
-def sloped_product(
+def matmul_activation_backward(
     grad: jax.Array,
     weight: jax.Array,
     slopes: jax.Array,

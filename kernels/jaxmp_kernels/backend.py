@@ -28,12 +28,12 @@ def is_interpreting() -> bool:
     return bool(_interpreting.value)
 
 
-def outline_mode() -> AbstractContextManager[None]:
+def abstract_mode() -> AbstractContextManager[None]:
     """Within this context, any machine traces what an H100 would, with stand-ins for kernels."""
     return _outlining(True)
 
 
-def is_outlining() -> bool:
+def is_abstract() -> bool:
     return bool(_outlining.value)
 
 
@@ -57,7 +57,7 @@ def check_implementation(implementation: object) -> None:
 
 def target(*arrays: jax.Array) -> Device:
     """Returns the device that the current trace, which reads `arrays`, is for."""
-    if is_outlining():
+    if is_abstract():
         return hardware.H100
     return hardware.of_mesh(*arrays) or hardware.default()
 
@@ -106,7 +106,7 @@ def dispatch[T](
     choices.note(kernel, reason)
     if reason:
         return xla(*args)
-    if is_outlining():
+    if is_abstract():
         return stand_in(xla, *args)
     if implementation == "pallas":
         return pallas(*args)

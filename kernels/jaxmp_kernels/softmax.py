@@ -23,7 +23,7 @@ _RUN = 4096
 """Columns that a loop takes at once."""
 
 
-def cross_entropy_slopes(
+def losses_and_dlogits(
     logits: jax.Array,
     targets: jax.Array,
     factors: jax.Array,

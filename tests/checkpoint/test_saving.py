@@ -13,7 +13,7 @@ import pytest
 from orbax.checkpoint import v1 as ocp
 
 import jaxmp
-from bare_models import numbered, step_of
+from bare_models import abstract_step, numbered
 from commands import FIXTURES, files, losses, rows, run, train
 from helpers import assert_same_bits
 from jaxmp.checkpoint import orbax_io
@@ -29,7 +29,7 @@ WRITTEN = (
 
 @pytest.fixture(scope="module")
 def step():
-    return step_of(w=(40, 30))
+    return abstract_step(w=(40, 30))
 
 
 def after_each_write(monkeypatch, harm):
@@ -138,7 +138,7 @@ def test_a_checkpoint_that_cannot_be_deleted_ends_no_run(tmp_path, step, monkeyp
 
 
 def test_parameters_whose_names_would_collide_are_refused_before_any_step(tmp_path):
-    step = step_of(**{"a.b": (2,), "a": {"b": (2,)}})
+    step = abstract_step(**{"a.b": (2,), "a": {"b": (2,)}})
     with pytest.raises(ValueError, match=r"would both be saved as params\.w\.a\.b"):
         jaxmp.Checkpoints(tmp_path, step)
 
@@ -150,7 +150,7 @@ def test_keys_that_read_alike_are_refused():
 
 
 def test_a_chains_state_that_was_saved_in_16_bits_is_widened(tmp_path):
-    step = step_of(optax.chain(jaxmp.adamw(0.1), optax.ema(0.9)), w=(4,))
+    step = abstract_step(optax.chain(jaxmp.adamw(0.1), optax.ema(0.9)), w=(4,))
     state, values = step.init(), np.array([1, 2, 3, 4.5], np.float32)
     ours, average = state.optimizer
     narrow = jax.tree.map(lambda x: (x + values).astype(jnp.bfloat16), average.ema)
@@ -162,7 +162,7 @@ def test_a_chains_state_that_was_saved_in_16_bits_is_widened(tmp_path):
 @pytest.mark.parametrize("moments", [None, jnp.int8])
 def test_empty_and_oddly_named_parameters_are_kept(tmp_path, moments):
     shapes = {"none": (0, 4), "a/b": (2,), "a": (3,), "é [*": (), "c.d": (2,), "e/": (1,)}
-    step = step_of(jaxmp.adamw(0.1, mu_dtype=moments), **shapes)
+    step = abstract_step(jaxmp.adamw(0.1, mu_dtype=moments), **shapes)
     state, _ = step(step.init(), np.ones((2, 1), np.float32))
     with jaxmp.Checkpoints(tmp_path, step) as checkpoints:
         checkpoints.save(state)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import jaxmp
-from bare_models import numbered, step_of
+from bare_models import abstract_step, numbered
 from commands import FIXTURES, run
 from helpers import PEERS
 from jaxmp.cli.settings import parse_plan, parse_train
@@ -61,7 +61,7 @@ def test_a_file_whose_name_starts_with_a_tilde_is_itself(home):
 
 
 def test_checkpoints_go_to_the_home_too(home):
-    with jaxmp.Checkpoints("~/saved", step := step_of(w=(2,))) as checkpoints:
+    with jaxmp.Checkpoints("~/saved", step := abstract_step(w=(2,))) as checkpoints:
         checkpoints.save(numbered(step, 1))
     assert (home / "saved/1").is_dir()
 

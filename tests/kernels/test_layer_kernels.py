@@ -11,9 +11,9 @@ import pytest
 
 from helpers import as_float64, assert_close, bf16, f16, f32, random_tree
 from jaxmp_kernels import interpret_mode
-from jaxmp_kernels.activation import activated_product, sloped_product
+from jaxmp_kernels.activation import matmul_activation, matmul_activation_backward
 from jaxmp_kernels.layer_norm import Statistics, normalize, normalize_backward
-from jaxmp_kernels.softmax import cross_entropy_slopes
+from jaxmp_kernels.softmax import losses_and_dlogits
 
 ROUNDING = {bf16: 2**-8, f16: 2**-11, f32: 2e-6}
 gpu = pytest.mark.gpu
@@ -89,7 +89,7 @@ def test_cross_entropy_and_its_slopes(way, shape, vocabulary, dtype):
     rows = np.arange(shape[0])
     targets = jnp.asarray(np.linspace(0, vocabulary - 1, shape[0]), jnp.int32)
     factors = jnp.asarray((rows + 1) % 3 * 1024, f32)
-    function = functools.partial(cross_entropy_slopes, vocab_size=vocabulary)
+    function = functools.partial(losses_and_dlogits, vocab_size=vocabulary)
     losses, slopes = call(way, function, logits, targets, factors)
     expected = np.zeros(shape)
     expected[:, :vocabulary] = np.exp(as_float64(logits)[:, :vocabulary] - 100)
@@ -130,8 +130,8 @@ def test_products_with_an_activation_and_with_its_slope(way, sizes, activation, 
     bias = random_tree({"bias": (inner,)}, f32, 2)["bias"].at[0].set(-200) if biased else None
 
     def both(x, up, bias, grad, down, **options):
-        y, slopes = activated_product(x, up, bias, activation, **options)
-        return y, slopes, *sloped_product(grad, down, slopes, activation, **options)
+        y, slopes = matmul_activation(x, up, bias, activation, **options)
+        return y, slopes, *matmul_activation_backward(grad, down, slopes, activation, **options)
 
     y, slopes, inner_grad, bias_grad = call(way, both, x, up, bias, grad, down)
     x, up, bias, grad, down = as_float64((x, up, bias, grad, down))
@@ -154,9 +154,9 @@ def every_kernel(x, weight, row, column, targets):
     y, statistics, _ = normalize(x, column, column, 1e-5, x.dtype, copy=True, **options)
     rms = normalize_backward(x, column, Statistics(None, row), y, weights=False, **options)
     y = normalize_backward(x, column, statistics, y, rms.x, **options)
-    inner, slopes = activated_product(y.x, weight, column, "gelu", **options)
-    logits, sums = sloped_product(inner, weight, slopes, "gelu", **options)
-    return y, sums, cross_entropy_slopes(logits, targets, row, 700, **options)
+    inner, slopes = matmul_activation(y.x, weight, column, "gelu", **options)
+    logits, sums = matmul_activation_backward(inner, weight, slopes, "gelu", **options)
+    return y, sums, losses_and_dlogits(logits, targets, row, 700, **options)
 
 
 def test_the_kernels_lower_for_cuda():
@@ -181,6 +181,6 @@ def test_a_kernel_that_is_asked_for_names_the_shape_it_needs():
     with pytest.raises(ValueError, match=r"multiple of 128 features .* not \(8, 100\)"):
         normalize(x, jnp.ones(100), None, 1e-5, bf16, **options)
     with pytest.raises(ValueError, match="multiple of 256 rows"):
-        activated_product(x, x.T, None, "relu", **options)
+        matmul_activation(x, x.T, None, "relu", **options)
     with pytest.raises(ValueError, match="multiple of 128 columns"):
-        cross_entropy_slopes(x, jnp.zeros(8, jnp.int32), jnp.ones(8), 100, **options)
+        losses_and_dlogits(x, jnp.zeros(8, jnp.int32), jnp.ones(8), 100, **options)

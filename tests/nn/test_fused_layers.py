@@ -25,7 +25,7 @@ def fused_on_a_cpu(monkeypatch):
     """The MLP takes the path that is built around its kernel."""
 
     def can_fuse(*arguments):
-        with backend.outline_mode():
+        with backend.abstract_mode():
             return fused_mlp.can_fuse(*arguments)
 
     monkeypatch.setattr(mlp, "can_fuse", can_fuse)

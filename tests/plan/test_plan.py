@@ -15,7 +15,7 @@ from common import RESULTS
 from jaxmp.cli.settings import parse_train
 from jaxmp.config.build import make_step
 from jaxmp.engine.pipeline.schedule import one_forward_one_backward
-from jaxmp.engine.state import bytes_a_device
+from jaxmp.engine.state import bytes_per_device
 from jaxmp.plan import abstract_run
 from jaxmp.plan.estimate import bubble, estimate
 
@@ -130,17 +130,17 @@ def test_the_bubble_is_the_published_one(ranks, chunks, microbatches):
 def test_zero_saves_all_that_it_should_in_the_large_presets(preset, devices, billions):
     """With their state, as the manual's table gives it."""
     config = settings(preset)
-    state = abstract_run.step_of(config).abstract_state()
+    state = abstract_run.abstract_step(config).abstract_state()
     data, count = (
         config.mesh.data,
         sum(x.size for x in jax.tree.leaves(abstract_run.model_of(config))),
     )
     assert (abstract_run.mesh_of(config).size, round(count / 1e9)) == (devices, billions)
     plain = dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, zero=False))
-    on = bytes_a_device(state.optimizer)
-    off = bytes_a_device(abstract_run.step_of(plain).abstract_state().optimizer)
+    on = bytes_per_device(state.optimizer)
+    off = bytes_per_device(abstract_run.abstract_step(plain).abstract_state().optimizer)
     # Two fp32 moments and an int16 remainder, for each bf16 parameter.
-    expected = 10 * bytes_a_device(state.params) / 2 * (1 - 1 / data)
+    expected = 10 * bytes_per_device(state.params) / 2 * (1 - 1 / data)
     assert 0.99 <= (off - on) / expected <= 1
     manual = (RESULTS.parents[1] / "docs/planning.md").read_text()
     for zero, size in (("on", on), ("off", off)):

@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxmp
-from bare_models import numbered, step_of
+from bare_models import abstract_step, numbered
 from commands import FIXTURES, files, losses, run, train
 from helpers import assert_same_bits
 from properties.seeded import seeded
@@ -25,7 +25,7 @@ LINKS = st.sampled_from([None, "to it", "from it"])
 
 @pytest.fixture(scope="module")
 def step():
-    return step_of(w=(40, 30))
+    return abstract_step(w=(40, 30))
 
 
 @seeded(15)

@@ -23,7 +23,7 @@ from jaxmp.config.schema import MeshConfig
 from jaxmp.plan.abstract_run import batch_types
 from jaxmp.trainer import kernel_report
 from jaxmp_kernels import choices
-from jaxmp_kernels.activation import activated_product
+from jaxmp_kernels.activation import matmul_activation
 from tiny_models import make_batch, make_model, mean_loss
 
 IN_PROGRAMS = {
@@ -169,7 +169,7 @@ def test_only_hopper_gives_heads_of_256_to_cudnn(capability, size, fused):
 
 def test_a_kernel_that_is_demanded_is_refused_on_a_gpu_that_lacks_what_it_needs():
     x = jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)
-    fused = functools.partial(activated_product, activation="relu", implementation="pallas")
+    fused = functools.partial(matmul_activation, activation="relu", implementation="pallas")
     with (
         gpus.attached("10.0"),
         pytest.raises(ValueError, match=r"capability 9\.0, not NVIDIA B200"),

@@ -21,7 +21,7 @@ from jaxmp.engine.pipeline.stash import Ring, Stash
 from jaxmp.engine.segments import Arrays, Call, zeros
 from jaxmp.mesh import PIPELINE, manual_size
 from jaxmp.policy import is_float
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _Work:
 
     calls: tuple[Call, ...]
     is_last: bool
-    finished: frozenset[Path] = frozenset()
+    finished: frozenset[KeyPath] = frozenset()
 
     @property
     def is_first(self) -> bool:

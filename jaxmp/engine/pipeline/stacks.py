@@ -22,10 +22,10 @@ from jax.sharding import PartitionSpec as P
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
 from jaxmp.optim.layout import LARGE, as_axes, restrict
 from jaxmp.utils import trees
-from jaxmp.utils.trees import Path, PyTree
+from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels.scaled import ScaledArray, is_scaled, scales_shape
 
-type Leaves = dict[Path, Any]
+type Leaves = dict[KeyPath, Any]
 
 
 class Stacks:
@@ -40,7 +40,7 @@ class Stacks:
     """
 
     def __init__(
-        self, logical: PyTree, stages: Mapping[Path, int], tags: Leaves, mesh: Mesh
+        self, logical: PyTree, stages: Mapping[KeyPath, int], tags: Leaves, mesh: Mesh
     ) -> None:
         self._mesh, self._ranks = mesh, mesh.shape[PIPELINE]
         self.logical, self._types = logical, trees.by_path(logical)
@@ -61,7 +61,7 @@ class Stacks:
         return jax.tree.map(lambda x: x.sharding.spec, self.stored)
 
     @property
-    def split_by_tensor_rank(self) -> set[Path]:
+    def split_by_tensor_rank(self) -> set[KeyPath]:
         types = self._stored_types.items()
         return {path for path, x in types if any(TENSOR in as_axes(e) for e in x.sharding.spec)}
 
@@ -110,7 +110,7 @@ class Stacks:
             leaves[stack] = jax.shard_map(keep, out_specs=spec, check_vma=False)(pieces)
         return trees.rebuild(self.stored, leaves)
 
-    def build(self, make: Callable[[Sequence[Path]], Sequence[Any]]) -> PyTree:
+    def build(self, make: Callable[[Sequence[KeyPath]], Sequence[Any]]) -> PyTree:
         """The stored tree, from `make(logical paths)`. It asks for one block at a time."""
         types = self._stored_types
         stored = {stack: assemble([], types[stack]) for stack in self.members}
@@ -173,7 +173,7 @@ class Stacks:
         sharding = NamedSharding(self._mesh, P((PIPELINE, *as_axes(first)), *spec))
         return jax.ShapeDtypeStruct((self._ranks * length, *shape), x.dtype, sharding=sharding)
 
-    def _holds_scalars(self, path: Path) -> bool:
+    def _holds_scalars(self, path: KeyPath) -> bool:
         return any(self._types[p].shape == () for p in self.members.get(path, ()) if p)
 
     def _spread_dim(self, x: Any) -> int | None:
@@ -198,9 +198,9 @@ def assemble(arrays: Sequence[jax.Array], like: jax.ShapeDtypeStruct) -> jax.Arr
 
 
 def _group(
-    types: Leaves, stages: Mapping[Path, int], tags: Leaves, ranks: int
-) -> dict[Path, tuple[Path | None, ...]]:
-    groups: dict[Any, list[Path | None]] = collections.defaultdict(lambda: [None] * ranks)
+    types: Leaves, stages: Mapping[KeyPath, int], tags: Leaves, ranks: int
+) -> dict[KeyPath, tuple[KeyPath | None, ...]]:
+    groups: dict[Any, list[KeyPath | None]] = collections.defaultdict(lambda: [None] * ranks)
     seen: collections.Counter[Any] = collections.Counter()
     for path in sorted(filter(types.__contains__, stages), key=lambda path: int(path[1])):
         x, (chunk, rank) = types[path], divmod(stages[path], ranks)

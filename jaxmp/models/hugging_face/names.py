@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from jaxmp.models.config import ModelConfig
-from jaxmp.utils.trees import Path
+from jaxmp.utils.trees import KeyPath
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 TABLES = {
@@ -80,7 +80,7 @@ def canonical(family: str, name: str) -> str:
     return name
 
 
-def link(config: ModelConfig, path: Path) -> Link:
+def link(config: ModelConfig, path: KeyPath) -> Link:
     family, (first, *middle, leaf) = config.family, path
     if first in ("tokens", "output"):
         table, bias = (TABLES, BERT_BIAS) if first == "tokens" else (HEADS, BERT_HEAD_BIAS)
