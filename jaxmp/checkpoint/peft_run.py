@@ -13,7 +13,8 @@ from jaxmp.checkpoint.run_record import RunRecord
 from jaxmp.checkpoint.step_folder import another_base, read_notes
 from jaxmp.engine import fingerprint
 from jaxmp.models.config import ModelConfig
-from jaxmp.models.pretrained import Pretrained, Shapes, Weights, shapes_of
+from jaxmp.models.pretrained import Pretrained, shapes_of
+from jaxmp.parallel.host_weights import Shapes, Weights
 from jaxmp.peft.merging import check_mergeable, merged_weights
 from jaxmp.peft.method import Method, described, methods_of
 from jaxmp.policy import Policy

@@ -17,8 +17,9 @@ from jaxmp.engine.abstract_params import abstract_params
 from jaxmp.mesh import TENSOR
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face import checkpoint as hugging_face
-from jaxmp.models.pretrained import Pretrained, config_of, place, weights_of
+from jaxmp.models.pretrained import Pretrained, config_of, weights_of
 from jaxmp.nn.prompt import refresh_tables
+from jaxmp.parallel.host_weights import shard_weight
 from jaxmp.peft import hugging_face as peft_files
 from jaxmp.peft.merging import merged_weights
 from jaxmp.peft.method import methods_of
@@ -72,7 +73,9 @@ def load_pretrained(
     model = abstract_model(config, methods_of(pretrained), chosen)
     weights = pretrained.weights_for(model)
     graph, state = nnx.split(model)
-    arrays = {path: place(weights, path, like) for path, like in _placed_types(model).items()}
+    arrays = {
+        path: shard_weight(weights, path, like) for path, like in _placed_types(model).items()
+    }
     refresh_tables(model := nnx.merge(graph, trees.rebuild(state, arrays)))
     return model
 

@@ -15,8 +15,9 @@ from jaxmp.data.order import Shuffle
 from jaxmp.data.tokenizer import BYTES, NoTokenizerError, Tokenizer
 from jaxmp.models import BERTConfig, GPTConfig, T5Config
 from jaxmp.models.config import LearnedPositionsConfig, ModelConfig
-from jaxmp.models.pretrained import Pretrained, Shapes, Weights
+from jaxmp.models.pretrained import Pretrained
 from jaxmp.nn.dropout import Masks
+from jaxmp.parallel.host_weights import Shapes, Weights
 from jaxmp.peft.method import Method
 from jaxmp.peft.surgery import METHODS
 from jaxmp.utils import hub, json_text

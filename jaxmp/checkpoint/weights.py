@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmp.checkpoint.orbax_io import describe, read, stored_types
 from jaxmp.checkpoint.step_folder import array_name, read_notes
-from jaxmp.models.pretrained import Shapes, Weights
+from jaxmp.parallel.host_weights import Shapes, Weights
 from jaxmp_kernels import join
 
 _UPDATES = "optimizer.count"

@@ -15,7 +15,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxmp.models.pretrained import Weights, cast
+from jaxmp.parallel.host_weights import Weights, cast
 from jaxmp.utils.trees import KeyPath
 from jaxmp_kernels.rounding import mix
 

@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 
 from jaxmp.engine.jaxpr.slicing import PartialProgram
-from jaxmp.models.pretrained import Weights, place
 from jaxmp.optim.state import find_states, is_state
+from jaxmp.parallel.host_weights import Weights, shard_weight
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import split
@@ -52,8 +52,8 @@ def pretrained_maker(
 
     def read(path: KeyPath) -> jax.Array:
         if path in halved:
-            return split(place(weights, path, types[path].update(dtype=np.float32))).high
-        return place(weights, path, types[path])
+            return split(shard_weight(weights, path, types[path].update(dtype=np.float32))).high
+        return shard_weight(weights, path, types[path])
 
     return overriding(lambda paths: make_new()(paths), weights, read)
 
@@ -80,7 +80,7 @@ def with_masters(optimizer: PyTree, weights: Weights) -> PyTree:
             if p in weights
         }
         return trees.rebuild(
-            tree, leaves | {p: place(weights, p, x, convert) for p, x in types.items()}
+            tree, leaves | {p: shard_weight(weights, p, x, convert) for p, x in types.items()}
         )
 
     def rewrite(node: Any) -> Any:

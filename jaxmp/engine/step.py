@@ -25,11 +25,12 @@ from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.engine.split_model import Chain, Measure, Template
 from jaxmp.engine.state import State, StatePlan, TrainState, shardings, with_frozen
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, tracing_on
-from jaxmp.models.pretrained import Pretrained, Weights
+from jaxmp.models.pretrained import Pretrained
 from jaxmp.nn.embedding import unpadded_rows
 from jaxmp.nn.prompt import reading_tables
 from jaxmp.optim import layout as layouts
 from jaxmp.parallel import accumulation
+from jaxmp.parallel.host_weights import Weights
 from jaxmp.utils import trees
 from jaxmp.utils.trees import PyTree
 

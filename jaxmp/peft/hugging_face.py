@@ -10,7 +10,7 @@ from jaxmp.models.base import LanguageModel
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face import names, settings
 from jaxmp.models.hugging_face.tensors import write_tensors
-from jaxmp.models.pretrained import cast
+from jaxmp.parallel.host_weights import cast
 from jaxmp.peft.ia3 import IA3, SCALES_INPUT
 from jaxmp.peft.lora import LoRA
 from jaxmp.peft.method import Arrays, by_adapted_layer, methods_of, named

@@ -12,7 +12,8 @@ from jaxmp.models.bert import BERTConfig
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face import names, settings
 from jaxmp.models.hugging_face.tensors import WEIGHTS_FILE, Tensors, map_tensors, write_tensors
-from jaxmp.models.pretrained import Pretrained, Shapes, Weights, cast, parameter_shapes
+from jaxmp.models.pretrained import Pretrained, parameter_shapes
+from jaxmp.parallel.host_weights import Shapes, Weights, cast
 from jaxmp.utils import hub, json_text
 
 CONFIG_FILE, _GENERATION_FILE = "config.json", "generation_config.json"
