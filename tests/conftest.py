@@ -46,11 +46,15 @@ def old_run(tmp_path):
 
 @pytest.fixture(autouse=True, scope="session")
 def share_compilations(tmp_path_factory):
-    """Each run makes its step anew. A folder for each worker, since JAX's writes are not atomic."""
+    """All workers share one compilation cache. JAXMP_TEST_CACHE names one that outlives the run."""
     if jax.default_backend() != "cpu":
         yield
         return
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
+    jax.config.update("jax_compilation_cache_dir", os.environ.get("JAXMP_TEST_CACHE", str(shared)))
+    # Only with a size does JAX lock the folder, so that no worker reads half of an entry.
+    jax.config.update("jax_compilation_cache_max_size", 2**32)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.5)
     compilation_cache.reset_cache()
     yield
