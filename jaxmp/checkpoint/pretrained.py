@@ -145,7 +145,7 @@ def _save_tokenizer(tokenizer: Any, config: ModelConfig, folder: Path) -> dict[s
             f"tokenizer must come from jaxmp.load_tokenizer, but is a {type(tokenizer).__name__}. "
             "Give that function its name or folder."
         )
-    if tokenizer.fit(config.family).size > config.vocab_size:
+    if tokenizer.fit(config.architecture).size > config.vocab_size:
         warnings.warn(
             f"The tokenizer {tokenizer.name} has {tokenizer.size} ids, but the model's embedding "
             f"has {config.vocab_size}, so the model cannot read the others. Give the tokenizer "

@@ -59,7 +59,9 @@ class RunRecord:
                 f"{self.folder} was trained on the tokens of an unnamed tokenizer. Name it with "
                 "--tokenizer."
             )
-        return tokenizer_copy.read(self.folder / TOKENIZER, self.tokens_by["identity"], self.family)
+        return tokenizer_copy.read(
+            self.folder / TOKENIZER, self.tokens_by["identity"], self.model_config().architecture
+        )
 
     def newest_checkpoint(self) -> Path:
         """That is whole. It warns of the others."""

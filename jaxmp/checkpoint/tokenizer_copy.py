@@ -20,13 +20,13 @@ def write(tokenizer: Tokenizer, folder: Path) -> None:
     json_text.write_object(folder / CONFIG_FILE, config)
 
 
-def read(folder: Path, identity: str, family: str) -> Tokenizer:
+def read(folder: Path, identity: str, architecture: str) -> Tokenizer:
     """`identity` is the one in the run's record."""
     copy = read_tokenizer(folder, as_stored=True) if identity != BYTES or folder.exists() else None
     # A run that started again on plain bytes leaves the copy of its first attempt.
     if copy is None or (identity == BYTES and copy.identity != BYTES):
         copy = ByteTokenizer()
-    return copy.fit(family)
+    return copy.fit(architecture)
 
 
 def restore_endings(copy: Tokenizer, folder: Path, source: Tokenizer | None) -> None:

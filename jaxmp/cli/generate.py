@@ -41,7 +41,9 @@ def _generate(
     source = local_path(source)
     tokenizer, base = tokenizer and local_path(tokenizer), base and local_path(base)
     model = load_pretrained(source, precision, base=base)
-    codec = load_tokenizer(source if tokenizer is None else tokenizer).fit(model.config.family)
+    codec = load_tokenizer(source if tokenizer is None else tokenizer).fit(
+        model.config.architecture
+    )
     text = generate_whole_text(
         model,
         prompt,

@@ -24,10 +24,12 @@ KNOWN_NAMES = {  # For each of transformers' roles. The first is added where a m
     "mask_token": ("[MASK]", "<mask>"),
 }
 _NEEDED_ROLES = {
-    "gpt": (),
-    "t5": ("pad_token", "eos_token"),
-    "bert": ("pad_token", "cls_token", "sep_token", "mask_token"),
+    "decoder": (),
+    "encoder-decoder": ("pad_token", "eos_token"),
+    "encoder": ("pad_token", "cls_token", "sep_token", "mask_token"),
 }
+BYTES_FOR = {"decoder": "gpt", "encoder-decoder": "t5", "encoder": "bert"}
+"""These names stand for the architectures in an exported byte tokenizer's settings."""
 VARIED_TEXT = "Naïve  ﬁsh, 日本語 12\n"
 """Its ids show how a tokenizer treats case, accents, spaces, Chinese and digits."""
 _SENTINELS = tuple(f"<extra_id_{n}>" for n in range(100))
@@ -51,7 +53,7 @@ class Tokenizer(abc.ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self._roles: dict[str, str] = {}
-        self._family = "gpt"
+        self._architecture = "decoder"
         self._class = GENERIC
         self.settings: dict[str, Any] = {}
         """What its tokenizer_config.json said, for `save` to write again."""
@@ -141,23 +143,23 @@ class Tokenizer(abc.ABC):
             raise ValueError(f"The tokenizer {self.name} has no {role}. Call fit with the family.")
         return found
 
-    def fit(self, family: str) -> Self:
+    def fit(self, architecture: str) -> Self:
         """Adds, after the vocabulary, the special tokens that a model family needs and we lack."""
         lacking = {
             role: self._usual_token(role) or KNOWN_NAMES[role][0]
-            for role in _NEEDED_ROLES[family]
+            for role in _NEEDED_ROLES[architecture]
             if role not in self._roles
         }
-        sentinels = _SENTINELS if family == "t5" and not self.sentinels else ()
+        sentinels = _SENTINELS if architecture == "encoder-decoder" and not self.sentinels else ()
         self._add([*lacking.values(), *sentinels])
         self._roles |= lacking
-        self._family = family
+        self._architecture = architecture
         return self
 
     def save(self, folder: Path) -> None:
         """Writes the files that transformers' AutoTokenizer reads."""
         backend, config = self._as_hugging_face(), self.config_for_transformers()
-        if self._family != "gpt":
+        if self._architecture != "decoder":
             backend.post_processor = self._template()
         elif backend.num_special_tokens_to_add(False):
             backend.post_processor = None
@@ -169,14 +171,14 @@ class Tokenizer(abc.ABC):
 
     def config_for_transformers(self) -> dict[str, Any]:
         """Returns the settings that it came with, changed only to frame a text as training does."""
-        kind = self._class if self._class.family == self._family else GENERIC
+        kind = self._class if self._class.architecture == self._architecture else GENERIC
         config = {"tokenizer_class": kind.name, "clean_up_tokenization_spaces": False}
         config |= self.settings | self._roles
         if self.identity == BYTES:
-            config["jaxmp_bytes_for"] = self._family
-        if self._family == "gpt":
+            config["jaxmp_bytes_for"] = BYTES_FOR[self._architecture]
+        if self._architecture == "decoder":
             config |= {name: False for name in ("add_bos_token", "add_eos_token") if name in config}
-        types = ["token_type_ids"] if self._family == "bert" else []
+        types = ["token_type_ids"] if self._architecture == "encoder" else []
         given = self.settings.get("model_input_names")
         if not given or ("token_type_ids" in given) != bool(types):
             config["model_input_names"] = ["input_ids", *types, "attention_mask"]
@@ -189,9 +191,13 @@ class Tokenizer(abc.ABC):
 
     def _template(self) -> Any:
         """Frames a text as the family's batches do."""
-        roles = ("eos_token",) if self._family == "t5" else ("cls_token", "sep_token")
+        roles = (
+            ("eos_token",)
+            if self._architecture == "encoder-decoder"
+            else ("cls_token", "sep_token")
+        )
         *start, end = names = [self._roles[role] for role in roles]
-        second = ":1" if self._family == "bert" else ""
+        second = ":1" if self._architecture == "encoder" else ""
         return extras.require("tokenizers.processors").TemplateProcessing(
             [*start, "$A", end],
             [*start, "$A", end, f"$B{second}", end + second],
@@ -210,10 +216,10 @@ class ByteTokenizer(Tokenizer):
         self._added: dict[str, int] = {}
         self.size = BYTE_VOCABULARY
 
-    def fit(self, family: str) -> Self:
+    def fit(self, architecture: str) -> Self:
         """Runs record no ids, so those of the special tokens depend on the family alone."""
         self._added, self._roles, self.size = {}, {}, BYTE_VOCABULARY
-        return super().fit(family)
+        return super().fit(architecture)
 
     def encode(self, text: str) -> list[int]:
         pieces = re.split(r"(<[/\w]+>|\[\w+\])", text)

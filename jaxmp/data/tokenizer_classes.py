@@ -25,7 +25,7 @@ _QWEN_WORDS = (
 @dataclasses.dataclass(frozen=True)
 class TokenizerClass:
     name: str
-    family: str | None = None
+    architecture: str | None = None
     """The model family whose batches frame a text as this class does."""
     model: str | None = None
     """The kind of model in its tokenizer.json: WordPiece, BPE or Unigram."""
@@ -170,16 +170,18 @@ _LLAMA = _roles(bos="<s>", eos="</s>", unk="<unk>") | {"padding_side": "left"}
 _GEMMA = _LLAMA | _roles(bos="<bos>", eos="<eos>", pad="<pad>", mask="<mask>")
 
 GENERIC = TokenizerClass("PreTrainedTokenizerFast")
-BERT = TokenizerClass("BertTokenizer", "bert", "WordPiece", ("vocab.txt",), _BERT, _bert)
+BERT = TokenizerClass("BertTokenizer", "encoder", "WordPiece", ("vocab.txt",), _BERT, _bert)
 MPNET = TokenizerClass("MPNetTokenizer", None, "WordPiece", ("vocab.txt",), _MPNET, _bert)
-GPT2 = TokenizerClass("GPT2Tokenizer", "gpt", "BPE", _BYTE_LEVEL_FILES, _GPT2, _gpt2)
-T5 = TokenizerClass("T5Tokenizer", "t5", "Unigram", (), _T5, _t5)
+GPT2 = TokenizerClass("GPT2Tokenizer", "decoder", "BPE", _BYTE_LEVEL_FILES, _GPT2, _gpt2)
+T5 = TokenizerClass("T5Tokenizer", "encoder-decoder", "Unigram", (), _T5, _t5)
 ROBERTA = TokenizerClass("RobertaTokenizer", None, "BPE", _BYTE_LEVEL_FILES, _ROBERTA, _gpt2)
 XLM_ROBERTA = TokenizerClass("XLMRobertaTokenizer", None, "Unigram", (), _ROBERTA, _xlm_roberta)
-GPT_NEOX = TokenizerClass("GPTNeoXTokenizer", "gpt", "BPE", _BYTE_LEVEL_FILES, _GPT_NEOX, _gpt_neox)
-QWEN2 = TokenizerClass("Qwen2Tokenizer", "gpt", "BPE", _BYTE_LEVEL_FILES, _QWEN2, _qwen2)
-LLAMA = TokenizerClass("LlamaTokenizer", "gpt", "BPE", (), _LLAMA, _llama)
-GEMMA = TokenizerClass("GemmaTokenizer", "gpt", "BPE", (), _GEMMA, _gemma)
+GPT_NEOX = TokenizerClass(
+    "GPTNeoXTokenizer", "decoder", "BPE", _BYTE_LEVEL_FILES, _GPT_NEOX, _gpt_neox
+)
+QWEN2 = TokenizerClass("Qwen2Tokenizer", "decoder", "BPE", _BYTE_LEVEL_FILES, _QWEN2, _qwen2)
+LLAMA = TokenizerClass("LlamaTokenizer", "decoder", "BPE", (), _LLAMA, _llama)
+GEMMA = TokenizerClass("GemmaTokenizer", "decoder", "BPE", (), _GEMMA, _gemma)
 
 _BY_NAME = {  # Without the ending Tokenizer or TokenizerFast.
     **dict.fromkeys(("PreTrained", "TokenizersBackend", "Bloom"), GENERIC),

@@ -10,6 +10,7 @@ from jaxmp.data.hugging_face_tokenizer import HuggingFaceTokenizer
 from jaxmp.data.text import read_text
 from jaxmp.data.tokenizer import (
     BYTES,
+    BYTES_FOR,
     CONFIG_FILE,
     KNOWN_NAMES,
     WHOLE_FILE,
@@ -129,7 +130,7 @@ def _as_bytes(tokenizer: Tokenizer, family: str | None) -> Tokenizer | None:
     """Returns the byte tokenizer that was exported for `family`, unless its tokens changed."""
     if family is None:
         return None
-    plain = ByteTokenizer().fit(family)
+    plain = ByteTokenizer().fit({name: key for key, name in BYTES_FOR.items()}[family])
     has_same_roles = all(plain.role(role) == tokenizer.role(role) for role in KNOWN_NAMES)
     if not has_same_roles or plain.added_tokens != tokenizer.added_tokens:
         return None

@@ -20,6 +20,7 @@ class BERTConfig(LearnedPositionsConfig):
     """The settings of a BERT: its sizes, and how it computes."""
 
     family = "bert"
+    architecture = "encoder"
 
     sequence_length: int = 512
     """Tokens in a training sequence."""

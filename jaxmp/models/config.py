@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from flax import nnx
 
@@ -15,12 +15,16 @@ from jaxmp.nn.mlp import Activation
 from jaxmp.policy import Policy
 from jaxmp.utils import nearest
 
+type Architecture = Literal["decoder", "encoder", "encoder-decoder"]
+"""Objectives, special tokens and generation follow from this, and not from a family's name."""
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
     """The model."""
 
     family: ClassVar[str]
+    architecture: ClassVar[Architecture]
     FREE: ClassVar[frozenset[str]] = frozenset(
         {"dropout", "attention_dropout", "fp32_residual", "checkpointing", "attention"}
         | {"init_std", "pad_vocab_to", "end_tokens"}

@@ -20,6 +20,7 @@ class GPTConfig(LearnedPositionsConfig):
     """The settings of a GPT: its sizes, and how it computes."""
 
     family = "gpt"
+    architecture = "decoder"
 
     scale_by_head_size: bool = True
     """Divide attention scores by the root of the head size."""

@@ -26,6 +26,7 @@ class T5Config(ModelConfig):
     """The settings of a T5: its sizes, and how it computes."""
 
     family = "t5"
+    architecture = "encoder-decoder"
 
     sequence_length: int = 512
     """Tokens that the encoder takes in training."""

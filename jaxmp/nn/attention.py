@@ -66,6 +66,10 @@ class Attention(nnx.Module):
         self.value = Linear(hidden, width, split="column", init_std=init_std, **shared)
         self.output = Linear(width, hidden, split="row", init_std=output_std, **shared)
 
+    def check_mesh(self, mesh: jax.sharding.Mesh) -> None:
+        """Refuses a mesh whose tensor axis cannot divide the heads. The training step calls it."""
+        check_heads(self.heads, mesh.shape[TENSOR])
+
     def _why_not_cudnn(
         self, device: hardware.Device, *, training: bool, lengths: tuple[int, ...] = ()
     ) -> str | None:

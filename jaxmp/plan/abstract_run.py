@@ -57,7 +57,7 @@ def trace(config: TrainConfig, step: TrainStep) -> Any:
 def batch_types(config: TrainConfig) -> dict[str, jax.ShapeDtypeStruct]:
     """Those of the run's own objective."""
     text: Any = _BlankText()
-    objective = task.make_objective(config, text, ByteTokenizer().fit(config.model.family))
+    objective = task.make_objective(config, text, ByteTokenizer().fit(config.model.architecture))
     sample = objective.sample(0, np.random.default_rng(0))
     rows = config.global_batch
     return {name: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype) for name, x in sample.items()}

@@ -45,7 +45,7 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
             )
         copy.name = given.name
     tokenizer_copy.restore_endings(copy, folder, given)
-    return copy.fit(config.model.family)
+    return copy.fit(config.model.architecture)
 
 
 def _tokenizer_of_run(config: TrainConfig) -> tuple[Tokenizer, Path] | None:
@@ -66,17 +66,17 @@ def _given_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
     """Returns the tokenizer of --tokenizer, of --init-from or of prepared data, or else bytes."""
     family = config.model.family
     if config.tokenizer is not None:
-        return load_tokenizer(config.tokenizer).fit(family)
+        return load_tokenizer(config.tokenizer).fit(config.model.architecture)
     try:
         if own := _tokenizer_of_weights(config):
-            return own.fit(family)
+            return own.fit(config.model.architecture)
     except NoTokenizerError:
         if sources.texts:
             raise
     for prefix in sources.prefixes:
         if writer := indexed_files.read_notes(prefix).get("tokenizer"):
             try:
-                return load_tokenizer(writer["name"]).fit(family)
+                return load_tokenizer(writer["name"]).fit(config.model.architecture)
             except FileNotFoundError as error:
                 raise FileNotFoundError(
                     f"{prefix} was prepared with the tokenizer {writer['name']}, which is out of "
@@ -84,7 +84,7 @@ def _given_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
                 ) from None
     pieces = doubtful_pieces(indexed.open_datasets(sources.prefixes), BYTE_VOCABULARY)
     if config.init_from is None and all(x.max() < BYTE_VOCABULARY for *_, x in pieces):
-        return ByteTokenizer().fit(family)
+        return ByteTokenizer().fit(config.model.architecture)
     if family != "gpt" and sources.prefixes:
         raise ValueError(
             f"A {family.upper()} needs the special tokens of the tokenizer that wrote "

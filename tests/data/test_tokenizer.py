@@ -13,34 +13,35 @@ TEXT = "naïve 日本語\n"
 
 
 @pytest.mark.parametrize("name", ["bytes", PEERS / "tokenizer", PEERS / "tokenizer/tokenizer.json"])
-@pytest.mark.parametrize("family", ["gpt", "t5", "bert"])
-def test_a_fitted_tokenizer_is_saved_with_its_ids(tmp_path, name, family):
-    ours = load_tokenizer(name).fit(family)
+@pytest.mark.parametrize("architecture", ["decoder", "encoder-decoder", "encoder"])
+def test_a_fitted_tokenizer_is_saved_with_its_ids(tmp_path, name, architecture):
+    ours = load_tokenizer(name).fit(architecture)
     ours.save(tmp_path)
     theirs = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
-    again, ids = load_tokenizer(tmp_path).fit(family), ours.encode(TEXT)
+    again, ids = load_tokenizer(tmp_path).fit(architecture), ours.encode(TEXT)
     framed = {
-        "gpt": ids,
-        "t5": [*ids, ours.end],
-        "bert": [ours.role("cls_token"), *ids, ours.role("sep_token")],
+        "decoder": ids,
+        "encoder-decoder": [*ids, ours.end],
+        "encoder": [ours.role("cls_token"), *ids, ours.role("sep_token")],
     }
-    assert theirs.encode(TEXT).ids == framed[family]
+    assert theirs.encode(TEXT).ids == framed[architecture]
     assert theirs.decode(ids) == ours.decode(ids) == TEXT
     assert theirs.get_vocab_size() == ours.size == again.size
     assert (again.identity, again.end) == (load_tokenizer(name).identity, ours.end)
     assert again.sentinels == ours.sentinels
-    if family == "t5":
+    if architecture == "encoder-decoder":
         assert ours.encode("a<extra_id_1>") == [*ours.encode("a"), ours.sentinels[1]]
 
 
 def test_a_tokenizer_from_another_family_keeps_nothing_of_its_framing(tmp_path):
     assert (
-        load_tokenizer("bytes").fit("bert").fit("t5").end == load_tokenizer("bytes").fit("t5").end
+        load_tokenizer("bytes").fit("encoder").fit("encoder-decoder").end
+        == load_tokenizer("bytes").fit("encoder-decoder").end
     )
-    load_tokenizer(PEERS / "tokenizer").fit("t5").save(tmp_path)
+    load_tokenizer(PEERS / "tokenizer").fit("encoder-decoder").save(tmp_path)
     settings = tmp_path / "tokenizer_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"model_max_length": 7}))
-    ours = load_tokenizer(tmp_path).fit("gpt")
+    ours = load_tokenizer(tmp_path).fit("decoder")
     ours.save(tmp_path)
     theirs = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     assert theirs.encode(TEXT).ids == ours.encode(TEXT)

@@ -30,7 +30,7 @@ def test_a_folder_and_its_export_agree_with_transformers(tmp_path, case):
     tokenizer = load_tokenizer(lay_out(tmp_path / "base", case))
     assert_agrees(tokenizer, case)
 
-    tokenizer.fit("gpt").save(tmp_path)
+    tokenizer.fit("decoder").save(tmp_path)
     assert_agrees(load_tokenizer(tmp_path), case)
     config = json.loads((tmp_path / "tokenizer_config.json").read_text())
     alone = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
@@ -108,7 +108,7 @@ def test_prepared_data_is_refused_by_a_tokenizer_that_would_encode_it_otherwise(
     own = folder("own", "<user>", "<bot>")
     assert run(f"prepare {tmp_path / 'text.txt'} --tokenizer {own} --out {tmp_path / 'x'}") == 0
     sources = find_sources([tmp_path / "x"])
-    remarks = open_corpus(sources, load_tokenizer(own).fit("t5")).remarks
+    remarks = open_corpus(sources, load_tokenizer(own).fit("encoder-decoder")).remarks
     assert not any("prepare it again" in remark for remark in remarks)
     for other in (
         folder("a", "<bot>", "<user>"),

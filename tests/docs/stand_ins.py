@@ -10,6 +10,7 @@ from helpers import PEERS
 from jaxmp.checkpoint import run_record
 from tiny_models import make_model
 
+ARCHITECTURES = {"gpt": "decoder", "t5": "encoder-decoder", "bert": "encoder"}
 HUB = {"openai-community/gpt2": "gpt", "google-t5/t5-small": "t5"}
 _TEXT = (PEERS.parent / "text.txt").read_text() * 40
 _STEPS, _DEVICES = 10, 8
@@ -34,7 +35,7 @@ def hub_model(name, folder):
     assert name in HUB, f"{name} has no stand-in. Add it to HUB, or name one of {list(HUB)}."
     family = HUB[name]
     if not (folder / family).exists():
-        tokenizer = jaxmp.load_tokenizer(PEERS / "tokenizer").fit(family)
+        tokenizer = jaxmp.load_tokenizer(PEERS / "tokenizer").fit(ARCHITECTURES[family])
         model = make_model(family=family, vocab_size=tokenizer.size, sequence_length=1024)
         jaxmp.save_pretrained(model, folder / family, tokenizer=tokenizer)
     return folder / family
