@@ -6,28 +6,25 @@ import functools
 import json
 import operator
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxmp.checkpoint import step_folder, tokenizer_copy
 from jaxmp.data.order import Shuffle
 from jaxmp.data.tokenizer import BYTES, NoTokenizerError, Tokenizer
-from jaxmp.models import BERTConfig, GPTConfig, T5Config
-from jaxmp.models.config import LearnedPositionsConfig, ModelConfig
+from jaxmp.models.config import LearnedPositionsConfig, ModelConfig, settings_in
+from jaxmp.models.families import FAMILIES
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.nn.dropout import Masks
 from jaxmp.parallel.host_weights import Shapes, Weights
 from jaxmp.peft.method import Method
-from jaxmp.peft.surgery import METHODS
+from jaxmp.peft.surgery import read_methods
 from jaxmp.utils import hub, json_text
 from jaxmp.utils.extras import MissingExtraError
 from jaxmp.utils.paths import local_path
 
 FORMAT_VERSION = 3
 RECORD, CHECKPOINTS, TOKENIZER = "run.json", "checkpoints", "tokenizer"
-
-_FAMILIES = {kind.family: kind for kind in (GPTConfig, T5Config, BERTConfig)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +44,7 @@ class RunRecord:
         return json.dumps({"format_version": FORMAT_VERSION} | fields, indent=2) + "\n"
 
     def model_config(self) -> ModelConfig:
-        return _FAMILIES[self.family](**_section(self.settings, "model"))
+        return FAMILIES[self.family].config(**settings_in("model", self.settings))
 
     @property
     def methods(self) -> tuple[Method, ...]:
@@ -136,20 +133,6 @@ def newest_step(folder: Path) -> int | None:
 def has_checkpoint(folder: Path | None) -> bool:
     """Returns whether `folder` is given and holds a checkpoint, from which a run there resumes."""
     return folder is not None and newest_step(folder) is not None
-
-
-def read_methods(settings: Mapping[str, Any]) -> tuple[Method, ...]:
-    """Those of `--peft`, from settings by their dotted names."""
-    kinds = settings["peft"].split("+") if settings.get("peft") else ()
-    return tuple(METHODS[kind](**_section(settings, kind)) for kind in kinds)
-
-
-def _section(settings: Mapping[str, Any], section: str) -> dict[str, Any]:
-    return {
-        name.removeprefix(f"{section}."): tuple(x) if isinstance(x, list) else x
-        for name, x in settings.items()
-        if name.startswith(f"{section}.")
-    }
 
 
 def _from_format_1(settings: dict[str, Any], corpus: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """BERT's architecture: a post-norm encoder, with a masked-LM head and a binary one."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,11 @@ from flax import nnx
 
 from jaxmp import nn
 from jaxmp.models.base import Batch, LanguageModel, batch_of
-from jaxmp.models.config import LearnedPositionsConfig
+from jaxmp.models.config import LearnedPositionsConfig, Length
 from jaxmp.models.layers import Layers
 from jaxmp.nn.mlp import Activation, activate
 from jaxmp.policy import Policy
+from jaxmp.utils.ranges import POSITIVE, Count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,15 +23,15 @@ class BERTConfig(LearnedPositionsConfig):
     family = "bert"
     architecture = "encoder"
 
-    sequence_length: int = 512
+    sequence_length: Length = 512
     """Tokens in a training sequence."""
-    vocab_size: int = 30522
+    vocab_size: Count = 30522
     """Token ids that the model knows."""
     activation: Activation = "gelu"
     """In the MLP and the masked-LM head."""
-    norm_eps: float = 1e-12
+    norm_eps: Annotated[float, POSITIVE] = 1e-12
     """Added to the variance in norms."""
-    token_types: int = 2
+    token_types: Count = 2
     """Segments that the model tells apart."""
     sentence_order: bool = True
     """A binary head, which learns whether a sequence's two segments were swapped."""

@@ -1,22 +1,26 @@
 """The settings that all model families share."""
 
 import dataclasses
-import math
-from typing import Any, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from flax import nnx
 
 from jaxmp import nn
 from jaxmp.nn.attention import AttentionImplementation, check_heads
 from jaxmp.nn.block import Checkpointing
-from jaxmp.nn.dropout import check_rate
 from jaxmp.nn.initializers import check_divides
 from jaxmp.nn.mlp import Activation
 from jaxmp.policy import Policy
 from jaxmp.utils import nearest
+from jaxmp.utils.ranges import COUNT, INT32_MAX, POSITIVE, Count, Range, Rate, Width, check_ranges
 
 type Architecture = Literal["decoder", "encoder", "encoder-decoder"]
 """Objectives, special tokens and generation follow from this, and not from a family's name."""
+
+# Python builds each layer and position, and would need hours or all the memory for more.
+Depth = Annotated[int, dataclasses.replace(COUNT, limit=10_000)]
+Length = Annotated[int, Range(at_least=1, limit=2**24)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,25 +35,25 @@ class ModelConfig:
     )
     """Settings that may change without making the same weights another model."""
 
-    layers: int = 12
+    layers: Depth = 12
     """Transformer blocks. In T5, the encoder's."""
-    hidden: int = 768
+    hidden: Width = 768
     """Width of the residual stream."""
-    heads: int = 12
+    heads: Count = 12
     """Attention heads."""
-    mlp_ratio: int = 4
+    mlp_ratio: Count = 4
     """Width of the MLP, as a multiple of hidden."""
-    sequence_length: int = 1024
+    sequence_length: Length = 1024
     """Tokens in a training sequence. In T5, the encoder's."""
-    vocab_size: int = 50257
+    vocab_size: Count = 50257
     """Token ids that the model knows."""
-    pad_vocab_to: int = 128
+    pad_vocab_to: Count = 128
     """The table is padded to a multiple of this and of the tensor size, with no probability."""
     tie_embeddings: bool = True
     """Use the token table as the output head."""
-    dropout: float = 0.0
+    dropout: Rate = 0.0
     """Dropout on the embeddings, and after attention and the MLP."""
-    attention_dropout: float = 0.0
+    attention_dropout: Rate = 0.0
     """Dropout on attention weights. Above 0, attention runs in XLA, which is slower than cuDNN."""
     fp32_residual: bool = False
     """Keep the residual stream in fp32."""
@@ -57,17 +61,17 @@ class ModelConfig:
     """What the backward pass recomputes: all but matrix products (selective), or all (full)."""
     attention: AttentionImplementation = "auto"
     """With auto, cuDNN where it supports the case, and otherwise XLA."""
-    init_std: float = 0.02
+    init_std: Annotated[float, POSITIVE] = 0.02
     """Standard deviation of the initial weights."""
-    mlp_hidden: int | None = None
+    mlp_hidden: Count | None = None
     """Width of the MLP, in place of mlp_ratio."""
-    head_size: int | None = None
+    head_size: Count | None = None
     """By default hidden over heads."""
     activation: Activation = "gelu-tanh"
     """In the MLP."""
-    norm_eps: float = 1e-5
+    norm_eps: Annotated[float, POSITIVE] = 1e-5
     """Added to the variance in norms."""
-    end_tokens: tuple[int, ...] = ()
+    end_tokens: tuple[Annotated[int, Range(limit=INT32_MAX)], ...] = ()
     """Generation stops at these ids. By default at the tokenizer's end token."""
 
     @property
@@ -113,15 +117,7 @@ class ModelConfig:
 
     def check(self, tensor: int = 1) -> None:
         """Refuses sizes that do not fit each other, or `tensor` ranks."""
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.type in (int, int | None) and value is not None:
-                if value < (least := field.metadata.get("least", 1)):
-                    raise ValueError(f"model.{field.name} must be at least {least}, not {value}.")
-            elif field.name in ("init_std", "norm_eps") and not 0 < value < math.inf:
-                raise ValueError(f"model.{field.name} must be above 0, not {value}.")
-        check_rate(self.dropout, "model.dropout")
-        check_rate(self.attention_dropout, "model.attention_dropout")
+        check_ranges(self, "model.")
         if self.head_size is None and self.hidden % self.heads:
             raise ValueError(
                 f"model.hidden {self.hidden} does not divide by model.heads {self.heads}. Use "
@@ -134,7 +130,7 @@ class ModelConfig:
 
 @dataclasses.dataclass(frozen=True)
 class LearnedPositionsConfig(ModelConfig):
-    max_positions: int | None = None
+    max_positions: Count | None = None
     """Rows of the position table. By default sequence_length."""
 
     @property
@@ -151,3 +147,16 @@ class LearnedPositionsConfig(ModelConfig):
                 f"model.sequence_length is {self.sequence_length}, but the model has only "
                 f"{self.positions} positions. Use that or less."
             )
+
+
+def settings_in(section: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a config class's arguments from a run's stored settings, which have dotted names.
+
+    >>> settings_in("model", {"steps": 9, "model.layers": 2, "model.end_tokens": [0]})
+    {'layers': 2, 'end_tokens': (0,)}
+    """
+    return {
+        name.removeprefix(f"{section}."): tuple(x) if isinstance(x, list) else x
+        for name, x in settings.items()
+        if name.startswith(f"{section}.")
+    }

@@ -1,7 +1,7 @@
 """T5's architecture: a pre-norm encoder and decoder, with RMS norms and relative positions."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,14 @@ from flax import nnx
 
 from jaxmp import nn
 from jaxmp.models.base import Batch, LanguageModel, batch_of
-from jaxmp.models.config import ModelConfig
+from jaxmp.models.config import Depth, Length, ModelConfig
 from jaxmp.models.layers import Layers
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.mlp import Activation
 from jaxmp.nn.relative_bias import check_buckets
 from jaxmp.parallel.collectives import sequence_shards
 from jaxmp.policy import Policy
+from jaxmp.utils.ranges import POSITIVE, Count, Index
 
 type Stream = dict[str, jax.Array]
 """Of "encoder" and "decoder". Each block changes one, and hands the other on."""
@@ -28,29 +29,29 @@ class T5Config(ModelConfig):
     family = "t5"
     architecture = "encoder-decoder"
 
-    sequence_length: int = 512
+    sequence_length: Length = 512
     """Tokens that the encoder takes in training."""
-    vocab_size: int = 32128
+    vocab_size: Count = 32128
     """Token ids that the model knows."""
-    init_std: float = 1.0
+    init_std: Annotated[float, POSITIVE] = 1.0
     """Standard deviation of the initial embeddings, and of matrices times their inputs' root."""
     activation: Activation = "relu"
     """In the MLP. T5 v1.1 and Flan-T5 have gelu-tanh, gated."""
-    norm_eps: float = 1e-6
+    norm_eps: Annotated[float, POSITIVE] = 1e-6
     """Added to the mean square in norms."""
     gated: bool = False
     """Multiply the MLP's activation by a second projection."""
-    decoder_layers: int | None = None
+    decoder_layers: Depth | None = None
     """By default as many as the encoder has."""
-    target_length: int = 128
+    target_length: Length = 128
     """Tokens that the decoder takes in training."""
-    position_buckets: int = 32
+    position_buckets: Count = 32
     """Distances that the position bias tells apart."""
-    max_distance: int = 128
+    max_distance: Length = 128
     """From here on all distances have one bias."""
     scale_output: bool | None = None
     """Divide the head's input by the root of hidden. By default if the head is tied."""
-    start_token: int = dataclasses.field(default=0, metadata={"least": 0})
+    start_token: Index = 0
     """The decoder's first input."""
 
     @property

@@ -9,6 +9,7 @@ from jaxmp import nn
 from jaxmp.models.base import LanguageModel
 from jaxmp.nn.mlp import activate
 from jaxmp.peft.method import DROPOUT_SITES, Method
+from jaxmp.utils.ranges import Rate, Width
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,9 +18,9 @@ class Adapters(Method):
 
     kind = "adapter"
 
-    width: int = 32
+    width: Width = 32
     """Features in the bottleneck."""
-    dropout: float = 0.0
+    dropout: Rate = 0.0
     """On what an adapter adds."""
 
     def attach(self, model: LanguageModel, rngs: nnx.Rngs) -> None:

@@ -1,9 +1,8 @@
 """LoRA: a linear layer's weight gets a change of low rank."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jaxmp.models.base import LanguageModel
 from jaxmp.nn import matmuls
 from jaxmp.nn.linear import LinearAdapter
 from jaxmp.peft.method import DROPOUT_SITES, Arrays, LinearMethod, linear_layers
+from jaxmp.utils.ranges import POSITIVE, Rate, Width
 from jaxmp.utils.trees import KeyPath
 
 
@@ -23,11 +23,11 @@ class LoRA(LinearMethod):
 
     kind = "lora"
 
-    rank: int = 8
+    rank: Width = 8
     """Columns of A and rows of B."""
-    alpha: float = 16.0
+    alpha: Annotated[float, POSITIVE] = 16.0
     """Over the rank, the factor of the change."""
-    dropout: float = 0.0
+    dropout: Rate = 0.0
     """On the input of A."""
     targets: tuple[str, ...] = ("query", "key", "value", "output")
     """Any of query, key, value, output, gate, up and down, or parts of paths: mlp, blocks.3."""
@@ -39,8 +39,6 @@ class LoRA(LinearMethod):
 
     def check(self) -> None:
         super().check()
-        if not 0 < self.alpha < math.inf:
-            raise ValueError(f"lora.alpha must be above 0, not {self.alpha}.")
         if not self.targets:
             raise ValueError("lora.targets is empty. Name at least one layer, such as query.")
 

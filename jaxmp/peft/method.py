@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxmp import nn
 from jaxmp.models.base import LanguageModel
-from jaxmp.nn.dropout import check_rate
+from jaxmp.utils.ranges import check_ranges
 from jaxmp.utils.trees import KeyPath
 
 type Arrays = Mapping[KeyPath, Any]
@@ -36,12 +36,13 @@ class Method(abc.ABC):
                 object.__setattr__(self, name, value.item())
 
     def check(self) -> None:
-        for field in dataclasses.fields(self):
-            name, value = f"{self.kind}.{field.name}", getattr(self, field.name)
-            if field.type is int and (type(value) is not int or value < 1):
-                raise ValueError(f"{name} must be a whole number from 1, not {value!r}.")
-            if field.name == "dropout":
-                check_rate(value, name)
+        check_ranges(self, f"{self.kind}.")
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the settings that give the trained weights their meaning, as JSON values."""
+        settings = {name: list(x) if isinstance(x, tuple) else x for name, x in vars(self).items()}
+        settings.pop("dropout", None)
+        return {"kind": self.kind} | settings
 
     def check_fit(self, model: LanguageModel) -> None:
         """Refuses what `attach` could not do, before anything is changed."""
@@ -72,16 +73,7 @@ def unmergeable(methods: Sequence[Method]) -> list[Method]:
 
 
 def described(methods: Iterable[Method]) -> list[dict[str, Any]]:
-    """The settings that give an adapter's weights their meaning, as JSON holds them."""
-    return [
-        {"kind": method.kind}
-        | {
-            name: list(x) if isinstance(x, tuple) else x
-            for name, x in vars(method).items()
-            if name != "dropout"
-        }
-        for method in sorted(methods, key=lambda method: method.kind)
-    ]
+    return [method.describe() for method in sorted(methods, key=lambda method: method.kind)]
 
 
 def linear_layers(model: LanguageModel) -> Iterator[tuple[KeyPath, nn.Linear]]:

@@ -16,6 +16,7 @@ from jaxmp.nn import initializers
 from jaxmp.nn.prompt import Prompt
 from jaxmp.peft.method import Method
 from jaxmp.policy import Policy
+from jaxmp.utils.ranges import Count, Width
 
 Encoder = Literal["embedding", "mlp", "lstm"]
 
@@ -28,11 +29,11 @@ class PTuning(Method):
 
     kind = "ptuning"
 
-    tokens: int = 16
+    tokens: Count = 16
     """Virtual tokens. Each takes a position of the sequence."""
     encoder: Encoder = "mlp"
     """They train directly (embedding), through an MLP, or through an LSTM and an MLP."""
-    width: int = 256
+    width: Width = 256
     """Features within the MLP or the LSTM."""
 
     def check(self) -> None:

@@ -1,11 +1,12 @@
 """Adds methods to a model and freezes its base; merges them back into it."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from flax import nnx
 
 from jaxmp.models.base import LanguageModel
+from jaxmp.models.config import settings_in
 from jaxmp.parallel.weight import Frozen, LayerVariable, Weight
 from jaxmp.peft.adapters import Adapters
 from jaxmp.peft.ia3 import IA3
@@ -73,6 +74,12 @@ def merge[M: LanguageModel](model: M) -> M:
         for weight in trees.variables_by_path(nnx.state(model, Weight)).values():
             weight.set_value(weight.get_value().copy())
     return model
+
+
+def read_methods(settings: Mapping[str, Any]) -> tuple[Method, ...]:
+    """Returns the methods that `--peft` names, from a run's settings by their dotted names."""
+    kinds = settings["peft"].split("+") if settings.get("peft") else ()
+    return tuple(METHODS[kind](**settings_in(kind, settings)) for kind in kinds)
 
 
 def _read(given: Method | str) -> list[Method]:
