@@ -20,7 +20,7 @@ from jaxmp.plan import text
 from jaxmp.plan.estimate import Plan, estimate
 from jaxmp.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE
 from jaxmp.plan.ranking import rank
-from jaxmp.tasks import task
+from jaxmp.tasks.tokenizer_choice import check_tokenizer, choose_tokenizer
 
 
 def run(argv: Sequence[str]) -> None:
@@ -45,7 +45,7 @@ def _check_inputs(config: TrainConfig) -> None:
     sources = find_sources(config.data, exclude=config.out)
     if not (sources.texts or sources.prefixes):
         raise ValueError(f"There are no files in {sources.name}. Give other --data.")
-    task.check_tokenizer(config, task.choose_tokenizer(config, sources))
+    check_tokenizer(config, choose_tokenizer(config, sources))
     if config.init_from is not None and (config.peft or not run_record.has_checkpoint(config.out)):
         open_pretrained(config.init_from).check(config.model)
 

@@ -21,7 +21,7 @@ from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft import PTuning
 from jaxmp.peft.method import methods_of, named, unmergeable
 from jaxmp.plan.hardware import Hardware
-from jaxmp.tasks.task import choose_tokenizer, fitted_model
+from jaxmp.tasks.tokenizer_choice import choose_tokenizer, fitted_model
 from jaxmp.utils import hub
 from jaxmp.utils.paths import local_path
 

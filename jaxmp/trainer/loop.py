@@ -33,6 +33,7 @@ from jaxmp.optim.state import stats
 from jaxmp.parallel.multihost import first_report, is_primary, require_agreement
 from jaxmp.tasks import task
 from jaxmp.tasks.sample import masked_logits, sample
+from jaxmp.tasks.tokenizer_choice import check_tokenizer, choose_tokenizer
 from jaxmp.trainer import cluster, kernel_report, lock, run_folder, summary
 from jaxmp.trainer.divergence import Divergence
 from jaxmp.trainer.meter import Meter
@@ -80,8 +81,8 @@ class Trainer:
 
     def _read_data(self, out: Path) -> None:
         config, sources = self._config, find_sources(self._config.data, exclude=out)
-        self._tokenizer = task.choose_tokenizer(config, sources)
-        task.check_tokenizer(config, self._tokenizer)
+        self._tokenizer = choose_tokenizer(config, sources)
+        check_tokenizer(config, self._tokenizer)
         console = plain_console(quiet=not is_primary())
         self._corpus = open_corpus(
             sources,

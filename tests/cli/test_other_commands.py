@@ -12,7 +12,7 @@ from helpers import PEERS, assert_same_bits
 from jaxmp.cli.settings import parse_train
 from jaxmp.config.presets import preset
 from jaxmp.models.pretrained import parameter_shapes
-from jaxmp.tasks.task import check_tokenizer
+from jaxmp.tasks.tokenizer_choice import check_tokenizer
 
 SMALL = "--model.layers 1 --model.hidden 32 --model.sequence-length 8 --model.target-length 8"
 T5 = f"train t5-tiny {SMALL} --global-batch 4 --val-fraction 0 --mesh.data 1"

@@ -13,6 +13,7 @@ from jaxmp.data.corpus import open_corpus
 from jaxmp.data.sources import find_sources
 from jaxmp.models import generation
 from jaxmp.tasks import task
+from jaxmp.tasks.tokenizer_choice import choose_tokenizer
 from jaxmp.trainer.loop import Trainer
 from tiny_models import make_model
 from tokenizer_folders import CASES, lay_out
@@ -37,7 +38,7 @@ def samples(tmp_path, preset, case, records):
     data, folder = write_records(tmp_path / "a.jsonl", records), lay_out(tmp_path / "t", case)
     flags = f"{preset} --model.sequence-length 8 --tokenizer {folder} --out {tmp_path}/run"
     config, sources = parse_train(flags.split()), find_sources([data])
-    tokenizer = task.choose_tokenizer(config, sources)
+    tokenizer = choose_tokenizer(config, sources)
     objective = task.make_objective(config, open_corpus(sources, tokenizer), tokenizer)
     noise = np.random.default_rng(0)
     return [objective.sample(n, noise) for n in [*range(objective.count)] * 3], tokenizer.end
@@ -191,7 +192,7 @@ def test_a_run_resumes_with_the_tokens_that_it_began_with(tmp_path, monkeypatch,
     if change:
         return
     config = parse_train(tiny_run("run", flags))
-    tokenizer = task.choose_tokenizer(config, sources := find_sources(config.data))
+    tokenizer = choose_tokenizer(config, sources := find_sources(config.data))
     assert "goes on with its own copy" in open_corpus(sources, tokenizer).remarks[-1]
     data = write_records(tmp_path / "a.jsonl", pairs_of(("it", "it</s>")))
     objective = task.make_objective(config, open_corpus(find_sources([data]), tokenizer), tokenizer)
