@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxmp.checkpoint import run_record
 from jaxmp.checkpoint.peft_run import TunedRun, abstract_model
 from jaxmp.data.tokenizer import BYTES, Tokenizer
-from jaxmp.data.tokenizer_files import read_tokenizer
+from jaxmp.data.tokenizer.files import read_tokenizer
 from jaxmp.engine.abstract_params import abstract_params
 from jaxmp.mesh import TENSOR
 from jaxmp.models.config import ModelConfig

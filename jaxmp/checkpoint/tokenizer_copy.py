@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from jaxmp.data.tokenizer import BYTES, CONFIG_FILE, KNOWN_NAMES, ByteTokenizer, Tokenizer
-from jaxmp.data.tokenizer_files import read_tokenizer
+from jaxmp.data.tokenizer.base import BYTES, CONFIG_FILE, KNOWN_NAMES, ByteTokenizer, Tokenizer
+from jaxmp.data.tokenizer.files import read_tokenizer
 from jaxmp.utils import json_text
 
 _DOCUMENT_END = "jaxmp_document_end"

@@ -13,7 +13,7 @@ from jaxmp.data.indexed import IndexedDataset, open_datasets
 from jaxmp.data.prepare import temporary_dataset
 from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer import Tokenizer
-from jaxmp.data.unusual_tokens import remarks_on
+from jaxmp.data.tokenizer.unusual_tokens import remarks_on
 
 _CHECKED_WHOLE = 2**30
 """Bytes. Each process reads them at each start, which for terabytes would take hours."""

@@ -16,8 +16,8 @@ from jaxmp.data import indexed, indexed_files
 from jaxmp.data.documents import Documents, Piece
 from jaxmp.data.ending import Ending
 from jaxmp.data.sources import Sources
-from jaxmp.data.tokenizer import BYTE_VOCABULARY, BYTES, Tokenizer
-from jaxmp.data.unusual_tokens import UnusualTokens
+from jaxmp.data.tokenizer.base import BYTE_VOCABULARY, BYTES, Tokenizer
+from jaxmp.data.tokenizer.unusual_tokens import UnusualTokens
 
 _BATCH_CHARACTERS, _BATCH_PIECES = 2**19, 2**12
 

@@ -11,7 +11,7 @@ from jaxmp.config.schema import TrainConfig
 from jaxmp.data import indexed, indexed_files
 from jaxmp.data.corpus import doubtful_pieces
 from jaxmp.data.sources import Sources
-from jaxmp.data.tokenizer import (
+from jaxmp.data.tokenizer.base import (
     BYTE_VOCABULARY,
     BYTES,
     ByteTokenizer,

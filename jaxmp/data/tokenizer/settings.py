@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxmp.data.text import read_text
-from jaxmp.data.tokenizer_classes import T5, TokenizerClass, steps
+from jaxmp.data.tokenizer.classes import T5, TokenizerClass, steps
 from jaxmp.utils import extras, hub
 
 ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))

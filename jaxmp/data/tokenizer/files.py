@@ -6,9 +6,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from jaxmp.data.hugging_face_tokenizer import HuggingFaceTokenizer
 from jaxmp.data.text import read_text
-from jaxmp.data.tokenizer import (
+from jaxmp.data.tokenizer.base import (
     BYTES,
     BYTES_FOR,
     CONFIG_FILE,
@@ -18,8 +17,9 @@ from jaxmp.data.tokenizer import (
     NoTokenizerError,
     Tokenizer,
 )
-from jaxmp.data.tokenizer_classes import BERT, GENERIC, GPT2, TokenizerClass, choose_class
-from jaxmp.data.tokenizer_settings import TokenizerSettings, check_followed
+from jaxmp.data.tokenizer.classes import BERT, GENERIC, GPT2, TokenizerClass, choose_class
+from jaxmp.data.tokenizer.hugging_face import HuggingFaceTokenizer
+from jaxmp.data.tokenizer.settings import TokenizerSettings, check_followed
 from jaxmp.utils import extras, hub
 from jaxmp.utils.paths import local_path
 

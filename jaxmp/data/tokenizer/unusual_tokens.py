@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmp.data.tokenizer import Tokenizer
+from jaxmp.data.tokenizer.base import Tokenizer
 
 _UNKNOWN, _SPECIAL = "with_unknown_tokens", "with_special_tokens"
 _REMARKS = {

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxmp.data.tokenizer import KNOWN_NAMES, VARIED_TEXT, Tokenizer
-from jaxmp.data.tokenizer_classes import TokenizerClass
+from jaxmp.data.tokenizer.base import KNOWN_NAMES, VARIED_TEXT, Tokenizer
+from jaxmp.data.tokenizer.classes import TokenizerClass
 from jaxmp.utils import extras
 
 _CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxmp.data.tokenizer_classes import GENERIC
+from jaxmp.data.tokenizer.classes import GENERIC
 from jaxmp.utils import extras, json_text
 
 BYTES, BYTE_VOCABULARY = "bytes", 256
