@@ -9,7 +9,7 @@ from jax.extend.core import primitives
 from jaxmp.mesh import TENSOR
 from jaxmp.optim.layout import as_axes
 
-_CALLS = (
+CALL_PRIMITIVES = (
     primitives.jit_p,
     primitives.closed_call_p,
     primitives.custom_jvp_call_p,
@@ -42,7 +42,7 @@ def _follow(
     marked = {id(x) for x, mark in zip(jaxpr.invars, inputs, strict=True) if mark}
     for equation in jaxpr.eqns:
         marks = [id(x) in marked for x in equation.invars]
-        if equation.primitive in _CALLS:
+        if equation.primitive in CALL_PRIMITIVES:
             [inner] = core.jaxprs_in_params(equation.params)
             marks = _follow(inner, marks, rule)
         else:
