@@ -7,16 +7,15 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxmp.engine import fingerprint
+from jaxmp.engine import fingerprint, hooks
 from jaxmp.engine.abstract_params import abstract_params
 from jaxmp.engine.init import Maker, overriding
 from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.engine.split_model import Template
 from jaxmp.engine.state import State
+from jaxmp.nn.derived import deriving_modules
 from jaxmp.nn.embedding import unpadded_rows
-from jaxmp.nn.prompt import prompts
 from jaxmp.parallel.weight import Frozen
-from jaxmp.peft.method import described, methods_of
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
 
@@ -27,10 +26,11 @@ class FrozenPlan:
     def __init__(self, model: nnx.Module, stages: Mapping[KeyPath, int], mesh: Mesh) -> None:
         types = abstract_params(model, mesh, Frozen) or None
         self.stacks = Stacks(types, stages, dict.fromkeys(trees.by_path(types)), mesh)
-        self._prompts = {path: Template(prompt) for path, prompt in prompts(model)}
+        modules = dict(deriving_modules(model))
+        self._deriving = {path: Template(module) for path, module in modules.items()}
         self._mesh, self._rows = mesh, unpadded_rows(model)
-        self.methods = described(methods_of(model))
-        self.tables = [(*path, "table") for path in self._prompts]
+        self.methods = hooks.describe_methods(model)
+        self.tables = [(*path, name) for path, x in modules.items() for name in x.derived]
         self.base_paths = trees.by_path(types).keys() - self.tables
 
     def build_base(self, make: Maker) -> PyTree:
@@ -44,14 +44,14 @@ class FrozenPlan:
 
     def refreshed(self, state: State) -> PyTree:
         """`state.frozen`, with the tables that its parameters give."""
-        if not self._prompts:
+        if not self._deriving:
             return state.frozen
         leaves = trees.by_path(state.frozen) | trees.by_path(state.params)
-        for home, template in self._prompts.items():
+        for home, template in self._deriving.items():
             own = {p[len(home) :]: x for p, x in leaves.items() if p[: len(home)] == home}
             with jax.set_mesh(self._mesh):
-                (prompt := template.filled(own)).refresh()
-            leaves[*home, "table"] = prompt.table.get_value()
+                (module := template.filled(own)).refresh()
+            leaves |= {(*home, name): getattr(module, name).get_value() for name in module.derived}
         return trees.rebuild(state.frozen, leaves)
 
     def identity(self, frozen: PyTree) -> str | None:

@@ -8,12 +8,11 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxmp.engine import hooks
 from jaxmp.engine.split_model import is_staged
 from jaxmp.mesh import PIPELINE, TENSOR
 from jaxmp.nn import StagedModel
-from jaxmp.nn.attention import Attention, check_heads
 from jaxmp.parallel.weight import Frozen
-from jaxmp.peft.method import described, methods_of
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath
 
@@ -59,14 +58,12 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
                 stacklevel=3,
             )
             break
-    for _, node in nnx.iter_graph(model):
-        if isinstance(node, Attention):
-            check_heads(node.heads, mesh.shape[TENSOR])
+    hooks.check_mesh(model, mesh)
 
 
 def check_same_model(given: nnx.Module, own: nnx.Module) -> None:
     """Refuses the weights of `given` for a step that was made from `own`."""
-    theirs, ours = (described(methods_of(model)) for model in (given, own))
+    theirs, ours = map(hooks.describe_methods, (given, own))
     if theirs != ours:
         raise ValueError(
             f"The model has the adapters {theirs}, but the step was made with {ours}. Call "

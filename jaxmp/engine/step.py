@@ -25,12 +25,11 @@ from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.engine.split_model import Chain, Measure, Template
 from jaxmp.engine.state import State, StatePlan, TrainState, shardings, with_frozen
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, tracing_on
-from jaxmp.models.pretrained import Pretrained
+from jaxmp.nn.derived import reading_derived
 from jaxmp.nn.embedding import unpadded_rows
-from jaxmp.nn.prompt import reading_tables
 from jaxmp.optim import layout as layouts
 from jaxmp.parallel import accumulation
-from jaxmp.parallel.host_weights import Weights
+from jaxmp.parallel.host_weights import PretrainedWeights, Weights
 from jaxmp.utils import trees
 from jaxmp.utils.trees import PyTree
 
@@ -163,7 +162,7 @@ class TrainStep:
         )
 
     def init(
-        self, model: ModelSource | None = None, *, pretrained: Pretrained | None = None
+        self, model: ModelSource | None = None, *, pretrained: PretrainedWeights | None = None
     ) -> State:
         """The first state. It takes over the model's arrays, which the first step then consumes.
 
@@ -187,7 +186,7 @@ class TrainStep:
         state = self.unstack(state)
         return self.stack(state._replace(optimizer=creation.with_masters(state.optimizer, weights)))
 
-    def load_frozen(self, base: ModelSource | Pretrained | None = None) -> PyTree:
+    def load_frozen(self, base: ModelSource | PretrainedWeights | None = None) -> PyTree:
         """The `frozen` of a state, from what `init` takes or a model without adapters.
 
         Inference tables are zeros, since whatever reads one refreshes it.
@@ -196,7 +195,7 @@ class TrainStep:
             return None
         own = self._abstract_model()
         with jax.set_mesh(self._mesh):
-            if isinstance(base, Pretrained):
+            if isinstance(base, PretrainedWeights):
                 return self._frozen.build_base(self._maker(self._source, base.weights_for(own)))
             if base is not None:
                 check_same_weights(creation.outline(base), own, self._frozen.base_paths)
@@ -255,7 +254,7 @@ class TrainStep:
         microbatches = self._microbatches if microbatches is None else microbatches
         accumulation.check_microbatches(microbatches)
         stored = state.params, self._frozen.refreshed(state)
-        with jax.set_mesh(self._mesh), reading_tables():
+        with jax.set_mesh(self._mesh), reading_derived():
             batch = self._place(batch, microbatches)
             return self._jitted_evaluate(microbatches, measure, stored, batch)
 

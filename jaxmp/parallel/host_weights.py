@@ -1,7 +1,7 @@
 """Weights that lie on the host, and how each device gets its shard of them."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,14 @@ from jaxmp.utils.trees import KeyPath
 type Shapes = Mapping[KeyPath, tuple[int, ...]]
 type Weights = Mapping[KeyPath, np.ndarray]
 """By the model's own paths, without the vocabulary's padding. They may be memory maps."""
+
+
+@runtime_checkable
+class PretrainedWeights(Protocol):
+    """What the training step needs of the result of `jaxmp.open_pretrained`."""
+
+    def weights_for(self, model: Any) -> Weights:
+        """Returns the stored weights of `model`, or raises if it cannot take them."""
 
 
 def shard_weight(
