@@ -1,19 +1,20 @@
-"""Multi-head attention layers, split by heads over the tensor axis."""
+"""Multi-head attention layers, whose heads are sharded over the tensor axis."""
 
-from typing import Any, Literal
+from typing import Any
 
 import jax
 from flax import nnx
 
 from jaxmp.mesh import TENSOR, manual_size
 from jaxmp.nn import attention_impl
+from jaxmp.nn.attention_impl import AttentionImplementation, Operands
+from jaxmp.nn.attention_inputs import AttentionInputs
 from jaxmp.nn.cache import Cache
+from jaxmp.nn.kernels import overrides
 from jaxmp.nn.linear import Linear, project_columns
 from jaxmp.policy import Policy
 from jaxmp.utils import nearest
-from jaxmp_kernels import backend, choices, hardware
-
-AttentionImplementation = Literal["auto", "cudnn", "xla"]
+from jaxmp_kernels import hardware
 
 
 def check_heads(heads: int, ranks: int) -> None:
@@ -25,7 +26,7 @@ def check_heads(heads: int, ranks: int) -> None:
 
 
 class Attention(nnx.Module):
-    """What self-attention and cross-attention share. `SelfAttention` describes the options."""
+    """The base class of `SelfAttention`, which describes the options, and `CrossAttention`."""
 
     def __init__(
         self,
@@ -54,11 +55,15 @@ class Attention(nnx.Module):
         self.scale = self.head_size**-0.5 if scale is None else scale
         self.dropout = dropout
         self.implementation = implementation
-        # Without a mesh, a model may be made on the host and moved to a GPU later.
-        self._why_not_cudnn(hardware.of_mesh() or hardware.H100, training=True)
-        # The first scores are equally large under any scale.
+        # A demand for cuDNN that cannot be met is refused now. Without a mesh an H100 is assumed,
+        # because a model may be built on the host and moved to a GPU later.
+        device = hardware.of_mesh() or hardware.H100
+        attention_impl.why_not_cudnn(
+            implementation, device, policy.compute_dtype, self.head_size, dropout
+        )
+        # This keeps the initial scores equally large whatever `scale` is.
         query_std = init_std * (self.head_size**-0.5 / self.scale)
-        # Three products, because cuDNN would need copies of the slices of a joint one.
+        # Q, K and V are separate matmuls, because cuDNN would need copies of a fused one's slices.
         width = heads * self.head_size
         shared: dict[str, Any] = {"policy": policy, "rngs": rngs, "bias": bias}
         self.query = Linear(hidden, width, split="column", init_std=query_std, **shared)
@@ -70,58 +75,48 @@ class Attention(nnx.Module):
         """Refuses a mesh whose tensor axis cannot divide the heads. The training step calls it."""
         check_heads(self.heads, mesh.shape[TENSOR])
 
-    def _why_not_cudnn(
-        self, device: hardware.Device, *, training: bool, lengths: tuple[int, ...] = ()
-    ) -> str | None:
-        """Says why XLA computes the attention, or returns None if cuDNN does."""
-        if self.implementation not in ("auto", "cudnn", "xla"):
-            raise ValueError(
-                f'Unknown attention {self.implementation!r}. Use "auto", "cudnn" or "xla".'
-            )
-        if self.implementation == "xla":
-            return backend.TURNED_OFF
-        dropout = self.dropout if training else 0.0
-        dtype = self.policy.compute_dtype
-        reason = attention_impl.cudnn_unsupported(device, dtype, self.head_size, dropout, lengths)
-        if reason and self.implementation == "cudnn":
-            raise ValueError(f'cuDNN attention {reason}. Set attention to "auto" or "xla".')
-        return reason
-
-    def _project(self, x: jax.Array, keys: jax.Array | None, *layers: Linear) -> list[jax.Array]:
+    def _project(
+        self, x: jax.Array, dropout_keys: jax.Array | None, *layers: Linear
+    ) -> list[jax.Array]:
+        """Returns each layer's projection of `x` as (batch, sequence, local heads, head size)."""
         check_heads(self.heads, manual_size(TENSOR))
-        projected = project_columns(x, *layers, keys=keys)
+        projected = project_columns(x, *layers, keys=dropout_keys)
         return [y.reshape(*y.shape[:2], -1, self.head_size) for y in projected]
 
-    def _mix(
-        self, operands: attention_impl.Operands, keys: jax.Array | None, *, cached: bool
+    def _attend(
+        self,
+        operands: Operands,
+        dropout_keys: jax.Array | None,
+        causal: bool = False,
+        query_offset: jax.Array | int = 0,
     ) -> jax.Array:
-        operands.check()
-        lengths = operands.lengths if operands.needs_matrix else ()
-        reason: str | None = "takes no key-value cache"
-        if not cached:
-            device = backend.target(operands.query)
-            reason = self._why_not_cudnn(device, training=keys is not None, lengths=lengths)
-        choices.note(attention_impl.CUDNN, reason)
-        if reason:
-            mixed = attention_impl.with_xla(operands, self.scale, self.dropout, keys)
-        else:
-            mixed = attention_impl.with_cudnn(operands, self.scale)
-        return self.output(mixed.reshape(*mixed.shape[:2], -1), keys)
+        """Computes attention and applies the output projection."""
+        context = attention_impl.attention(
+            operands,
+            scale=self.scale,
+            causal=causal,
+            query_offset=query_offset,
+            dropout_rate=self.dropout,
+            dropout_keys=dropout_keys,
+            implementation=self.implementation,
+        )
+        return self.output(context.reshape(*context.shape[:2], -1), dropout_keys)
 
 
 class SelfAttention(Attention):
-    """Multi-head attention from (samples, positions, hidden) to the same. The softmax is fp32.
+    """Applies multi-head self-attention to (batch, sequence, hidden), with the softmax in fp32.
 
-    Each tensor rank holds some of the heads. With `causal`, no position attends to a later one.
+    Each tensor rank holds some of the heads. With `causal`, no token attends to a later one.
 
     Args:
-        policy, rngs: required, as for every layer with drawn weights.
-        head_size: by default hidden over heads.
-        scale: multiplies the scores. By default one over the root of the head size.
-        bias: whether the four projections have one. By default they do.
-        dropout: on the attention weights.
-        implementation: "cudnn", "xla", or "auto" for cuDNN wherever it supports the case.
-        init_std, output_std: of the initial query, key and value weights, and of the output's.
+        policy, rngs: are required, as for every layer with random initial weights.
+        head_size: defaults to `hidden // heads`.
+        scale: multiplies the scores, and defaults to `head_size ** -0.5`.
+        bias: gives each of the four projections a bias, and defaults to True.
+        dropout: is the dropout rate of the attention probabilities.
+        implementation: is "cudnn", "xla", or "auto" for cuDNN wherever it supports the case.
+        init_std: is the standard deviation of the initial query, key and value weights.
+        output_std: is that of the initial output weights.
     """
 
     def __init__(self, hidden: int, heads: int, *, causal: bool = True, **options: Any) -> None:
@@ -137,26 +132,31 @@ class SelfAttention(Attention):
         position_bias: jax.Array | None = None,
         cache: Cache | None = None,
     ) -> jax.Array:
-        """`mask` says which positions may be attended to.
+        """Attends from each token of `x` to the others. `keys` are dropout keys, one per sample.
 
-        It is (samples, positions) and true or 1 at tokens; or (samples,) and counts each row's
-        tokens, so that cuDNN skips the padding after them. `position_bias`, (this rank's heads,
-        positions, positions), is added to the scores.
+        `mask` hides padding. It is either (batch, sequence) and true or 1 at tokens, or (batch,)
+        with each sample's number of tokens, which lets cuDNN skip the padding after them.
+        `position_bias`, of shape (local heads, sequence, sequence), is added to the scores.
         """
-        query, key, value = self._project(x, keys, self.query, self.key, self.value)
-        first = 0 if cache is None else cache.length
-        if cache is not None:
-            key, value = cache.append(key, value)
-        operands = attention_impl.Operands(
-            query, key, value, mask, position_bias, self.causal, first
-        )
-        return self._mix(operands, keys, cached=cache is not None)
+        return self.call_with(x, keys, AttentionInputs.of(mask, position_bias, cache))
+
+    def call_with(
+        self, x: jax.Array, dropout_keys: jax.Array | None, inputs: AttentionInputs
+    ) -> jax.Array:
+        """Runs the layer. A variant of attention overrides this method, which gets all `inputs`."""
+        with jax.named_scope("attention"):
+            query, key, value = self._project(x, dropout_keys, self.query, self.key, self.value)
+            query_offset = inputs.query_offset
+            if inputs.cache is not None:
+                key, value = inputs.cache.append(key, value)
+            operands = Operands(query, key, value, inputs)
+            return self._attend(operands, dropout_keys, self.causal, query_offset)
 
 
 class CrossAttention(Attention):
     """Attends from `x` to `source`, such as an encoder's output.
 
-    It has the options of `SelfAttention`, except `causal`. Its `mask` is that of `source`.
+    It has the options of `SelfAttention`, except `causal`. Its `mask` hides padding in `source`.
     """
 
     def __call__(
@@ -168,10 +168,40 @@ class CrossAttention(Attention):
         mask: jax.Array | None = None,
         cache: Cache | None = None,
     ) -> jax.Array:
-        [query] = self._project(x, keys, self.query)
-        key, value = (cache and cache.source) or self._project(source, keys, self.key, self.value)
-        if cache is not None:
-            cache.source = key, value
-        return self._mix(
-            attention_impl.Operands(query, key, value, mask), keys, cached=cache is not None
+        return self.call_with(x, source, keys, AttentionInputs.of(mask, cache=cache))
+
+    def call_with(
+        self,
+        x: jax.Array,
+        source: jax.Array,
+        dropout_keys: jax.Array | None,
+        inputs: AttentionInputs,
+    ) -> jax.Array:
+        """Runs the layer. With a cache, `source` is projected in the first call only."""
+        with jax.named_scope("cross_attention"):
+            [query] = self._project(x, dropout_keys, self.query)
+            cached = None if inputs.cache is None else inputs.cache.source
+            key, value = cached or self._project(source, dropout_keys, self.key, self.value)
+            if inputs.cache is not None:
+                inputs.cache.source = key, value
+            return self._attend(Operands(query, key, value, inputs), dropout_keys)
+
+
+def call_self_attention(
+    layer: Any, x: jax.Array, keys: jax.Array | None, inputs: AttentionInputs
+) -> jax.Array:
+    """Calls `layer`, with `SelfAttention`'s keyword arguments if it has its own `__call__`."""
+    if overrides(layer, SelfAttention, "__call__"):
+        return layer(
+            x, keys=keys, mask=inputs.mask, position_bias=inputs.position_bias, cache=inputs.cache
         )
+    return layer.call_with(x, keys, inputs)
+
+
+def call_cross_attention(
+    layer: Any, x: jax.Array, keys: jax.Array | None, source: jax.Array, inputs: AttentionInputs
+) -> jax.Array:
+    """Calls `layer`, with `CrossAttention`'s keyword arguments if it has its own `__call__`."""
+    if overrides(layer, CrossAttention, "__call__"):
+        return layer(x, keys=keys, source=source, mask=inputs.mask, cache=inputs.cache)
+    return layer.call_with(x, source, keys, inputs)

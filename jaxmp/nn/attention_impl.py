@@ -1,112 +1,131 @@
-"""The arithmetic of attention, in cuDNN and in XLA."""
+"""Scaled dot-product attention in cuDNN and in XLA, and the choice between the two.
 
-from typing import Any, NamedTuple
+cuDNN's fused (flash) attention never stores the matrix of scores, so it runs wherever it supports
+the GPU, the dtype and the shapes. XLA computes every other case, and the reason is recorded for the
+run's report, as it is for the Pallas kernels.
+"""
+
+import functools
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxmp.nn.attention_inputs import AttentionInputs
 from jaxmp.nn.dropout import dropout
 from jaxmp.nn.matmuls import precision
-from jaxmp_kernels import hardware
-from jaxmp_kernels.backend import is_abstract, stand_in
+from jaxmp_kernels import backend, choices, hardware
 
+AttentionImplementation = Literal["auto", "cudnn", "xla"]
+
+# It states no need of shared memory, because cuDNN fits its tiles to what there is.
 CUDNN = hardware.Kernel("attention", (8, 0))
-"""cuDNN fits its own tiles to the shared memory that there is."""
-_HIDDEN = -1e30
-"""Finite, so that a row of nothing but padding gives no NaN."""
+# The score of padding is finite, so that a row of nothing but padding gives no NaN.
+_MASKED_SCORE = -1e30
 
 
 class Operands(NamedTuple):
+    """Holds the query, key and value, each (batch, sequence, heads, head size), and their mask."""
+
     query: jax.Array
-    """(samples, positions, heads, head size), as key and value are."""
     key: jax.Array
     value: jax.Array
-    mask: jax.Array | None = None
-    position_bias: jax.Array | None = None
-    causal: bool = False
-    first: jax.Array | int = 0
-    """The first query's position among the keys."""
-
-    @property
-    def lengths(self) -> tuple[int, int]:
-        return self.query.shape[1], self.key.shape[1]
-
-    @property
-    def needs_matrix(self) -> bool:
-        """Whether cuDNN gets an array to add to the scores."""
-        return self.position_bias is not None or (self.mask is not None and self.mask.ndim == 2)
-
-    def check(self) -> None:
-        shape = self.key.shape[:2]
-        if self.mask is not None and self.mask.shape not in (shape, shape[:1]):
-            raise ValueError(
-                f"The attention mask has the shape {self.mask.shape}. Give {shape}, with 1 at "
-                f"tokens and 0 at padding, or {shape[:1]}, with each row's number of tokens."
-            )
-
-    def visible_keys(self) -> jax.Array:
-        """(samples, keys)."""
-        assert self.mask is not None
-        if self.mask.ndim == 2:
-            return self.mask.astype(bool)
-        return jnp.arange(self.key.shape[1])[None] < self.mask[:, None]
+    inputs: AttentionInputs
 
 
-def cudnn_unsupported(
-    device: hardware.Device, dtype: DTypeLike, head_size: int, rate: float, lengths: tuple[int, ...]
+def attention(
+    operands: Operands,
+    *,
+    scale: float,
+    causal: bool,
+    query_offset: jax.Array | int,
+    dropout_rate: float,
+    dropout_keys: jax.Array | None,
+    implementation: AttentionImplementation,
+) -> jax.Array:
+    """Returns `dropout(softmax(scale * query @ key.T)) @ value`, in the shape of the query."""
+    query, key, _, inputs = operands
+    inputs.check(*key.shape[:2])
+    reason: str | None = "takes no key-value cache"
+    if inputs.cache is None:
+        has_bias = inputs.position_bias is not None or inputs.key_mask is not None
+        reason = why_not_cudnn(
+            implementation,
+            backend.target(query),
+            query.dtype,
+            query.shape[-1],
+            0.0 if dropout_keys is None else dropout_rate,
+            (query.shape[1], key.shape[1]) if has_bias else (),
+        )
+    choices.note(CUDNN, reason)
+    if reason:
+        return _xla(operands, scale, causal, query_offset, dropout_rate, dropout_keys)
+    if backend.is_abstract():
+        return _cudnn_stand_in(operands, scale, causal)
+    if hardware.of_mesh(query):
+        return _cudnn(operands, scale, causal)
+    # Without a mesh, the arguments of a jitted function may still turn out to lie on the CPU.
+    # The checkpoint keeps that branch's scores out of the residuals, which a GPU would hold too.
+    return lax.platform_dependent(
+        operands,
+        cuda=functools.partial(_cudnn, scale=scale, causal=causal),
+        default=jax.checkpoint(functools.partial(_xla, scale=scale, causal=causal)),
+    )
+
+
+def why_not_cudnn(
+    implementation: AttentionImplementation,
+    device: hardware.Device,
+    dtype: DTypeLike,
+    head_size: int,
+    dropout_rate: float,
+    bias_shape: tuple[int, ...] = (),
 ) -> str | None:
-    """Says why cuDNN cannot compute this attention, or returns None if it can.
+    """Says why XLA computes this attention, or returns None if cuDNN does.
 
-    `rate` is that of dropout. `lengths` are those of the queries and the keys, if their scores get
-    a bias or a mask.
+    `bias_shape` is (queries, keys) if a position bias or a dense mask is added to the scores.
+    It raises a `ValueError` if `implementation` demands cuDNN for a case that it does not support.
     """
-    if dtype == jnp.float32:
-        return "needs a 16-bit compute dtype"
-    if unmet := CUDNN.unmet_need(device):
-        return unmet
+    if implementation not in ("auto", "cudnn", "xla"):
+        raise ValueError(f'Unknown attention {implementation!r}. Use "auto", "cudnn" or "xla".')
+    if implementation == "xla":
+        return backend.TURNED_OFF
     # JAX lets heads of 256 through on Blackwell too, where not every cuDNN 9 has their gradient.
     widest = 256 if device.capability == (9, 0) else 128
-    if head_size % 8 or head_size > widest:
-        return f"needs a head size that is a multiple of 8 up to {widest}, not {head_size}"
-    if rate:
-        return "has no dropout that follows a JAX key"
-    if any(length % 2 for length in lengths):
-        return f"needs even sequence lengths with a position bias or a mask, not {lengths}"
-    return None
+    if dtype == jnp.float32:
+        reason = "needs a 16-bit compute dtype"
+    elif unmet := CUDNN.unmet_need(device):
+        reason = unmet
+    elif head_size % 8 or head_size > widest:
+        reason = f"needs a head size that is a multiple of 8 up to {widest}, not {head_size}"
+    elif dropout_rate:
+        reason = "has no dropout that follows a JAX key"
+    elif any(length % 2 for length in bias_shape):
+        reason = f"needs even sequence lengths with a position bias or a mask, not {bias_shape}"
+    else:
+        return None
+    if implementation == "cudnn":
+        raise ValueError(f'cuDNN attention {reason}. Set attention to "auto" or "xla".')
+    return reason
 
 
-def with_cudnn(operands: Operands, scale: float) -> jax.Array:
-    if is_abstract():
-        return _outline_of_cudnn(operands, scale)
-    if hardware.of_mesh(operands.query):
-        return _call_cudnn(operands, scale)
-
-    def on_gpu(*arrays: Any) -> jax.Array:
-        return _call_cudnn(Operands(*arrays)._replace(causal=operands.causal), scale)
-
-    @jax.checkpoint  # Otherwise its matrix of scores would join the residuals on a GPU too.
-    def elsewhere(*arrays: Any) -> jax.Array:
-        return with_xla(Operands(*arrays)._replace(causal=operands.causal), scale, 0.0, None)
-
-    # Without a mesh, the arguments of a jitted function may still turn out to lie on the CPU.
-    return lax.platform_dependent(*operands[:5], cuda=on_gpu, default=elsewhere)
-
-
-def _call_cudnn(operands: Operands, scale: float) -> jax.Array:
-    query, key, value, mask, bias, causal, _ = operands
-    lengths = matrix = None
-    if mask is not None and mask.ndim == 1:
-        lengths = jnp.clip(mask, 1, key.shape[1]).astype(jnp.int32)
-    elif mask is not None:
-        matrix = operands.visible_keys()[:, None, None].repeat(query.shape[1], 2)
+def _cudnn(operands: Operands, scale: float, causal: bool) -> jax.Array:
+    query, key, value, inputs = operands
+    lengths = mask = bias = None
+    if inputs.key_lengths is not None:
+        lengths = jnp.clip(inputs.key_lengths, 1, key.shape[1]).astype(jnp.int32)
+    if inputs.key_mask is not None:
+        mask = inputs.key_mask.astype(bool)[:, None, None].repeat(query.shape[1], 2)
+    if inputs.position_bias is not None:
+        bias = inputs.position_bias[None].astype(query.dtype)
     return jax.nn.dot_product_attention(
         query,
         key,
         value,
-        None if bias is None else bias[None].astype(query.dtype),
-        matrix,
+        bias,
+        mask,
         scale=scale,
         is_causal=causal,
         key_value_seq_lengths=lengths,
@@ -114,40 +133,46 @@ def _call_cudnn(operands: Operands, scale: float) -> jax.Array:
     )
 
 
-def _outline_of_cudnn(operands: Operands, scale: float) -> jax.Array:
-    """Keeps its operands for the backward pass, as cuDNN does. JAX cannot trace that on a CPU."""
+def _cudnn_stand_in(operands: Operands, scale: float, causal: bool) -> jax.Array:
+    """Saves the residuals that cuDNN would, for the planner: JAX cannot trace cuDNN on a CPU."""
 
-    def reference(arrays: Any, mask: jax.Array | None) -> jax.Array:
+    def reference(arrays: Any, padding: AttentionInputs) -> jax.Array:
         query, key, value, bias = arrays
-        return with_xla(Operands(query, key, value, mask, bias, operands.causal), scale, 0.0, None)
+        inputs = padding._replace(position_bias=bias)
+        return _xla(Operands(query, key, value, inputs), scale, causal)
 
-    def pull(arrays: Any, mask: jax.Array | None, mixed: jax.Array, grad: jax.Array) -> Any:
-        return jax.vjp(lambda arrays: reference(arrays, mask), arrays)[1](grad)[0]
+    def backward(arrays: Any, padding: AttentionInputs, output: jax.Array, grad: jax.Array) -> Any:
+        return jax.vjp(lambda arrays: reference(arrays, padding), arrays)[1](grad)[0]
 
-    def forward(*inputs: Any) -> Any:
-        return (mixed := stand_in(reference, *inputs)), (*inputs, mixed)
+    def forward(*arguments: Any) -> Any:
+        output = backend.stand_in(reference, *arguments)
+        return output, (*arguments, output)
 
-    kernel = jax.custom_vjp(lambda *inputs: forward(*inputs)[0])
-    kernel.defvjp(forward, lambda saved, grad: (stand_in(pull, *saved, grad), None))
-    bias = operands.position_bias
-    bias = None if bias is None else bias.astype(operands.query.dtype)
-    return kernel((*operands[:3], bias), operands.mask)
+    kernel = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
+    kernel.defvjp(forward, lambda saved, grad: (backend.stand_in(backward, *saved, grad), None))
+    query, key, value, inputs = operands
+    bias = None if inputs.position_bias is None else inputs.position_bias.astype(query.dtype)
+    return kernel((query, key, value, bias), inputs._replace(position_bias=None))
 
 
-def with_xla(operands: Operands, scale: float, rate: float, keys: jax.Array | None) -> jax.Array:
-    query, key, value, mask, bias, causal, first = operands
-    exactness = precision(query.dtype)
-    scores = jnp.einsum(
-        "bqhd,bkhd->bhqk", query, key, precision=exactness, preferred_element_type=jnp.float32
-    )
-    scores *= scale
-    if bias is not None:
-        scores += bias[None].astype(jnp.float32)
-    if mask is not None:
-        scores = jnp.where(operands.visible_keys()[:, None, None], scores, _HIDDEN)
+def _xla(
+    operands: Operands,
+    scale: float,
+    causal: bool,
+    query_offset: jax.Array | int = 0,
+    dropout_rate: float = 0.0,
+    dropout_keys: jax.Array | None = None,
+) -> jax.Array:
+    query, key, value, inputs = operands
+    einsum = functools.partial(jnp.einsum, precision=precision(query.dtype))
+    scores = einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32) * scale
+    if inputs.position_bias is not None:
+        scores += inputs.position_bias[None].astype(jnp.float32)
+    if (visible := inputs.visible_keys(key.shape[1])) is not None:
+        scores = jnp.where(visible[:, None, None], scores, _MASKED_SCORE)
     if causal:
-        queries, known = map(jnp.arange, operands.lengths)
-        is_past = known[None] <= first + queries[:, None]
+        query_positions, key_positions = jnp.arange(query.shape[1]), jnp.arange(key.shape[1])
+        is_past = key_positions[None] <= query_offset + query_positions[:, None]
         scores = jnp.where(is_past[None, None], scores, -jnp.inf)
-    weights = dropout(jax.nn.softmax(scores), rate, keys, split=1)
-    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(value.dtype), value, precision=exactness)
+    probabilities = dropout(jax.nn.softmax(scores), dropout_rate, dropout_keys, split=1)
+    return einsum("bhqk,bkhd->bqhd", probabilities.astype(value.dtype), value)

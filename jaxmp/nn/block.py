@@ -1,41 +1,163 @@
-"""The transformer block."""
+"""A transformer block made of given modules, and the standard block that builds its own."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 from flax import nnx
 
-from jaxmp.nn.attention import AttentionImplementation, CrossAttention, SelfAttention
+from jaxmp.nn.attention import (
+    CrossAttention,
+    SelfAttention,
+    call_cross_attention,
+    call_self_attention,
+)
+from jaxmp.nn.attention_impl import AttentionImplementation
+from jaxmp.nn.attention_inputs import AttentionInputs
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.dropout import dropout, fold_keys
 from jaxmp.nn.linear import LINEAR_OUTPUT
 from jaxmp.nn.mlp import MLP, Activation
 from jaxmp.nn.norm import LayerNorm, RMSNorm
-from jaxmp.nn.residual import branch
+from jaxmp.nn.residual import pre_norm
 from jaxmp.policy import Policy
 
 Checkpointing = Literal["none", "selective", "full"]
 
-_KEPT = {
+_REMAT_POLICIES = {
     "selective": jax.checkpoint_policies.save_only_these_names(LINEAR_OUTPUT),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
+# The numbers that are folded into the dropout keys inside each sublayer, and after it.
+# A resumed run's masks depend on them.
+_DROPOUT_SITES = {"attention": (0, 1), "cross_attention": (4, 5), "mlp": (3, 2)}
 
 
-class TransformerBlock(nnx.Module):
-    """Self-attention, cross-attention if asked for, and an MLP.
+class Block(nnx.Module):
+    """Applies self-attention, optional cross-attention and an MLP, which it is given as modules.
 
-    Each has a norm before it, or with `post_norm` after its sum with the residual stream. The
-    stream keeps the dtype in which it comes. `bias` is that of the linear layers.
-
-    `inner` is the MLP's width. `dropout` follows each of the three, and `attention_dropout` and
-    `mlp_dropout` act within them. `attention` and `attention_scale` are `SelfAttention`'s
-    `implementation` and `scale`. Its other options and those of `MLP` keep their names.
+    Each of these sublayers computes `x + dropout(layer(norm(x)))`, or with `post_norm`,
+    `norm(x + dropout(layer(x)))`. The residual stream keeps the dtype in which it arrives. The
+    modules may be any that can be called as `SelfAttention`, `CrossAttention`, `MLP` and
+    `LayerNorm` are.
 
     With `checkpointing="selective"` the backward pass keeps the linear layers' outputs and
-    recomputes norms, attention and the activation. With "full" it keeps only the block's inputs.
+    recomputes norms, attention and the activation. That needs an MLP with `fuse=False`, because the
+    fused one never stores its first matmul. With "full" it keeps only the block's inputs.
     """
+
+    def __init__(
+        self,
+        *,
+        attention_norm: Any,
+        attention: Any,
+        mlp_norm: Any,
+        mlp: Any,
+        policy: Policy,
+        cross_attention_norm: Any = None,
+        cross_attention: Any = None,
+        post_norm: bool = False,
+        dropout: float = 0.0,
+        checkpointing: Checkpointing = "none",
+    ) -> None:
+        if checkpointing not in ("none", *_REMAT_POLICIES):
+            raise ValueError(
+                f'Unknown checkpointing {checkpointing!r}. Use "none", "selective" or "full".'
+            )
+        self.policy = policy
+        self.post_norm = post_norm
+        self.dropout = dropout
+        self.checkpointing = checkpointing
+        self.attention_norm, self.attention = attention_norm, attention
+        self.cross_attention_norm = nnx.data(cross_attention_norm)
+        self.cross_attention = nnx.data(cross_attention)
+        self.mlp_norm, self.mlp = mlp_norm, mlp
+        # `jaxmp.peft` may put a dict here that maps each sublayer's name to the adapter after it.
+        self.adapters: Any = nnx.data(None)
+
+    def __call__(
+        self,
+        x: jax.Array,
+        keys: jax.Array | None = None,
+        *,
+        mask: jax.Array | None = None,
+        position_bias: jax.Array | None = None,
+        source: jax.Array | None = None,
+        source_mask: jax.Array | None = None,
+        cache: Cache | None = None,
+    ) -> jax.Array:
+        """Maps hidden states (batch, sequence, hidden) to new ones. `keys` are dropout keys.
+
+        `mask` and `position_bias` go to self-attention, and `source` and `source_mask` to
+        cross-attention.
+        """
+        inputs = AttentionInputs.of(mask, position_bias, cache)
+        return self.call_with(x, keys, inputs, source, AttentionInputs.of(source_mask, cache=cache))
+
+    def call_with(
+        self,
+        x: jax.Array,
+        keys: jax.Array | None,
+        inputs: AttentionInputs,
+        source: jax.Array | None = None,
+        source_inputs: AttentionInputs = AttentionInputs(),  # noqa: B008  It is immutable.
+    ) -> jax.Array:
+        """Runs the block. `inputs` go to self-attention, `source_inputs` to cross-attention."""
+        if (source is None) != (self.cross_attention is None):
+            raise ValueError(
+                "A block takes a source if it has cross_attention=True, and only then."
+            )
+        forward = Block._forward
+        if self.checkpointing != "none" and inputs.cache is None:
+            forward = jax.checkpoint(forward, policy=_REMAT_POLICIES[self.checkpointing])
+        return forward(self, x, keys, inputs, source, source_inputs)
+
+    def _forward(
+        self,
+        x: jax.Array,
+        keys: jax.Array | None,
+        inputs: AttentionInputs,
+        source: jax.Array | None,
+        source_inputs: AttentionInputs,
+    ) -> jax.Array:
+        x = self._sublayer("attention", call_self_attention, x, keys, inputs)
+        if source is not None:
+            x = self._sublayer(
+                "cross_attention", call_cross_attention, x, keys, source, source_inputs
+            )
+        return self._sublayer("mlp", lambda mlp, x, keys: mlp(x, keys=keys), x, keys)
+
+    def _sublayer(
+        self, name: str, call: Callable[..., Any], x: jax.Array, keys: jax.Array | None, *args: Any
+    ) -> jax.Array:
+        """Wraps `call(layer, x, keys, *args)` in its norm, adapter, dropout and residual sum."""
+        norm, layer = getattr(self, f"{name}_norm"), getattr(self, name)
+        layer_keys, output_keys = (fold_keys(keys, site) for site in _DROPOUT_SITES[name])
+        residual = x
+        if not self.post_norm:
+            adds_directly = self.adapters is None and (keys is None or not self.dropout)
+            layer, x, residual = pre_norm(norm, layer, x, adds_directly=adds_directly)
+        x = call(layer, x, layer_keys, *args)
+        if self.adapters is not None:
+            x = self.adapters[name](x, layer_keys)
+        x = residual + dropout(x, self.dropout, output_keys).astype(residual.dtype)
+        return norm(x, x.dtype) if self.post_norm else x
+
+
+class TransformerBlock(Block):
+    """Applies self-attention, cross-attention if asked for, and an MLP, as GPT-2, BERT and T5 do.
+
+    Each of the three has a norm before it, or with `post_norm` after its residual sum, and is
+    followed by `dropout`. `attention_dropout` and `mlp_dropout` act inside them. `inner` is the
+    MLP's width, and `bias` gives the linear layers biases. `attention` and `attention_scale` are
+    `SelfAttention`'s `implementation` and `scale`; its other options and `MLP`'s keep their names.
+
+    `checkpointing` is "none", "selective" to keep only the linear layers' outputs for the backward
+    pass, or "full" to keep only the block's inputs.
+    """
+
+    __call__ = Block.__call__  # `help` and the API reference list it under this class.
 
     def __init__(
         self,
@@ -63,91 +185,38 @@ class TransformerBlock(nnx.Module):
         init_std: float = 0.02,
         output_std: float = 0.02,
     ) -> None:
-        if checkpointing not in ("none", *_KEPT):
-            raise ValueError(
-                f'Unknown checkpointing {checkpointing!r}. Use "none", "selective" or "full".'
-            )
-        self.policy = policy
-        self.post_norm = post_norm
-        self.dropout = dropout
-        self.checkpointing = checkpointing
-        linear: dict[str, Any] = {
+        shared: dict[str, Any] = {
             "policy": policy,
             "rngs": rngs,
             "bias": bias,
             "init_std": init_std,
             "output_std": output_std,
         }
-        attending: dict[str, Any] = linear | {
+        options: dict[str, Any] = shared | {
             "head_size": head_size,
             "scale": attention_scale,
             "dropout": attention_dropout,
             "implementation": attention,
         }
         new_norm = functools.partial(norm, hidden, policy=policy, eps=norm_eps)
-        self.attention_norm = new_norm()
-        self.attention = SelfAttention(hidden, heads, causal=causal, **attending)
-        self.cross_attention_norm = nnx.data(new_norm() if cross_attention else None)
-        self.cross_attention = nnx.data(
-            CrossAttention(hidden, heads, **attending) if cross_attention else None
+        # The modules draw from `rngs` in this order, which fixes a seed's initial weights.
+        super().__init__(
+            attention_norm=new_norm(),
+            attention=SelfAttention(hidden, heads, causal=causal, **options),
+            cross_attention_norm=new_norm() if cross_attention else None,
+            cross_attention=CrossAttention(hidden, heads, **options) if cross_attention else None,
+            mlp_norm=new_norm(),
+            mlp=MLP(
+                hidden,
+                inner,
+                activation=activation,
+                gated=gated,
+                dropout=mlp_dropout,
+                fuse=checkpointing != "selective",
+                **shared,
+            ),
+            policy=policy,
+            post_norm=post_norm,
+            dropout=dropout,
+            checkpointing=checkpointing,
         )
-        self.mlp_norm = new_norm()
-        self.mlp = MLP(
-            hidden,
-            inner,
-            activation=activation,
-            gated=gated,
-            dropout=mlp_dropout,
-            fuse=checkpointing != "selective",
-            **linear,
-        )
-        self.adapters: Any = nnx.data(None)
-        """From `jaxmp.peft`: for each of the three parts by name, a layer that follows it."""
-
-    def __call__(
-        self,
-        x: jax.Array,
-        keys: jax.Array | None = None,
-        *,
-        mask: jax.Array | None = None,
-        position_bias: jax.Array | None = None,
-        source: jax.Array | None = None,
-        source_mask: jax.Array | None = None,
-        cache: Cache | None = None,
-    ) -> jax.Array:
-        """`source` and `source_mask` go to cross-attention, and the others to self-attention."""
-        if (source is None) != (self.cross_attention is None):
-            raise ValueError(
-                "A block takes a source if it has cross_attention=True, and only then."
-            )
-        forward = TransformerBlock._forward
-        if self.checkpointing != "none" and cache is None:
-            forward = jax.checkpoint(forward, policy=_KEPT[self.checkpointing])
-        return forward(self, x, keys, mask, position_bias, source, source_mask, cache)
-
-    def _forward(
-        self,
-        x: jax.Array,
-        keys: jax.Array | None,
-        mask: jax.Array | None,
-        position_bias: jax.Array | None,
-        source: jax.Array | None,
-        source_mask: jax.Array | None,
-        cache: Cache | None,
-    ) -> jax.Array:
-        plain = self.adapters is None and not (keys is not None and self.dropout)
-
-        def add(x: jax.Array, part: str, sites: tuple[int, int], **options: Any) -> jax.Array:
-            norm, layer, inputs = getattr(self, f"{part}_norm"), getattr(self, part), x
-            inside, after = (fold_keys(keys, site) for site in sites)
-            if not self.post_norm:
-                layer, inputs, x = branch(norm, layer, x, plain=plain)
-            change = layer(inputs, keys=inside, **options)
-            change = change if self.adapters is None else self.adapters[part](change, inside)
-            x = x + dropout(change, self.dropout, after).astype(x.dtype)
-            return norm(x, x.dtype) if self.post_norm else x
-
-        x = add(x, "attention", (0, 1), mask=mask, position_bias=position_bias, cache=cache)
-        if source is not None:
-            x = add(x, "cross_attention", (4, 5), source=source, mask=source_mask, cache=cache)
-        return add(x, "mlp", (3, 2))

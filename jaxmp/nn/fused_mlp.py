@@ -17,8 +17,8 @@ from jaxmp_kernels.activation import Activation, matmul_activation, matmul_activ
 
 def can_fuse(x: jax.Array, up: Linear, down: Linear, unsupported: str | None) -> bool:
     """Whether the kernel takes this MLP. `unsupported` is the MLP's own reason against it."""
-    if type(up) is not Linear or type(down) is not Linear:
-        choices.note(matmul.KERNEL, "needs jaxmp's own Linear, not a subclass or another layer")
+    if any(kernels.overrides(layer, Linear, "__call__") for layer in (up, down)):
+        choices.note(matmul.KERNEL, "needs linear layers that keep jaxmp's Linear.__call__")
         return False
     weights = [layer.weight.get_value() for layer in (up, down)]
     rows = x.size // x.shape[-1] * sequence_shards()

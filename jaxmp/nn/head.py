@@ -37,8 +37,8 @@ def head_loss(
     A target outside the vocabulary gives an infinite loss. On a mesh, only within a `shard_map`
     over all axes are the logits cut into chunks, and never if the table overrides `logits`.
     """
-    is_plain = getattr(table.logits, "__func__", None) is Embedding.logits
-    if not (is_plain and launch.is_local(x, targets, table.weight.get_value())):
+    is_custom = kernels.overrides(table, Embedding, "logits")
+    if is_custom or not launch.is_local(x, targets, table.weight.get_value()):
         return summed_loss(table.logits(x), targets, mask, Vocabulary(table.size, table.split))
     if x.shape != (*targets.shape, table.weight.shape[1]):
         raise ValueError(

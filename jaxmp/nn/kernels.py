@@ -21,3 +21,14 @@ def use_kernels(allowed: bool) -> AbstractContextManager[None]:
 def implementation() -> Implementation:
     """Ask in the forward pass: the backward pass may be traced after the context has ended."""
     return None if _allowed.value else "xla"
+
+
+def overrides(module: object, cls: type, *method_names: str) -> bool:
+    """Returns whether `module` is no `cls`, or replaces one of the named methods of `cls`.
+
+    A fused path does the work of some methods without calling them, so it asks this first. If the
+    answer is yes, it must call the methods instead, and record why with `choices.note`.
+    """
+    return not isinstance(module, cls) or any(
+        getattr(module, name) != getattr(cls, name).__get__(module) for name in method_names
+    )

@@ -43,7 +43,7 @@ class RMSNorm(nnx.Module):
         return _apply(self, x, dtype)[0]
 
 
-def norm_and_bypass(
+def norm_and_residual(
     norm: LayerNorm | RMSNorm, x: jax.Array, offset: Weight | None = None, *, copy: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """`norm(x)`, and `x` for a residual connection. One kernel then joins their gradients.

@@ -1,44 +1,79 @@
-"""Where a pre-norm branch leaves the residual stream. The norm's kernels do the stream's work."""
+"""Fuses the work around a pre-norm residual connection into the norm's kernels.
 
+In `x + layer(norm(x))` the gradient of `x` is a sum of two: one through the norm, and one along
+the residual connection. The norm's backward kernel adds them, which saves a pass over memory. The
+second is also the gradient of the layer's output, so its sum over tokens is the gradient of the
+layer's last bias. The kernel computes that sum too, and the layer runs with that bias frozen so
+that the gradient is not counted twice.
+"""
+
+import copy
 from typing import Any
 
 import jax
 
 from jaxmp.mesh import TENSOR, manual_size
 from jaxmp.nn.attention import CrossAttention, SelfAttention
+from jaxmp.nn.kernels import overrides
 from jaxmp.nn.linear import Linear
 from jaxmp.nn.mlp import MLP
-from jaxmp.nn.norm import LayerNorm, RMSNorm, norm_and_bypass
-from jaxmp.parallel.weight import Frozen, LayerVariable, Weight
+from jaxmp.nn.norm import LayerNorm, RMSNorm, norm_and_residual
+from jaxmp.parallel.weight import Frozen, Weight
+from jaxmp_kernels import choices, layer_norm
 
-_LAST_LINEAR: dict[type, str] = {SelfAttention: "output", CrossAttention: "output", MLP: "down"}
+# Each class's last linear layer, and the methods that return that layer's output unchanged.
+_LAST_LINEAR = {
+    SelfAttention: ("output", ("__call__", "call_with", "_attend")),
+    CrossAttention: ("output", ("__call__", "call_with", "_attend")),
+    MLP: ("down", ("__call__",)),
+}
+_CUSTOM_NORM = "cannot add the residual's gradient, because {} has its own __call__"
+_CUSTOM_LAYER = (
+    "cannot copy the residual or sum the last bias's gradient, because {} or its last linear layer "
+    "has its own forward pass"
+)
 
 
-def branch(norm: Any, layer: Any, x: jax.Array, *, plain: bool) -> tuple[Any, jax.Array, jax.Array]:
-    """`layer`, `norm(x)` and `x`, for the caller to compute `x + layer(norm(x))` from.
+def pre_norm(
+    norm: Any, layer: Any, x: jax.Array, *, adds_directly: bool
+) -> tuple[Any, jax.Array, jax.Array]:
+    """Returns the `layer`, `norm(x)` and `x` from which to compute `x + layer(norm(x))`.
 
-    `plain` promises that nothing comes between the layer and that sum. The layer's last bias then
-    has the stream's gradient, which the norm's backward pass reads anyway and sums for it.
+    `adds_directly` promises that nothing, such as dropout, comes between the layer and that sum.
     """
-    if type(norm) not in (LayerNorm, RMSNorm):
-        return layer, norm(x), x
-    name = _LAST_LINEAR.get(type(layer), "")
-    last: Any = getattr(layer, name, None)
-    if not (plain and type(last) is Linear and x.dtype == last.policy.compute_dtype):
-        return layer, *norm_and_bypass(norm, x)
+    # Each note follows the norm's call, so that a reason against the whole kernel comes first.
+    if all(overrides(norm, cls, "__call__") for cls in (LayerNorm, RMSNorm)):
+        normalized = norm(x)
+        choices.note(layer_norm.KERNEL, _CUSTOM_NORM.format(type(norm).__name__))
+        return layer, normalized, x
+    if not adds_directly:
+        return layer, *norm_and_residual(norm, x)
+    if (name := _last_linear(layer)) is None:
+        normalized, x = norm_and_residual(norm, x)
+        choices.note(layer_norm.KERNEL, _CUSTOM_LAYER.format(type(layer).__name__))
+        return layer, normalized, x
+    last = getattr(layer, name)
+    if x.dtype != last.policy.compute_dtype:
+        return layer, *norm_and_residual(norm, x)
     bias = last.bias if isinstance(last.bias, Weight) and last.adapter is None else None
     if bias is not None:
-        layer = _replaced(layer, (name, "bias"), Frozen(bias.operands(beside=x)[0]))
-    # The last product adds itself to the stream in place, while the backward pass needs the old
-    # one. The norm's kernel writes a second more cheaply than XLA copies it.
-    return layer, *norm_and_bypass(norm, x, bias, copy=manual_size(TENSOR) == 1)
+        frozen = Frozen(bias.operands(beside=x)[0])
+        layer = _replace(layer, name, _replace(last, "bias", frozen))
+    # The last matmul adds to the residual stream in place, while the backward pass needs the old
+    # values. The norm's kernel writes a copy more cheaply than XLA would.
+    return layer, *norm_and_residual(norm, x, bias, copy=manual_size(TENSOR) == 1)
 
 
-def _replaced(module: Any, names: tuple[str, ...], variable: Frozen) -> Any:
-    """A new module, since Flax lets none be changed within another trace than its own."""
-    path = tuple(map(jax.tree_util.GetAttrKey, names))
-    return jax.tree.map_with_path(
-        lambda at, old: variable if at == path else old,
-        module,
-        is_leaf=lambda node: isinstance(node, LayerVariable),
-    )
+def _last_linear(layer: Any) -> str | None:
+    """Returns the name of the `Linear` whose output `layer` is known to return, or None."""
+    for cls, (name, methods) in _LAST_LINEAR.items():
+        if not overrides(layer, cls, *methods):
+            return None if overrides(getattr(layer, name), Linear, "__call__") else name
+    return None
+
+
+def _replace(module: Any, name: str, value: Any) -> Any:
+    """Returns a changed copy, because Flax forbids changing a module from an inner trace."""
+    changed = copy.copy(module)
+    vars(changed)[name] = value
+    return changed
