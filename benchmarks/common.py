@@ -1,5 +1,6 @@
 """Timing, and the JSON that every benchmark writes."""
 
+import collections
 import contextlib
 import importlib.metadata
 import json
@@ -38,10 +39,16 @@ def wall_ms(step, state, calls=10, rounds=5):
 
 
 def device_ms(step, state, calls=10):
-    """The summed time of a call's kernels, from the profiler, and the last state."""
+    """Returns the summed time of a call's kernels, and the last state."""
+    kernels, state = kernel_ms(step, state, calls)
+    return kernels.total(), state
+
+
+def kernel_ms(step, state, calls=10):
+    """Returns each kernel's time in a call, from the profiler, and the last state."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
-    total = 0.0
+    kernels = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
             for _ in range(calls):
@@ -51,10 +58,10 @@ def device_ms(step, state, calls=10):
         for plane in jax.profiler.ProfileData.from_file(str(trace)).planes:
             for line in plane.lines if "/device:GPU" in plane.name else ():
                 for event in line.events if "Stream" in line.name else ():
-                    total += event.duration_ns / calls / 1e6
-    if not total:
+                    kernels[event.name] += event.duration_ns / calls / 1e6
+    if not kernels:
         raise SystemExit("The profiler saw no GPU kernel. This benchmark needs an NVIDIA GPU.")
-    return total, state
+    return kernels, state
 
 
 def library_batches(config):

@@ -115,7 +115,7 @@ def measure(program):
 
 
 def overlapped_share(reductions):
-    hidden = sum(c.bytes for c in reductions if c.products)
+    hidden = sum(c.bytes for c in reductions if c.matmuls)
     return round(hidden / sum(c.bytes for c in reductions), 3)
 
 

@@ -21,7 +21,7 @@ SHARED = "--steps 50 --sample-bytes 0 --model.attention cudnn --optimizer.implem
 
 def measure(preset, recipe, data):
     flags = f"{preset} {SHARED} --precision {recipe} --tokenizer {TOKENIZERS[preset]}".split()
-    rows, trainer, _ = train(flags + ["--data", data] * bool(data))
+    rows, trainer, _ = train([*flags, "--data", data] if data else flags)
     rates = [row["tokens_per_second"] for row in rows[WARMUP:]]
     return {
         "first_loss": round(rows[0]["loss"], 3),

@@ -8,7 +8,7 @@ import numpy as np
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*)")
 _KINDS = ("all-reduce", "reduce-scatter", "all-gather", "all-to-all", "collective-permute")
-_PRODUCTS = ("__cublas", "__cudnn", "__triton_gemm", "__triton_nested_gemm")
+_MATMULS = ("__cublas", "__cudnn", "__triton_gemm", "__triton_nested_gemm")
 
 
 @dataclasses.dataclass
@@ -21,8 +21,8 @@ class Collective:
     computation: str
     loop_trips: int | None
     """Of the loop that it stands in."""
-    products: int = 0
-    """Matrix products and attention kernels that are launched between its start and its end."""
+    matmuls: int = 0
+    """Matmuls and attention kernels that are launched between its start and its end."""
 
 
 def computations(text):
@@ -81,9 +81,9 @@ def _walk(program, computation, trips, mesh):
                 open_ones[name] = one
         elif operation.endswith("-done") and operands[0] in open_ones:
             yield open_ones.pop(operands[0])
-        elif any(mark in rest for mark in _PRODUCTS):
+        elif any(mark in rest for mark in _MATMULS):
             for one in open_ones.values():
-                one.products += 1
+                one.matmuls += 1
     assert not open_ones, f"{list(open_ones)} never end"
 
 
