@@ -1,51 +1,58 @@
-"""Turns a preset, a config file and flags into a run's settings."""
+"""Turns a preset, a config file and flags into a run's settings. Each overrides the one before.
 
+The model's flags and many defaults depend on the preset, the pretrained weights and the tokenizer.
+So the few flags that choose those are read first, and tyro then parses the whole command line
+against the defaults that follow from them.
+"""
+
+import contextlib
 import dataclasses
-import sys
+import textwrap
+import typing
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import tyro
 
 from jaxmp.checkpoint import run_record
 from jaxmp.checkpoint.pretrained import open_pretrained
+from jaxmp.cli.command_line import CommandLine
 from jaxmp.config import presets
-from jaxmp.config.schema import MeshConfig, TrainConfig, flag, flatten
-from jaxmp.config.yaml_file import check_file_values, read_config
+from jaxmp.config.schema import TrainConfig, flatten
+from jaxmp.config.yaml_file import ConfigFile
 from jaxmp.data import indexed_files
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.mesh import AXES
-from jaxmp.models import BERTConfig, GPTConfig, T5Config
+from jaxmp.models.config import ModelConfig
+from jaxmp.models.families import FAMILIES
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft import PTuning
 from jaxmp.peft.method import methods_of, named, unmergeable
+from jaxmp.peft.surgery import Kind
 from jaxmp.plan.hardware import Hardware
 from jaxmp.tasks.tokenizer_choice import choose_tokenizer, fitted_model
 from jaxmp.utils import hub
 from jaxmp.utils.paths import local_path
 
-_NOT_GIVEN = -sys.maxsize
-
 
 @dataclasses.dataclass(frozen=True)
 class _Arguments:
-    """Trains a GPT, T5 or BERT. Flags override the config file, which overrides the preset."""
+    """Trains or fine-tunes a model. Flags override the config file, which overrides the preset."""
 
     settings: Annotated[TrainConfig, tyro.conf.arg(name="")]
     preset: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="PRESET")] = None
-    """gpt-tiny (the default), gpt2-124m, gpt-1.3b, gpt3-175b, t5-tiny, t5-220m, t5-41b, bert-tiny
-    or bert-base."""
+    """One of the presets above, which sets the model and the other flags' defaults."""
     config: Path | None = None
     """A YAML file of settings, named and nested as the flags are."""
 
 
 @dataclasses.dataclass(frozen=True)
 class _PlanArguments(_Arguments):
-    """Says what `jaxmp train` would hold and send with the same settings. It needs no GPU."""
+    """Estimates the memory and communication of `jaxmp train` with the same flags, on a CPU."""
 
     devices: int | None = None
-    """Rank the meshes of this many devices. An axis whose size is given keeps it."""
+    """Rank the possible meshes for this many devices. A parallel size that you give stays fixed."""
     hardware: Annotated[Hardware, tyro.conf.OmitArgPrefixes] = dataclasses.field(
         default_factory=Hardware
     )
@@ -54,113 +61,111 @@ class _PlanArguments(_Arguments):
 
 
 class PlanRequest(NamedTuple):
+    """The arguments of `jaxmp plan`. `given_axes` omits mesh sizes that only the preset sets."""
+
     config: TrainConfig
     hardware: Hardware
     devices: int | None
     given_axes: dict[str, int]
-    """The sizes that flags or the config file set, as opposed to the preset."""
     json: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class _AnyModel(GPTConfig, T5Config, BERTConfig):  # type: ignore[misc]
-    """Takes any family's flags, while the family is not yet known."""
-
-
 def parse_train(argv: Sequence[str]) -> TrainConfig:
-    return _resolve(_Arguments, "jaxmp train", argv)[0].settings
+    return _parse(_Arguments, "jaxmp train", argv)[0].settings
 
 
 def parse_plan(argv: Sequence[str]) -> PlanRequest:
-    arguments, mesh = _resolve(_PlanArguments, "jaxmp plan", argv)
-    axes = {axis: size for axis in AXES if (size := getattr(mesh, axis)) not in (_NOT_GIVEN, None)}
-    return PlanRequest(
-        arguments.settings, arguments.hardware, arguments.devices, axes, arguments.json
+    arguments, given = _parse(_PlanArguments, "jaxmp plan", argv)
+    config = arguments.settings
+    sizes = {axis: getattr(config.mesh, axis) for axis in AXES if f"mesh.{axis}" in given}
+    axes = {axis: size for axis, size in sizes.items() if size is not None}
+    return PlanRequest(config, arguments.hardware, arguments.devices, axes, arguments.json)
+
+
+def _parse[A: _Arguments](command: type[A], prog: str, argv: Sequence[str]) -> tuple[A, set[str]]:
+    """Returns the arguments, and the names of the settings that a flag or the config file gave."""
+    listed = f"Presets: {', '.join(presets.PRESETS)}. The default is {presets.DEFAULT_PRESET}."
+    about = f"{command.__doc__}\n\n{textwrap.fill(listed, break_on_hyphens=False)}"
+
+    def run_tyro(args: Sequence[str], defaults: TrainConfig) -> A:
+        return tyro.cli(command, args=args, default=command(defaults), prog=prog, description=about)
+
+    line = CommandLine(argv, _defaults_of_all_families(command), presets.PRESETS)
+    preset = presets.preset(line.preset or presets.DEFAULT_PRESET)
+    # Tyro reports these typos and exits, before any weights are downloaded.
+    if line.unknown:
+        run_tyro(line.unknown, preset)
+    if (peft := line.value("peft")) not in (None, *typing.get_args(Kind)):
+        run_tyro([f"--peft={peft}"], preset)
+
+    path = line.value("config")
+    file = None if path is None else ConfigFile(local_path(Path(path)))
+    defaults = _defaults(preset, line, file)
+    arguments = run_tyro(line.words, file.apply(defaults) if file else defaults)
+    config = dataclasses.replace(
+        _with_local_paths(arguments.settings), init_from=defaults.init_from
     )
+    if file:
+        file.check_values(config)
+    given = {*line.values, *(file.lines() if file else ())}
+    return dataclasses.replace(arguments, settings=config), given
 
 
-def _resolve[A: _Arguments](kind: type[A], prog: str, argv: Sequence[str]) -> tuple[A, MeshConfig]:
-    """The arguments, and the mesh as it is given without the preset."""
-    _check_data_flag(argv)
+def _defaults_of_all_families(command: type[_Arguments]) -> dict[str, Any]:
+    """Returns a default for each flag that the command may have, named as the flag is."""
+    return {
+        name.removeprefix("settings.").removeprefix("cluster.").removeprefix("hardware."): default
+        for family in FAMILIES.values()
+        for name, default in flatten(command(TrainConfig(model=family.config()))).items()
+    }
 
-    def parse(argv: Sequence[str], settings: TrainConfig) -> A:
-        return _with_homes(tyro.cli(kind, args=argv, default=kind(settings), prog=prog))
 
-    # The first pass finds the preset, the file and the weights, which give the second its defaults.
-    unknown = TrainConfig(model=_AnyModel(), mesh=MeshConfig(None, _NOT_GIVEN, _NOT_GIVEN))
-    argv = _with_preset_first(argv, unknown)
-    quiet = [argument for argument in argv if argument not in ("-h", "--help")]
-    chosen = parse(quiet, unknown)
-
-    def with_settings(base: TrainConfig, argv: Sequence[str] = quiet) -> A:
-        from_file = base if chosen.config is None else read_config(chosen.config, base)
-        return parse(argv, from_file)
-
-    given = chosen.settings if chosen.config is None else with_settings(unknown).settings
-    name = chosen.preset or presets.DEFAULT_PRESET
-    base, init_from = presets.preset(name), given.init_from
+def _defaults(preset: TrainConfig, line: CommandLine, file: ConfigFile | None) -> TrainConfig:
+    """Returns the preset, adapted to the pretrained weights and the tokenizer that are given."""
+    # The weights may be of another family than the preset, so the model's section has to wait.
+    given = _with_inputs(file.apply(preset, skip=["model"]) if file else preset, line)
+    base, init_from, name = preset, given.init_from, line.preset or presets.DEFAULT_PRESET
     if init_from is not None:
         name = f"{Path(init_from).resolve().name}-{given.peft or 'tuned'}"
     out = given.out or Path("runs", name.lower())
     if init_from is not None:
-        init_from, pretrained = _first_weights(init_from, out)
-        base = presets.fine_tuning(pretrained, base if chosen.preset else None, given.peft)
+        init_from, pretrained = _pretrained_weights(init_from, out)
+        base = presets.fine_tuning(pretrained, preset if line.preset else None, given.peft)
         if given.peft and PTuning.kind in given.peft:
-            length = with_settings(base).settings.model.sequence_length
+            length = (file.apply(base) if file else base).model.sequence_length
+            with contextlib.suppress(ValueError):  # Tyro will report a value that is no number.
+                length = int(line.value("model.sequence_length") or length)
             base = presets.with_virtual_tokens(base, length)
-    base = _with_room_for_tokenizer(base, dataclasses.replace(given, out=out, init_from=init_from))
-    arguments = with_settings(dataclasses.replace(base, out=out), argv)
-    config = dataclasses.replace(arguments.settings, init_from=init_from)
-    if chosen.config is not None:
-        check_file_values(chosen.config, config)
-    return dataclasses.replace(arguments, settings=config), given.mesh
+    given = dataclasses.replace(given, out=out, init_from=init_from, model=base.model)
+    return dataclasses.replace(base, out=out, init_from=init_from, model=_fit_to_tokenizer(given))
 
 
-def _with_preset_first(argv: Sequence[str], settings: TrainConfig) -> Sequence[str]:
-    """Moves a preset to the front if a flag of several values would take it for one more.
-
-    The first value of a flag is never the preset, and neither is a value if the command names a
-    preset elsewhere.
-    """
-    defaults = {flag(name): value for name, value in flatten(settings).items()}
-    option, has_value, swallowed = "", True, []
-    for place, word in enumerate(argv):
-        if word.startswith("--") or word == "-h":
-            option, equals, _ = word.replace("_", "-").partition("=")
-            is_switch = isinstance(defaults.get(option.replace("no-", "", 1)), bool)
-            has_value = bool(equals) or is_switch or option in ("--", "--json", "-h", "--help")
-            continue
-        if has_value and word.lower() in presets.PRESETS:
-            if not isinstance(defaults.get(option), list):
-                return argv
-            swallowed.append((place, option))
-        has_value = True
-    if not swallowed:
-        return argv
-    place, option = swallowed[-1]
-    name = argv[place]
-    if Path(name).exists() and option.endswith("data"):
-        raise ValueError(
-            f"{name} after {option} is both a preset and a path. For the preset, put it before the "
-            f"flags. For the path, write ./{name}."
-        )
-    return [name, *argv[:place], *argv[place + 1 :]]
+def _with_inputs(config: TrainConfig, line: CommandLine) -> TrainConfig:
+    """Returns `config` with the flags that choose the weights, the tokenizer and the run."""
+    names = {"out", "init_from", "tokenizer", "peft"} & line.values.keys()
+    changes: dict[str, Any] = {name: line.value(name) for name in names}
+    if changes.get("out") is not None:
+        changes["out"] = Path(changes["out"])
+    if "data" in line.values:
+        changes["data"] = tuple(map(Path, line.values["data"]))
+    return _with_local_paths(dataclasses.replace(config, **changes))
 
 
-def _with_homes[A: _Arguments](arguments: A) -> A:
-    given, file = arguments.settings, arguments.config
-    settings = dataclasses.replace(
-        given,
-        out=given.out and local_path(given.out),
-        data=tuple(map(local_path, given.data)),
-        tokenizer=given.tokenizer and local_path(given.tokenizer),
-        init_from=given.init_from and local_path(given.init_from),
+def _with_local_paths(config: TrainConfig) -> TrainConfig:
+    return dataclasses.replace(
+        config,
+        out=config.out and local_path(config.out),
+        data=tuple(map(local_path, config.data)),
+        tokenizer=config.tokenizer and local_path(config.tokenizer),
+        init_from=config.init_from and local_path(config.init_from),
     )
-    return dataclasses.replace(arguments, settings=settings, config=file and local_path(file))
 
 
-def _first_weights(name: str, out: Path) -> tuple[str, Pretrained]:
-    """A folder is named by its whole path. A run that began with them holds their settings."""
+def _pretrained_weights(name: str, out: Path) -> tuple[str, Pretrained]:
+    """Returns the full name of --init-from, and its model.
+
+    A run that resumes takes the model's settings from its own record, as the source may be gone.
+    """
     path, stored = Path(name).resolve(), run_record.find(out)
     stored = stored if run_record.has_checkpoint(out) else None
     if stored and stored.settings.get("init_from") in (name, str(path)):
@@ -168,28 +173,18 @@ def _first_weights(name: str, out: Path) -> tuple[str, Pretrained]:
     pretrained = open_pretrained(name)
     if methods := unmergeable(methods_of(pretrained)):
         raise ValueError(
-            f"{name} has {named(methods)}, which cannot be merged into first weights. To train it "
-            "further, repeat its command with more --steps. Otherwise start from its base."
+            f"{name} has {named(methods)}, which cannot be merged into its weights. To train it "
+            "further, repeat its command with more --steps. Otherwise start from its base model."
         )
     if stored and stored.methods and not pretrained.misfit(stored.pretrained(verify=False).config):
         pretrained = stored.pretrained(verify=False)  # Its base may have moved, or been exported.
     return hub.whole_name(name), pretrained
 
 
-def _with_room_for_tokenizer(base: TrainConfig, given: TrainConfig) -> TrainConfig:
-    """Grows the vocabulary to hold the tokenizer that is named, or comes with weights or data."""
-    prepared = [path for path in given.data if path.is_dir() or indexed_files.prefix_of(path)]
-    if given.tokenizer is None and given.init_from is None and not prepared:
-        return base
-    sources = find_sources(prepared, exclude=given.out) if prepared else Sources("no data")
-    given = dataclasses.replace(given, model=base.model)
-    return dataclasses.replace(base, model=fitted_model(given, choose_tokenizer(given, sources)))
-
-
-def _check_data_flag(argv: Sequence[str]) -> None:
-    if sum(argument.partition("=")[0] == "--data" for argument in argv) > 1:
-        raise ValueError("--data is given more than once. List all the paths after one --data.")
-    if "--data" in argv and [*argv, "--"][argv.index("--data") + 1].startswith("--"):
-        raise ValueError(
-            "--data has no path after it. Give text files or folders, or leave it out."
-        )
+def _fit_to_tokenizer(config: TrainConfig) -> ModelConfig:
+    """Returns the model, with room for a tokenizer that is named or comes with weights or data."""
+    prepared = [path for path in config.data if path.is_dir() or indexed_files.prefix_of(path)]
+    if config.tokenizer is None and config.init_from is None and not prepared:
+        return config.model
+    sources = find_sources(prepared, exclude=config.out) if prepared else Sources("no data")
+    return fitted_model(config, choose_tokenizer(config, sources))

@@ -4,6 +4,7 @@ Values are read as text and converted by the setting's type, since YAML's own ru
 `1e-4` a string, `010` eight and `no` a boolean.
 """
 
+import contextlib
 import dataclasses
 import decimal
 import difflib
@@ -13,7 +14,7 @@ import types
 import typing
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ import yaml
 from jaxmp.config.schema import TrainConfig, flag, flatten
 from jaxmp.config.yaml_nodes import NodeError, missing_space, read_nodes, tagged_type
 from jaxmp.utils.paths import local_path
+from jaxmp.utils.ranges import SettingError
 
 _SHOWN = 60
 """Characters of a bad name or value."""
@@ -31,8 +33,6 @@ _NO_VARIABLES = (
     "flag."
 )
 _VARIABLE = re.compile(r"\$[A-Za-z_{(]")
-_REFUSED_SETTING = re.compile(r"Unknown (\S+)|(\S+) must ")
-"""How an error about one value alone begins."""
 _ONLY_ARGUMENTS = {
     "preset": "The preset goes on the command line: `jaxmp train PRESET --config FILE`.",
     "config": "A config file cannot include another. Write its settings out.",
@@ -48,35 +48,50 @@ _NAMES = {int: "a whole number", float: "a number", bool: "true or false", types
 _LISTS = {Path: "a path or a list of paths", int: "a list of whole numbers", str: "a list of names"}
 
 
-def read_config[C](path: Path, base: C) -> C:
-    """Returns the dataclass `base` with the file's settings. Paths stay relative to the shell."""
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no config file {path}. Check the path after --config.")
-    try:
-        root = read_nodes(path)
-        settings = base if root is None else _merge(base, root, "", base)
-    except NodeError as error:
-        raise ValueError(f"{path}, line {error.line}: {error}") from None
-    if root is None or _is_null(root):
-        warnings.warn(f"{path} holds no settings. Check that it was saved.", stacklevel=1)
-    return settings
+class ConfigFile:
+    """A YAML file of settings, which `apply` lays over a preset."""
 
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"There is no config file {path}. Check the path after --config."
+            )
+        self._path = path
+        with self._naming_the_line():
+            self._root = read_nodes(path)
+        if self._root is None or _is_null(self._root):
+            warnings.warn(f"{path} holds no settings. Check that it was saved.", stacklevel=1)
 
-def check_file_values(path: Path, config: TrainConfig) -> None:
-    """Refuses, with its line, a value out of range that the file gave `config`.
+    def apply[C](self, base: C, skip: Collection[str] = ()) -> C:
+        """Returns the dataclass `base` with the file's settings, except the sections in `skip`."""
+        with self._naming_the_line():
+            return base if self._root is None else _merge(base, self._root, "", base, skip)
 
-    Any other fault is left to `config.check`: a flag's value, or a mesh that a plan will replace.
-    """
-    try:
-        config.check()
-    except ValueError as error:
-        refused = _REFUSED_SETTING.match(str(error))
-        word = refused and (refused[1] or refused[2])
-        for name, line in _lines(read_nodes(path)):
-            is_meant = word in (name, flag(name))
-            if is_meant and flatten(read_config(path, config))[name] == flatten(config)[name]:
+    def lines(self) -> dict[str, int]:
+        """Returns the line of each setting, by its dotted name. Call `apply` first to validate."""
+        return dict(_lines(self._root))
+
+    def check_values(self, config: TrainConfig) -> None:
+        """Raises a ValueError with the line if `config` has an invalid value from this file.
+
+        Other faults are left for later: a flag's value, or a mesh that the planner will replace.
+        """
+        try:
+            config.check()
+        except SettingError as error:
+            name, line = error.name, self.lines().get(error.name)
+            if line and flatten(self.apply(config))[name] == flatten(config)[name]:
                 cause = str(error).replace(flag(name), name, 1)
-                raise ValueError(f"{path}, line {line}: {cause}") from None
+                raise ValueError(f"{self._path}, line {line}: {cause}") from None
+        except ValueError:
+            pass
+
+    @contextlib.contextmanager
+    def _naming_the_line(self) -> Iterator[None]:
+        try:
+            yield
+        except NodeError as error:
+            raise ValueError(f"{self._path}, line {error.line}: {error}") from None
 
 
 def _lines(node: yaml.Node | None, prefix: str = "") -> Iterator[tuple[str, int]]:
@@ -85,7 +100,7 @@ def _lines(node: yaml.Node | None, prefix: str = "") -> Iterator[tuple[str, int]
         yield from _lines(value, f"{prefix}{_name(key)}.")
 
 
-def _merge(base: Any, node: yaml.Node, section: str, whole: Any) -> Any:
+def _merge(base: Any, node: yaml.Node, section: str, whole: Any, skip: Collection[str] = ()) -> Any:
     if _is_null(node):
         return base
     if not isinstance(node, yaml.MappingNode):
@@ -102,6 +117,8 @@ def _merge(base: Any, node: yaml.Node, section: str, whole: Any) -> Any:
             raise NodeError(key, f"unknown setting {prefix}{key.value[:_SHOWN]}. {hint}")
         if name in changes:
             raise NodeError(key, f"{prefix}{name} is set twice. Keep one.")
+        if name in skip:
+            continue
         if dataclasses.is_dataclass(getattr(base, name)):
             changes[name] = _merge(getattr(base, name), value, prefix + name, whole)
         else:

@@ -10,7 +10,7 @@ from commands import run
 from jaxmp.cli.settings import parse_plan, parse_train
 from jaxmp.config.presets import PRESETS, preset
 from jaxmp.config.schema import TrainConfig, flatten
-from jaxmp.config.yaml_file import read_config
+from jaxmp.config.yaml_file import ConfigFile
 
 CLEAN = "steps: 7\ndata: [книги, 本.txt]\nmodel:\n  layers: 3\n  checkpointing: full\n"
 SETTINGS = {
@@ -26,7 +26,7 @@ BOMB = "[&a0 x, " + ", ".join(f"&a{n + 1} [{f'*a{n}, ' * 3}]" for n in range(30)
 def changes(tmp_path):
     def read(text, encoding="utf-8"):
         (tmp_path / "run.yaml").write_bytes(text.encode(encoding))
-        settings = flatten(read_config(tmp_path / "run.yaml", TrainConfig()))
+        settings = flatten(ConfigFile(tmp_path / "run.yaml").apply(TrainConfig()))
         return {name: x for name, x in settings.items() if x != flatten(TrainConfig())[name]}
 
     return read
@@ -201,7 +201,7 @@ def test_every_setting_of_a_preset_can_come_from_a_file(tmp_path, name):
         (nested.setdefault(section, {}) if section else nested)[own] = value
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(nested))
     base = dataclasses.replace(TrainConfig(), model=type(config.model)())
-    assert read_config(tmp_path / "run.yaml", base) == config
+    assert ConfigFile(tmp_path / "run.yaml").apply(base) == config
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])

@@ -1,0 +1,69 @@
+"""Splits a command line into flags, their values and the preset, as tyro will."""
+
+import re
+from collections.abc import Container, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+_FLAG = re.compile(r"--$|-+(?!(inf|infinity|nan)$)[^\W\d_]", re.IGNORECASE)
+
+
+class CommandLine:
+    """A command's words, grouped by setting in `values` but not yet converted or validated.
+
+    A setting's entry in `defaults` says how many values its flag takes: none for a bool, any
+    number for a list, and otherwise one. A list would swallow a preset that follows it, as in
+    `--data a.txt gpt2-124m`, so `words` has such a preset moved to the front.
+    """
+
+    def __init__(self, argv: Sequence[str], defaults: Mapping[str, Any], presets: Container[str]):
+        self.words = list(argv)
+        self.values: dict[str, list[str]] = {}
+        self.unknown: list[str] = []
+        switches = {"", "h", "help"}  # "" stands for the start of the line, and for `--`.
+        for name, default in defaults.items():
+            if isinstance(default, bool):
+                section, dot, field = name.rpartition(".")
+                switches |= {name, f"{section}{dot}no_{field}"}
+
+        name, positional, swallowed = "", [], None
+        for index, typed in enumerate(argv):
+            word, has_value = typed, True
+            if _FLAG.match(typed):
+                flag, equals, word = typed.partition("=")
+                name, has_value = flag.lstrip("-").replace("-", "_"), bool(equals)
+                if name == "data" and name in self.values:
+                    raise ValueError("--data is repeated. List all the paths after one --data.")
+                self.values[name] = []
+            values = self.values.get(name, [])
+            if name not in defaults and name not in switches:
+                self.unknown.append(typed)
+            if not has_value:
+                continue
+            if name in switches or (values and not isinstance(defaults.get(name, []), list)):
+                positional.append(word)
+                continue
+            if values and word.lower() in presets:
+                swallowed = index, name, values, len(values)
+            values.append(word)
+
+        if self.values.get("data") == []:
+            raise ValueError("--data has no path after it. Give files or folders, or leave it out.")
+        if swallowed and not positional:
+            index, name, values, place = swallowed
+            positional = [word := values.pop(place)]
+            if name == "data" and Path(word).exists():
+                raise ValueError(
+                    f"{word} after --data is both a preset and a path. For the preset, put it "
+                    f"before the flags. For the path, write ./{word}."
+                )
+            self.words.insert(0, self.words.pop(index))
+        self.preset = _first(positional)
+
+    def value(self, name: str) -> str | None:
+        """Returns the value of a setting's flag, or None if it is absent or given as `None`."""
+        return _first(self.values.get(name, []))
+
+
+def _first(words: Sequence[str]) -> str | None:
+    return words[0] if words and words[0] != "None" else None
