@@ -62,7 +62,7 @@ def attention(
     choices.note(CUDNN, reason)
     if reason:
         return _xla(operands, scale, causal, query_offset, dropout_rate, dropout_keys)
-    if backend.is_abstract():
+    if backend.mode().abstract:
         return _cudnn_stand_in(operands, scale, causal)
     if hardware.of_mesh(query):
         return _cudnn(operands, scale, causal)

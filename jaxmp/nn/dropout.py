@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxmp.mesh import TENSOR, manual_index, manual_size
 from jaxmp.parallel.collectives import is_sequence_parallel, local_shard
+from jaxmp.utils.ranges import RATE
 
 type Masks = Literal["hashed", "drawn"]
 """Runs that began in format 1 or 2 draw every element from the key, which is slower."""
@@ -44,7 +45,7 @@ def dropout(
     `keys` come from `sample_keys`, one for each sample. With None, `x` is returned as it is.
     Between a column and a row layer, `split` names the dimension that the tensor ranks divide.
     """
-    check_rate(rate, "The dropout rate")
+    RATE.check("rate", rate, "The dropout rate")
     if keys is None or rate == 0:
         return x
     if split is None and is_sequence_parallel():
@@ -91,8 +92,3 @@ def _scaled_where(mask: jax.Array, x: jax.Array, rate: float) -> jax.Array:
     # In fp32: 1 / 0.9 rounded to bf16 would shrink every activation by 0.16%.
     scaled = (x.astype(jnp.float32) / (1 - rate)).astype(x.dtype)
     return jnp.where(mask, scaled, 0)
-
-
-def check_rate(rate: float, name: str) -> None:
-    if not 0 <= rate < 1:
-        raise ValueError(f"{name} must be at least 0 and below 1, not {rate}.")

@@ -11,7 +11,7 @@ from jaxmp.mesh import mark_varying, varying_axes
 from jaxmp.nn import kernels, matmuls
 from jaxmp.nn.linear import Linear, column_products, finish_row
 from jaxmp.parallel.collectives import enter_tensor_region, sequence_shards
-from jaxmp_kernels import choices, launch, matmul
+from jaxmp_kernels import backend, choices, matmul
 from jaxmp_kernels.activation import Activation, matmul_activation, matmul_activation_backward
 
 
@@ -25,7 +25,7 @@ def can_fuse(x: jax.Array, up: Linear, down: Linear, unsupported: str | None) ->
     reasons = [unsupported, _unsupported_layers(up, down)]
     reasons += [matmul.unsupported(rows, w.shape, up.policy.compute_dtype) for w in weights]
     first = next(filter(None, reasons), None)
-    reason = launch.why_not(matmul.KERNEL, kernels.implementation(), first, x, *weights)
+    reason = backend.why_not(matmul.KERNEL, kernels.implementation(), first, x, *weights)
     choices.note(matmul.KERNEL, reason)
     return reason is None
 

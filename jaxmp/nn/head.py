@@ -19,7 +19,7 @@ from jaxmp.nn import kernels, matmuls
 from jaxmp.nn.embedding import Embedding
 from jaxmp.nn.loss import Vocabulary, cross_entropy, losses_and_dlogits
 from jaxmp.parallel.collectives import enter_tensor_region, with_reduced_gradient
-from jaxmp_kernels import Implementation, choices, launch, softmax
+from jaxmp_kernels import Implementation, backend, choices, softmax
 
 CHUNK_LOGITS = 280_000_000
 """With 50,000 tokens and 768 features, a chunk's narrow product then fills an H100 once."""
@@ -38,7 +38,7 @@ def head_loss(
     over all axes are the logits cut into chunks, and never if the table overrides `logits`.
     """
     is_custom = kernels.overrides(table, Embedding, "logits")
-    if is_custom or not launch.is_local(x, targets, table.weight.get_value()):
+    if is_custom or not backend.is_local(x, targets, table.weight.get_value()):
         return summed_loss(table.logits(x), targets, mask, Vocabulary(table.size, table.split))
     if x.shape != (*targets.shape, table.weight.shape[1]):
         raise ValueError(
@@ -69,7 +69,7 @@ def summed_loss(
 ) -> jax.Array:
     """`head_loss`, from whole logits."""
     unsupported = "needs jaxmp's own output head, whose logits it takes in chunks"
-    choices.note(softmax.KERNEL, unsupported if launch.is_local(logits) else launch.NOT_LOCAL)
+    choices.note(softmax.KERNEL, unsupported if backend.is_local(logits) else backend.NOT_LOCAL)
     losses = cross_entropy(logits, targets, vocabulary.size, split=vocabulary.split)
     return (losses if mask is None else jnp.where(mask, losses, 0)).sum()
 

@@ -1,26 +1,25 @@
-"""The switch for the layers' Pallas kernels."""
+"""Decides whether a layer may take its fused path."""
 
 from contextlib import AbstractContextManager
 
-import jax
-
-from jaxmp_kernels import Implementation
-
-_allowed = jax.make_user_context(True)
+from jaxmp_kernels import Implementation, backend
 
 
 def use_kernels(allowed: bool) -> AbstractContextManager[None]:
-    """With False, layers that are traced in this context leave all their work to XLA.
+    """Returns a context that allows or forbids the Pallas kernels of the layers traced within it.
 
-    Otherwise norms, MLPs and the loss take a Pallas kernel where the GPU and the shapes allow it.
-    Kernels have a first derivative only.
+    By default norms, MLPs and the loss take a kernel wherever the GPU and the shapes allow it.
+    Those kernels have a first derivative only. cuDNN attention and Adam have their own settings.
     """
-    return _allowed(bool(allowed))
+    return backend.ModeChange(layer_kernels=bool(allowed))
 
 
 def implementation() -> Implementation:
-    """Ask in the forward pass: the backward pass may be traced after the context has ended."""
-    return None if _allowed.value else "xla"
+    """Returns the `implementation` for a layer's kernel.
+
+    Call it in the forward pass, because the backward pass may be traced after `use_kernels` ends.
+    """
+    return None if backend.mode().layer_kernels else "xla"
 
 
 def overrides(module: object, cls: type, *method_names: str) -> bool:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmp_kernels import backend, launch, matmul
+from jaxmp_kernels import backend, matmul
 
 Activation = Literal["gelu-tanh", "gelu", "relu", "silu"]
 
@@ -39,15 +39,15 @@ def matmul_activation(
     ReLU's result shows its slope, and comes twice.
     """
     stores_slopes = slopes and activation != "relu"
-    results = launch.choose(
+    results = backend.dispatch(
         matmul.KERNEL,
         implementation,
-        matmul.unsupported(len(x), weight.shape, x.dtype),
         functools.partial(_forward_pallas, activation, stores_slopes),
         functools.partial(_forward_reference, activation, stores_slopes),
         x,
         weight,
         bias,
+        unsupported=matmul.unsupported(len(x), weight.shape, x.dtype),
     )
     return [results[0], results[-1]] if slopes else results
 
@@ -62,15 +62,15 @@ def matmul_activation_backward(
     implementation: backend.Implementation = None,
 ) -> list[jax.Array]:
     """`(grad @ weight.T) * slopes` and, if `column_sums`, those in fp32: the bias's gradient."""
-    return launch.choose(
+    return backend.dispatch(
         matmul.KERNEL,
         implementation,
-        matmul.unsupported(len(grad), weight.shape, grad.dtype),
         functools.partial(_backward_pallas, activation, column_sums),
         functools.partial(_backward_reference, activation, column_sums),
         grad,
         weight,
         slopes,
+        unsupported=matmul.unsupported(len(grad), weight.shape, grad.dtype),
     )
 
 

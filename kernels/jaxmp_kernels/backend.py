@@ -1,8 +1,13 @@
-"""Chooses between a Pallas kernel and its XLA reference."""
+"""Chooses between a Pallas kernel and its XLA reference, while a program is traced.
+
+Every kernel's entry point calls `dispatch`, which decides from the caller's `implementation`, the
+target device, the arrays' sharding and shapes, and the current `Mode`. Whenever XLA does the work,
+the reason is recorded in `choices`.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 from jax import lax
@@ -12,33 +17,58 @@ from jaxmp_kernels.hardware import Device, Kernel
 
 type Implementation = Literal["pallas", "xla"] | None
 
-STAND_IN = "kernel_stand_in"
-"""The name of the `jit` that marks a kernel's place in an outline."""
+STAND_IN = "kernel_stand_in"  # The name of the `jit` that marks a kernel in an abstract trace.
 TURNED_OFF = "is turned off"
-_interpreting = jax.make_user_context(False)
-_outlining = jax.make_user_context(False)
+NOT_LOCAL = "needs arrays on no mesh, or a shard_map over all of its axes"
+_UNKNOWN_SHARDING = (
+    "works on each device's shard, but the sharding of these arrays is not known. Pass param_specs"
+)
+
+
+class Mode(NamedTuple):
+    """The trace-time switch for all kernels. It is part of the key of JAX's trace caches."""
+
+    layer_kernels: bool = True
+    interpret: bool = False
+    abstract: bool = False
+
+
+_mode = jax.make_user_context(Mode())
+
+
+def mode() -> Mode:
+    return _mode.value
+
+
+class ModeChange(AbstractContextManager[None]):
+    """Changes some fields of the mode while it is entered, and leaves the others as they are."""
+
+    def __init__(self, **fields: bool) -> None:
+        self._fields = fields
+
+    def __enter__(self) -> None:
+        self._context = _mode(mode()._replace(**self._fields))
+        self._context.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._context.__exit__(*error)
 
 
 def interpret_mode() -> AbstractContextManager[None]:
-    """Within this context, `implementation="pallas"` runs on the CPU, in Pallas's interpreter."""
-    return _interpreting(True)
+    """Returns a context in which Pallas kernels run on the CPU, in Pallas's interpreter.
 
-
-def is_interpreting() -> bool:
-    return bool(_interpreting.value)
+    The layers then take their kernels by default, and the others with `implementation="pallas"`.
+    """
+    return ModeChange(interpret=True)
 
 
 def abstract_mode() -> AbstractContextManager[None]:
-    """Within this context, any machine traces what an H100 would, with stand-ins for kernels."""
-    return _outlining(True)
-
-
-def is_abstract() -> bool:
-    return bool(_outlining.value)
+    """Returns a context in which any machine traces as an H100 does, with stand-ins for kernels."""
+    return ModeChange(abstract=True)
 
 
 def stand_in[T](reference: Callable[..., T], *args: Any) -> T:
-    """`reference(*args)`, marked as one kernel, whose inner values take no device memory."""
+    """Returns `reference(*args)`, marked so that the planner counts no memory for its internals."""
 
     def kernel(*args: Any) -> T:
         return reference(*args)
@@ -57,15 +87,21 @@ def check_implementation(implementation: object) -> None:
 
 def target(*arrays: jax.Array) -> Device:
     """Returns the device that the current trace, which reads `arrays`, is for."""
-    if is_abstract():
+    if mode().abstract:
         return hardware.H100
     return hardware.of_mesh(*arrays) or hardware.default()
 
 
 def is_partitioned(x: jax.Array) -> bool:
-    """Whether `x` may lie on several devices, which only XLA's own operations can follow."""
+    """Returns whether `x` may lie on several devices, which only XLA's operations can handle."""
     mesh = jax.typeof(x).sharding.mesh
     return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+
+
+def is_local(*arrays: jax.Array) -> bool:
+    """Returns whether every mesh axis is manual, so that the arrays' types carry no sharding."""
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)
+    return not any(mesh.explicit_axes or mesh.auto_axes for mesh in meshes)
 
 
 def why_not(
@@ -78,9 +114,13 @@ def why_not(
     if implementation == "xla":
         return TURNED_OFF
     device = target(*arrays)
-    # The interpreter plays an H100. So does Mosaic GPU, when a CPU lowers a program for CUDA.
-    if implementation == "pallas" and (is_interpreting() or device.capability is None):
+    # The interpreter emulates an H100, and Mosaic GPU assumes one when a CPU lowers for CUDA.
+    if _ignores_device(kernel, implementation) and (mode().interpret or device.capability is None):
         device = hardware.H100
+    if kernel.in_layer and not is_local(*arrays):
+        unsupported = NOT_LOCAL
+    elif any(map(is_partitioned, arrays)):
+        unsupported = _UNKNOWN_SHARDING
     return kernel.unmet_need(device) or unsupported
 
 
@@ -94,28 +134,46 @@ def dispatch[T](
 ) -> T:
     """Calls `pallas` on `args` if `kernel` suits them and the device, and otherwise `xla`."""
     check_implementation(implementation)
-    arrays = jax.tree.leaves(args)
-    if unsupported is None and any(map(is_partitioned, arrays)):
-        unsupported = (
-            "works on each device's shard, but the sharding of these arrays is not known. Pass "
-            "param_specs"
-        )
-    reason = why_not(kernel, implementation, unsupported, *arrays)
+    reason = why_not(kernel, implementation, unsupported, *jax.tree.leaves(args))
     if reason and implementation == "pallas":
-        raise refusal(kernel, reason)
+        raise ValueError(
+            f'The Pallas kernel for {kernel.name} {reason}. Use implementation="xla" instead, or '
+            "None to choose by the hardware and the shapes."
+        )
     choices.note(kernel, reason)
     if reason:
         return xla(*args)
-    if is_abstract():
+    if mode().abstract:
         return stand_in(xla, *args)
-    if implementation == "pallas":
+    if kernel.in_layer and not mode().interpret:
+        pallas = _with_transformation_rules(pallas, xla)
+    if _ignores_device(kernel, implementation):
         return pallas(*args)
     # Without a mesh, the arguments of a jitted function may still turn out to lie on the CPU.
     return lax.platform_dependent(*args, cuda=pallas, default=xla)
 
 
-def refusal(kernel: Kernel, reason: str) -> ValueError:
-    return ValueError(
-        f'The Pallas kernel for {kernel.name} {reason}. Use implementation="xla" instead, or None '
-        "to choose by the hardware and the shapes."
-    )
+def _ignores_device(kernel: Kernel, implementation: Implementation) -> bool:
+    """Returns whether Pallas is wanted even on a machine without a GPU."""
+    return implementation == "pallas" or (kernel.in_layer and mode().interpret)
+
+
+def _with_transformation_rules(pallas: Callable[..., Any], xla: Callable[..., Any]) -> Any:
+    """Wraps `pallas` so that `vmap` runs `xla` instead, and a derivative raises a clear error."""
+    batchable = jax.custom_batching.custom_vmap(lambda *args: pallas(*args))
+
+    @batchable.def_vmap
+    def batched(size: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
+        results = jax.vmap(xla, axes, axis_size=size)(*args)
+        return results, jax.tree.map(lambda _: True, results)
+
+    def refuse(*_: Any) -> Any:
+        raise TypeError(
+            "A Pallas kernel has no derivative of its own, so a layer that uses one has no second "
+            'derivative. Trace it under jaxmp.nn.use_kernels(False), or pass implementation="xla".'
+        )
+
+    kernel = jax.custom_jvp(lambda *args: batchable(*args))
+    kernel.defjvp(refuse)
+    return kernel

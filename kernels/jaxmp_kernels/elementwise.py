@@ -115,7 +115,7 @@ def _launch(
             for ref in sum_refs:
                 ref[block] = tile.total(summand)
 
-        if tiles.Rows in kinds and not backend.is_interpreting():
+        if tiles.Rows in kinds and not backend.mode().interpret:
             ahead = block + tiling.PREFETCH_AHEAD
 
             @pl.when(ahead < blocks)

@@ -45,6 +45,7 @@ class Kernel:
     shared_memory: int = 0
     """The bytes that one of its thread blocks asks for."""
     shared_memory_holds: str = "its tiles"
+    in_layer: bool = False
 
     def unmet_need(self, device: Device) -> str | None:
         """Says what `device` lacks, in words that follow "The kernel", or returns None."""

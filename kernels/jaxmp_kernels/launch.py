@@ -1,4 +1,4 @@
-"""What the kernels share: the choice of one by shape, and its launch."""
+"""Launches a Mosaic GPU kernel, on the GPU or in Pallas's interpreter."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,68 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import ManualAxisType
 
 from jaxmp_kernels import backend, hardware
-from jaxmp_kernels.hardware import Kernel
 from jaxmp_kernels.primitives import require_cuda, retype, varying_type
 
 _INTERPRETED_MULTIPROCESSORS = 2
-NOT_LOCAL = "needs arrays on no mesh, or a shard_map over all of its axes"
-
-
-def choose[T](
-    kernel: Kernel,
-    implementation: backend.Implementation,
-    unsupported: str | None,
-    pallas: Callable[..., T],
-    xla: Callable[..., T],
-    *args: Any,
-) -> T:
-    """As `backend.dispatch`, for the kernels of layers, which `vmap` and `grad` may meet."""
-    reason = why_not(kernel, implementation, unsupported, *jax.tree.leaves(args))
-    if not backend.is_interpreting():
-        pallas = _transformable(pallas, xla)
-    elif reason is None:
-        implementation = "pallas"
-    return backend.dispatch(kernel, implementation, pallas, xla, *args, unsupported=reason)
-
-
-def why_not(
-    kernel: Kernel,
-    implementation: backend.Implementation,
-    unsupported: str | None,
-    *arrays: jax.Array,
-) -> str | None:
-    """Says why `choose` would leave `arrays` to XLA, or returns None if it would not."""
-    if implementation is None and backend.is_interpreting():
-        implementation = "pallas"
-    unsupported = unsupported if is_local(*arrays) else NOT_LOCAL
-    return backend.why_not(kernel, implementation, unsupported, *arrays)
-
-
-def _transformable[T](pallas: Callable[..., T], xla: Callable[..., T]) -> Callable[..., T]:
-    """Under `vmap` the reference takes over. A derivative is refused in plain words."""
-    batchable = jax.custom_batching.custom_vmap(lambda *args: pallas(*args))
-
-    @batchable.def_vmap
-    def batched(size: int, is_batched: Any, *args: Any) -> tuple[T, Any]:
-        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
-        results = jax.vmap(xla, axes, axis_size=size)(*args)
-        return results, jax.tree.map(lambda _: True, results)
-
-    def refuse(*_: Any) -> Any:
-        raise TypeError(
-            "A Pallas kernel has no derivative of its own, so a layer that uses one has no second "
-            'derivative. Trace it under jaxmp.nn.use_kernels(False), or pass implementation="xla".'
-        )
-
-    kernel = jax.custom_jvp(lambda *args: batchable(*args))
-    kernel.defjvp(refuse)
-    return kernel
-
-
-def is_local(*arrays: jax.Array) -> bool:
-    """Whether the arrays are one device's own, with no sharding for XLA to follow."""
-    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)
-    return not any(mesh.explicit_axes or mesh.auto_axes for mesh in meshes)
 
 
 def store(ref: Any, value: jax.Array) -> None:
@@ -86,7 +27,7 @@ def store(ref: Any, value: jax.Array) -> None:
 
 def multiprocessors() -> int:
     """Sets the size of a persistent grid, and so only the speed."""
-    if backend.is_interpreting():
+    if backend.mode().interpret:
         return _INTERPRETED_MULTIPROCESSORS
     return backend.target().multiprocessors or hardware.H100.multiprocessors
 
@@ -108,7 +49,7 @@ def as_kernel(
         compiler_params=plgpu.CompilerParams(
             approx_math=approximate, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
-        interpret=plgpu.InterpretGPUParams() if backend.is_interpreting() else None,
+        interpret=plgpu.InterpretGPUParams() if backend.mode().interpret else None,
         **options,
     )
 

@@ -14,7 +14,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxmp_kernels import backend, hardware, launch
 from jaxmp_kernels.tiling import THREADS
 
-KERNEL = hardware.Kernel("norms", (9, 0), shared_memory=hardware.RESERVED_SHARED_MEMORY)
+KERNEL = hardware.Kernel(
+    "norms", (9, 0), shared_memory=hardware.RESERVED_SHARED_MEMORY, in_layer=True
+)
 _WIDEST = 4096
 """Features up to which a row and its column sums fit in a block's registers."""
 
@@ -58,15 +60,15 @@ def normalize(
     With `copy` the same pass writes `x` again, for a product that adds to it in place.
     """
     settings = eps, jnp.dtype(dtype), copy
-    return launch.choose(
+    return backend.dispatch(
         KERNEL,
         implementation,
-        _unsupported(x),
         functools.partial(_forward_pallas, *settings),
         functools.partial(_forward, _WholeRows(), *settings),
         x,
         scale,
         bias,
+        unsupported=_unsupported(x),
     )
 
 
@@ -87,10 +89,9 @@ def normalize_backward(
     With `sum_bypass` its columns are summed too, for the branch's last bias.
     """
     wanted = weights, weights and statistics.mean is not None, sum_bypass
-    return launch.choose(
+    return backend.dispatch(
         KERNEL,
         implementation,
-        _unsupported(x),
         functools.partial(_backward_pallas, wanted),
         functools.partial(_backward_reference, wanted),
         x,
@@ -98,6 +99,7 @@ def normalize_backward(
         statistics,
         grad,
         bypass_grad,
+        unsupported=_unsupported(x),
     )
 
 

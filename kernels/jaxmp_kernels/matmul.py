@@ -33,7 +33,9 @@ _BUFFERS = 2 * (2 * _STAGES * TILE * PIECE + _WORKERS * TILE * TILE)
 """The bytes of both operands' rings and of each worker's tile."""
 
 # Only Hopper has the wgmma instruction.
-KERNEL = hardware.Kernel("the MLP", (9, 0), (9, 0), _BUFFERS + hardware.RESERVED_SHARED_MEMORY)
+KERNEL = hardware.Kernel(
+    "the MLP", (9, 0), (9, 0), _BUFFERS + hardware.RESERVED_SHARED_MEMORY, in_layer=True
+)
 
 type Epilogue = Callable[[jax.Array, Any], Sequence[jax.Array]]
 """From a piece of the fp32 product, bias included, and of `operand`, to pieces of the results."""

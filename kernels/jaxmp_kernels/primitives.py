@@ -17,7 +17,7 @@ def require_cuda(x: jax.Array) -> jax.Array:
     The check waits for lowering because only then is the platform known: a machine with no GPU
     may well export or compile for one.
     """
-    return x if backend.is_interpreting() else _require_cuda_p.bind(x)
+    return x if backend.mode().interpret else _require_cuda_p.bind(x)
 
 
 def retype(x: jax.Array, axis_type: ManualAxisType) -> jax.Array:

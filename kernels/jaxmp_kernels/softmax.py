@@ -16,7 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxmp_kernels import backend, hardware, launch
 from jaxmp_kernels.tiling import THREADS
 
-KERNEL = hardware.Kernel("cross entropy", (9, 0), shared_memory=hardware.RESERVED_SHARED_MEMORY)
+KERNEL = hardware.Kernel(
+    "cross entropy", (9, 0), shared_memory=hardware.RESERVED_SHARED_MEMORY, in_layer=True
+)
 """It also needs room for one row of logits."""
 _VECTOR = 8
 _RUN = 4096
@@ -44,15 +46,15 @@ def losses_and_dlogits(
         shared_memory=KERNEL.shared_memory + columns * logits.dtype.itemsize,
         shared_memory_holds=f"a row of {columns:,} logits",
     )
-    return launch.choose(
+    return backend.dispatch(
         kernel,
         implementation,
-        unsupported,
         functools.partial(_pallas, vocab_size),
         functools.partial(_reference, vocab_size),
         logits,
         targets,
         factors,
+        unsupported=unsupported,
     )
 
 

@@ -139,7 +139,7 @@ class Rows(Run):
 
     def load(self, refs: Any) -> Any:
         loaded = super().load(refs)
-        if not backend.is_interpreting():
+        if not backend.mode().interpret:
             # Or the assembler moves each load to its first use, and they wait in turn.
             plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
         return loaded
@@ -149,7 +149,7 @@ class Rows(Run):
         return plgpu.load(self._window(ref), layout=layout, optimized=False)
 
     def store(self, ref: Any, value: jax.Array) -> None:
-        if hasattr(plgpu, "store") and not backend.is_interpreting():
+        if hasattr(plgpu, "store") and not backend.mode().interpret:
             # JAX 0.12 must be told that stores of 2 and of 32 bytes a thread are meant.
             return plgpu.store(self._window(ref), value, optimized=False)
         return super().store(ref, value)
