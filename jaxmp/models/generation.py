@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmp.models.decoders import GPTDecoder, T5Decoder
+from jaxmp.models.decoder_only import GPTDecoder, T5Decoder
 from jaxmp.models.gpt import GPT
 from jaxmp.models.t5 import T5
-from jaxmp.models.token_choice import Sampler
+from jaxmp.models.sampling import Sampler
 from jaxmp.nn.prompt import reading_tables, refresh_tables
 
 DEFAULT_TOKENS = 50

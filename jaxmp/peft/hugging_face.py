@@ -8,7 +8,8 @@ from flax import nnx
 
 from jaxmp.models.base import LanguageModel
 from jaxmp.models.config import ModelConfig
-from jaxmp.models.hugging_face import names, settings
+from jaxmp.models.hugging_face import converter as settings
+from jaxmp.models.hugging_face import names
 from jaxmp.models.hugging_face.tensors import write_tensors
 from jaxmp.parallel.host_weights import cast
 from jaxmp.peft.ia3 import IA3, SCALES_INPUT

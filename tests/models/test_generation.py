@@ -5,7 +5,7 @@ import pytest
 
 import jaxmp
 from helpers import PEERS, equations
-from jaxmp.models.token_choice import Sampler
+from jaxmp.models.sampling import Sampler
 from tiny_models import make_model
 
 SHARES = np.array([0.05, 0.4, 0.25, 0.1, 0.2])

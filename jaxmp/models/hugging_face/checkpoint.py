@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxmp.models.bert import BERTConfig
 from jaxmp.models.config import ModelConfig
-from jaxmp.models.hugging_face import names, settings
+from jaxmp.models.hugging_face import converter as settings
+from jaxmp.models.hugging_face import names
 from jaxmp.models.hugging_face.tensors import WEIGHTS_FILE, Tensors, map_tensors, write_tensors
 from jaxmp.models.pretrained import Pretrained, parameter_shapes
 from jaxmp.parallel.host_weights import Shapes, Weights, cast

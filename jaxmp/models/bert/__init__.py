@@ -1,0 +1,3 @@
+from jaxmp.models.bert.model import BERT, BERTConfig
+
+__all__ = ["BERT", "BERTConfig"]

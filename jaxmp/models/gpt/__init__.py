@@ -1,0 +1,3 @@
+from jaxmp.models.gpt.model import GPT, GPTConfig
+
+__all__ = ["GPT", "GPTConfig"]
