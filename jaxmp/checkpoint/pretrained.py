@@ -16,6 +16,7 @@ from jaxmp.data.tokenizer.files import read_tokenizer
 from jaxmp.engine.abstract_params import abstract_params
 from jaxmp.mesh import TENSOR
 from jaxmp.models.config import ModelConfig
+from jaxmp.models.generation import not_a_tokenizer
 from jaxmp.models.hugging_face import checkpoint as hugging_face
 from jaxmp.models.pretrained import Pretrained, config_of, weights_of
 from jaxmp.nn.prompt import refresh_tables
@@ -24,7 +25,7 @@ from jaxmp.peft import hugging_face as peft_files
 from jaxmp.peft.merging import merged_weights
 from jaxmp.peft.method import methods_of
 from jaxmp.policy import Policy, float_dtype
-from jaxmp.utils import hub, trees
+from jaxmp.utils import hub, json_text, trees
 
 
 def open_pretrained(name_or_folder: hub.Name, *, base: hub.Name | None = None) -> Pretrained:
@@ -131,20 +132,18 @@ def save_adapter(
     with hub.new_folder(folder) as draft:
         peft_files.write(model, draft, stored_dtype, None if base is None else hub.whole_name(base))
         ids = _save_tokenizer(tokenizer, config, draft)
-        if tokenizer is not None and config.family != "bert":
+        if tokenizer is not None and config.architecture != "encoder":
             # The base's own config may name another end than the one that the adapter learned.
-            hugging_face.write_generation_config(config, draft, **ids)
+            ids = hugging_face.converter_for(config).token_ids(config) | ids
+            json_text.write_object(draft / hugging_face.GENERATION_FILE, ids)
 
 
 def _save_tokenizer(tokenizer: Any, config: ModelConfig, folder: Path) -> dict[str, Any]:
     """Returns the ids of its special tokens, by their names in transformers' config.json."""
     if tokenizer is None:
-        return {"pad_token_id": 0} if config.family == "t5" else {}
+        return {}
     if not isinstance(tokenizer, Tokenizer):
-        raise TypeError(
-            f"tokenizer must come from jaxmp.load_tokenizer, but is a {type(tokenizer).__name__}. "
-            "Give that function its name or folder."
-        )
+        raise not_a_tokenizer(tokenizer)
     if tokenizer.fit(config.architecture).size > config.vocab_size:
         warnings.warn(
             f"The tokenizer {tokenizer.name} has {tokenizer.size} ids, but the model's embedding "
@@ -154,9 +153,9 @@ def _save_tokenizer(tokenizer: Any, config: ModelConfig, folder: Path) -> dict[s
         )
     tokenizer.save(folder)
     ids = {"pad_token_id": tokenizer.role("pad_token")}
-    if config.family != "bert" and not config.end_tokens:
+    if config.architecture != "encoder" and not config.end_tokens:
         ids["eos_token_id"] = tokenizer.end
-    if config.family == "gpt":
+    if config.architecture == "decoder":
         starts = (tokenizer.role("bos_token"), tokenizer.end, *config.end_tokens)
         ids["bos_token_id"] = next((x for x in starts if x is not None), None)
     return ids

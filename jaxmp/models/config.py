@@ -1,4 +1,4 @@
-"""The settings that all model families share."""
+"""The settings that all model families share. A field's docstring is its flag's help text."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -21,11 +21,12 @@ type Architecture = Literal["decoder", "encoder", "encoder-decoder"]
 # Python builds each layer and position, and would need hours or all the memory for more.
 Depth = Annotated[int, dataclasses.replace(COUNT, limit=10_000)]
 Length = Annotated[int, Range(at_least=1, limit=2**24)]
+Positive = Annotated[float, POSITIVE]
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    """The model."""
+    """These settings give the model's sizes and say how it computes."""
 
     family: ClassVar[str]
     architecture: ClassVar[Architecture]
@@ -33,24 +34,26 @@ class ModelConfig:
         {"dropout", "attention_dropout", "fp32_residual", "checkpointing", "attention"}
         | {"init_std", "pad_vocab_to", "end_tokens"}
     )
-    """Settings that may change without making the same weights another model."""
+    """These settings may change when a run resumes, since the weights keep their meaning."""
+    LENGTHS: ClassVar[tuple[str, ...]] = ("sequence_length",)
+    """These settings give the length of each sequence in a sample."""
 
     layers: Depth = 12
-    """Transformer blocks. In T5, the encoder's."""
+    """Number of transformer blocks. In an encoder-decoder, those of the encoder."""
     hidden: Width = 768
-    """Width of the residual stream."""
+    """Hidden size: the width of the residual stream."""
     heads: Count = 12
-    """Attention heads."""
-    mlp_ratio: Count = 4
-    """Width of the MLP, as a multiple of hidden."""
+    """Number of attention heads."""
+    mlp_ratio: Annotated[int, Range(at_least=1, limit=INT32_MAX)] = 4
+    """Width of the MLP, as a multiple of the hidden size."""
     sequence_length: Length = 1024
-    """Tokens in a training sequence. In T5, the encoder's."""
+    """Tokens in a training sequence."""
     vocab_size: Count = 50257
-    """Token ids that the model knows."""
+    """Number of token ids."""
     pad_vocab_to: Count = 128
-    """The table is padded to a multiple of this and of the tensor size, with no probability."""
+    """Pad the embedding to a multiple of this and of mesh.tensor. Padding gets no probability."""
     tie_embeddings: bool = True
-    """Use the token table as the output head."""
+    """Use the token embedding as the LM head."""
     dropout: Rate = 0.0
     """Dropout on the embeddings, and after attention and the MLP."""
     attention_dropout: Rate = 0.0
@@ -58,21 +61,21 @@ class ModelConfig:
     fp32_residual: bool = False
     """Keep the residual stream in fp32."""
     checkpointing: Checkpointing = "none"
-    """What the backward pass recomputes: all but matrix products (selective), or all (full)."""
+    """Activations to recompute: all but the linear layers' outputs (selective), or all (full)."""
     attention: AttentionImplementation = "auto"
-    """With auto, cuDNN where it supports the case, and otherwise XLA."""
-    init_std: Annotated[float, POSITIVE] = 0.02
+    """Attention implementation. auto takes cuDNN where it supports the case, and otherwise XLA."""
+    init_std: Positive = 0.02
     """Standard deviation of the initial weights."""
     mlp_hidden: Count | None = None
-    """Width of the MLP, in place of mlp_ratio."""
+    """Width of the MLP. It overrides mlp_ratio."""
     head_size: Count | None = None
-    """By default hidden over heads."""
+    """Width of an attention head. The default is hidden / heads."""
     activation: Activation = "gelu-tanh"
-    """In the MLP."""
-    norm_eps: Annotated[float, POSITIVE] = 1e-5
-    """Added to the variance in norms."""
+    """Activation function of the MLP."""
+    norm_eps: Positive = 1e-5
+    """Epsilon that the norms add to the variance."""
     end_tokens: tuple[Annotated[int, Range(limit=INT32_MAX)], ...] = ()
-    """Generation stops at these ids. By default at the tokenizer's end token."""
+    """Ids at which generation stops. The default is the tokenizer's end token."""
 
     @property
     def blocks(self) -> int:
@@ -80,13 +83,17 @@ class ModelConfig:
 
     @property
     def encoder_blocks(self) -> int:
-        """Those before an encoder-decoder's decoder."""
+        """Returns how many blocks precede the decoder of an encoder-decoder, and otherwise 0."""
         return 0
 
     @property
+    def positions(self) -> int | None:
+        """Returns the longest sequence that the weights allow, or None if there is no limit."""
+        return None
+
+    @property
     def lengths(self) -> tuple[int, ...]:
-        """Of each sequence in a sample."""
-        return (self.sequence_length,)
+        return tuple(getattr(self, name) for name in self.LENGTHS)
 
     @property
     def mlp_width(self) -> int:
@@ -96,27 +103,28 @@ class ModelConfig:
     def head_width(self) -> int:
         return self.head_size or self.hidden // self.heads
 
-    def differences(self, other: "ModelConfig") -> list[str]:
-        """The settings in which `other`, of this family, differs. A default equals its value."""
-        ours, theirs = self._resolved(), other._resolved()
-        if self.mlp_hidden != other.mlp_hidden:
-            theirs["mlp_ratio"] = ours["mlp_ratio"]  # The widths decide.
-        return [
-            name
-            for name in ours
-            if getattr(self, name) != getattr(other, name) and ours[name] != theirs[name]
-        ]
-
-    def _resolved(self) -> dict[str, Any]:
+    def resolved(self) -> dict[str, Any]:
+        """Returns the settings by name, with each None replaced by the value that it stands for."""
         widths = {"mlp_hidden": self.mlp_width, "head_size": self.head_width}
         return dataclasses.asdict(self) | widths
 
+    def conflicts(self, other: "ModelConfig") -> list[str]:
+        """Returns the settings in which `other`, of the same family, cannot load our weights."""
+        ours, theirs = self.resolved(), other.resolved()
+        allowed = {*other.FREE, *self.LENGTHS}
+        if self.mlp_hidden != other.mlp_hidden:
+            allowed.add("mlp_ratio")  # The resolved widths are compared instead.
+        if other.vocab_size > self.vocab_size:
+            allowed.add("vocab_size")  # Loading grows the embedding.
+        changed = [name for name in ours if getattr(self, name) != getattr(other, name)]
+        return [name for name in changed if name not in allowed and ours[name] != theirs[name]]
+
     def build(self, *, policy: Policy, rngs: nnx.Rngs) -> nn.StagedModel:
-        """The model with these settings and new weights."""
-        raise NotImplementedError("Use GPTConfig, T5Config or BERTConfig.")
+        """Returns a model with these settings and newly initialized weights."""
+        raise NotImplementedError(f"{type(self).__name__} has no model. Use a family's config.")
 
     def check(self, tensor: int = 1) -> None:
-        """Refuses sizes that do not fit each other, or `tensor` ranks."""
+        """Raises a ValueError if the sizes do not fit each other, or `tensor` parallel ranks."""
         check_ranges(self, "model.")
         if self.head_size is None and self.hidden % self.heads:
             raise ValueError(
@@ -130,15 +138,17 @@ class ModelConfig:
 
 @dataclasses.dataclass(frozen=True)
 class LearnedPositionsConfig(ModelConfig):
+    """These settings are for a model whose position embedding limits its sequence length."""
+
     max_positions: Count | None = None
-    """Rows of the position table. By default sequence_length."""
+    """Rows of the position embedding. The default is sequence_length."""
 
     @property
     def positions(self) -> int:
         return self.max_positions or self.sequence_length
 
-    def _resolved(self) -> dict[str, Any]:
-        return super()._resolved() | {"max_positions": self.positions}
+    def resolved(self) -> dict[str, Any]:
+        return super().resolved() | {"max_positions": self.positions}
 
     def check(self, tensor: int = 1) -> None:
         super().check(tensor)
@@ -150,11 +160,7 @@ class LearnedPositionsConfig(ModelConfig):
 
 
 def settings_in(section: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a config class's arguments from a run's stored settings, which have dotted names.
-
-    >>> settings_in("model", {"steps": 9, "model.layers": 2, "model.end_tokens": [0]})
-    {'layers': 2, 'end_tokens': (0,)}
-    """
+    """Returns a config class's arguments from stored settings, such as {"model.layers": 2}."""
     return {
         name.removeprefix(f"{section}."): tuple(x) if isinstance(x, list) else x
         for name, x in settings.items()

@@ -1,54 +1,68 @@
-"""A model's pass over its prompts, and over each further token, with key-value caches.
-
-Making a decoder gives `first_logits` and `caches`, with room for `count` tokens. `advance` takes
-the tokens chosen at `step`, changes the caches that it is given, and returns the next logits.
-"""
+"""The forward pass and the cached decoding that decoder-only families share."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxmp.models.gpt import GPT
-from jaxmp.models.t5 import T5
+from jaxmp.models.base import Batch, Decode, LanguageModel, batch_of
 from jaxmp.nn.cache import Cache
 
 
-class GPTDecoder:
-    def __init__(self, model: GPT, ids: jax.Array, mask: jax.Array, count: int) -> None:
-        self._model, self._lengths = model, mask.sum(1, keepdims=True)
-        self._mask = jnp.pad(mask, ((0, 0), (0, count)), constant_values=True)
-        self.caches = [Cache(model.virtual_tokens + self._mask.shape[1]) for _ in model.blocks]
-        self.first_logits = self._feed(ids, jnp.maximum(mask.cumsum(1) - 1, 0), self.caches)
+class DecoderOnly(LanguageModel):
+    """A causal language model. A subclass makes `tokens`, `blocks`, `final_norm` and `output`."""
 
-    def advance(self, tokens: jax.Array, step: jax.Array, caches: list[Cache]) -> jax.Array:
-        return self._feed(tokens[:, None], self._lengths + step, caches)
+    final_norm: Any
 
-    def _feed(self, ids: jax.Array, positions: jax.Array, caches: list[Cache]) -> jax.Array:
-        batch = {"ids": ids, "position_ids": positions, "attention_mask": self._mask}
-        stream = self._model.begin(batch)
-        if caches[0].own is not None:  # The virtual tokens are among them.
-            stream = self._model.at_targets(stream)
-        for block, cache in zip(self._model.blocks, caches, strict=True):
-            stream = self._model.run_block(block, stream, batch, None, cache)
-        return self._model.tokens.whole_logits(self._model.head(stream[:, -1]))
+    def __call__(
+        self,
+        ids: jax.Array,
+        attention_mask: jax.Array | None = None,
+        *,
+        keys: jax.Array | None = None,
+        position_ids: jax.Array | None = None,
+    ) -> jax.Array:
+        """Returns logits of shape (batch, sequence, vocab_size), in the compute dtype."""
+        batch = batch_of(ids=ids, attention_mask=attention_mask, position_ids=position_ids)
+        return self.logits(self.stream(batch, keys))
 
+    def begin(self, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
+        self._check_ids(batch["ids"])
+        return self._to_hidden_states(self._embeddings(batch), keys)
 
-class T5Decoder:
-    def __init__(self, model: T5, ids: jax.Array, mask: jax.Array, count: int) -> None:
-        blocks = list(model.blocks)
-        self._model, self._blocks = model, blocks[model.encoder_blocks :]
-        self._batch = {"attention_mask": mask.sum(1)}
-        self._stream = {"encoder": model.embed("encoder", ids)}
-        for block in blocks[: model.encoder_blocks]:
-            self._stream = model.run_block(block, self._stream, self._batch, None)
-        self.caches = [Cache(count) for _ in self._blocks]
-        self.first_logits = self.advance(
-            jnp.full(len(ids), model.config.start_token), 0, self.caches
-        )
+    def _embeddings(self, batch: Batch) -> jax.Array:
+        return self._with_prompt(self.tokens(batch["ids"]))
 
-    def advance(self, tokens: jax.Array, step: Any, caches: list[Cache]) -> jax.Array:
-        stream = self._stream | {"decoder": self._model.embed("decoder", tokens[:, None])}
-        for block, cache in zip(self._blocks, caches, strict=True):
-            stream = self._model.run_block(block, stream, self._batch, None, cache)
-        return self._model.logits(stream)[:, 0]
+    def run_block(
+        self,
+        block: Any,
+        stream: jax.Array,
+        batch: Batch,
+        keys: jax.Array | None,
+        cache: Cache | None = None,
+    ) -> jax.Array:
+        return block(stream, keys, mask=self._attention_mask(batch), cache=cache)
+
+    def features(self, stream: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+        return self.final_norm(stream)
+
+    def prefill(
+        self, ids: jax.Array, mask: jax.Array, count: int
+    ) -> tuple[jax.Array, list[Cache], Decode]:
+        """Runs prompts that are padded on the left, into caches with room for `count` tokens."""
+        lengths = mask.sum(1, keepdims=True)
+        key_mask = jnp.pad(mask, ((0, 0), (0, count)), constant_values=True)
+
+        def run(ids: jax.Array, positions: jax.Array, caches: list[Cache], skip: int) -> jax.Array:
+            batch = {"ids": ids, "position_ids": positions, "attention_mask": key_mask}
+            hidden = self.begin(batch)[:, skip:]
+            for block, cache in zip(self.blocks, caches, strict=True):
+                hidden = self.run_block(block, hidden, batch, None, cache)
+            return self.tokens.whole_logits(self.head(hidden[:, -1]))
+
+        def decode(tokens: jax.Array, step: Any, caches: list[Cache]) -> jax.Array:
+            # `begin` prepends the virtual tokens again, but the caches already hold them.
+            return run(tokens[:, None], lengths + step, caches, skip=self.virtual_tokens)
+
+        caches = [Cache(self.virtual_tokens + key_mask.shape[1]) for _ in self.blocks]
+        return run(ids, jnp.maximum(mask.cumsum(1) - 1, 0), caches, skip=0), caches, decode

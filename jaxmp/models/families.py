@@ -1,20 +1,20 @@
-"""The registry of model families."""
+"""The registry of model families.
 
-import dataclasses
+To add an architecture, copy the folder `gpt/` and list its `FAMILY` below. Other code reads the
+registry at call time, and asks a config for traits such as `architecture`, never for its name.
+"""
 
-from jaxmp.models.bert import BERTConfig
-from jaxmp.models.config import ModelConfig
-from jaxmp.models.gpt import GPTConfig
-from jaxmp.models.t5 import T5Config
-
-
-@dataclasses.dataclass(frozen=True)
-class Family:
-    config: type[ModelConfig]
-
+from jaxmp.models import bert, gpt, t5
+from jaxmp.models.family import Family
 
 FAMILIES: dict[str, Family] = {
-    "gpt": Family(GPTConfig),
-    "t5": Family(T5Config),
-    "bert": Family(BERTConfig),
+    "gpt": gpt.FAMILY,
+    "t5": t5.FAMILY,
+    "bert": bert.FAMILY,
 }
+
+
+def family_names() -> str:
+    """Returns the families' names for a message, as in "GPT, T5 or BERT"."""
+    *others, last = map(str.upper, FAMILIES)
+    return f"{', '.join(others)} or {last}"

@@ -1,4 +1,9 @@
-"""Generates tokens with a GPT or a T5, in one compiled loop over a key-value cache."""
+"""Generates tokens in one compiled loop over key-value caches.
+
+A model takes part through `prefill(ids, mask, count)`. That runs the padded prompts once, and
+returns the first logits, caches with room for `count` tokens, and a `Decode` function. A
+`lax.while_loop` then samples a token and decodes it, until every row has ended.
+"""
 
 import functools
 import itertools
@@ -10,19 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmp.models.decoder_only import GPTDecoder, T5Decoder
-from jaxmp.models.gpt import GPT
-from jaxmp.models.t5 import T5
+from jaxmp.models.base import LanguageModel
 from jaxmp.models.sampling import Sampler
 from jaxmp.nn.prompt import reading_tables, refresh_tables
+from jaxmp.utils.ranges import INT32_MAX, Range
 
 DEFAULT_TOKENS = 50
 _WIDTH_STEP = 16
-"""Prompts are padded to a multiple of this, so that those of like lengths share a program."""
+"""Prompts are padded to a multiple of this, so that similar lengths share a compilation."""
 
 
 class TextCodec(Protocol):
-    """What `generate` needs of `jaxmp.load_tokenizer`'s result."""
+    """Describes what `generate` needs of a tokenizer."""
 
     size: int
 
@@ -33,7 +37,7 @@ class TextCodec(Protocol):
 
 
 def generate(
-    model: GPT | T5,
+    model: LanguageModel,
     prompts: Any,
     *,
     tokenizer: TextCodec | None = None,
@@ -44,37 +48,35 @@ def generate(
     seed: int = 0,
     end_tokens: Sequence[int] | int | None = None,
 ) -> Any:
-    """Continues each prompt with a GPT, or answers it with a T5. Returns only what is new.
+    """Returns the continuation of each prompt, or an encoder-decoder's answer to it.
 
     Args:
-        prompts: a text or a list of ids, or a list of several of any lengths. The result has the
-            same form. Ids include the end token, if one came. T5 gets one after a text.
-        tokenizer: from `jaxmp.load_tokenizer`, for texts. No id beyond it is chosen.
-        max_tokens: by default 50, or as many as a GPT has positions left.
-        temperature: 0 takes the likeliest token. By default 0, or 1 with `top_k` or `top_p`.
-        top_k: draws among this many of the likeliest tokens.
-        top_p: draws among the fewest of those whose probabilities reach this sum.
-        seed: for the draws.
-        end_tokens: a row stops at these. By default the model config's, or else the tokenizer's.
+        prompts: a string or a list of ids, or a list of several of any lengths. The result has the
+            same form. Returned ids include the end token, if there was one. An encoder-decoder's
+            prompt gets an end token appended if it is a string.
+        tokenizer: the result of `jaxmp.load_tokenizer`. No id beyond its size is chosen.
+        max_tokens: the most new tokens. The default is 50, or as many as the model has room for.
+        temperature: 0 takes the likeliest token. The default is 0, or 1 with `top_k` or `top_p`.
+        top_k: samples from this many of the likeliest tokens.
+        top_p: samples from the fewest likeliest tokens whose probabilities reach this sum.
+        seed: seeds the sampling.
+        end_tokens: a row stops at these ids. The default is the config's, or else the tokenizer's.
     """
-    if not isinstance(model, GPT | T5):
-        raise ValueError(f"A {type(model).__name__} does not generate. Use a GPT or a T5.")
-    if tokenizer is not None and not hasattr(tokenizer, "end"):
-        raise TypeError(
-            f"tokenizer must come from jaxmp.load_tokenizer, but is a {type(tokenizer).__name__}. "
-            "Give that function its name or folder."
+    if not hasattr(model, "prefill"):
+        raise ValueError(
+            f"A {type(model).__name__} does not generate. Use a decoder or an encoder-decoder of "
+            "jaxmp.models."
         )
+    if tokenizer is not None and not hasattr(tokenizer, "end"):
+        raise not_a_tokenizer(tokenizer)
     if len(prompts) == 0 and not isinstance(prompts, str):
         raise ValueError("There is no prompt. Give at least one, with at least one token.")
     is_single = isinstance(prompts, str) or isinstance(prompts[0], int | np.integer)
     is_single = is_single or getattr(prompts, "ndim", None) == 1
     given = [prompts] if is_single else list(prompts)
     rows = [_as_ids(model, prompt, tokenizer) for prompt in given]
-    ends = (
-        _own_ends(model, tokenizer) if end_tokens is None else tuple(np.ravel(end_tokens).tolist())
-    )
-    if not 0 <= seed < 2**31:
-        raise ValueError(f"The seed must be from 0 to {2**31 - 1}, not {seed}.")
+    ends = _end_tokens(model, tokenizer, end_tokens)
+    Range(at_least=0, at_most=INT32_MAX).check("seed", seed)
     choices = min(model.config.vocab_size, tokenizer.size if tokenizer else model.config.vocab_size)
     sampler = Sampler.checked(choices, temperature, top_k, top_p)
     count = _token_count(model, max(map(len, rows)), max_tokens)
@@ -91,45 +93,65 @@ def generate(
     results: list[Any] = [row[:n].tolist() for row, n in zip(tokens, lengths, strict=True)]
     for number, prompt in enumerate(given):
         if isinstance(prompt, str) and tokenizer:
-            before = tokenizer.encode(prompt) if isinstance(model, GPT) else []
+            before = tokenizer.encode(prompt) if _continues(model) else []
             new = [x for x in results[number] if x not in ends]
             results[number] = _text_after(tokenizer, before, new)
     return results[0] if is_single else results
 
 
-def generate_whole_text(model: GPT | T5, prompt: str, tokenizer: TextCodec, **options: Any) -> str:
-    """Returns what a GPT's prompt and output decode to together, or a T5's answer."""
-    if not isinstance(model, GPT):
+def generate_whole_text(
+    model: LanguageModel, prompt: str, tokenizer: TextCodec, **options: Any
+) -> str:
+    """Returns the prompt and its continuation decoded together, or an encoder-decoder's answer."""
+    if not _continues(model):
         return generate(model, prompt, tokenizer=tokenizer, **options)
     new = generate(model, _as_ids(model, prompt, tokenizer), tokenizer=tokenizer, **options)
-    ends = _own_ends(model, tokenizer)
+    ends = _end_tokens(model, tokenizer)
     return tokenizer.decode([*tokenizer.encode(prompt), *(x for x in new if x not in ends)])
 
 
-def _own_ends(model: GPT | T5, tokenizer: TextCodec | None) -> tuple[int, ...]:
+def not_a_tokenizer(given: Any) -> TypeError:
+    return TypeError(
+        f"tokenizer must come from jaxmp.load_tokenizer, but is a {type(given).__name__}. Give "
+        "that function its name or folder."
+    )
+
+
+def _continues(model: LanguageModel) -> bool:
+    """Returns whether the output continues the prompt, instead of being a sequence of its own."""
+    return model.config.architecture == "decoder"
+
+
+def _end_tokens(
+    model: LanguageModel, tokenizer: TextCodec | None, given: Any = None
+) -> tuple[int, ...]:
+    if given is not None:
+        return tuple(np.ravel(given).tolist())
     of_tokenizer = () if tokenizer is None or tokenizer.end is None else (tokenizer.end,)
     return tuple(model.config.end_tokens) or of_tokenizer
 
 
 def _text_after(tokenizer: TextCodec, before: list[int], new: list[int]) -> str:
-    """Decodes `new` in its place: on its own it would lose the space that starts its first word."""
+    """Decodes `new` in context, because alone it would lose the space before its first word."""
     whole = tokenizer.decode([*before, *new])
     pairs = zip(tokenizer.decode(before), whole, strict=False)
     return whole[len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))) :]
 
 
-def _as_ids(model: GPT | T5, prompt: Any, tokenizer: TextCodec | None) -> np.ndarray:
+def _as_ids(model: LanguageModel, prompt: Any, tokenizer: TextCodec | None) -> np.ndarray:
     if isinstance(prompt, str):
         if tokenizer is None:
             raise ValueError("A text prompt needs tokenizer=jaxmp.load_tokenizer(...).")
         prompt = tokenizer.encode(prompt)
-        if tokenizer.end is not None and (isinstance(model, T5) or not prompt):
+        if tokenizer.end is not None and (not _continues(model) or not prompt):
             prompt.append(tokenizer.end)
     ids, size = np.asarray(prompt), model.config.vocab_size
     if ids.size == 0:
         raise ValueError("A prompt is empty. Give it at least one token.")
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise ValueError(f"A prompt is a text or a list of ids, not {ids.dtype}{list(ids.shape)}.")
+        raise ValueError(
+            f"A prompt is a string or a list of ids, not {ids.dtype}{list(ids.shape)}."
+        )
     if (unknown := ids[(ids < 0) | (ids >= size)]).size:
         raise ValueError(
             f"A prompt has the id {unknown[0]}, but the model knows only {size} tokens. Use the "
@@ -138,16 +160,16 @@ def _as_ids(model: GPT | T5, prompt: Any, tokenizer: TextCodec | None) -> np.nda
     return ids
 
 
-def _token_count(model: GPT | T5, longest: int, asked: int | None) -> int:
-    if asked is not None and asked < 1:
-        raise ValueError(f"max_tokens must be at least 1, not {asked}.")
-    if isinstance(model, T5):
+def _token_count(model: LanguageModel, longest: int, asked: int | None) -> int:
+    if asked is not None:
+        Range(at_least=1).check("max_tokens", asked)
+    if model.config.positions is None:
         return asked or DEFAULT_TOKENS
-    positions = _free_positions(model)
+    positions = model.config.positions - model.virtual_tokens
     room = positions - longest + 1  # The last token is never fed back.
     if room < (asked or 1):
         fix = f"Ask for at most {room}, or shorten it" if room > 0 else "Shorten it"
-        beside = " beside its virtual tokens" * bool(model.virtual_tokens)
+        beside = " beside its virtual tokens" if model.virtual_tokens else ""
         raise ValueError(
             f"The model has {positions} positions{beside}, too few for a prompt of {longest} "
             f"tokens and {asked or 1} more. {fix}."
@@ -155,19 +177,15 @@ def _token_count(model: GPT | T5, longest: int, asked: int | None) -> int:
     return asked or min(DEFAULT_TOKENS, room)
 
 
-def _free_positions(model: GPT) -> int:
-    return model.config.positions - model.virtual_tokens
-
-
-def _padded(model: GPT | T5, rows: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The ids and their mask. A GPT's padding goes first, so that all rows go on at one place."""
+def _padded(model: LanguageModel, rows: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns ids and their mask. Left padding lets all rows continue at the same cache index."""
     width = -(-max(map(len, rows)) // _WIDTH_STEP) * _WIDTH_STEP
-    if isinstance(model, GPT):
-        width = min(width, _free_positions(model))
+    if model.config.positions is not None:
+        width = min(width, model.config.positions - model.virtual_tokens)
     ids, mask = np.zeros((len(rows), width), np.int32), np.zeros((len(rows), width), bool)
     for number, row in enumerate(rows):
-        place = slice(-len(row), None) if isinstance(model, GPT) else slice(len(row))
-        ids[number, place], mask[number, place] = row, True
+        columns = slice(-len(row), None) if _continues(model) else slice(len(row))
+        ids[number, columns], mask[number, columns] = row, True
     return ids, mask
 
 
@@ -188,7 +206,7 @@ def _run(
     sampler: Sampler,
     end_tokens: tuple[int, ...],
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    decoder: Any = (T5Decoder if isinstance(model, T5) else GPTDecoder)(model, ids, mask, count)
+    first_logits, caches, decode = model.prefill(ids, mask, count)
 
     def choose(so_far: _Progress, step: Any, logits: jax.Array) -> _Progress:
         chosen = sampler.draw(jax.random.fold_in(key, step), logits)
@@ -201,14 +219,14 @@ def _run(
 
     def advance(carry: Any) -> Any:
         step, so_far, caches = carry
-        logits = decoder.advance(so_far.tokens[:, step], step, caches)
+        logits = decode(so_far.tokens[:, step], step, caches)
         return step + 1, choose(so_far, step + 1, logits), caches
 
     zeros = jnp.zeros((len(ids), count), jnp.int32)
-    nothing = _Progress(zeros, zeros[:, 0], zeros[:, 0] != 0, jnp.bool(True))
+    start = _Progress(zeros, zeros[:, 0], zeros[:, 0] != 0, jnp.bool(True))
     _, done, _ = lax.while_loop(
         lambda carry: (carry[0] + 1 < count) & ~carry[1].has_ended.all(),
         advance,
-        (0, choose(nothing, 0, decoder.first_logits), decoder.caches),
+        (0, choose(start, 0, first_logits), caches),
     )
     return done.tokens, done.lengths, done.is_finite

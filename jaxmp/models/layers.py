@@ -1,4 +1,4 @@
-"""The layers that follow from a model's settings."""
+"""Builds layers with the sizes and options of a model's config."""
 
 import math
 from typing import Any
@@ -12,8 +12,8 @@ from jaxmp.models.config import ModelConfig
 from jaxmp.policy import Policy
 
 
-class Layers:
-    """Makes the layers of a model, after checking its settings against the current mesh."""
+class LayerFactory:
+    """Makes a model's layers, after checking its config against the current mesh."""
 
     def __init__(self, config: ModelConfig, policy: Policy, rngs: nnx.Rngs) -> None:
         self._tensor = jax.sharding.get_abstract_mesh().shape.get(TENSOR, 1)
@@ -21,12 +21,13 @@ class Layers:
         self._config = config
         self.shared: dict[str, Any] = {"policy": policy, "rngs": rngs, "init_std": config.init_std}
 
-    def table(self, size: int, **options: Any) -> nn.Embedding:
+    def embedding(self, size: int, **options: Any) -> nn.Embedding:
         return nn.Embedding(size, self._config.hidden, **self.shared | options)
 
-    def vocabulary(self, **options: Any) -> nn.Embedding:
+    def token_embedding(self, **options: Any) -> nn.Embedding:
+        """Returns a vocabulary-parallel embedding, which can also serve as an LM head."""
         pad_to = math.lcm(self._config.pad_vocab_to, self._tensor)
-        return self.table(self._config.vocab_size, pad_to=pad_to, split=True, **options)
+        return self.embedding(self._config.vocab_size, pad_to=pad_to, split=True, **options)
 
     def norm[N: (nn.LayerNorm, nn.RMSNorm)](self, kind: type[N]) -> N:
         return kind(self._config.hidden, policy=self.shared["policy"], eps=self._config.norm_eps)

@@ -1,6 +1,5 @@
-"""Chooses the next token from logits: the likeliest, or a draw under top-k and top-p."""
+"""Chooses the next token from logits: greedily, or by top-k and nucleus (top-p) sampling."""
 
-import math
 import warnings
 from typing import NamedTuple
 
@@ -8,8 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxmp.utils.ranges import NON_NEGATIVE, Range
+
 
 class Sampler(NamedTuple):
+    """Draws one of the first `choices` ids. It is hashable, so `jit` can take it as static."""
+
     choices: int
     temperature: float
     top_k: int | None
@@ -20,17 +23,17 @@ class Sampler(NamedTuple):
         cls, choices: int, temperature: float | None, top_k: int | None, top_p: float | None
     ) -> "Sampler":
         is_filtered = top_k is not None or top_p is not None
-        if temperature is not None and not 0 <= temperature < math.inf:
-            raise ValueError(f"The temperature must be 0 or above, not {temperature}.")
-        if top_k is not None and top_k < 1:
-            raise ValueError(f"top_k must be at least 1, not {top_k}. Leave it out for no limit.")
-        if top_p is not None and not 0 < top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}.")
+        if temperature is not None:
+            NON_NEGATIVE.check("temperature", temperature)
+        if top_k is not None:
+            Range(at_least=1).check("top_k", top_k)
+        if top_p is not None:
+            Range(above=0, at_most=1).check("top_p", top_p)
         if temperature == 0 and is_filtered:
             warnings.warn("At temperature 0, top_k and top_p change nothing.", stacklevel=3)
-        return cls(
-            choices, float(is_filtered) if temperature is None else temperature, top_k, top_p
-        )
+        if temperature is None:
+            temperature = 1.0 if is_filtered else 0.0
+        return cls(choices, temperature, top_k, top_p)
 
     def draw(self, key: jax.Array, logits: jax.Array) -> jax.Array:
         logits = logits[:, : self.choices].astype(jnp.float32)
@@ -41,6 +44,6 @@ class Sampler(NamedTuple):
             return jax.random.categorical(key, logits)
         best, ids = lax.top_k(logits, min(self.top_k or self.choices, self.choices))
         if self.top_p not in (None, 1):
-            shares = jax.nn.softmax(best)
-            best = jnp.where(shares.cumsum(-1) - shares < self.top_p, best, -jnp.inf)
+            probs = jax.nn.softmax(best)
+            best = jnp.where(probs.cumsum(-1) - probs < self.top_p, best, -jnp.inf)
         return jnp.take_along_axis(ids, jax.random.categorical(key, best)[:, None], 1)[:, 0]

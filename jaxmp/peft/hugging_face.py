@@ -1,15 +1,14 @@
 """Writes a model's LoRA, IA3 or virtual tokens as an adapter of Hugging Face's peft."""
 
 import pathlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
 
 from jaxmp.models.base import LanguageModel
-from jaxmp.models.config import ModelConfig
-from jaxmp.models.hugging_face import converter as settings
-from jaxmp.models.hugging_face import names
+from jaxmp.models.hugging_face.checkpoint import ADAPTER_CONFIG_FILE, converter_for
+from jaxmp.models.hugging_face.converter import Link
 from jaxmp.models.hugging_face.tensors import write_tensors
 from jaxmp.parallel.host_weights import cast
 from jaxmp.peft.ia3 import IA3, SCALES_INPUT
@@ -17,18 +16,26 @@ from jaxmp.peft.lora import LoRA
 from jaxmp.peft.method import Arrays, by_adapted_layer, methods_of, named
 from jaxmp.peft.ptuning import PTuning
 from jaxmp.utils import hub, json_text, trees
-from jaxmp.utils.trees import KeyPath
 
 _WEIGHTS_FILE, _PREFIX = "adapter_model.safetensors", "base_model.model"
-_TASKS = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM"}
+_TASKS = {"decoder": "CAUSAL_LM", "encoder-decoder": "SEQ_2_SEQ_LM", "encoder": None}
 
-type _Written = tuple[dict[str, Any], dict[str, np.ndarray]]
-type _Modules = dict[str, dict[int | None, tuple[str, Arrays]]]
-"""For each of transformers' modules, our layers in it by their third: a name and an adapter."""
+
+class _Adapted(NamedTuple):
+    """One of our linear layers, with its tensor in transformers and its adapter's weights."""
+
+    name: str
+    link: Link
+    adapter: Arrays
+
+
+type _Modules = dict[str, list[_Adapted]]
+"""This lists our layers in each of transformers' modules. Only a fused QKV has several."""
+type _Export = tuple[dict[str, Any], dict[str, np.ndarray]]
 
 
 def write(model: LanguageModel, folder: pathlib.Path, dtype: np.dtype, base: str | None) -> None:
-    config = model.config
+    converter = converter_for(model.config)
     match methods_of(model):
         case (LoRA() as lora,):
             stored, tensors = _lora(lora, _modules(model))
@@ -47,83 +54,84 @@ def write(model: LanguageModel, folder: pathlib.Path, dtype: np.dtype, base: str
                 f"The model also trains {trees.name(path)}, which an adapter for peft would lack. "
                 "Save it with jaxmp.Checkpoints."
             )
-    if "target_modules" in stored:
-        stored["fan_in_fan_out"] = config.family == "gpt"
     base, revision = hub.split_revision(base) if base else (None, None)
-    shared = {"base_model_name_or_path": base, "inference_mode": True, **_task(config)}
+    task = _TASKS[model.config.architecture]
+    shared: dict[str, Any] = {
+        "base_model_name_or_path": base,
+        "inference_mode": True,
+        "task_type": task,
+    }
+    if task is None:  # peft has no task for a masked LM, and finds its class by name instead.
+        [name] = converter.to_json(model.config)["architectures"]
+        shared["auto_mapping"] = {"base_model_class": name, "parent_library": "transformers"}
     if revision:
         shared["revision"] = revision
-    json_text.write_object(folder / names.ADAPTER_CONFIG_FILE, shared | stored)
-    narrow = {name: cast(x, dtype, [name]) for name, x in tensors.items()}
-    write_tensors(narrow, folder / _WEIGHTS_FILE, like=folder / names.ADAPTER_CONFIG_FILE)
-
-
-def _task(config: ModelConfig) -> dict[str, Any]:
-    """peft has no task for a masked LM."""
-    if config.family in _TASKS:
-        return {"task_type": _TASKS[config.family]}
-    [architecture] = settings.to_json(config)["architectures"]
-    mapping = {"base_model_class": architecture, "parent_library": "transformers"}
-    return {"task_type": None, "auto_mapping": mapping}
+    json_text.write_object(folder / ADAPTER_CONFIG_FILE, shared | stored)
+    rounded = {name: cast(x, dtype, [name]) for name, x in tensors.items()}
+    write_tensors(rounded, folder / _WEIGHTS_FILE, like=folder / ADAPTER_CONFIG_FILE)
 
 
 def _modules(model: LanguageModel) -> _Modules:
     arrays = trees.by_path(nnx.state(model, nnx.Param))
-    weights: dict[KeyPath, Any] = {path: np.asarray(x, np.float32) for path, x in arrays.items()}
+    weights = {path: np.asarray(x, np.float32) for path, x in arrays.items()}
     modules: _Modules = {}
     for path, adapter in by_adapted_layer(weights).items():
-        link = names.link(model.config, (*path, "weight"))
-        modules.setdefault(link.name.removesuffix(".weight"), {})[link.third] = path[-1], adapter
+        link = converter_for(model.config).link(model.config, (*path, "weight"))
+        layer = _Adapted(path[-1], link, adapter)
+        modules.setdefault(link.name.removesuffix(".weight"), []).append(layer)
     return modules
 
 
-def _lora(method: LoRA, modules: _Modules) -> _Written:
-    """GPT-2's query, key and value are one layer there, so their ranks add up."""
-    tensors, multiples = {}, dict[str, int]()
+def _targets(modules: _Modules) -> dict[str, Any]:
+    transposed = any(x.link.transposed for layers in modules.values() for x in layers)
+    return {"target_modules": list(modules), "fan_in_fan_out": not transposed}
+
+
+def _lora(method: LoRA, modules: _Modules) -> _Export:
+    """Joins the LoRAs of a fused QKV into one, whose rank is the sum of theirs."""
+    tensors = {}
     for module, layers in modules.items():
-        a = np.concatenate([x["a", "weight"] for _, x in layers.values()], 1)
-        b = np.concatenate([_widened(x["b", "weight"], n) for n, (_, x) in layers.items()])
+        a = np.concatenate([x.adapter["a", "weight"] for x in layers], 1)
+        b = np.concatenate([_pad_to_qkv(x.adapter["b", "weight"], x.link) for x in layers])
         tensors[f"{_PREFIX}.{module}.lora_A.weight"] = a.T
         tensors[f"{_PREFIX}.{module}.lora_B.weight"] = b.T
-        multiples |= {module: len(layers)} if len(layers) > 1 else {}
+    joined = {module: len(layers) for module, layers in modules.items() if len(layers) > 1}
     return {
         "peft_type": "LORA",
         "r": method.rank,
         "lora_alpha": method.alpha,
         "lora_dropout": method.dropout,
-        "target_modules": list(modules),
-        "rank_pattern": {module: n * method.rank for module, n in multiples.items()},
-        "alpha_pattern": {module: n * method.alpha for module, n in multiples.items()},
+        **_targets(modules),
+        "rank_pattern": {module: n * method.rank for module, n in joined.items()},
+        "alpha_pattern": {module: n * method.alpha for module, n in joined.items()},
     }, tensors
 
 
-def _ia3(modules: _Modules) -> _Written:
-    tensors, on_inputs = {}, []
+def _ia3(modules: _Modules) -> _Export:
+    tensors = {}
+    on_inputs = [module for module, layers in modules.items() if SCALES_INPUT[layers[0].name]]
     for module, layers in modules.items():
-        factors = 1 + np.sum([_widened(x["offset",][None], n) for n, (_, x) in layers.items()], 0)
-        scales_input = any(SCALES_INPUT[name] for name, _ in layers.values())
-        tensors[f"{_PREFIX}.{module}.ia3_l"] = factors if scales_input else factors.T
-        on_inputs += [module] * scales_input
-    stored = {"peft_type": "IA3", "target_modules": list(modules), "feedforward_modules": on_inputs}
-    return stored, tensors
+        factors = 1 + np.sum([_pad_to_qkv(x.adapter["offset",][None], x.link) for x in layers], 0)
+        tensors[f"{_PREFIX}.{module}.ia3_l"] = factors if module in on_inputs else factors.T
+    return {"peft_type": "IA3", **_targets(modules), "feedforward_modules": on_inputs}, tensors
 
 
-def _ptuning(method: PTuning, model: LanguageModel) -> _Written:
-    """As peft itself does, it keeps the table and not the encoder."""
+def _ptuning(method: PTuning, model: LanguageModel) -> _Export:
+    """Exports the virtual tokens without their encoder, as peft itself does."""
     assert model.prompt is not None
     model.prompt.refresh()
     return {
         "peft_type": "P_TUNING",
-        # This task hands the virtual tokens to any model.
-        "task_type": _TASKS.get(model.config.family, "FEATURE_EXTRACTION"),
+        # peft prepends virtual tokens only within a task, and this one fits an encoder.
+        "task_type": _TASKS[model.config.architecture] or "FEATURE_EXTRACTION",
         "num_virtual_tokens": method.tokens,
         "token_dim": model.config.hidden,
         "num_transformer_submodules": 1,
     }, {"prompt_embeddings": np.asarray(model.prompt.table[...])}
 
 
-def _widened(x: np.ndarray, third: int | None) -> np.ndarray:
-    """The columns of `x` in their place among query, key and value, with zeros in the others."""
-    if third is None:
+def _pad_to_qkv(x: np.ndarray, link: Link) -> np.ndarray:
+    """Pads the columns of `x` with zeros for the other two thirds of a fused QKV projection."""
+    if (index := link.qkv_index) is None:
         return x
-    return np.pad(x, ((0, 0), (third * x.shape[1], (2 - third) * x.shape[1])))
+    return np.pad(x, ((0, 0), (index * x.shape[1], (2 - index) * x.shape[1])))

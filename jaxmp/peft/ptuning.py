@@ -11,7 +11,6 @@ from jax import lax
 
 from jaxmp import nn
 from jaxmp.models.base import LanguageModel
-from jaxmp.models.config import LearnedPositionsConfig
 from jaxmp.nn import initializers
 from jaxmp.nn.prompt import Prompt
 from jaxmp.peft.method import Method
@@ -44,7 +43,7 @@ class PTuning(Method):
     def check_fit(self, model: LanguageModel) -> None:
         super().check_fit(model)
         config = model.config
-        if isinstance(config, LearnedPositionsConfig) and self.tokens >= config.positions:
+        if config.positions is not None and self.tokens >= config.positions:
             raise ValueError(
                 f"ptuning.tokens is {self.tokens}, which leaves none of the model's "
                 f"{config.positions} positions for text. Use fewer."

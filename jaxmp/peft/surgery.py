@@ -7,6 +7,7 @@ from flax import nnx
 
 from jaxmp.models.base import LanguageModel
 from jaxmp.models.config import settings_in
+from jaxmp.models.families import family_names
 from jaxmp.parallel.weight import Frozen, LayerVariable, Weight
 from jaxmp.peft.adapters import Adapters
 from jaxmp.peft.ia3 import IA3
@@ -34,7 +35,7 @@ def apply[M: LanguageModel](model: M, *methods: Method | str, rngs: nnx.Rngs | N
         rngs: for the new weights. By default seed 0.
     """
     if not isinstance(model, LanguageModel):
-        raise TypeError(f"peft.apply takes a GPT, T5 or BERT, not a {type(model).__name__}.")
+        raise TypeError(f"peft.apply takes a {family_names()}, not a {type(model).__name__}.")
     if not isinstance(rngs, nnx.Rngs | None):
         raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), not {rngs!r}.")
     if not (new := [method for given in methods for method in _read(given)]):

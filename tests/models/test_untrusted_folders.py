@@ -176,7 +176,8 @@ def test_the_index_says_which_of_two_copies_of_a_tensor_counts(folder):
         ("config.json", {"architectures": [None]}, "architectures must be a list of names"),
         ("config.json", {"eos_token_id": "</s>"}, "eos_token_id must be an id or a list"),
         ("config.json", {"n_head": 0}, "heads must be at least 1"),
-        ("config.json", {"n_layer": 10**9}, "1000000000 blocks"),
+        ("config.json", {"n_layer": 10_000}, "10000 blocks"),
+        ("config.json", {"n_layer": 10**9}, "layers must be at most 10,000"),
     ],
 )
 def test_impossible_settings_are_named(folder, assert_refused, file, settings, cause):

@@ -1,3 +1,27 @@
-from jaxmp.models.bert.model import BERT, BERTConfig
+"""The BERT family and its presets."""
 
-__all__ = ["BERT", "BERTConfig"]
+from jaxmp.models.bert.config import BERTConfig
+from jaxmp.models.bert.hugging_face import BERTConverter
+from jaxmp.models.bert.model import BERT
+from jaxmp.models.family import Family
+
+__all__ = ["BERT", "FAMILY", "BERTConfig"]
+
+FAMILY = Family(
+    BERTConfig,
+    converters=(BERTConverter(),),
+    presets={
+        "bert-tiny": {
+            "steps": 1000,
+            "global_batch": 16,
+            "checkpoint_every": 200,
+            "model": BERTConfig(layers=2, hidden=128, heads=4, sequence_length=64, vocab_size=384),
+            "optimizer": {"learning_rate": 2e-3},
+        },
+        "bert-base": {
+            "global_batch": 64,
+            "model": BERTConfig(layers=12, hidden=768, heads=12),
+            "optimizer": {"learning_rate": 1e-4},
+        },
+    },
+)

@@ -1,7 +1,6 @@
-"""BERT's architecture: a post-norm encoder, with a masked-LM head and a binary one."""
+"""BERT's architecture (Devlin et al., 2019), with a masked-LM head and a binary head."""
 
-import dataclasses
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -9,55 +8,33 @@ from flax import nnx
 
 from jaxmp import nn
 from jaxmp.models.base import Batch, LanguageModel, batch_of
-from jaxmp.models.config import LearnedPositionsConfig, Length
-from jaxmp.models.layers import Layers
-from jaxmp.nn.mlp import Activation, activate
+from jaxmp.models.layers import LayerFactory
+from jaxmp.nn.mlp import activate
 from jaxmp.policy import Policy
-from jaxmp.utils.ranges import POSITIVE, Count
 
-
-@dataclasses.dataclass(frozen=True)
-class BERTConfig(LearnedPositionsConfig):
-    """The settings of a BERT: its sizes, and how it computes."""
-
-    family = "bert"
-    architecture = "encoder"
-
-    sequence_length: Length = 512
-    """Tokens in a training sequence."""
-    vocab_size: Count = 30522
-    """Token ids that the model knows."""
-    activation: Activation = "gelu"
-    """In the MLP and the masked-LM head."""
-    norm_eps: Annotated[float, POSITIVE] = 1e-12
-    """Added to the variance in norms."""
-    token_types: Count = 2
-    """Segments that the model tells apart."""
-    sentence_order: bool = True
-    """A binary head, which learns whether a sequence's two segments were swapped."""
-
-    def build(self, *, policy: Policy, rngs: nnx.Rngs) -> "BERT":
-        return BERT(self, policy=policy, rngs=rngs)
+if TYPE_CHECKING:
+    from jaxmp.models.bert.config import BERTConfig
 
 
 class BERT(LanguageModel):
-    """BERT's post-norm encoder. `model(ids)` gives the masked-LM logits.
+    """A post-norm encoder with learned positions. `model(ids)` returns the masked-LM logits.
 
     A batch has "ids" and "targets", and may have "mask", "attention_mask", "token_type_ids" and
-    "position_ids". With "target_positions", (samples, n), "targets" and "mask" are of those alone.
-    With "sentence_order", (samples,), the binary head's mean loss is added to the tokens' mean: 0
-    is in order, 1 is swapped, and a sample with -1 is left out.
+    "position_ids". With "target_positions", of shape (batch, n), the LM head runs only at those
+    positions, and "targets" and "mask" have that shape too. With "sentence_order", of shape
+    (batch,), the binary head's mean loss is added to that of the tokens. Its labels are 0 for in
+    order, 1 for swapped, and -1 to leave a sample out.
     """
 
-    config: BERTConfig
+    config: "BERTConfig"
 
-    def __init__(self, config: BERTConfig, *, policy: Policy, rngs: nnx.Rngs) -> None:
-        make = Layers(config, policy, rngs)
+    def __init__(self, config: "BERTConfig", *, policy: Policy, rngs: nnx.Rngs) -> None:
+        make = LayerFactory(config, policy, rngs)
         self.config = config
         self.policy = policy
-        self.tokens = make.vocabulary(bias=config.tie_embeddings)
-        self.positions = make.table(config.positions)
-        self.token_types = make.table(config.token_types)
+        self.tokens = make.token_embedding(bias=config.tie_embeddings)
+        self.positions = make.embedding(config.positions)
+        self.token_types = make.embedding(config.token_types)
         self.embedding_norm = make.norm(nn.LayerNorm)
         self.blocks = nnx.List(
             make.block(
@@ -67,7 +44,7 @@ class BERT(LanguageModel):
         )
         self.transform = nn.Linear(config.hidden, config.hidden, **make.shared)
         self.transform_norm = make.norm(nn.LayerNorm)
-        self.output = nnx.data(None if config.tie_embeddings else make.vocabulary(bias=True))
+        self.output = nnx.data(None if config.tie_embeddings else make.token_embedding(bias=True))
         self.pooler, self.order = (
             nnx.data(nn.Linear(config.hidden, n, **make.shared) if config.sentence_order else None)
             for n in (config.hidden, 2)
@@ -82,7 +59,7 @@ class BERT(LanguageModel):
         token_type_ids: jax.Array | None = None,
         position_ids: jax.Array | None = None,
     ) -> jax.Array:
-        """From (samples, positions) to (samples, positions, vocab_size), in the compute dtype."""
+        """Returns logits of shape (batch, sequence, vocab_size), in the compute dtype."""
         batch = batch_of(
             ids=ids,
             attention_mask=attention_mask,
@@ -93,11 +70,11 @@ class BERT(LanguageModel):
 
     def begin(self, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
         ids = batch["ids"]
-        self._check_ids(ids, self.config.positions)
-        types = self._prompted_ids(batch.get("token_type_ids", jnp.zeros_like(ids)), 0)
-        x = self._prompted(self.tokens(ids)) + self.token_types(types)
+        self._check_ids(ids)
+        types = self._pad_for_prompt(batch.get("token_type_ids", jnp.zeros_like(ids)), 0)
+        x = self._with_prompt(self.tokens(ids)) + self.token_types(types)
         x += self.positions(self._position_ids(batch))
-        return self._as_stream(self.embedding_norm(x, jnp.float32), keys)
+        return self._to_hidden_states(self.embedding_norm(x, jnp.float32), keys)
 
     def run_block(
         self, block: Any, stream: jax.Array, batch: Batch, keys: jax.Array | None
@@ -109,7 +86,7 @@ class BERT(LanguageModel):
         return self.transform_norm(x)
 
     def order_logits(self, stream: jax.Array) -> jax.Array:
-        """(samples, 2), for in order and swapped, from `model.stream(batch)`."""
+        """Returns (batch, 2) logits for in order and swapped, from `model.stream(batch)`."""
         if self.pooler is None or self.order is None:
             raise ValueError(
                 'This BERT has no binary head. Set sentence_order=True, or drop "sentence_order" '
@@ -118,10 +95,10 @@ class BERT(LanguageModel):
         return self.order(jnp.tanh(self.pooler(self.at_targets(stream)[:, 0]).astype(jnp.float32)))
 
     def finish(self, stream: jax.Array, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
-        chosen = self.at_targets(stream)
+        hidden = self.at_targets(stream)
         if "target_positions" in batch:
-            chosen = jax.vmap(lambda row, at: row[at])(chosen, batch["target_positions"])
-        tokens = self._token_loss(chosen, batch, keys)
+            hidden = jax.vmap(lambda row, at: row[at])(hidden, batch["target_positions"])
+        tokens = self._token_loss(hidden, batch, keys)
         if (labels := batch.get("sentence_order")) is None:
             return tokens
         losses = nn.cross_entropy(self.order_logits(stream), labels)

@@ -1,50 +1,35 @@
-"""GPT-2's architecture: a pre-norm decoder with learned positions."""
+"""GPT-2's architecture (Radford et al., 2019)."""
 
-import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 from flax import nnx
 
 from jaxmp import nn
-from jaxmp.models.base import Batch, LanguageModel, batch_of
-from jaxmp.models.config import LearnedPositionsConfig
-from jaxmp.models.layers import Layers
-from jaxmp.nn.cache import Cache
+from jaxmp.models.base import Batch
+from jaxmp.models.decoder_only import DecoderOnly
+from jaxmp.models.layers import LayerFactory
 from jaxmp.policy import Policy
 
-
-@dataclasses.dataclass(frozen=True)
-class GPTConfig(LearnedPositionsConfig):
-    """The settings of a GPT: its sizes, and how it computes."""
-
-    family = "gpt"
-    architecture = "decoder"
-
-    scale_by_head_size: bool = True
-    """Divide attention scores by the root of the head size."""
-    scale_by_layer: bool = False
-    """Divide attention scores by the layer's number, counted from 1."""
-
-    def build(self, *, policy: Policy, rngs: nnx.Rngs) -> "GPT":
-        return GPT(self, policy=policy, rngs=rngs)
+if TYPE_CHECKING:
+    from jaxmp.models.gpt.config import GPTConfig
 
 
-class GPT(LanguageModel):
-    """GPT-2's pre-norm decoder, with learned positions. `model(ids)` gives logits.
+class GPT(DecoderOnly):
+    """A pre-norm decoder with learned positions. `model(ids)` returns logits.
 
     A batch has "ids" and "targets", and may have "mask", "attention_mask" and "position_ids".
     """
 
-    config: GPTConfig
+    config: "GPTConfig"
 
-    def __init__(self, config: GPTConfig, *, policy: Policy, rngs: nnx.Rngs) -> None:
-        make = Layers(config, policy, rngs)
+    def __init__(self, config: "GPTConfig", *, policy: Policy, rngs: nnx.Rngs) -> None:
+        make = LayerFactory(config, policy, rngs)
         self.config = config
         self.policy = policy
-        self.tokens = make.vocabulary()
-        self.positions = make.table(config.positions)
+        self.tokens = make.token_embedding()
+        self.positions = make.embedding(config.positions)
         scale = config.head_width**-0.5 if config.scale_by_head_size else 1.0
         self.blocks = nnx.List(
             make.block(
@@ -56,34 +41,7 @@ class GPT(LanguageModel):
             for number in range(1, config.layers + 1)
         )
         self.final_norm = make.norm(nn.LayerNorm)
-        self.output = nnx.data(None if config.tie_embeddings else make.vocabulary())
+        self.output = nnx.data(None if config.tie_embeddings else make.token_embedding())
 
-    def __call__(
-        self,
-        ids: jax.Array,
-        attention_mask: jax.Array | None = None,
-        *,
-        keys: jax.Array | None = None,
-        position_ids: jax.Array | None = None,
-    ) -> jax.Array:
-        """From (samples, positions) to (samples, positions, vocab_size), in the compute dtype."""
-        batch = batch_of(ids=ids, attention_mask=attention_mask, position_ids=position_ids)
-        return self.logits(self.stream(batch, keys))
-
-    def begin(self, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
-        self._check_ids(batch["ids"], self.config.positions)
-        x = self._prompted(self.tokens(batch["ids"])) + self.positions(self._position_ids(batch))
-        return self._as_stream(x, keys)
-
-    def run_block(
-        self,
-        block: Any,
-        stream: jax.Array,
-        batch: Batch,
-        keys: jax.Array | None,
-        cache: Cache | None = None,
-    ) -> jax.Array:
-        return block(stream, keys, mask=self._attention_mask(batch), cache=cache)
-
-    def features(self, stream: jax.Array, keys: jax.Array | None = None) -> jax.Array:
-        return self.final_norm(stream)
+    def _embeddings(self, batch: Batch) -> jax.Array:
+        return super()._embeddings(batch) + self.positions(self._position_ids(batch))

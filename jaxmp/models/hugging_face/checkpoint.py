@@ -1,140 +1,151 @@
-"""A transformers checkpoint as `Pretrained`, and the reverse."""
+"""Reads a transformers checkpoint as `Pretrained`, and writes one, through a family's converter."""
 
-import dataclasses
 import functools
+import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxmp.models.bert import BERTConfig
 from jaxmp.models.config import ModelConfig
-from jaxmp.models.hugging_face import converter as settings
-from jaxmp.models.hugging_face import names
+from jaxmp.models.families import FAMILIES
+from jaxmp.models.hugging_face.converter import Converter
 from jaxmp.models.hugging_face.tensors import WEIGHTS_FILE, Tensors, map_tensors, write_tensors
 from jaxmp.models.pretrained import Pretrained, parameter_shapes
 from jaxmp.parallel.host_weights import Shapes, Weights, cast
 from jaxmp.utils import hub, json_text
 
-CONFIG_FILE, _GENERATION_FILE = "config.json", "generation_config.json"
-_GENERATION_IDS = ("eos_token_id", "decoder_start_token_id")
+CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 
 
 def read(repository: hub.Repository) -> Pretrained:
-    where, config, found = repository.name, _read_config(repository), map_tensors(repository)
-    if config.blocks > len(found):  # Before anything builds that many.
+    where, (converter, config) = repository.name, _read_config(repository)
+    stored = map_tensors(repository)
+    if config.blocks > len(stored):  # Refuse before anything takes the time to build that many.
         raise ValueError(
             f"In {where}, {CONFIG_FILE} calls for {config.blocks} blocks, but there are only "
-            f"{len(found)} tensors. Use the config that was saved with the weights."
+            f"{len(stored)} tensors. Use the config that was saved with the weights."
         )
-    tensors = {names.canonical(config.family, name): x for name, x in found.items()}
-    if config.tie_embeddings:
-        # As in transformers, a stored head that differs from the table is kept.
-        is_tied = _merge(tensors, names.TABLES[config.family], names.HEADS[config.family])
-        config = dataclasses.replace(config, tie_embeddings=is_tied)
-    if isinstance(config, BERTConfig):
-        config = dataclasses.replace(config, sentence_order=names.BERT_ORDER_HEAD in tensors)
-        # Of the head's two biases, the one that is not in use may be stale.
-        biases = [tensors.pop(n) for n in (names.BERT_BIAS, names.BERT_HEAD_BIAS) if n in tensors]
-        if biases:
-            tensors[names.BERT_BIAS if config.tie_embeddings else names.BERT_HEAD_BIAS] = biases[-1]
-    if config.family == "t5":
-        for copy in names.T5_TABLE_COPIES:
-            if not _merge(tensors, names.TABLES["t5"], copy):
-                raise ValueError(f"In {where}, {copy} differs from the shared table. Tie them.")
-    return Pretrained(where, config, functools.partial(_find, where, config, tensors))
+    tensors = {converter.canonical_name(name): x for name, x in stored.items()}
+    config = converter.after_reading(config, tensors, where)
+    return Pretrained(where, config, functools.partial(_weights, where, converter, config, tensors))
 
 
 def write(
-    config: ModelConfig, weights: Weights, folder: Path, dtype: np.dtype, **more: Any
+    config: ModelConfig, weights: Weights, folder: Path, dtype: np.dtype, **token_ids: Any
 ) -> None:
-    """`more` goes into the config file."""
-    stored = settings.to_json(config) | {"dtype": dtype.name} | more
-    if own := sorted(weights.keys() ^ parameter_shapes(config).keys()):
+    converter = converter_for(config)
+    settings = converter.to_json(config) | {"dtype": dtype.name} | token_ids
+    if differing := sorted(weights.keys() ^ parameter_shapes(config).keys()):
         raise ValueError(
             f"The model differs from a plain {config.family.upper()} in the parameter "
-            f"{'.'.join(own[0])}, so transformers cannot load it. Save it with jaxmp.Checkpoints."
+            f"{'.'.join(differing[0])}, so transformers cannot load it. Save it with "
+            "jaxmp.Checkpoints."
         )
-    parts: dict[str, dict[int, np.ndarray]] = {}
-    for path, x in weights.items():
-        name, transposed, third = names.link(config, path)
-        parts.setdefault(name, {})[third or 0] = cast(x.T if transposed else x, dtype, path)
-    tensors = {
-        name: np.concatenate([thirds[n] for n in range(3)], -1) if len(thirds) > 1 else thirds[0]
-        for name, thirds in parts.items()
-    }
-    if not stored["tie_word_embeddings"]:
-        tensors.setdefault(names.HEADS[config.family], tensors[names.TABLES[config.family]])
-    if names.BERT_HEAD_BIAS in tensors:
-        tensors[names.BERT_BIAS] = tensors[names.BERT_HEAD_BIAS]
-    json_text.write_object(folder / CONFIG_FILE, stored)
+    links = {path: converter.link(config, path) for path in weights}
+    tensors: dict[str, np.ndarray] = {}
+    for path in sorted(links, key=lambda path: links[path].qkv_index or 0):
+        name, transposed, _ = links[path]
+        x = cast(weights[path].T if transposed else weights[path], dtype, path)
+        if name in tensors:  # The key or the value joins a fused QKV projection.
+            x = np.concatenate([tensors[name], x], axis=0 if transposed else -1)
+        tensors[name] = x
+    converter.before_writing(config, tensors)
+    json_text.write_object(folder / CONFIG_FILE, settings)
     write_tensors(tensors, folder / WEIGHTS_FILE, like=folder / CONFIG_FILE)
 
 
-def write_generation_config(config: ModelConfig, folder: Path, **more: Any) -> None:
-    """Writes the ids at which generation starts and ends. `more` adds to them."""
-    ids = settings.generation_ids(config) | more
-    json_text.write_object(folder / _GENERATION_FILE, ids)
+def converter_for(config: ModelConfig) -> Converter:
+    """Returns the first converter of the family that supports `config`, or else its first."""
+    if config.family not in FAMILIES or not (converters := FAMILIES[config.family].converters):
+        raise ValueError(
+            f"A {config.family.upper()} cannot be exported, because its family has no Hugging Face "
+            "converter. Keep its run or checkpoint, which jaxmp loads."
+        )
+    return next((x for x in converters if not x.unsupported_reason(config)), converters[0])
 
 
-def _read_config(repository: hub.Repository) -> ModelConfig:
+def _read_config(repository: hub.Repository) -> tuple[Converter, ModelConfig]:
     where = repository.name
     if (stored := repository.settings(CONFIG_FILE)) is None:
-        if repository.find(names.ADAPTER_CONFIG_FILE):
+        if repository.find(ADAPTER_CONFIG_FILE):
             raise ValueError(
                 f"{where} is an adapter for peft, not a model. Give the jaxmp run that it came "
                 "from, or merge it into its base with peft's merge_and_unload."
             )
         raise repository.missing(CONFIG_FILE, "Give a Hugging Face model, or a jaxmp run.")
-    generation = repository.settings(_GENERATION_FILE) or {}
-    stored |= {name: x for name in _GENERATION_IDS if (x := generation.get(name)) is not None}
-    config = settings.from_json(stored, where)
+    generation = repository.settings(GENERATION_FILE) or {}
+    for name in ("eos_token_id", "decoder_start_token_id"):
+        if generation.get(name) is not None:
+            stored[name] = generation[name]
+    converter, config_class = _recognize(stored, where)
+    config = config_class(**converter.from_json(stored, where))
+    try:
+        config.check()
+    except ValueError as error:
+        raise ValueError(f"{where} has settings that no model can have: {error}") from None
     if stored.get("auto_map"):
         warnings.warn(
             f"{where} has an auto_map, but jaxmp runs none of the code that comes with a model. It "
             f"is loaded as a plain {config.family.upper()}, which may compute something else.",
             stacklevel=2,
         )
-    return config
+    return converter, config
 
 
-def _merge(tensors: Tensors, name: str, copy: str) -> bool:
-    """Leaves only `name`, unless the two differ."""
-    if name in tensors and copy in tensors and not np.array_equal(tensors[name], tensors[copy]):
-        return False
-    if copy in tensors:
-        tensors.setdefault(name, tensors.pop(copy))
-    return True
+def _recognize(stored: Mapping[str, Any], where: str) -> tuple[Converter, type[ModelConfig]]:
+    """Finds the converter by "model_type" and "architectures", either of which may be missing."""
+    model_type, classes = stored.get("model_type"), stored.get("architectures") or []
+    if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
+        raise ValueError(f"In {where}, architectures must be a list of names, not {classes!r}.")
+    known = {x: family.config for family in FAMILIES.values() for x in family.converters}
+    for converter, config_class in known.items():
+        if model_type == converter.model_type and not classes:
+            return converter, config_class
+        if model_type in (converter.model_type, None) and set(classes) & {*converter.architectures}:
+            return converter, config_class
+    supported = ", ".join(f"{x.architectures[0]} ({x.model_type})" for x in known)
+    raise ValueError(
+        f"{where} has the architecture {', '.join(classes) or 'unnamed'} (model_type "
+        f"{model_type!r}), which jaxmp does not support. It reads {supported}."
+    )
 
 
-def _find(where: str, config: ModelConfig, tensors: Tensors, shapes: Shapes) -> Weights:
-    links = {path: names.link(config, path) for path in parameter_shapes(config)}
+def _weights(
+    where: str, converter: Converter, config: ModelConfig, tensors: Tensors, shapes: Shapes
+) -> Weights:
+    """Returns views of `tensors` for the parameters in `shapes`, after checking that they fit."""
+    links = {path: converter.link(config, path) for path in parameter_shapes(config)}
     needed = {link.name for link in links.values()}
     if missing := sorted(needed - tensors.keys()):
         raise ValueError(
-            f"{where} lacks the tensor{_listed(missing)}. Use a whole checkpoint that has its "
-            "language-model head."
+            f"{where} lacks {_listed(missing)}. Use a complete checkpoint that has its LM head."
         )
-    if unused := sorted(n for n in tensors.keys() - needed if not names.UNREAD.fullmatch(n)):
-        warnings.warn(
-            f"{where}: the model has no use for the tensor{_listed(unused)}.", stacklevel=2
-        )
+    if unused := sorted(
+        x for x in tensors.keys() - needed if not re.fullmatch(converter.ignored, x)
+    ):
+        warnings.warn(f"{where}: the model has no use for {_listed(unused)}.", stacklevel=2)
     weights = {}
     for path, shape in shapes.items():
-        name, transposed, third = links[path]
+        name, transposed, qkv_index = links[path]
         if isinstance(x := tensors[name], str):
             raise ValueError(f"In {where}, {name} is {x}. Use a checkpoint that holds floats.")
-        expected = shape if third is None else (*shape[:-1], 3 * shape[-1])
-        if x.shape != (expected := expected[::-1] if transposed else expected):
+        fused = shape if qkv_index is None else (*shape[:-1], 3 * shape[-1])
+        if x.shape != (expected := fused[::-1] if transposed else fused):
             raise ValueError(
                 f"In {where}, {name} has the shape {x.shape}, but {CONFIG_FILE} calls for "
                 f"{expected}. Use the config that was saved with the weights."
             )
-        weights[path] = x.T if transposed else x if third is None else np.split(x, 3, -1)[third]
+        x = x.T if transposed else x
+        weights[path] = x if qkv_index is None else np.split(x, 3, -1)[qkv_index]
     return weights
 
 
-def _listed(found: list[str]) -> str:
-    more = f" and {len(found) - 3} more" if len(found) > 3 else ""
-    return f"{'s' * (len(found) > 1)} {', '.join(found[:3])}{more}"
+def _listed(names: list[str]) -> str:
+    if len(names) == 1:
+        return f"the tensor {names[0]}"
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"the tensors {', '.join(names[:3])}{more}"

@@ -24,7 +24,7 @@ _FLOATS = {
 }
 
 type Tensors = dict[str, np.ndarray | str]
-"""A tensor that holds no floats stands as the name of its dtype."""
+"""A tensor that holds no floats is represented by the name of its dtype."""
 
 
 def map_tensors(repository: hub.Repository) -> Tensors:
@@ -36,17 +36,17 @@ def map_tensors(repository: hub.Repository) -> Tensors:
             "jaxmp reads no pickle, such as pytorch_model.bin, since that can run code. If you "
             "trust the weights, convert them with transformers' save_pretrained.",
         )
-    homes: Any = index.get("weight_map")
+    files: Any = index.get("weight_map")
     tensors: Tensors = {}
-    for shard in _shards(homes, f"{repository.name}/{_INDEX_FILE}"):
+    for shard in _shards(files, f"{repository.name}/{_INDEX_FILE}"):
         if (file := repository.find(shard)) is None:
             raise repository.missing(shard, "Its index lists that shard: fetch it again.")
-        tensors |= {n: x for n, x in _map_file(file).items() if homes.get(n, shard) == shard}
+        tensors |= {n: x for n, x in _map_file(file).items() if files.get(n, shard) == shard}
     return tensors
 
 
 def write_tensors(tensors: dict[str, np.ndarray], path: Path, *, like: Path) -> None:
-    """The file gets the permissions of `like`, since the library makes it private."""
+    """Writes a file with the permissions of `like`, because safetensors makes it private."""
     try:
         extras.require("safetensors.numpy").save_file(tensors, path, {"format": "pt"})
     except extras.require("safetensors").SafetensorError as error:
@@ -56,22 +56,22 @@ def write_tensors(tensors: dict[str, np.ndarray], path: Path, *, like: Path) -> 
     shutil.copymode(like, path)
 
 
-def _shards(homes: Any, index: str) -> list[str]:
-    """The files of a weight_map. They may be links, which the hub's cache is made of."""
-    if not (isinstance(homes, dict) and homes and all(isinstance(x, str) for x in homes.values())):
+def _shards(files: Any, index: str) -> list[str]:
+    """Returns the files of a weight_map. They may be symlinks, as in the hub's cache."""
+    if not (isinstance(files, dict) and files and all(isinstance(x, str) for x in files.values())):
         raise ValueError(f"{index} needs a weight_map from tensors to files. Fetch it again.")
-    for shard in (shards := sorted(set(homes.values()))):
+    for shard in (shards := sorted(set(files.values()))):
         path = Path(shard)
         if path.suffix != ".safetensors" or path.is_absolute() or ".." in path.parts:
             raise ValueError(
                 f"{index} names {shard!r}, which is not a safetensors file in its own folder. "
-                "jaxmp reads no other: mend the index, or fetch the model again."
+                "jaxmp reads no other: fix the index, or fetch the model again."
             )
     return shards
 
 
 def _map_file(path: Path) -> Tensors:
-    # The library checks the file. Its NumPy reader has no 8-bit floats and no transposed slices.
+    # safetensors only validates the file: its NumPy reader lacks FP8 and transposed slices.
     safetensors = extras.require("safetensors")
     try:
         safetensors.safe_open(path, "np")

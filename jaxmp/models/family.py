@@ -1,0 +1,26 @@
+"""What a model family tells the rest of jaxmp about itself."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxmp.models.config import ModelConfig
+from jaxmp.models.hugging_face.converter import Converter
+
+
+class Family(NamedTuple):
+    """One architecture, as the registry lists it."""
+
+    config: type[ModelConfig]
+    presets: Mapping[str, Mapping[str, Any]] = {}
+    """Each holds arguments of `TrainConfig`, with dicts for "mesh" and "optimizer"."""
+    converters: tuple[Converter, ...] = ()
+    """There is one for each `model_type` of transformers that loads as this family."""
+    fine_tuning_rates: Mapping[str | None, float] = {
+        None: 5e-5,
+        "lora": 5e-4,
+        "adapter": 1e-3,
+        "ia3": 1e-2,
+        "ptuning": 1e-3,
+        "adapter+ptuning": 1e-3,
+    }
+    """These are the default learning rates for each value of `--peft`."""
