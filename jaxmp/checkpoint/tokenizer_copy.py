@@ -1,13 +1,13 @@
-"""The copy of its tokenizer that a run keeps, so that it resumes with the tokens it began with."""
+"""Keeps a copy of a run's tokenizer, so that the run resumes with the ids that it began with."""
 
 from pathlib import Path
 
-from jaxmp.data.tokenizer.base import BYTES, CONFIG_FILE, KNOWN_NAMES, ByteTokenizer, Tokenizer
+from jaxmp.data.tokenizer.base import BYTES, CONFIG_FILE, ROLE_TOKENS, ByteTokenizer, Tokenizer
 from jaxmp.data.tokenizer.files import read_tokenizer
 from jaxmp.utils import json_text
 
 _DOCUMENT_END = "jaxmp_document_end"
-"""Only the copy has this setting. Without it, a run tokenizes as the first release did."""
+"""Only a run's copy has this setting. A copy that lacks it was written by the first release."""
 
 
 def is_needed(tokenizer: Tokenizer) -> bool:
@@ -21,7 +21,7 @@ def write(tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def read(folder: Path, identity: str, architecture: str) -> Tokenizer:
-    """`identity` is the one in the run's record."""
+    """Returns the run's tokenizer. `identity` is the one in the run's record."""
     copy = read_tokenizer(folder, as_stored=True) if identity != BYTES or folder.exists() else None
     # A run that started again on plain bytes leaves the copy of its first attempt.
     if copy is None or (identity == BYTES and copy.identity != BYTES):
@@ -40,10 +40,10 @@ def restore_endings(copy: Tokenizer, folder: Path, source: Tokenizer | None) -> 
     if _DOCUMENT_END in config:
         copy.document_end = config[_DOCUMENT_END]
         return
-    copy.is_current = False
-    # A document's end was chosen before `fit` added the tokens that a T5 or BERT needs. The copy
-    # lists the source's own roles in a fixed order, so a break in that order starts those added.
-    roles, order = [name for name in config if name in KNOWN_NAMES], list(KNOWN_NAMES)
+    copy.legacy_encoding = True
+    # That release chose the document's end token before `fit` added any. The copy lists the
+    # source's roles in ROLE_TOKENS' order, so the added ones start where that order first breaks.
+    roles, order = [name for name in config if name in ROLE_TOKENS], list(ROLE_TOKENS)
     breaks = [n for n in range(1, len(roles)) if order.index(roles[n]) < order.index(roles[n - 1])]
     if breaks:
         ends = (copy.role(x) for x in ("eos_token", "sep_token") if x in roles[: breaks[0]])

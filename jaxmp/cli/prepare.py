@@ -1,4 +1,4 @@
-"""`jaxmp prepare`."""
+"""Implements `jaxmp prepare`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,8 +7,8 @@ import tyro
 
 from jaxmp.checkpoint.pretrained import load_tokenizer
 from jaxmp.data.corpus import open_corpus
-from jaxmp.data.documents import DEFAULT_FIELD
 from jaxmp.data.prepare import prepare
+from jaxmp.data.records import DEFAULT_FIELD
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.data.tokenizer import BYTES
 from jaxmp.metrics.console import plain_console
@@ -39,9 +39,9 @@ def _prepare(
     if out.is_dir():
         raise ValueError(f"--out {out} is a folder. Give a prefix, such as {out / 'corpus'}.")
     prefix = out.with_suffix("") if out.suffix.lower() in (".bin", ".idx") else out
-    codec, console = load_tokenizer(local_path(tokenizer)), plain_console()
-    remarks = prepare(find_sources(paths), codec, prefix, text_field, console)
-    written = open_corpus(Sources(f"{prefix}.bin and .idx", prefixes=[prefix]), codec)
+    loaded, console = load_tokenizer(local_path(tokenizer)), plain_console()
+    remarks = prepare(find_sources(paths), loaded, prefix, text_field, console)
+    written = open_corpus(Sources(f"{prefix}.bin and .idx", prefixes=[prefix]), loaded)
     for remark in (*remarks, *written.remarks):
         console.print(remark)
     console.print(f"Wrote {written}. Train on it with --data {prefix}.bin")

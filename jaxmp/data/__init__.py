@@ -1,1 +1,1 @@
-"""Corpora, and the batches drawn from them."""
+"""Reads text and records, tokenizes them into a corpus, and draws batches from that."""

@@ -2,37 +2,37 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxmp.data.records import RecordReader
+from jaxmp.data.records import DEFAULT_FIELD as DEFAULT_FIELD
+from jaxmp.data.records import FieldSet, RecordReader
 from jaxmp.data.sources import Sources
 from jaxmp.data.text import NotTextError, Progress, text_blocks, without_line_marks
 
-DEFAULT_FIELD = "text"
-
 _RECORD_SUFFIXES = (".jsonl", ".ndjson")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
-_PIECE, _CONTEXT = 2**15, 64
-# A tokenizer starts a token anyway before a lone space, and nearly always before any other blank.
+_PIECE_LENGTH, _CONTEXT_LENGTH = 2**15, 64
+# A cut goes where a token starts anyway: before a lone space, or failing that before any blank.
 _CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
 
 
 class Piece(NamedTuple):
+    """Holds a stretch of text. If it continues an earlier piece, `before` is the end of that."""
+
     text: str
     ends_sequence: bool
     ends_document: bool
     before: str = ""
-    """The last characters of the piece before it, if it continues a text."""
 
 
 class Documents:
-    """A text file is one document, and so is a record. A pair is a document of two sequences."""
+    """Iterates over pieces. A text file or a record is one document; a pair has two sequences."""
 
-    def __init__(self, sources: Sources, field: str, progress: Progress) -> None:
+    def __init__(self, sources: Sources, fields: Sequence[FieldSet], progress: Progress) -> None:
         self._sources, self._progress = sources, progress
-        self._reader = RecordReader(field, is_chosen=field != DEFAULT_FIELD)
+        self._reader = RecordReader(fields)
         self._first: str | None = None
         self.are_pairs = False
         self._binary: list[Path] = []
@@ -42,40 +42,41 @@ class Documents:
         self._records_seen = self._empty = self._half_empty = 0
 
     def remarks(self) -> list[str]:
-        """On what was left out, or may not be what the user meant."""
+        """Returns sentences on what was left out, or may not be what the user meant."""
         remarks = self._sources.remarks()
         if self._empty:
             remarks.append(f"Left out {self._empty:,} empty record(s)")
         if self._half_empty:
             remarks.append(f"Kept {self._half_empty:,} pair(s) with an empty input or output")
-        if self._reader.doubt:
-            remarks.append(self._reader.doubt)
+        if self._reader.misspelling:
+            remarks.append(self._reader.misspelling)
         for kind, files in (("binary", self._binary), ("empty", self._empty_files)):
             if files:
                 remarks.append(f"Left out {len(files):,} {kind} file(s), such as {files[0]}")
-        if plain := self._plain if self._records_seen else self._plain_json:
+        # Plain text is a surprise among records, or if it looks like JSON.
+        if plain := (self._plain if self._records_seen else self._plain_json):
             remarks.append(f"Read {len(plain):,} file(s) as plain text, such as {plain[0]}")
         return remarks
 
     def __iter__(self) -> Iterator[Piece]:
         for path in self._sources.texts:
             blocks = without_line_marks(text_blocks(path, self._progress))
-            is_meant = path in self._sources.named or _suffix(path) in _RECORD_SUFFIXES
+            is_explicit = path in self._sources.named or _suffix(path) in _RECORD_SUFFIXES
             try:
                 start = next(blocks, "")
             except NotTextError:
-                if is_meant:
+                if is_explicit:
                     raise
                 self._binary.append(path)
                 continue
             blocks = itertools.chain([start], blocks)
             if not start:
-                if is_meant:  # Folders of source code hold many empty files.
+                if is_explicit:  # Folders of source code hold many empty files.
                     self._empty_files.append(path)
             elif self._holds_records(path, start):
                 yield from self._records(path, blocks)
             else:
-                self._expect(False, str(path))
+                self._check_kind(str(path), is_pair=False)
                 self._plain.append(path)
                 if _JSON_START.match(start):
                     self._plain_json.append(path)
@@ -91,16 +92,16 @@ class Documents:
 
     def _records(self, path: Path, blocks: Iterator[str]) -> Iterator[Piece]:
         for where, texts in self._reader.read(path, blocks):
-            self._expect(len(texts) == 2, where)
+            self._check_kind(where, is_pair=len(texts) == 2)
             if not any(texts):
                 self._empty += 1
                 continue
             self._records_seen += 1
             self._half_empty += not all(texts)
-            for place, text in enumerate(texts, 1):
-                yield from _pieces([text], ends_document=place == len(texts))
+            for number, text in enumerate(texts, 1):
+                yield from _pieces([text], ends_document=number == len(texts))
 
-    def _expect(self, is_pair: bool, where: str) -> None:
+    def _check_kind(self, where: str, *, is_pair: bool) -> None:
         if self._first is None:
             self._first, self.are_pairs = where, is_pair
         elif is_pair != self.are_pairs:
@@ -118,10 +119,10 @@ def _pieces(blocks: Iterable[str], *, ends_document: bool) -> Iterator[Piece]:
     text = before = ""
     for block in blocks:
         text, start = text + block, 0
-        while len(text) - start > _PIECE:
-            matches = (cut.match(text, start, start + _PIECE) for cut in _CUTS)
-            end = next((match.end() for match in matches if match), start + _PIECE)
+        while len(text) - start > _PIECE_LENGTH:
+            matches = (cut.match(text, start, start + _PIECE_LENGTH) for cut in _CUTS)
+            end = next((match.end() for match in matches if match), start + _PIECE_LENGTH)
             yield Piece(text[start:end], False, False, before)
-            start, before = end, text[max(start, end - _CONTEXT) : end]
+            start, before = end, text[max(start, end - _CONTEXT_LENGTH) : end]
         text = text[start:]
     yield Piece(text, True, ends_document, before)

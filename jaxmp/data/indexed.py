@@ -1,4 +1,10 @@
-"""Megatron's indexed dataset: tokens end to end in a .bin file, and their borders in an .idx."""
+"""Reads and writes Megatron's indexed dataset, a .bin file with its .idx.
+
+The .bin holds all token ids end to end. They form sequences, and consecutive sequences form
+documents. The .idx is little-endian: a header (magic, version 1, dtype code, number of sequences,
+number of document boundaries), each sequence's length in tokens as int32, each sequence's offset
+in bytes as int64, and the boundaries as int64 sequence numbers, from 0 to the end.
+"""
 
 import contextlib
 import functools
@@ -25,7 +31,7 @@ _COPY_AGAIN = "Copy the dataset's files again, or prepare it again."
 
 
 class IndexedDataset:
-    """Its length and slices are those of its tokens."""
+    """Slices like an array of its tokens. Opening it checks only the header and the file sizes."""
 
     def __init__(self, prefix: Path) -> None:
         self.files, self.notes = files_of(prefix), read_notes(prefix)
@@ -42,7 +48,7 @@ class IndexedDataset:
         noted = self.notes.get("tokens", len(self)) * self.dtype.itemsize
         for size, other in ((expected, self.files.index), (noted, self.files.notes)):
             if size != self._tokens.size:
-                cut = ", so it may be truncated" * (self._tokens.size < size)
+                cut = ", so it may be truncated" if self._tokens.size < size else ""
                 raise ValueError(
                     f"{self.files.tokens}, of {self._tokens.size:,} bytes, is not the file that "
                     f"{other.name} describes. That has {size:,}{cut}. {_COPY_AGAIN}"
@@ -56,20 +62,20 @@ class IndexedDataset:
         return self._tokens.read(self.dtype, start * self.dtype.itemsize, max(stop - start, 0))
 
     def span(self, sequence: int) -> tuple[int, int]:
-        """Where its tokens start and stop."""
+        """Returns the indices at which a sequence's tokens start and stop."""
         start = self._offset(sequence) // self.dtype.itemsize
         return start, start + self._length(sequence)
 
     def lengths(self) -> Iterator[np.ndarray]:
-        """Of all sequences, an even number at a time."""
+        """Yields the lengths of all sequences, in chunks of an even size that split no pair."""
         return self._column("<i4", _HEADER.size, self.sequences)
 
-    def pieces(self, *, whole: bool) -> Iterator[tuple[int, np.ndarray]]:
-        """Places, and the tokens from there: all, or at most 16 MiB, which are evenly spaced."""
-        return _pieces(self._tokens, self.dtype, whole=whole)
+    def chunks(self, *, sampled: bool) -> Iterator[tuple[int, np.ndarray]]:
+        """Yields (start, tokens) over all tokens, or if `sampled` over 16 MiB, evenly spaced."""
+        return _chunks(self._tokens, self.dtype, sampled=sampled)
 
     def check_tokens(self) -> None:
-        """Against the notes: all of a small file, and the `pieces` of a large one."""
+        """Compares the tokens with the notes' SHA-256. Of a large file, only samples are read."""
         noted = self.notes.get("sampled_sha256" if self._is_large else "sha256")
         if noted is not None and noted != self._sampled_digest:
             raise ValueError(
@@ -78,7 +84,7 @@ class IndexedDataset:
             )
 
     def check_index(self) -> None:
-        """Reads all of it. Its sequences must lie end to end, and its documents in order."""
+        """Checks that all sequences lie end to end, and that the documents are in order."""
         start, end = _HEADER.size + 4 * self.sequences, 0
         columns = zip(self.lengths(), self._column("<i8", start, self.sequences), strict=True)
         for number, (lengths, offsets) in enumerate(columns):
@@ -89,15 +95,16 @@ class IndexedDataset:
                 raise self._damaged(f"the lengths and offsets disagree at sequence {wrong:,}")
             end = ends[-1]
         start, last = start + 8 * self.sequences, 0
-        for borders in self._column("<i8", start, (self._index.size - start) // 8):
-            if (borders < np.append(last, borders[:-1])).any() or borders[-1] > self.sequences:
+        for boundaries in self._column("<i8", start, (self._index.size - start) // 8):
+            is_unordered = (boundaries < np.append(last, boundaries[:-1])).any()
+            if is_unordered or boundaries[-1] > self.sequences:
                 raise self._damaged("its documents are not in the order of its sequences")
-            last = borders[-1]
+            last = boundaries[-1]
         if self.notes.get("pairs") and self.sequences != 2 * self.documents:
             raise self._damaged(f"it does not hold the pairs that {self.files.notes.name} names")
 
     def fingerprint(self) -> str:
-        """The SHA-256 of the tokens. Of a large file, the writer's or else that of `pieces`."""
+        """Returns the tokens' SHA-256. For a large file it is the notes', or that of samples."""
         if "sha256" in self.notes and self._is_large:
             return self.notes["sha256"]
         return self._sampled_digest
@@ -108,7 +115,7 @@ class IndexedDataset:
 
     @functools.cached_property
     def _sampled_digest(self) -> str:
-        return _digest_of_pieces(self._tokens, self.dtype)
+        return _digest_of_samples(self._tokens, self.dtype)
 
     def _damaged(self, cause: str) -> ValueError:
         return ValueError(f"{self.files.index} is damaged: {cause}. {_COPY_AGAIN}")
@@ -132,13 +139,13 @@ class IndexedDataset:
                 f"{path} is not a Megatron index: it does not start with a whole MMIDIDX header. "
                 "If it is truncated, copy it again; `jaxmp prepare` writes one."
             )
-        _, version, code, sequences, borders = _HEADER.unpack(start)
+        _, version, code, sequences, boundaries = _HEADER.unpack(start)
         if version != 1 or code not in _DTYPES:
             raise ValueError(
                 f"{path} has version {version} and dtype code {code}, but jaxmp reads version 1 "
                 f"with integer tokens, codes {list(_DTYPES)}. Write it with `jaxmp prepare`."
             )
-        if size != (expected := _HEADER.size + 12 * sequences + 8 * borders):
+        if size != (expected := _HEADER.size + 12 * sequences + 8 * boundaries):
             cause = "It is truncated: copy it again."
             if size > expected:
                 cause = "Copy it again; multimodal data is not read."
@@ -146,22 +153,22 @@ class IndexedDataset:
                 f"{path} has {size:,} bytes, but an index of {sequences:,} text sequences has "
                 f"{expected:,}. {cause}"
             )
-        return np.dtype(_DTYPES[code]), sequences, max(borders - 1, 0)
+        return np.dtype(_DTYPES[code]), sequences, max(boundaries - 1, 0)
 
 
-def _pieces(file: MappedFile, dtype: np.dtype, *, whole: bool) -> Iterator[tuple[int, np.ndarray]]:
-    """Notes and runs store a digest of the sampled ones, so their places must never change."""
+def _chunks(file: MappedFile, dtype: Any, *, sampled: bool) -> Iterator[tuple[int, np.ndarray]]:
+    # Notes and runs store a digest of the samples, so where they lie must never change.
     count = file.size // dtype.itemsize
-    width = _CHUNK if whole else _SAMPLE_BYTES // dtype.itemsize
+    width = _SAMPLE_BYTES // dtype.itemsize if sampled else _CHUNK
     starts: Any = range(0, count, width)
-    if not whole and len(starts) > _SAMPLES:
+    if sampled and len(starts) > _SAMPLES:
         starts = (n * (count - width) // (_SAMPLES - 1) for n in range(_SAMPLES))
     return ((x, file.read(dtype, x * dtype.itemsize, min(width, count - x))) for x in starts)
 
 
-def _digest_of_pieces(file: MappedFile, dtype: np.dtype) -> str:
+def _digest_of_samples(file: MappedFile, dtype: np.dtype) -> str:
     digest = hashlib.sha256()
-    for _, tokens in _pieces(file, dtype, whole=False):
+    for _, tokens in _chunks(file, dtype, sampled=True):
         digest.update(tokens.data)
     return digest.hexdigest()
 
@@ -172,21 +179,21 @@ def open_datasets(prefixes: Sequence[Path]) -> list[IndexedDataset]:
 
 
 class Writer:
-    """Writes a dataset in constant memory. A context manager; `finish` makes the files whole."""
+    """Writes a dataset in constant memory. Use it in a `with` block, and call `finish` last."""
 
     def __init__(self, prefix: Path, vocabulary: int) -> None:
         self._files = files_of(prefix)
-        self._code = 1 if vocabulary <= 2**8 else 8 if vocabulary <= 2**16 else 4
+        self._code = 1 if vocabulary <= 2**8 else 8 if vocabulary <= 2**16 else 4  # See _DTYPES.
         self._dtype = np.dtype(_DTYPES[self._code])
         self._digest = hashlib.sha256()
-        self._begun = self._sequences = self.tokens = self.documents = 0
+        self._sequence_start = self._sequences = self.tokens = self.documents = 0
 
     def __enter__(self) -> "Writer":
         self._out = self._files.tokens.open("wb")
         folder = self._files.tokens.parent
         self._columns: list[BinaryIO] = [tempfile.TemporaryFile(dir=folder) for _ in range(3)]  # noqa: SIM115
-        self._lengths, self._offsets, self._borders = self._columns
-        self._borders.write(struct.pack("<q", 0))
+        self._lengths, self._offsets, self._boundaries = self._columns
+        self._boundaries.write(struct.pack("<q", 0))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -195,8 +202,8 @@ class Writer:
                 file.close()
 
     def add(self, tokens: np.ndarray) -> None:
-        """Lengthens the current sequence."""
-        if self.tokens - self._begun + len(tokens) > _LONGEST_SEQUENCE:
+        """Appends to the current sequence, or starts another if its length would exceed int32."""
+        if self.tokens - self._sequence_start + len(tokens) > _LONGEST_SEQUENCE:
             self.end_sequence()
         data = tokens.astype(self._dtype, copy=False).tobytes()
         self._out.write(data)
@@ -204,12 +211,12 @@ class Writer:
         self.tokens += len(tokens)
 
     def end_sequence(self) -> None:
-        self._lengths.write(struct.pack("<i", self.tokens - self._begun))
-        self._offsets.write(struct.pack("<q", self._begun * self._dtype.itemsize))
-        self._begun, self._sequences = self.tokens, self._sequences + 1
+        self._lengths.write(struct.pack("<i", self.tokens - self._sequence_start))
+        self._offsets.write(struct.pack("<q", self._sequence_start * self._dtype.itemsize))
+        self._sequence_start, self._sequences = self.tokens, self._sequences + 1
 
     def end_document(self) -> None:
-        self._borders.write(struct.pack("<q", self._sequences))
+        self._boundaries.write(struct.pack("<q", self._sequences))
         self.documents += 1
 
     def finish(self, **notes: Any) -> None:
@@ -219,6 +226,7 @@ class Writer:
             for column in self._columns:
                 column.seek(0)
                 shutil.copyfileobj(column, index)
-        sampled = _digest_of_pieces(MappedFile(self._files.tokens), self._dtype)
-        own = {"tokens": self.tokens, "sha256": self._digest.hexdigest(), "sampled_sha256": sampled}
-        json_text.write_object(self._files.notes, {"format_version": NOTES_VERSION} | own | notes)
+        sampled = _digest_of_samples(MappedFile(self._files.tokens), self._dtype)
+        about = {"format_version": NOTES_VERSION, "tokens": self.tokens}
+        digests = {"sha256": self._digest.hexdigest(), "sampled_sha256": sampled}
+        json_text.write_object(self._files.notes, about | digests | notes)

@@ -21,14 +21,15 @@ _NOTE_TYPES = {
 
 
 class Files(NamedTuple):
+    """Names a dataset's files. The notes are optional, and hold what Megatron's two do not."""
+
     tokens: Path
     index: Path  # type: ignore[assignment]
     notes: Path
-    """Ours: what Megatron's files do not say. It may be absent."""
 
 
 def files_of(prefix: Path) -> Files:
-    """A suffix is in lower case, unless the file exists with another."""
+    """Returns the paths for `prefix`, with lower-case suffixes unless files exist with others."""
 
     def find(suffix: str) -> Path:
         paths = [Path(f"{prefix}{x}") for x in (suffix, suffix.upper(), suffix.title())]
@@ -38,14 +39,14 @@ def files_of(prefix: Path) -> Files:
 
 
 def prefix_of(path: Path) -> Path | None:
-    """If `path` is one of a dataset's files, or their prefix."""
+    """Returns the dataset's prefix if `path` is that or one of its files, or else None."""
     if path.exists():
         return _without_suffix(path)
     return path if any(file.exists() for file in files_of(path)) else None
 
 
 def prefix_in_folder(path: Path) -> Path | None:
-    """As `prefix_of`, where other programs' .bin and .idx files may lie too."""
+    """Works like `prefix_of`, but passes over a folder's unrelated .bin and .idx files."""
     if (prefix := _without_suffix(path)) is None or not path.is_file():
         return None
     files = files_of(prefix)

@@ -1,4 +1,4 @@
-"""Reads parts of large files through memory maps."""
+"""Reads ranges of large files through memory maps, without growing the resident memory."""
 
 import mmap
 import resource
@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-_LARGEST_FAULT = 2**21
-"""How many bytes the system may map for one that is read."""
-_OTHER_FILES = 512
-"""Room for checkpoints, sockets and the like."""
+_LARGEST_FAULT = 2**21  # One page fault may map this many bytes around the one that is read.
+_OTHER_FILES = 512  # Checkpoints, sockets and the like need file descriptors too.
 
 
 class MappedFile:
-    """It keeps its file open, and none of its pages after a read."""
+    """Keeps a file open and mapped, and releases its pages after each read."""
 
     def __init__(self, path: Path) -> None:
         self._path, self.size = path, path.stat().st_size
@@ -30,7 +28,7 @@ class MappedFile:
         if self._map.size() < self.size:  # Reading on would end the process with SIGBUS.
             raise OSError(f"{self._path} was cut short while it was in use. Restore it.")
         start = offset // mmap.PAGESIZE * mmap.PAGESIZE
-        if end - start > mmap.PAGESIZE:  # Or each page would be a request of its own.
+        if end - start > mmap.PAGESIZE:  # This saves a separate disk read for each page.
             self._map.madvise(mmap.MADV_WILLNEED, start, end - start)
         values = np.frombuffer(self._map[offset:end], dtype)
         start = max(start - _LARGEST_FAULT, 0)

@@ -1,253 +1,271 @@
-"""How a corpus becomes samples: next tokens, corrupted spans, masked tokens, and pairs."""
+"""Turns a corpus into training samples.
+
+Text is cut into windows that do not overlap, and each window or input/output pair is one sample.
+An objective that hides tokens draws them from the generator that it is given, and keeps no state.
+
+Span corruption (T5, Raffel et al. 2020) replaces random spans of a window by sentinel tokens. The
+encoder reads "a b <0> e <1>", and the decoder learns "<0> c d <1> f". Masking (BERT, Devlin et al.
+2019) picks single tokens to predict: 80% of them become [MASK], 10% a random id, and 10% stay.
+Both hide the same number of tokens in every sample, so all samples have the same shapes.
+"""
 
 import abc
 import bisect
+import dataclasses
 from collections.abc import Sequence
-from typing import Protocol
 
+import jax
 import numpy as np
 
 from jaxmp.data.corpus import Corpus
 from jaxmp.data.ending import Ending
+from jaxmp.utils.ranges import Range
 
 type Sample = dict[str, np.ndarray]
-
-
-class Tokens(Protocol):
-    def __len__(self) -> int: ...
-    def __getitem__(self, span: slice, /) -> np.ndarray: ...
+type Batch = dict[str, np.ndarray]
 
 
 class Objective(abc.ABC):
-    """`count` samples, of which no two share a token."""
+    """Makes `count` samples, of which no two share a token. A run prints its `description`."""
 
     count: int
     description: str
 
     @abc.abstractmethod
-    def sample(self, number: int, noise: np.random.Generator) -> Sample: ...
+    def sample(self, number: int, rng: np.random.Generator) -> Sample: ...
 
     @abc.abstractmethod
     def shortage(self, needed: int) -> str:
-        """The error for a corpus that has fewer samples."""
+        """Returns the error message for a corpus that has fewer than `needed` samples."""
+
+    def mask_padding(self, batch: Batch, is_real: np.ndarray) -> Batch:
+        """Returns `batch` with no loss on the rows where `is_real` is false."""
+        mask = batch.get("mask", np.ones(batch["targets"].shape, bool))
+        return batch | {"mask": mask & is_real[:, None]}
+
+    def abstract_batch(self, size: int) -> dict[str, jax.ShapeDtypeStruct]:
+        sample = self.sample(0, np.random.default_rng(0))
+        return {name: jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for name, x in sample.items()}
 
 
+@dataclasses.dataclass
 class _Windows(Objective):
-    def __init__(self, tokens: Tokens, width: int) -> None:
-        self._tokens, self._width, self.count = tokens, width, len(tokens) // width
+    tokens: Corpus | np.ndarray
+
+    def _set_width(self, width: int) -> None:
+        self._width, self.count = width, len(self.tokens) // width
 
     def shortage(self, needed: int) -> str:
-        name = f" {self._tokens.name}" if isinstance(self._tokens, Corpus) else ""
+        name = f" {self.tokens.name}" if isinstance(self.tokens, Corpus) else ""
         return (
-            f"The corpus{name} has {len(self._tokens)} tokens, but these sequences need at least "
+            f"The corpus{name} has {len(self.tokens)} tokens, but these sequences need at least "
             f"{needed * self._width}. Give more text, or lower --model.sequence-length."
         )
 
     def _window(self, number: int) -> np.ndarray:
-        return self._tokens[number * self._width : (number + 1) * self._width].astype(np.int32)
+        return self.tokens[number * self._width : (number + 1) * self._width].astype(np.int32)
 
 
 class NextToken(_Windows):
     description = "next-token prediction"
 
-    def __init__(self, tokens: Tokens, length: int) -> None:
-        super().__init__(tokens, length + 1)
+    def __init__(self, tokens: Corpus | np.ndarray, length: int) -> None:
+        super().__init__(tokens)
+        self._set_width(length + 1)
 
-    def sample(self, number: int, noise: np.random.Generator) -> Sample:
+    def sample(self, number: int, rng: np.random.Generator) -> Sample:
         window = self._window(number)
         return {"ids": window[:-1], "targets": window[1:]}
 
 
+@dataclasses.dataclass
 class SpanCorruption(_Windows):
-    """T5's pretraining. A sentinel stands for each span that the encoder does not see.
+    """Hides `rate` of a window's tokens, in spans of `mean_span` tokens on average.
 
-    The decoder gives each sentinel and its span, then the end token. A sample takes as many
-    tokens as let both sides fit their `lengths`, and as there are sentinels for.
+    The window is the widest whose inputs and targets fit `lengths`, with a sentinel for each span.
     """
 
-    def __init__(
-        self,
-        tokens: Tokens,
-        lengths: Sequence[int],
-        *,
-        rate: float,
-        mean_span: float,
-        sentinels: Sequence[int],
-        start: int,
-        end: int,
-        single_end: bool = True,
-    ) -> None:
-        def sizes(width: int) -> tuple[int, int]:
-            hidden = min(max(round(width * rate), 1), width - 1)
-            return hidden, max(min(round(hidden / mean_span), width - hidden), 1)
+    lengths: Sequence[int]
+    rate: float
+    mean_span: float
+    sentinels: Sequence[int]
+    start: int
+    end: int
+    single_end: bool = True
 
-        def overflows(width: int) -> bool:
-            hidden, spans = sizes(width)
-            needed = width - hidden + spans + 1, hidden + spans + 1, spans
-            return any(np.greater(needed, (*lengths, len(sentinels))))
-
-        if overflows(2):
+    def __post_init__(self) -> None:
+        if self._overflows(2):
             raise ValueError(
                 "Span corruption needs a --model.sequence-length and a --model.target-length of at "
-                f"least 3, not {lengths[0]} and {lengths[1]}."
+                f"least 3, not {self.lengths[0]} and {self.lengths[1]}."
             )
-        width = 1 + bisect.bisect(range(2, sum(lengths)), False, key=overflows)
-        super().__init__(tokens, width)
-        self._hidden, self._spans = sizes(width)
-        self._sentinels = np.array(sentinels[: self._spans], np.int32)
-        self._lengths, self._start, self._end = lengths, start, Ending(end, single_end)
-        self.description = (
-            f"span corruption: of {width} tokens, {self._hidden} in {self._spans} span(s)"
-        )
+        self._set_width(1 + bisect.bisect(range(2, sum(self.lengths)), False, key=self._overflows))
+        hidden, spans = self._sizes(self._width)
+        self.description = f"span corruption: of {self._width} tokens, {hidden} in {spans} span(s)"
 
-    def sample(self, number: int, noise: np.random.Generator) -> Sample:
-        window = self._window(number)
-        kept, hidden = (
-            _random_lengths(total, self._spans, noise)
-            for total in (len(window) - self._hidden, self._hidden)
-        )
-        is_hidden = np.tile([False, True], self._spans).repeat(np.stack([kept, hidden], 1).ravel())
-        inputs = np.insert(window[~is_hidden], kept.cumsum(), self._sentinels)
-        outputs = np.insert(window[is_hidden], hidden.cumsum() - hidden, self._sentinels)
-        sample = _encoder_decoder(inputs, outputs, self._lengths, self._start, self._end)
-        if sample["attention_mask"] == self._lengths[0]:  # Then that holds for every sample.
+    def _sizes(self, width: int) -> tuple[int, int]:
+        """Returns the number of hidden tokens, and of spans, in a window of `width` tokens."""
+        hidden = min(max(round(width * self.rate), 1), width - 1)
+        return hidden, max(min(round(hidden / self.mean_span), width - hidden), 1)
+
+    def _overflows(self, width: int) -> bool:
+        hidden, spans = self._sizes(width)
+        needed = width - hidden + spans + 1, hidden + spans + 1, spans
+        return any(np.greater(needed, (*self.lengths, len(self.sentinels))))
+
+    def sample(self, number: int, rng: np.random.Generator) -> Sample:
+        window, (total, spans) = self._window(number), self._sizes(self._width)
+        kept = _random_lengths(len(window) - total, spans, rng)
+        hidden = _random_lengths(total, spans, rng)
+        # Kept and hidden spans alternate, and a kept one comes first.
+        is_hidden = np.tile([False, True], spans).repeat(np.stack([kept, hidden], 1).ravel())
+        inputs = np.insert(window[~is_hidden], kept.cumsum(), self.sentinels[:spans])
+        outputs = np.insert(window[is_hidden], hidden.cumsum() - hidden, self.sentinels[:spans])
+        sample = _encoder_decoder(inputs, outputs, self)
+        if sample["attention_mask"] == self.lengths[0]:  # Then no sample has any padding.
             del sample["attention_mask"]
         return sample
 
 
+@dataclasses.dataclass
 class MaskedTokens(_Windows):
-    """BERT's pretraining, on [CLS] first [SEP] second [SEP], or with no `order` on one segment.
+    """Picks `rate` of the tokens to predict, in a sequence of the form "[CLS] text [SEP]".
 
-    Of the chosen tokens 80% become [MASK], 10% become any id, and 10% stay. With `order`, half of
-    the samples have their segments swapped.
+    With `order` the form is "[CLS] first [SEP] second [SEP]", and half of the samples have their
+    segments swapped. This is ALBERT's sentence order prediction, which Megatron's BERT uses too.
     """
 
-    def __init__(
-        self,
-        tokens: Tokens,
-        length: int,
-        *,
-        rate: float,
-        order: bool,
-        start: int,
-        separator: int,
-        mask: int,
-        vocabulary: int,
-        single_end: bool = True,
-    ) -> None:
-        if length < (least := 3 + 2 * order):
-            raise ValueError(f"BERT needs a --model.sequence-length from {least}, not {length}.")
-        super().__init__(tokens, length - 2 - order)
-        self._chosen, self._order = max(round(self._width * rate), 1), order
-        self._start, self._separator, self._mask = start, separator, mask
-        self._vocabulary, self._end = vocabulary, Ending(separator, single_end)
-        self.description = f"{self._chosen} masked token(s)" + " and sentence order" * order
+    length: int
+    rate: float
+    order: bool
+    start: int
+    separator: int
+    mask: int
+    vocabulary: int
+    single_end: bool = True
 
-    def sample(self, number: int, noise: np.random.Generator) -> Sample:
+    def __post_init__(self) -> None:
+        segments = 2 if self.order else 1
+        label = "For masked tokens, --model.sequence-length"
+        Range(at_least=1 + 2 * segments).check("model.sequence_length", self.length, label)
+        self._set_width(self.length - 1 - segments)
+        self._chosen = max(round(self._width * self.rate), 1)
+        self._ending = Ending(self.separator, self.single_end)
+        also = " and sentence order" if self.order else ""
+        self.description = f"{self._chosen} masked token(s){also}"
+
+    def sample(self, number: int, rng: np.random.Generator) -> Sample:
         window = self._window(number)
-        # A segment gets a separator of its own. One that ends a document must not stand before it.
-        segments, sample = [np.roll(window, self._end.trailing(window))], {}
-        if self._order:
-            sample["sentence_order"] = swapped = np.array(noise.integers(2), np.int32)
-            cut = int(noise.integers(1, self._width))
+        # Separators that end the window move to its front, since another is about to follow it.
+        segments, sample = [np.roll(window, self._ending.trailing(window))], {}
+        if self.order:
+            sample["sentence_order"] = swapped = np.array(rng.integers(2), np.int32)
+            cut = int(rng.integers(1, self._width))
             segments = np.split(segments[0], [self._cut_near(segments[0], cut)])
             segments = segments[::-1] if swapped else segments
-        framed = [[self._start], *(part for x in segments for part in (x, [self._separator]))]
-        ids = np.concatenate(framed, dtype=np.int32)
-        is_text = (ids != self._start) & (ids != self._separator)
-        positions = np.argsort(noise.random(len(ids)) + ~is_text)[: self._chosen].astype(np.int32)
-        targets, counts = ids[positions], is_text[positions]
-        fate, others = noise.random(self._chosen), noise.integers(0, self._vocabulary, self._chosen)
+        closed = [np.append(segment, self.separator) for segment in segments]
+        ids = np.concatenate([[self.start], *closed], dtype=np.int32)
+        is_text = (ids != self.start) & (ids != self.separator)
+        # Special tokens sort last. One that is chosen all the same stays as it is, with no loss.
+        positions = np.argsort(rng.random(len(ids)) + ~is_text)[: self._chosen].astype(np.int32)
+        targets, has_loss = ids[positions], is_text[positions]
+        draw, random_ids = rng.random(self._chosen), rng.integers(0, self.vocabulary, self._chosen)
         ids[positions] = np.select(
-            [~counts, fate < 0.8, fate < 0.9], [targets, self._mask, others], targets
+            [~has_loss, draw < 0.8, draw < 0.9], [targets, self.mask, random_ids], targets
         )
         types = (np.arange(len(ids)) >= len(segments[0]) + 2).astype(np.int32)
         sample |= {"ids": ids, "token_type_ids": types, "target_positions": positions}
-        return sample | {"targets": targets, "mask": counts}
+        return sample | {"targets": targets, "mask": has_loss}
+
+    def mask_padding(self, batch: Batch, is_real: np.ndarray) -> Batch:
+        if self.order:
+            batch = batch | {"sentence_order": np.where(is_real, batch["sentence_order"], -1)}
+        return super().mask_padding(batch, is_real)
 
     def _cut_near(self, window: np.ndarray, cut: int) -> int:
-        """Returns the nearest place to cut `window` that does not follow a separator."""
-        if not self._end.trailing(window[:cut]):
+        """Returns the index nearest to `cut` that does not follow a separator."""
+        if not self._ending.trailing(window[:cut]):
             return cut
-        places = np.flatnonzero(window[:-1] != self._separator) + 1
-        return int(min(places, key=lambda place: abs(place - cut), default=cut))
+        allowed = np.flatnonzero(window[:-1] != self.separator) + 1
+        return int(min(allowed, key=lambda index: abs(index - cut), default=cut))
 
 
+@dataclasses.dataclass
 class _Pairs(Objective):
-    def __init__(self, corpus: Corpus) -> None:
-        self._corpus, self.count = corpus, corpus.pairs
+    corpus: Corpus
 
     def shortage(self, needed: int) -> str:
         return (
-            f"{self._corpus.name} has one pair, which is too few to hold one out. Give more, or "
+            f"{self.corpus.name} has one pair, which is too few to hold one out. Give more, or "
             "set --val-fraction 0."
         )
 
 
+@dataclasses.dataclass
 class EncoderDecoderPairs(_Pairs):
-    """An input and its output each lose their tail if they are too long, and get the end token."""
+    """The encoder reads the input and the decoder learns the output. A long one loses its end."""
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        lengths: Sequence[int],
-        *,
-        start: int,
-        end: int,
-        single_end: bool = True,
-    ) -> None:
-        super().__init__(corpus)
-        self._lengths, self._start, self._end = lengths, start, Ending(end, single_end)
-        inputs = corpus.count_pairs(lambda given, _: given >= lengths[0])
-        outputs = corpus.count_pairs(lambda _, wanted: wanted >= lengths[1])
+    lengths: Sequence[int]
+    start: int
+    end: int
+    single_end: bool = True
+
+    def __post_init__(self) -> None:
+        self.count, lengths = self.corpus.pairs, self.lengths
+        long_inputs = self.corpus.count_pairs(lambda inputs, _: inputs >= lengths[0])
+        long_outputs = self.corpus.count_pairs(lambda _, outputs: outputs >= lengths[1])
         self.description = (
-            f"outputs from inputs; {inputs:,} input(s) are cut to {lengths[0]} tokens by "
-            f"--model.sequence-length, and {outputs:,} output(s) to {lengths[1]} by "
+            f"outputs from inputs; {long_inputs:,} input(s) are cut to {lengths[0]} tokens by "
+            f"--model.sequence-length, and {long_outputs:,} output(s) to {lengths[1]} by "
             "--model.target-length"
         )
 
-    def sample(self, number: int, noise: np.random.Generator) -> Sample:
-        given, wanted = self._corpus.pair(number)
-        return _encoder_decoder(given, wanted, self._lengths, self._start, self._end)
+    def sample(self, number: int, rng: np.random.Generator) -> Sample:
+        return _encoder_decoder(*self.corpus.pair(number), self)
 
 
+@dataclasses.dataclass
 class DecoderPairs(_Pairs):
-    """An input, its output and the end token in one sequence, with the loss on the last two.
+    """Joins an input, its output and the end token, with the loss on the last two.
 
-    Of a pair that is too long the input loses its start, down to half of the sequence, and then
-    the output its tail. An empty input is the end token.
+    If a pair is too long, the input loses its start, down to half of the sequence, and then the
+    output loses its end. The end token stands in for an empty input.
     """
 
-    def __init__(self, corpus: Corpus, length: int, *, end: int, single_end: bool = True) -> None:
-        super().__init__(corpus)
-        self._length, self._end = length, Ending(end, single_end)
-        cut = corpus.count_pairs(lambda given, wanted: np.maximum(given, 1) + wanted > length)
+    length: int
+    end: int
+    single_end: bool = True
+
+    def __post_init__(self) -> None:
+        self.count, length = self.corpus.pairs, self.length
+        cut = self.corpus.count_pairs(lambda inputs, outputs: inputs.clip(1) + outputs > length)
         self.description = (
             f"outputs after inputs; {cut:,} pair(s) are cut to {length} tokens by "
             "--model.sequence-length"
         )
 
-    def sample(self, number: int, noise: np.random.Generator) -> Sample:
-        given, wanted = self._corpus.pair(number)
-        wanted = self._end.closed(wanted)
-        room = max(self._length + 1 - len(wanted), self._length // 2, 1)
-        given = given[-room:] if len(given) else np.array([self._end.token])
-        tokens = np.concatenate([given, wanted])[: self._length + 1]
-        padded, places = _padded(tokens, self._length + 1), np.arange(1, self._length + 1)
-        is_output = (places >= len(given)) & (places < len(tokens))
+    def sample(self, number: int, rng: np.random.Generator) -> Sample:
+        prompt, output = self.corpus.pair(number)
+        output = Ending(self.end, self.single_end).append_to(output)
+        room = max(self.length + 1 - len(output), self.length // 2, 1)
+        prompt = prompt[-room:] if len(prompt) else np.array([self.end])
+        tokens = np.concatenate([prompt, output])[: self.length + 1]
+        padded, positions = _padded(tokens, self.length + 1), np.arange(1, self.length + 1)
+        is_output = (positions >= len(prompt)) & (positions < len(tokens))
         return {"ids": padded[:-1], "targets": padded[1:], "mask": is_output}
 
 
 def _encoder_decoder(
-    inputs: np.ndarray, outputs: np.ndarray, lengths: Sequence[int], start: int, end: Ending
+    inputs: np.ndarray, outputs: np.ndarray, objective: SpanCorruption | EncoderDecoderPairs
 ) -> Sample:
-    inputs, outputs = (
-        end.closed(x[: length - 1]) for x, length in zip((inputs, outputs), lengths, strict=True)
-    )
+    """Truncates, ends and pads both sides, and shifts the outputs right to feed the decoder."""
+    ending, lengths = Ending(objective.end, objective.single_end), objective.lengths
+    inputs = ending.append_to(inputs[: lengths[0] - 1])
+    outputs = ending.append_to(outputs[: lengths[1] - 1])
     return {
         "encoder_ids": _padded(inputs, lengths[0]),
         "attention_mask": np.array(len(inputs), np.int32),
-        "decoder_ids": _padded(np.append(start, outputs[:-1]), lengths[1]),
+        "decoder_ids": _padded(np.append(objective.start, outputs[:-1]), lengths[1]),
         "targets": _padded(outputs, lengths[1]),
         "mask": np.arange(lengths[1]) < len(outputs),
     }
@@ -259,7 +277,7 @@ def _padded(tokens: np.ndarray, length: int) -> np.ndarray:
     return padded
 
 
-def _random_lengths(total: int, parts: int, noise: np.random.Generator) -> np.ndarray:
-    """Any way to cut `total` into `parts` that are not empty is equally likely."""
-    cuts = np.sort(noise.permutation(total - 1)[: parts - 1]) + 1
+def _random_lengths(total: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Returns `count` positive lengths that add up to `total`. All ways are equally likely."""
+    cuts = np.sort(rng.permutation(total - 1)[: count - 1]) + 1
     return np.diff(cuts, prepend=0, append=total)

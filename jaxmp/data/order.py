@@ -1,4 +1,13 @@
-"""Which samples are held out, and in which order an epoch takes the others."""
+"""Computes which samples are held out, and the order in which an epoch takes the others.
+
+Megatron shuffles an array of all sample numbers and caches it on disk. Here the n-th sample of an
+epoch is a pure function of the seed, the epoch and n. So a run resumes from its step number alone,
+on any mesh, and the order takes no memory however large the corpus is.
+
+The shuffle is a Feistel network, as in a block cipher: whatever its keys, it maps the numbers below
+a power of 4 onto themselves one to one. A result beyond the sample count goes through the network
+again until it is in range, which is known as cycle walking.
+"""
 
 import bisect
 import functools
@@ -8,59 +17,58 @@ from typing import Literal
 import numpy as np
 
 type Shuffle = Literal["computed", "table"]
-"""With "table" the whole order is drawn and kept, as it was in runs of format 1."""
+"""Runs of format 1 have "table": each epoch's whole order is drawn and kept in memory."""
 
 _ROUNDS = 12
 
 
 class Split:
-    """Holds out evenly spaced samples of `count`. Nothing here takes memory for each sample."""
+    """Holds out evenly spaced samples for validation, and numbers both splits from 0."""
 
     def __init__(self, count: int, val_fraction: float) -> None:
         self._count = count
         self.held_out = max(round(count * val_fraction), 1) if val_fraction else 0
         self.kept = count - self.held_out
 
-    def validation_sample(self, place: int) -> int:
-        return spaced(place, self.held_out, self._count)
+    def validation_sample(self, index: int) -> int:
+        return spaced(index, self.held_out, self._count)
 
-    def training_sample(self, place: int) -> int:
+    def training_sample(self, index: int) -> int:
         def kept_before(held: int) -> int:
             return self.validation_sample(held) - held
 
-        return place + bisect.bisect(range(self.held_out), place, key=kept_before)
+        return index + bisect.bisect(range(self.held_out), index, key=kept_before)
 
 
-def spaced(place: int, chosen: int, total: int) -> int:
-    """Number `place` of `chosen` different numbers below `total`, which are evenly spaced."""
-    return (2 * place + 1) * total // (2 * chosen)
+def spaced(index: int, chosen: int, total: int) -> int:
+    """Returns the `index`-th of `chosen` evenly spaced numbers below `total`: 2, 7 for 2 of 10."""
+    return (2 * index + 1) * total // (2 * chosen)
 
 
 @functools.lru_cache(maxsize=2)
 def permutation(
     count: int, seed: int, epoch: int, shuffle: Shuffle
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Maps the numbers below `count` to themselves, one to one."""
+    """Returns a function that maps the numbers below `count` onto themselves, one to one."""
     if shuffle == "table":
         return np.random.default_rng([seed, epoch]).permutation(count).__getitem__
     keys = np.random.SeedSequence([seed, epoch]).generate_state(_ROUNDS, np.uint64)
-    half = max(-(-(count - 1).bit_length() // 2), 2)
+    half_bits = max(((count - 1).bit_length() + 1) // 2, 2)
 
-    def permute(places: np.ndarray) -> np.ndarray:
-        # A Feistel network permutes a power of 4. Results beyond the count go through it again.
-        x = _feistel(places.astype(np.uint64), keys, half)
+    def permute(indices: np.ndarray) -> np.ndarray:
+        x = _feistel(indices.astype(np.uint64), keys, half_bits)
         while (outside := x >= count).any():
-            x[outside] = _feistel(x[outside], keys, half)
+            x[outside] = _feistel(x[outside], keys, half_bits)
         return x.astype(np.int64)
 
     return permute
 
 
-def _feistel(x: np.ndarray, keys: np.ndarray, half: int) -> np.ndarray:
-    mask = (1 << half) - 1
-    left, right = x >> half, x & mask
+def _feistel(x: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray:
+    mask = (1 << half_bits) - 1
+    left, right = x >> half_bits, x & mask
     for key in keys:
-        mixed = (right + key) * 0xBF58476D1CE4E5B9  # SplitMix64's multipliers.
+        mixed = (right + key) * 0xBF58476D1CE4E5B9  # The multipliers are SplitMix64's.
         mixed = (mixed ^ (mixed >> 31)) * 0x94D049BB133111EB
         left, right = right, (left + (mixed >> 32)) & mask
-    return left << half | right
+    return left << half_bits | right

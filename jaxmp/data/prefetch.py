@@ -11,15 +11,15 @@ _AHEAD = 4
 
 
 class Prefetcher[T]:
-    """Iterates over `make(step)` for each of `steps`. An error comes in its batch's turn.
+    """Iterates over `make(step)` for each of `steps`. Use it in a `with` block.
 
-    A context manager, within which the thread runs.
+    An error is raised when its batch is due. `waited` counts the seconds spent waiting for batches
+    after the first.
     """
 
     def __init__(self, make: Callable[[int], T], steps: Iterable[int]) -> None:
         self._make, self._steps = make, iter(steps)
         self.waited = 0.0
-        """Seconds spent waiting for batches after the first."""
 
     def __enter__(self) -> Self:
         self._pool = ThreadPoolExecutor(1, "jaxmp-data")
@@ -30,12 +30,12 @@ class Prefetcher[T]:
 
     def __iter__(self) -> Iterator[T]:
         futures = (self._pool.submit(self._make, step) for step in self._steps)
-        coming = collections.deque(itertools.islice(futures, _AHEAD))
-        if coming:
-            coming[0].exception()
-        while coming:
+        queue = collections.deque(itertools.islice(futures, _AHEAD))
+        if queue:
+            queue[0].exception()  # This waits for the first batch, outside the timing.
+        while queue:
             start = time.perf_counter()
-            coming.extend(itertools.islice(futures, 1))
-            batch = coming.popleft().result()
+            queue.extend(itertools.islice(futures, 1))
+            batch = queue.popleft().result()
             self.waited += time.perf_counter() - start
             yield batch

@@ -5,7 +5,7 @@ import errno
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from rich.console import Console
 from jaxmp.data import indexed, indexed_files
 from jaxmp.data.documents import Documents, Piece
 from jaxmp.data.ending import Ending
+from jaxmp.data.records import FieldSet, fields_to_read
 from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer.base import BYTE_VOCABULARY, BYTES, Tokenizer
 from jaxmp.data.tokenizer.unusual_tokens import UnusualTokens
@@ -22,61 +23,61 @@ from jaxmp.data.tokenizer.unusual_tokens import UnusualTokens
 _BATCH_CHARACTERS, _BATCH_PIECES = 2**19, 2**12
 
 type _Writing = Callable[[], contextlib.AbstractContextManager[None]]
-"""Encloses writes alone, so that a source that cannot be read is not taken for a full disk."""
+"""It encloses only writes, so that an unreadable source is not reported as a full disk."""
 
 
 def prepare(
-    sources: Sources, tokenizer: Tokenizer, prefix: Path, field: str, console: Console
+    sources: Sources, tokenizer: Tokenizer, prefix: Path, text_field: str, console: Console
 ) -> list[str]:
-    """Writes a dataset that is whole or absent, and overwrites nothing. Returns remarks."""
+    """Writes a dataset atomically, and overwrites nothing. Returns remarks for the user."""
     files = indexed_files.files_of(prefix)
     if sources.prefixes:
         raise ValueError(f"{sources.prefixes[0]} is prepared already. Give text or JSON Lines.")
     if taken := [file for file in files if file.exists()]:
         raise FileExistsError(f"{taken[0]} exists. Remove it, or use another --out.")
-    writing = functools.partial(_writing, files.tokens, "Mend that, or use another --out.")
+    writing = functools.partial(_writing, files.tokens, "Fix that, or use another --out.")
     with writing():
         prefix.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=f".{prefix.name}.", dir=prefix.parent)
     with scratch as folder:
-        remarks = _tokenize(sources, tokenizer, Path(folder, "draft"), field, console, writing)
-        drafts = indexed_files.files_of(Path(folder, "draft"))
-        # The notes go first: without them, the other two would open as pairs turned into text.
+        draft, fields = Path(folder, "draft"), fields_to_read(text_field)
+        remarks = _tokenize(sources, tokenizer, draft, fields, console, writing)
+        # The notes are moved first: without them, a dataset of pairs would open as plain text.
         with writing():
-            for draft, file in zip(drafts[::-1], files[::-1], strict=True):
-                os.replace(draft, file)
+            for old, new in zip(indexed_files.files_of(draft)[::-1], files[::-1], strict=True):
+                os.replace(old, new)
     return remarks
 
 
 def temporary_dataset(
-    sources: Sources, tokenizer: Tokenizer, field: str, console: Console
+    sources: Sources, tokenizer: Tokenizer, fields: Sequence[FieldSet], console: Console
 ) -> tuple[indexed.IndexedDataset, list[str]]:
-    """Of `sources.texts`, with remarks. Its files last as long as it does."""
+    """Returns `sources.texts` as a dataset, with remarks. Its files are deleted but stay open."""
     fix = "Set TMPDIR to a folder with room, or tokenize the text once with `jaxmp prepare`."
     with _writing("a temporary folder", fix):
         scratch = tempfile.TemporaryDirectory()
     with scratch as folder:
         prefix = Path(folder, "text")
         writing = functools.partial(_writing, f"a temporary file in {Path(folder).parent}", fix)
-        remarks = _tokenize(sources, tokenizer, prefix, field, console, writing)
+        remarks = _tokenize(sources, tokenizer, prefix, fields, console, writing)
         return indexed.IndexedDataset(prefix), remarks
 
 
 @contextlib.contextmanager
-def _writing(place: Path | str, fix: str) -> Iterator[None]:
+def _writing(target: Path | str, fix: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        limit = " (see `ulimit -f`)" * (error.errno == errno.EFBIG)
+        limit = " (see `ulimit -f`)" if error.errno == errno.EFBIG else ""
         cause = f"{error.strerror or error}{limit}"
-        raise OSError(f"Could not write the tokens to {place}: {cause}. {fix}") from error
+        raise OSError(f"Could not write the tokens to {target}: {cause}. {fix}") from error
 
 
 def _tokenize(
     sources: Sources,
     tokenizer: Tokenizer,
     prefix: Path,
-    field: str,
+    fields: Sequence[FieldSet],
     console: Console,
     writing: _Writing,
 ) -> list[str]:
@@ -84,24 +85,21 @@ def _tokenize(
     columns = (bars.BarColumn(24), bars.DownloadColumn(), bars.TimeRemainingColumn())
     bar = bars.Progress("Tokenizing", *columns, bars.TransferSpeedColumn(), console=console)
     task = bar.add_task("", total=sum(f.stat().st_size for f in sources.texts if f.exists()))
-    documents = Documents(sources, field, lambda count: bar.advance(task, count))
+    documents = Documents(sources, fields, lambda count: bar.advance(task, count))
     end, unusual = tokenizer.document_end, UnusualTokens(tokenizer)
     vocabulary = BYTE_VOCABULARY if tokenizer.identity == BYTES else tokenizer.size
     with bar, contextlib.ExitStack() as stack:
         with writing():
             writer = stack.enter_context(indexed.Writer(prefix, vocabulary))
         for batch in _batches(documents):
-            closing = [piece.ends_document and not documents.are_pairs for piece in batch]
-            texts = [
-                piece.text + "\n" * (closes and end is None and not piece.text.endswith("\n"))
-                for piece, closes in zip(batch, closing, strict=True)
-            ]
+            is_text = not documents.are_pairs  # A pair gets its end token from the objective.
+            texts = [_with_line_feed(x) if is_text and end is None else x.text for x in batch]
             encoded = tokenizer.encode_after([piece.before for piece in batch], texts)
             with writing():
-                for piece, closes, tokens in zip(batch, closing, encoded, strict=True):
+                for piece, tokens in zip(batch, encoded, strict=True):
                     unusual.add(tokens)
-                    if closes and end is not None:
-                        writer.add(Ending(end, tokenizer.is_current).closed(tokens))
+                    if is_text and piece.ends_document and end is not None:
+                        writer.add(Ending(end, not tokenizer.legacy_encoding).append_to(tokens))
                     else:
                         writer.add(tokens)
                     if piece.ends_sequence:
@@ -115,11 +113,15 @@ def _tokenize(
                 f"There is no text in {sources.name}.{causes} Give files that hold some."
             )
         notes: dict[str, Any] = {"tokenizer": tokenizer.described(), **unusual.counts}
-        if encoding := tokenizer.encoding(tokenizer.size):
+        if encoding := tokenizer.encoding_digest(tokenizer.size):
             notes |= {"tokenizer_size": tokenizer.size, "tokenizer_encoding": encoding}
         with writing():
             writer.finish(pairs=documents.are_pairs, **notes)
     return documents.remarks()
+
+
+def _with_line_feed(piece: Piece) -> str:
+    return piece.text.removesuffix("\n") + "\n" if piece.ends_document else piece.text
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

@@ -5,43 +5,56 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from jaxmp.utils import json_text
 
-LONGEST_RECORD = 2**26
-"""In characters."""
+type RecordKind = Literal["text", "pairs"]
+type FieldSet = tuple[str, ...]
+"""One field is a text. Of several, the last is the output, and the others make the input."""
 
-_PAIR_FIELDS = (  # The last is the output. The others are joined, with an empty line between.
-    ("instruction", "input", "output"),
+DEFAULT_FIELD = "text"
+TEXT_FIELDS: tuple[FieldSet, ...] = ((DEFAULT_FIELD,),)
+_INSTRUCTION_FIELDS = ("instruction", "input", "output")
+PAIR_FIELDS: tuple[FieldSet, ...] = (
+    _INSTRUCTION_FIELDS,
     ("instruction", "output"),
     ("input", "output"),
     ("prompt", "completion"),
 )
+
+_MOST_CHARACTERS = 2**26
 _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=tuple)  # A dict hides repeated keys.
 _CONTAINERS: dict[type, str] = {tuple: "an object", list: "a list"}
 _ARRAY_START = re.compile(r"\s*\[\s*(\{|$)")
-_ONE_A_LINE = "JSON Lines has one whole object on each line."
+_ONE_PER_LINE = "JSON Lines has one whole object on each line."
+
+
+def fields_to_read(
+    text_field: str, usual: Sequence[FieldSet] = TEXT_FIELDS + PAIR_FIELDS
+) -> Sequence[FieldSet]:
+    """Returns the `usual` field sets, unless the user chose a --text-field: then only that."""
+    return usual if text_field == DEFAULT_FIELD else [(text_field,)]
 
 
 class RecordReader:
-    def __init__(self, field: str, *, is_chosen: bool) -> None:
-        """A `field` that the user chose rules out pairs."""
-        self._field, self._is_chosen = field, is_chosen
-        self._layouts = [(field,)] if is_chosen else [(field,), *_PAIR_FIELDS]
-        starts = "|".join(map(re.escape, {field, *(pair[0] for pair in _PAIR_FIELDS)}))
+    """Reads the first of `fields` that a record has in full, in any letter case."""
+
+    def __init__(self, fields: Sequence[FieldSet]) -> None:
+        self._fields = list(dict.fromkeys(fields))
+        starts = "|".join(re.escape(names[0]) for names in (*fields, *PAIR_FIELDS))
         self._known_field = re.compile(rf'"({starts})"\s*:\s*"', re.IGNORECASE)
         self._keys: tuple[str, ...] | None = None
-        self._places: list[list[int]] = []
-        self.doubt: str | None = None
-        """A remark on the first field that was left out and may be misspelt."""
+        self._indices: list[list[int]] = []
+        self.misspelling: str | None = None
+        """This is a remark on the first field that was left out and may be misspelt."""
 
     def recognizes(self, line: str) -> bool:
-        """The line may be cut short."""
+        """Returns whether `line`, which may be cut short, looks like a record."""
         return line.startswith("{") and self._known_field.search(line) is not None
 
     def read(self, path: Path, blocks: Iterator[str]) -> Iterator[tuple[str, list[str]]]:
-        """Where each record is, and its text, or its input and output."""
+        """Yields each record's file and line, with either `[text]` or `[input, output]`."""
         for number, line in _numbered_lines(path, blocks):
             if line and not line.isspace():
                 where = f"{path}, line {number}"
@@ -49,36 +62,35 @@ class RecordReader:
 
     def _texts(self, record: tuple[tuple[str, Any], ...], where: str) -> list[str]:
         if (keys := tuple(key for key, _ in record)) != self._keys:
-            self._keys, self._places = keys, self._find_fields(keys, where)
-        *given, last = (_string([record[n] for n in places], where) for places in self._places)
-        return ["\n\n".join(filter(None, given)), last] if given else [last]
+            self._keys, self._indices = keys, self._find_fields(keys, where)
+        *inputs, last = (_string([record[n] for n in field], where) for field in self._indices)
+        return ["\n\n".join(filter(None, inputs)), last] if inputs else [last]
 
     def _find_fields(self, keys: tuple[str, ...], where: str) -> list[list[int]]:
-        """For each field that is read, its places among `keys`. The exact letter case wins."""
+        """Returns each field's indices in `keys`, which may repeat it. Its exact case wins."""
         folded = [key.casefold() for key in keys]
 
-        def places(name: str) -> list[int]:
+        def indices(name: str) -> list[int]:
             among, name = (keys, name) if name in keys else (folded, name.casefold())
-            return [place for place, key in enumerate(among) if key == name]
+            return [index for index, key in enumerate(among) if key == name]
 
-        layout = next((x for x in self._layouts if all(n.casefold() in folded for n in x)), None)
-        if layout is None:
-            raise ValueError(f"{where} has the fields {str(list(keys))[:200]}.{self._lack(keys)}")
-        is_partial = layout != _PAIR_FIELDS[0] and set(layout) < set(_PAIR_FIELDS[0])
-        if is_partial and not self.doubt and (hint := _suggestion(keys, _PAIR_FIELDS[0], 0.8)):
-            self.doubt = f"Left out a field of {where}.{hint}"
-        return [*map(places, layout)]
+        names = next((x for x in self._fields if all(n.casefold() in folded for n in x)), None)
+        if names is None:
+            raise ValueError(f"{where} has the fields {str(list(keys))[:200]}.{self._advice(keys)}")
+        may_lack_one = set(names) < set(_INSTRUCTION_FIELDS) and not self.misspelling
+        if may_lack_one and (hint := _suggestion(keys, _INSTRUCTION_FIELDS, 0.8)):
+            self.misspelling = f"Left out a field of {where}.{hint}"
+        return [indices(name) for name in names]
 
-    def _lack(self, keys: tuple[str, ...]) -> str:
-        if self._is_chosen:
-            close = difflib.get_close_matches(self._field, keys, 1)
+    def _advice(self, keys: tuple[str, ...]) -> str:
+        wanted = [name for names in self._fields for name in names]
+        if len(wanted) == 1:
+            close = difflib.get_close_matches(wanted[0], keys, 1)
             fix = f"Did you mean {close[0]}?" if close else "Name one of them."
-            return f" It lacks the --text-field {self._field}. {fix}"
-        wanted = [name for names in self._layouts for name in names]
-        return (
-            f'{_suggestion(keys, wanted)} A record needs "{self._field}", or "input" and "output", '
-            'or "prompt" and "completion". --text-field names another.'
-        )
+            return f" It lacks the --text-field {wanted[0]}. {fix}"
+        shown = (names for names in self._fields if names != _INSTRUCTION_FIELDS)
+        needs = ", or ".join(" and ".join(map(json.dumps, names)) for names in shown)
+        return f"{_suggestion(keys, wanted)} A record needs {needs}. --text-field names another."
 
 
 def _numbered_lines(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
@@ -87,10 +99,10 @@ def _numbered_lines(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, st
     for block in blocks:
         first, *others = block.split("\n")
         begun.append(first)
-        if (length := length + len(first)) > LONGEST_RECORD:
+        if (length := length + len(first)) > _MOST_CHARACTERS:
             raise ValueError(
-                f"{path}, line {number} is longer than {LONGEST_RECORD:,} characters, the limit "
-                f"for a record. Split it, or give its text as a file. {_ONE_A_LINE}"
+                f"{path}, line {number} is longer than {_MOST_CHARACTERS:,} characters, the limit "
+                f"for a record. Split it, or give its text as a file. {_ONE_PER_LINE}"
             )
         if others:
             yield from enumerate(["".join(begun), *others[:-1]], number)
@@ -101,7 +113,7 @@ def _numbered_lines(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, st
 def _parse(line: str, where: str) -> tuple[tuple[str, Any], ...]:
     if _ARRAY_START.match(line):
         raise ValueError(
-            f"{where} starts a JSON array. {_ONE_A_LINE} `jq -c '.[]' FILE` converts it."
+            f"{where} starts a JSON array. {_ONE_PER_LINE} `jq -c '.[]' FILE` converts it."
         )
     try:
         record = json_text.parse(line, _DECODER)
@@ -109,15 +121,15 @@ def _parse(line: str, where: str) -> tuple[tuple[str, Any], ...]:
         near = line[max(error.pos - 20, 0) : error.pos + 20]
         raise ValueError(
             f"{where} is not valid JSON: {error.msg.removesuffix(' at')}, column {error.colno}, "
-            f"near {near!r}. {_ONE_A_LINE}"
+            f"near {near!r}. {_ONE_PER_LINE}"
         ) from None
     if not isinstance(record, tuple):
-        raise ValueError(f"{where} is not a JSON object. {_ONE_A_LINE}")
+        raise ValueError(f"{where} is not a JSON object. {_ONE_PER_LINE}")
     return record
 
 
 def _string(copies: list[tuple[str, Any]], where: str) -> str:
-    """The value of a field, which a record may repeat."""
+    """Returns the value of a field, which a record may repeat."""
     (name, value), *others = copies
     if any(other != value for _, other in others):
         raise ValueError(f'{where}: "{name}" is given twice, with different values. Keep one.')
@@ -134,12 +146,11 @@ def _string(copies: list[tuple[str, Any]], where: str) -> str:
 
 
 def _suggestion(keys: Sequence[str], wanted: Sequence[str], likeness: float = 0.7) -> str:
-    """For the first unknown key that is close to a missing one."""
+    """Returns "Did you mean ...?" for the first unknown key that is close to a missing one."""
     known, present = ({name.casefold(): name for name in names} for names in (wanted, keys))
     missing = [name for name in known if name not in present]
     for folded, key in present.items():
-        if folded not in known and (
-            close := difflib.get_close_matches(folded, missing, 1, likeness)
-        ):
+        close = difflib.get_close_matches(folded, missing, 1, likeness)
+        if close and folded not in known:
             return f' Did you mean "{known[close[0]]}" for "{key}"?'
     return ""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,30 +10,25 @@ from pathlib import Path
 from jaxmp.data.indexed_files import files_of, prefix_in_folder, prefix_of
 
 _MOST_NAMED = 5
-# Installed packages, tests and generated tables.
-_NOT_LIBRARY = {
-    "site-packages",
-    "dist-packages",
-    "test",
-    "tests",
-    "idle_test",
-    "encodings",
-    "pydoc_data",
-}
+# The default corpus leaves out installed packages, tests and generated tables.
+_NOT_LIBRARY = re.compile("(site|dist)-packages|tests?|idle_test|encodings|pydoc_data")
 
 
 @dataclasses.dataclass
 class Sources:
+    """Lists the text files and the prefixes of indexed datasets that some paths stand for.
+
+    `named` has the texts that were given by name, not found in a folder. Two kinds of path are
+    left out: `passed_over` files lie beside indexed datasets and may be what those were made from,
+    and `runs` are the folders of other runs below a data folder.
+    """
+
     name: str
     texts: list[Path] = dataclasses.field(default_factory=list)
     named: set[Path] = dataclasses.field(default_factory=set)
-    """Those of `texts` that were not found in a folder."""
     prefixes: list[Path] = dataclasses.field(default_factory=list)
-    """Of indexed datasets."""
     passed_over: list[Path] = dataclasses.field(default_factory=list)
-    """Files in a folder of indexed datasets, which may be the text that those were made from."""
     runs: list[Path] = dataclasses.field(default_factory=list)
-    """The folders of other runs, which lie below a data folder and are left out."""
 
     def remarks(self) -> list[str]:
         kinds = {"file(s) beside prepared data": self.passed_over, "run folder(s)": self.runs}
@@ -40,13 +36,13 @@ class Sources:
 
 
 def find_sources(paths: Sequence[Path], *, exclude: Path | None = None) -> Sources:
-    """Files below folders come by name, except hidden ones and those in runs or in `exclude`.
+    """Lists each folder's files by name, except hidden ones and those in runs or in `exclude`.
 
-    Without `paths`, the source of the running Python's standard library.
+    Without `paths`, it lists the source files of the running Python's standard library.
     """
     if not paths:
         root = Path(sysconfig.get_path("stdlib"))
-        library = _files_below(root, lambda folder: folder.name not in _NOT_LIBRARY)
+        library = _files_below(root, lambda folder: not _NOT_LIBRARY.fullmatch(folder.name))
         return Sources("Python's standard library", [f for f in library if f.suffix == ".py"])
     sources, excluded = Sources(_name(paths)), exclude and exclude.resolve()
     seen: set[Path] = set()
@@ -64,8 +60,8 @@ def find_sources(paths: Sequence[Path], *, exclude: Path | None = None) -> Sourc
             files = list(_files_below(path, enter))
             prefixes = _prefixes_among(files)
             if prefixes:
-                own = {file for prefix in prefixes for file in files_of(prefix)}
-                sources.passed_over += [file for file in files if file not in own]
+                prepared = {file for prefix in prefixes for file in files_of(prefix)}
+                sources.passed_over += [file for file in files if file not in prepared]
             else:
                 texts = files
         elif prefix := prefix_of(path):
@@ -91,20 +87,19 @@ def find_sources(paths: Sequence[Path], *, exclude: Path | None = None) -> Sourc
 
 
 def _is_run(folder: Path) -> bool:
-    """Other programs write a run.json too."""
+    # A run.json alone proves nothing, since other programs write one too.
     has_results = (folder / "metrics.jsonl").is_file() or (folder / "checkpoints").is_dir()
     return has_results and (folder / "run.json").is_file()
 
 
 def _name(paths: Sequence[Path]) -> str:
-    """A pattern may have given thousands."""
-    if len(paths) > _MOST_NAMED:
+    if len(paths) > _MOST_NAMED:  # A shell pattern may have given thousands.
         return f"{paths[0]} and {len(paths) - 1:,} other paths"
     return ", ".join(map(str, paths))
 
 
 def _prefixes_among(files: list[Path]) -> list[Path]:
-    """In the order of their .idx files."""
+    """Returns the prefixes of the datasets among `files`, in the order of their .idx files."""
     indexes_first = sorted(files, key=lambda file: file.suffix.lower() != ".idx")
     return list(dict.fromkeys(filter(None, map(prefix_in_folder, indexes_first))))
 

@@ -12,16 +12,15 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 type Progress = Callable[[int], object]
-"""Is told how many more bytes of a file have been read."""
+"""It is called with the number of bytes read from the file since its last call."""
 
 _BLOCK = 2**18
-_GZIP_RATIO, _GZIP_GRACE = 200, 2**25
-"""Beyond its first so many bytes, gzip data may unpack to so many times its size."""
+_GZIP_RATIO, _GZIP_GRACE = 200, 2**25  # Past 32 MiB, gzip data may unpack to 200 times its size.
 _CONTROLS = bytes(x for x in range(32) if x not in b"\t\n\r")
-_NOT_TEXT = ("Cc", "Cn", "Co")  # Control, unassigned and private characters.
+_NOT_TEXT = ("Cc", "Cn", "Co")  # These are control, unassigned and private characters.
 _GZIP = b"\x1f\x8b"
 _LINE_MARKS = re.compile("\n\ufeff+")
-_BYTE_ORDER_MARKS = (  # UTF-32's begin as UTF-16's do, so they come first.
+_BYTE_ORDER_MARKS = (  # UTF-32's come first, because one of them begins as UTF-16's does.
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
     (codecs.BOM_UTF16_LE, "utf-16-le"),
@@ -34,7 +33,7 @@ class NotTextError(ValueError):
 
 
 def read_text(path: Path, longest: float = math.inf) -> str:
-    """Stops reading after `longest` characters."""
+    """Returns a file's text. Raises as soon as that exceeds `longest` characters."""
     blocks, length = [], 0
     for block in text_blocks(path):
         blocks.append(block)
@@ -47,7 +46,7 @@ def read_text(path: Path, longest: float = math.inf) -> str:
 
 
 def text_blocks(path: Path, progress: Progress = int) -> Iterator[str]:
-    """Decodes UTF-8, or whatever a byte-order mark names. Lines end in a line feed."""
+    """Yields text decoded as UTF-8, or as a byte-order mark says. Lines end in a line feed."""
     blocks = _byte_blocks(path, progress)
     raw = next(blocks, b"")
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8")
@@ -77,7 +76,7 @@ def text_blocks(path: Path, progress: Progress = int) -> Iterator[str]:
                 f"0x{error.object[error.start]:02x} is not valid {encoding.upper()}. Save the file "
                 "as UTF-8, or leave it out."
             ) from None
-        if text := text.removeprefix("\ufeff") if is_first else text:
+        if text := (text.removeprefix("\ufeff") if is_first else text):
             yield text
         if not raw:
             return
@@ -96,13 +95,16 @@ def without_line_marks(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _unmarked_encoding(start: bytes) -> str | None:
-    """Only for an error. Such text would pass for a binary file, or for UTF-8."""
+    """Detects UTF-16 or UTF-32 with no byte-order mark, which would pass for binary or UTF-8."""
+    # In UTF-16 text of one alphabet, every other byte is tiny: it numbers the Unicode block.
     is_one_alphabet = len(start) > 3 and not all(start[n::2].strip(_CONTROLS) for n in range(2))
-    for _, name in _BYTE_ORDER_MARKS if is_one_alphabet or b"\0" in start else ():
+    if not is_one_alphabet and b"\0" not in start:
+        return None
+    for _, name in _BYTE_ORDER_MARKS:
         with contextlib.suppress(UnicodeDecodeError):
             text = codecs.getincrementaldecoder(name)().decode(start)
             has_blanks = not set(text).isdisjoint(" \n\r")
-            # Not `isprintable`, which refuses the joiners of Persian and of emoji.
+            # `isprintable` would refuse the joiners of Persian and of emoji.
             is_clean = all(x.isspace() or unicodedata.category(x) not in _NOT_TEXT for x in text)
             if is_clean and (has_blanks or is_one_alphabet):
                 return name[:6].upper()
@@ -111,7 +113,7 @@ def _unmarked_encoding(start: bytes) -> str | None:
 
 def _byte_blocks(path: Path, progress: Progress) -> Iterator[bytes]:
     if path.is_symlink() and not path.exists():
-        raise FileNotFoundError(f"{path} is a link to nothing. Mend it or remove it.")
+        raise FileNotFoundError(f"{path} is a link to nothing. Fix it or remove it.")
     with path.open("rb") as file:
         source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
         done = 0
@@ -131,7 +133,7 @@ def _byte_blocks(path: Path, progress: Progress) -> Iterator[bytes]:
                 f"{path} is not text that we can unpack: its gzip data is cut short or damaged "
                 f"({error}). Fetch it again."
             ) from None
-        except OSError as error:  # Unlike one of `open`, it lacks the file's name.
+        except OSError as error:  # Unlike an error from `open`, it lacks the file's name.
             raise OSError(
-                f"Could not read {path}: {error.strerror or error}. Mend that, or leave it out."
+                f"Could not read {path}: {error.strerror or error}. Fix that, or leave it out."
             ) from error

@@ -1,4 +1,4 @@
-"""A run's mesh, model and step as an H100 would trace them, with no devices and no arrays."""
+"""Traces a run's model and step as for an H100, with no devices and no arrays."""
 
 import contextlib
 import dataclasses
@@ -13,18 +13,19 @@ from flax import nnx
 from jax.sharding import AbstractMesh
 
 from jaxmp import nn
-from jaxmp.config.build import make_model, make_step
+from jaxmp.config.build import make_step
 from jaxmp.config.schema import MeshConfig, OptimizerConfig, TrainConfig
 from jaxmp.data.tokenizer import ByteTokenizer
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import abstract_mesh, tracing_on
-from jaxmp.tasks import task
+from jaxmp.tasks.registry import task_class
+from jaxmp.tasks.task import Task
 from jaxmp.utils import nearest
 from jaxmp_kernels.backend import abstract_mode
 
 
 def mesh_of(config: TrainConfig) -> AbstractMesh:
-    """The data axis is by default what `cpu_devices` leave, or 1."""
+    """Returns the mesh. By default its data axis takes the remaining `cpu_devices`, or is 1."""
     mesh = config.mesh
     replica = devices = mesh.tensor * mesh.pipeline
     if mesh.data is None and config.cpu_devices:
@@ -38,48 +39,49 @@ def mesh_of(config: TrainConfig) -> AbstractMesh:
 
 
 def model_of(config: TrainConfig) -> Any:
-    """Plans share it if they differ only in the optimizer, or in axes other than the tensor's."""
+    """Returns the abstract model, cached across optimizers and across data and pipeline sizes."""
     mesh = MeshConfig(tensor=config.mesh.tensor)
     return _model(dataclasses.replace(config, mesh=mesh, optimizer=OptimizerConfig()))
 
 
 def abstract_step(config: TrainConfig) -> TrainStep:
-    with _outlining(config):
+    with _abstract_tracing(config):
         return make_step(config, mesh_of(config), model_of(config))
 
 
 def trace(config: TrainConfig, step: TrainStep) -> Any:
-    """The jaxpr of `abstract_step(config)`."""
-    with _outlining(config):
+    """Returns the jaxpr of `abstract_step(config)`."""
+    with _abstract_tracing(config):
         return step.trace(batch_types(config)).jaxpr
 
 
 def batch_types(config: TrainConfig) -> dict[str, jax.ShapeDtypeStruct]:
-    """Those of the run's own objective."""
-    text: Any = _BlankText()
-    objective = task.make_objective(config, text, ByteTokenizer().fit(config.model.architecture))
-    sample = objective.sample(0, np.random.default_rng(0))
-    rows = config.global_batch
-    return {name: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype) for name, x in sample.items()}
+    """Returns the shapes and dtypes of a global batch."""
+    return _task(config).objective().abstract_batch(config.global_batch)
+
+
+def _task(config: TrainConfig) -> Task:
+    """Returns the task for plain text, since a plan reads no data."""
+    corpus: Any = _BlankCorpus()
+    architecture = config.model.architecture
+    return task_class(architecture, "text")(config, corpus, ByteTokenizer().fit(architecture))
 
 
 @contextlib.contextmanager
-def _outlining(config: TrainConfig) -> Iterator[None]:
+def _abstract_tracing(config: TrainConfig) -> Iterator[None]:
     with abstract_mode(), nn.use_kernels(config.kernels), warnings.catch_warnings():
-        # One for each parameter and mesh. The plan's `zero_saving` sums them up.
+        # ZeRO would warn for each parameter and mesh. The plan's `zero_saving` covers them all.
         warnings.filterwarnings("ignore", "No dimension of the parameter")
         yield
 
 
 @functools.lru_cache(maxsize=1)
 def _model(config: TrainConfig) -> Any:
-    with _outlining(config), tracing_on(abstract_mesh(tensor=config.mesh.tensor)):
-        return nnx.eval_shape(lambda: make_model(config))
+    with _abstract_tracing(config), tracing_on(abstract_mesh(tensor=config.mesh.tensor)):
+        return nnx.eval_shape(_task(config).make_model)
 
 
-class _BlankText:
-    pairs = 0
-
+class _BlankCorpus:
     def __len__(self) -> int:
         return 2**40
 

@@ -1,1 +1,1 @@
-"""What a run learns: its records, objective, head and metrics."""
+"""A task says what a run learns. `task.py` has the interface, and `registry.py` picks one."""

@@ -1,76 +1,65 @@
-"""What a run learns from: its tokenizer, and its model family's objective on its corpus."""
+"""Defines `Task`, through which the trainer and the planner see what a run learns."""
 
+import abc
 import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
 
+import jax
+import numpy as np
+
+from jaxmp import nn
+from jaxmp.config import build
 from jaxmp.config.schema import TrainConfig
-from jaxmp.data import objectives
 from jaxmp.data.corpus import Corpus
-from jaxmp.data.tokenizer import (
-    Tokenizer,
-)
-from jaxmp.models import BERTConfig, T5Config
+from jaxmp.data.objectives import Objective
+from jaxmp.data.records import FieldSet
+from jaxmp.data.tokenizer import Tokenizer
+from jaxmp.models.base import Batch, LanguageModel
+
+type Evaluate = Callable[..., tuple[Any, jax.Array]]
+"""This is `TrainStep.evaluate`, with the run's current state as its first argument."""
 
 
-def with_end_token(config: TrainConfig, corpus: Corpus, tokenizer: Tokenizer | None) -> TrainConfig:
-    """Notes for generation where outputs end, if the tokenizer cannot say."""
-    if not corpus.pairs or tokenizer is None or tokenizer.end is not None:
-        return config
-    ends = tuple(dict.fromkeys((*config.model.end_tokens, _end_of_output(tokenizer))))
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, end_tokens=ends))
+@dataclasses.dataclass(frozen=True)
+class Task(abc.ABC):
+    """Holds a run's records, objective, head and metrics.
 
+    A subclass sets `fields`, defines `objective`, and gets a line in `registry.TASKS`. By default
+    it trains the model's own LM head and reports the validation loss.
+    """
 
-def _end_of_output(tokenizer: Tokenizer) -> int:
-    """Without an end token it is the zero byte, which no text holds."""
-    if tokenizer.end is not None:
-        return tokenizer.end
-    if not (zero := tokenizer.encode("\0")):
-        raise ValueError(f"Pairs need an end token, and {tokenizer.name} has none. Use another.")
-    return zero[-1]
+    fields: ClassVar[Sequence[FieldSet]]
+    """A JSON Lines record must have one of these sets of fields."""
 
+    config: TrainConfig
+    corpus: Corpus
+    tokenizer: Tokenizer | None
+    """It is None only for a decoder on token ids that another program wrote."""
 
-def make_objective(
-    config: TrainConfig, corpus: Corpus, tokenizer: Tokenizer | None
-) -> objectives.Objective:
-    model, lengths = config.model, config.text_lengths
-    if not corpus.pairs and model.family == "gpt":
-        return objectives.NextToken(corpus, lengths[0])
-    assert tokenizer is not None
-    if isinstance(model, BERTConfig):
-        if corpus.pairs:
-            raise ValueError(
-                'BERT does not learn outputs from inputs. Give text, or records with "text"; or '
-                "train a T5 or a GPT."
-            )
-        if model.sentence_order and model.token_types < 2:
-            raise ValueError(
-                "Sentence order needs 2 token types. Raise --model.token-types, or give "
-                "--model.no-sentence-order."
-            )
-        return objectives.MaskedTokens(
-            corpus,
-            lengths[0],
-            rate=config.mask_rate,
-            order=model.sentence_order,
-            start=tokenizer.needed("cls_token"),
-            separator=tokenizer.needed("sep_token"),
-            mask=tokenizer.needed("mask_token"),
-            vocabulary=tokenizer.size,
-            single_end=tokenizer.is_current,
-        )
-    end, is_single = _end_of_output(tokenizer), tokenizer.is_current
-    if not isinstance(model, T5Config):
-        return objectives.DecoderPairs(corpus, lengths[0], end=end, single_end=is_single)
-    if corpus.pairs:
-        return objectives.EncoderDecoderPairs(
-            corpus, lengths, start=model.start_token, end=end, single_end=is_single
-        )
-    return objectives.SpanCorruption(
-        corpus,
-        lengths,
-        rate=config.mask_rate,
-        mean_span=config.mean_span,
-        sentinels=tokenizer.sentinels,
-        start=model.start_token,
-        end=end,
-        single_end=is_single,
-    )
+    @abc.abstractmethod
+    def objective(self) -> Objective:
+        """Returns the objective that turns the corpus into samples."""
+
+    def head(self, model: LanguageModel) -> nn.StagedModel:
+        """Returns the model that the step trains, given the family's language model."""
+        return model
+
+    def metrics(self, evaluate: Evaluate, batches: Iterable[Batch]) -> dict[str, float]:
+        """Returns what validation adds to `metrics.jsonl`, which must include "val_loss"."""
+        results = jax.device_get([evaluate(batch) for batch in batches])
+        # A model with several losses, such as BERT, has a sum and a token count for each.
+        loss, count = np.sum(results, axis=0, dtype=np.float64)
+        return {"val_loss": float(np.sum(loss / np.maximum(count, 1)))}
+
+    def final_report(self, evaluate: Evaluate, data_ranks: int) -> str | None:
+        """Returns text to print after training. A batch needs a sample for each data rank."""
+        return None
+
+    def config_to_record(self) -> TrainConfig:
+        """Returns the settings for `run.json`, with whatever generation must know of the task."""
+        return self.config
+
+    def make_model(self) -> Any:
+        """Builds the configured model, with its adapters and this task's head."""
+        return self.head(build.make_model(self.config))

@@ -13,12 +13,12 @@ from jaxmp.engine.state import State
 from jaxmp.engine.step import StepMetrics
 from jaxmp.optim.state import stats
 
+# Evaluating the schedule waits for all launched steps, so it is done for many steps at once.
 _RATES_AT_ONCE = 2**14
-"""Computing learning rates waits for the steps that are launched, so it is done seldom."""
 
 
 class Meter:
-    """For the steps that follow `state`."""
+    """Measures the steps after `state`. `seconds` sums them, except the first, which compiles."""
 
     def __init__(self, config: TrainConfig, state: State) -> None:
         self._first = int(state.step) + 1
@@ -26,9 +26,8 @@ class Meter:
         self._schedule, self._updates = make_schedule(config), int(stats(state.optimizer).count)
         self._rates = functools.lru_cache(1)(self._make_rates)
         self._rates(self._updates // _RATES_AT_ONCE)
-        self._overlapping = 0.0
+        self._previous = 0.0
         self.seconds = 0.0
-        """Of the steps after the first, which also compiles."""
         self.restart_clock()
 
     def _make_rates(self, block: int) -> np.ndarray:
@@ -40,16 +39,18 @@ class Meter:
     def row(
         self, step: int, launched: StepMetrics, launch_seconds: float, *, is_newest: bool = False
     ) -> dict[str, Any]:
-        """Waits for the step to end. `is_newest` says that no later one has been launched."""
+        """Waits for a step, and returns its row. `is_newest` says that no later one is launched."""
         metrics, before = jax.device_get(launched), self._clock
         self.restart_clock()
-        self.seconds += self._clock - before if step > self._first else 0
-        # Where the host is the slower, a step may have ended before the last one was read.
-        # The newest may even have run while we waited for that one, whose time then stands in.
-        seconds = max(self._clock - before, launch_seconds, self._overlapping * is_newest)
-        self._overlapping = 0.0 if is_newest or step == self._first else seconds
-        block, place = divmod(self._updates, _RATES_AT_ONCE)
-        rate = self._rates(block)[place]
+        if step > self._first:
+            self.seconds += self._clock - before
+        # The time between two reads can understate a step. A slow host finds it already over, so
+        # the launch time is a floor. The newest step may have run during the wait for the one
+        # before, so that one's time is a floor too.
+        seconds = max(self._clock - before, launch_seconds, self._previous if is_newest else 0)
+        self._previous = 0.0 if is_newest or step == self._first else seconds
+        block, index = divmod(self._updates, _RATES_AT_ONCE)
+        rate = self._rates(block)[index]
         self._updates += not metrics.skipped
         return {
             "step": step,

@@ -149,7 +149,7 @@ def test_a_failed_write_names_its_place_and_the_fix(tmp_path, monkeypatch, capsy
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert status == 2
-    message = f"{tmp_path}/x.bin: File too large (see `ulimit -f`). Mend that, or use another --out"
+    message = f"{tmp_path}/x.bin: File too large (see `ulimit -f`). Fix that, or use another --out"
     assert message in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [source]
 

@@ -213,7 +213,7 @@ def test_one_bad_token_between_the_sampled_pieces_is_found(tmp_path, refusal, mo
     )
     assert message in refusal(tmp_path / "a")
     # A larger corpus is checked as it is read.
-    monkeypatch.setattr(corpora, "_CHECKED_WHOLE", 2**24)
+    monkeypatch.setattr(corpora, "_MOST_BYTES_CHECKED", 2**24)
     corpus = corpora.open_corpus(find_sources([tmp_path]), None, vocab_size=256)
     with pytest.raises(ValueError, match=message):
         corpus[4990:5010]

@@ -12,7 +12,7 @@ from jaxmp.cli.settings import parse_train
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.sources import find_sources
 from jaxmp.models import generation
-from jaxmp.tasks import task
+from jaxmp.tasks.registry import open_task, task_class
 from jaxmp.tasks.tokenizer_choice import choose_tokenizer
 from jaxmp.trainer.loop import Trainer
 from tiny_models import make_model
@@ -34,14 +34,12 @@ def pairs_of(*pairs):
 
 
 def samples(tmp_path, preset, case, records):
-    """Returns every sample of the records, with three draws of its noise, and the end token."""
+    """Returns every sample of the records, with three draws of its masks, and the end token."""
     data, folder = write_records(tmp_path / "a.jsonl", records), lay_out(tmp_path / "t", case)
     flags = f"{preset} --model.sequence-length 8 --tokenizer {folder} --out {tmp_path}/run"
-    config, sources = parse_train(flags.split()), find_sources([data])
-    tokenizer = choose_tokenizer(config, sources)
-    objective = task.make_objective(config, open_corpus(sources, tokenizer), tokenizer)
-    noise = np.random.default_rng(0)
-    return [objective.sample(n, noise) for n in [*range(objective.count)] * 3], tokenizer.end
+    task = open_task(parse_train(f"{flags} --data {data}".split()))
+    objective, rng = task.objective(), np.random.default_rng(0)
+    return [objective.sample(n, rng) for n in [*range(objective.count)] * 3], task.tokenizer.end
 
 
 def write_base(folder, case, family="gpt", **changes):
@@ -195,5 +193,6 @@ def test_a_run_resumes_with_the_tokens_that_it_began_with(tmp_path, monkeypatch,
     tokenizer = choose_tokenizer(config, sources := find_sources(config.data))
     assert "goes on with its own copy" in open_corpus(sources, tokenizer).remarks[-1]
     data = write_records(tmp_path / "a.jsonl", pairs_of(("it", "it</s>")))
-    objective = task.make_objective(config, open_corpus(find_sources([data]), tokenizer), tokenizer)
+    corpus = open_corpus(find_sources([data]), tokenizer)
+    objective = task_class("encoder-decoder", corpus.kind)(config, corpus, tokenizer).objective()
     assert objective.sample(0, None)["targets"][1:3].tolist() == [tokenizer.end] * 2

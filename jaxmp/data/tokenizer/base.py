@@ -1,10 +1,10 @@
-"""What a tokenizer does, and the one whose tokens are bytes."""
+"""Defines the tokenizer interface, what each architecture needs of it, and the byte tokenizer."""
 
 import abc
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from jaxmp.data.tokenizer.classes import GENERIC
 from jaxmp.utils import extras, json_text
 
 BYTES, BYTE_VOCABULARY = "bytes", 256
-WHOLE_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 
-KNOWN_NAMES = {  # For each of transformers' roles. The first is added where a model needs one.
+ROLE_TOKENS = {
     "pad_token": ("<pad>", "[PAD]"),
     "eos_token": ("</s>", "<|endoftext|>"),
     "bos_token": ("<|endoftext|>",),
@@ -23,42 +23,62 @@ KNOWN_NAMES = {  # For each of transformers' roles. The first is added where a m
     "sep_token": ("[SEP]",),
     "mask_token": ("[MASK]", "<mask>"),
 }
-_NEEDED_ROLES = {
-    "decoder": (),
-    "encoder-decoder": ("pad_token", "eos_token"),
-    "encoder": ("pad_token", "cls_token", "sep_token", "mask_token"),
-}
-BYTES_FOR = {"decoder": "gpt", "encoder-decoder": "t5", "encoder": "bert"}
-"""These names stand for the architectures in an exported byte tokenizer's settings."""
-VARIED_TEXT = "Naïve  ﬁsh, 日本語 12\n"
+"""These are the usual tokens for each of transformers' roles. `fit` adds the first if need be."""
+PROBE_TEXT = "Naïve  ﬁsh, 日本語 12\n"
 """Its ids show how a tokenizer treats case, accents, spaces, Chinese and digits."""
 _SENTINELS = tuple(f"<extra_id_{n}>" for n in range(100))
 
 
+class Needs(NamedTuple):
+    """Says what an architecture needs of a tokenizer.
+
+    `roles` must have tokens. Of the roles in `frame`, the last follows a text and any other
+    precedes it. An exported byte tokenizer stores `bytes_for` as its "jaxmp_bytes_for".
+    """
+
+    bytes_for: str
+    roles: tuple[str, ...] = ()
+    frame: tuple[str, ...] = ()
+    sentinels: bool = False
+    token_types: bool = False
+
+
+NEEDS = {
+    "decoder": Needs("gpt"),
+    "encoder-decoder": Needs("t5", ("pad_token", "eos_token"), ("eos_token",), sentinels=True),
+    "encoder": Needs(
+        "bert",
+        roles=("pad_token", "cls_token", "sep_token", "mask_token"),
+        frame=("cls_token", "sep_token"),
+        token_types=True,
+    ),
+}
+
+
 class Tokenizer(abc.ABC):
-    """Turns text into ids and back. It adds no special token to a text."""
+    """Turns text into ids and back. It adds no special token to a text.
+
+    Attributes:
+        size: This is one more than the largest id.
+        identity: Tokenizers that share a vocabulary have the same identity.
+        document_end: This id follows each document of a corpus. If None, a line feed does.
+        legacy_encoding: A run that the first release began must keep its token ids. That release
+            added an end token even after one, and encoded each piece of a long text alone.
+        settings: They come from tokenizer_config.json, and `save` writes them again.
+        remarks: A run prints these sentences at its start.
+    """
 
     size: int
-    """One more than the largest id."""
     identity: str
-    """Equal for tokenizers that have one vocabulary."""
     document_end: int | None = None
-    """Follows each document of a corpus. Without one, documents end in a line feed."""
-    is_current = True
-    """It is False for a run that the first release began, which has to keep its token ids.
-
-    That release added an end token even after one, and encoded each piece of a long text alone.
-    """
+    legacy_encoding = False
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._roles: dict[str, str] = {}
-        self._architecture = "decoder"
-        self._class = GENERIC
         self.settings: dict[str, Any] = {}
-        """What its tokenizer_config.json said, for `save` to write again."""
         self.remarks: list[str] = []
-        """What a run should say about it."""
+        self._roles: dict[str, str] = {}
+        self._architecture, self._class = "decoder", GENERIC
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]: ...
@@ -70,29 +90,28 @@ class Tokenizer(abc.ABC):
     def decode(self, ids: Sequence[int]) -> str: ...
 
     @abc.abstractmethod
-    def id_of(self, token: str) -> int | None:
-        """Of a special token."""
+    def id_of(self, token: str) -> int | None: ...
 
     @property
     @abc.abstractmethod
     def added_tokens(self) -> dict[str, int]:
-        """The tokens that are found in a text before it is split, with their ids."""
+        """Returns the ids of the tokens that are matched in a text before it is split."""
 
     @abc.abstractmethod
     def _add(self, tokens: list[str]) -> None: ...
 
     @abc.abstractmethod
     def _as_hugging_face(self) -> Any:
-        """A `tokenizers.Tokenizer` of our own, with the same ids."""
+        """Returns a new `tokenizers.Tokenizer` that gives the same ids."""
 
     @property
     def end(self) -> int | None:
-        """The token that ends an output."""
+        """Returns the id that ends an output."""
         return self.role("eos_token" if "eos_token" in self._roles else "sep_token")
 
     @property
     def unknown(self) -> int | None:
-        """The id that stands for text which the vocabulary lacks."""
+        """Returns the id that stands for text which the vocabulary lacks."""
         return None
 
     @property
@@ -101,7 +120,7 @@ class Tokenizer(abc.ABC):
 
     @property
     def sentinels(self) -> list[int]:
-        """T5's stand-ins for spans, in the order of their use."""
+        """Returns the ids that stand for corrupted spans, in the order of their use."""
         return [found for found in map(self.id_of, _SENTINELS) if found is not None]
 
     def encode_after(self, contexts: list[str], texts: list[str]) -> list[np.ndarray]:
@@ -109,7 +128,7 @@ class Tokenizer(abc.ABC):
 
         A tokenizer may put a space before a text, and only a long text's first piece is to get it.
         """
-        if not self.is_current or not any(contexts):
+        if self.legacy_encoding or not any(contexts):
             return self.encode_many(texts)
         joined = self.encode_many([a + b for a, b in zip(contexts, texts, strict=True)])
         found = []
@@ -119,11 +138,11 @@ class Tokenizer(abc.ABC):
         return found
 
     def encodes_as(self, other: "Tokenizer") -> bool:
-        """Says whether the two have the same added tokens, and the same ids for a varied text."""
-        text = VARIED_TEXT + " x".join(self.added_tokens)
+        """Returns whether both have the same added tokens, and the same ids for a probe text."""
+        text = PROBE_TEXT + " x".join(self.added_tokens)
         return self.added_tokens == other.added_tokens and self.encode(text) == other.encode(text)
 
-    def encoding(self, size: int) -> str | None:
+    def encoding_digest(self, size: int) -> str | None:
         """Returns a digest of the ids below `size` and of how text is split, if those can vary.
 
         Unlike `identity`, it covers added tokens and settings, but none that `fit` adds later.
@@ -131,26 +150,27 @@ class Tokenizer(abc.ABC):
         return None
 
     def described(self) -> dict[str, str]:
-        """As runs and prepared data record it."""
+        """Returns what runs and prepared data record of their tokenizer."""
         return {"name": self.name, "identity": self.identity}
 
     def role(self, name: str) -> int | None:
-        """The id of the "mask_token", "pad_token" or the like."""
+        """Returns the id of the "mask_token", "pad_token" or the like."""
         return self.id_of(self._roles[name]) if name in self._roles else None
 
-    def needed(self, role: str) -> int:
+    def required_role(self, role: str) -> int:
         if (found := self.role(role)) is None:
-            raise ValueError(f"The tokenizer {self.name} has no {role}. Call fit with the family.")
+            raise ValueError(f"The tokenizer {self.name} has no {role}. Call `fit` first.")
         return found
 
     def fit(self, architecture: str) -> Self:
-        """Adds, after the vocabulary, the special tokens that a model family needs and we lack."""
+        """Adds, after the vocabulary, the special tokens that `architecture` needs and we lack."""
+        needs = NEEDS[architecture]
         lacking = {
-            role: self._usual_token(role) or KNOWN_NAMES[role][0]
-            for role in _NEEDED_ROLES[architecture]
+            role: self._usual_token(role) or ROLE_TOKENS[role][0]
+            for role in needs.roles
             if role not in self._roles
         }
-        sentinels = _SENTINELS if architecture == "encoder-decoder" and not self.sentinels else ()
+        sentinels = _SENTINELS if needs.sentinels and not self.sentinels else ()
         self._add([*lacking.values(), *sentinels])
         self._roles |= lacking
         self._architecture = architecture
@@ -159,45 +179,41 @@ class Tokenizer(abc.ABC):
     def save(self, folder: Path) -> None:
         """Writes the files that transformers' AutoTokenizer reads."""
         backend, config = self._as_hugging_face(), self.config_for_transformers()
-        if self._architecture != "decoder":
-            backend.post_processor = self._template()
+        if (needs := NEEDS[self._architecture]).frame:
+            backend.post_processor = self._template(needs)
         elif backend.num_special_tokens_to_add(False):
             backend.post_processor = None
         if "added_tokens_decoder" in config:
             added = backend.get_added_tokens_decoder().items()
             config["added_tokens_decoder"] = {str(n): token.__getstate__() for n, token in added}
-        backend.save(str(folder / WHOLE_FILE))
+        backend.save(str(folder / TOKENIZER_FILE))
         json_text.write_object(folder / CONFIG_FILE, config)
 
     def config_for_transformers(self) -> dict[str, Any]:
         """Returns the settings that it came with, changed only to frame a text as training does."""
-        kind = self._class if self._class.architecture == self._architecture else GENERIC
-        config = {"tokenizer_class": kind.name, "clean_up_tokenization_spaces": False}
+        needs = NEEDS[self._architecture]
+        cls = self._class if self._class.architecture == self._architecture else GENERIC
+        config = {"tokenizer_class": cls.name, "clean_up_tokenization_spaces": False}
         config |= self.settings | self._roles
         if self.identity == BYTES:
-            config["jaxmp_bytes_for"] = BYTES_FOR[self._architecture]
-        if self._architecture == "decoder":
+            config["jaxmp_bytes_for"] = needs.bytes_for
+        if not needs.frame:
             config |= {name: False for name in ("add_bos_token", "add_eos_token") if name in config}
-        types = ["token_type_ids"] if self._architecture == "encoder" else []
         given = self.settings.get("model_input_names")
-        if not given or ("token_type_ids" in given) != bool(types):
+        if not given or ("token_type_ids" in given) != needs.token_types:
+            types = ["token_type_ids"] if needs.token_types else []
             config["model_input_names"] = ["input_ids", *types, "attention_mask"]
         return config
 
     def _usual_token(self, role: str) -> str | None:
         """Returns the added token that has one of the usual names for a role."""
         added = self.added_tokens
-        return next((token for token in KNOWN_NAMES[role] if token in added), None)
+        return next((token for token in ROLE_TOKENS[role] if token in added), None)
 
-    def _template(self) -> Any:
-        """Frames a text as the family's batches do."""
-        roles = (
-            ("eos_token",)
-            if self._architecture == "encoder-decoder"
-            else ("cls_token", "sep_token")
-        )
-        *start, end = names = [self._roles[role] for role in roles]
-        second = ":1" if self._architecture == "encoder" else ""
+    def _template(self, needs: Needs) -> Any:
+        """Returns a post-processor that frames one text, or two, as training does."""
+        *start, end = names = [self._roles[role] for role in needs.frame]
+        second = ":1" if needs.token_types else ""
         return extras.require("tokenizers.processors").TemplateProcessing(
             [*start, "$A", end],
             [*start, "$A", end, f"$B{second}", end + second],
@@ -209,7 +225,7 @@ class ByteTokenizer(Tokenizer):
     """Each UTF-8 byte is a token. Special tokens count from 256, and only prompts can name them."""
 
     identity = BYTES
-    is_current = False  # A run on bytes does not record which release began it.
+    legacy_encoding = True  # A run on bytes does not record which release began it.
 
     def __init__(self) -> None:
         super().__init__(BYTES)
@@ -217,7 +233,7 @@ class ByteTokenizer(Tokenizer):
         self.size = BYTE_VOCABULARY
 
     def fit(self, architecture: str) -> Self:
-        """Runs record no ids, so those of the special tokens depend on the family alone."""
+        """Starts afresh: runs store no special ids, so only the architecture may decide them."""
         self._added, self._roles, self.size = {}, {}, BYTE_VOCABULARY
         return super().fit(architecture)
 
@@ -245,7 +261,7 @@ class ByteTokenizer(Tokenizer):
 
     def _as_hugging_face(self) -> Any:
         library = extras.require("tokenizers")
-        # With no letter in the vocabulary, every one falls back on its bytes.
+        # The vocabulary has no characters, so each one falls back on its bytes.
         vocabulary = {f"<0x{x:02X}>": x for x in range(BYTE_VOCABULARY)}
         backend = library.Tokenizer(library.models.BPE(vocabulary, [], byte_fallback=True))
         backend.decoder = library.decoders.Sequence(
@@ -256,4 +272,4 @@ class ByteTokenizer(Tokenizer):
 
 
 class NoTokenizerError(FileNotFoundError):
-    """The source has none, as opposed to a damaged one."""
+    """The source has no tokenizer, as opposed to a damaged one."""

@@ -1,4 +1,4 @@
-"""The tokenizer classes of transformers that jaxmp can stand in for.
+"""Rebuilds the tokenizer classes of transformers on the `tokenizers` library alone.
 
 AutoTokenizer takes a tokenizer.json as it is only for the generic class. Any other class keeps the
 file's vocabulary, and builds the normalizer, pre-tokenizer and decoder anew from the settings in
@@ -24,22 +24,25 @@ _QWEN_WORDS = (
 
 @dataclasses.dataclass(frozen=True)
 class TokenizerClass:
+    """Describes one of transformers' tokenizer classes.
+
+    `architecture` is the one whose batches frame a text as the class does. `model` is WordPiece,
+    BPE or Unigram, and `files` can stand in for a tokenizer.json. `build(stored, settings)` makes
+    the class's `tokenizers.Tokenizer`, with no added tokens.
+    """
+
     name: str
     architecture: str | None = None
-    """The model family whose batches frame a text as this class does."""
     model: str | None = None
-    """The kind of model in its tokenizer.json: WordPiece, BPE or Unigram."""
     files: tuple[str, ...] = ()
-    """The files that can stand in for a tokenizer.json."""
     defaults: Settings = dataclasses.field(default_factory=dict)
     build: Callable[[Any, Settings], Any] | None = None
-    """It makes a `tokenizers.Tokenizer` with no added tokens from a stored one and the settings."""
 
     def can_read(self, stored: Any) -> bool:
-        """Says whether a tokenizer.json has the kind of vocabulary that this class expects."""
+        """Returns whether a tokenizer.json has the kind of vocabulary that this class expects."""
         is_byte_level = any(steps(stored.pre_tokenizer, "ByteLevel"))
-        kind = type(stored.model).__name__
-        return (kind, is_byte_level) == (self.model, self.files == _BYTE_LEVEL_FILES)
+        model = type(stored.model).__name__
+        return model == self.model and is_byte_level == (self.files == _BYTE_LEVEL_FILES)
 
 
 def steps(stage: Any, kind: str) -> Iterator[dict[str, Any]]:
@@ -183,7 +186,7 @@ QWEN2 = TokenizerClass("Qwen2Tokenizer", "decoder", "BPE", _BYTE_LEVEL_FILES, _Q
 LLAMA = TokenizerClass("LlamaTokenizer", "decoder", "BPE", (), _LLAMA, _llama)
 GEMMA = TokenizerClass("GemmaTokenizer", "decoder", "BPE", (), _GEMMA, _gemma)
 
-_BY_NAME = {  # Without the ending Tokenizer or TokenizerFast.
+_BY_NAME = {  # The keys lack the suffix Tokenizer or TokenizerFast.
     **dict.fromkeys(("PreTrained", "TokenizersBackend", "Bloom"), GENERIC),
     **dict.fromkeys(("Bert", "ConvBert", "DistilBert", "Electra", "MobileBert"), BERT),
     **dict.fromkeys(("LayoutLM", "SqueezeBert"), BERT),

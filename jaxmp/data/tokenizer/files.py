@@ -7,24 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from jaxmp.data.text import read_text
-from jaxmp.data.tokenizer.base import (
-    BYTES,
-    BYTES_FOR,
-    CONFIG_FILE,
-    KNOWN_NAMES,
-    WHOLE_FILE,
-    ByteTokenizer,
-    NoTokenizerError,
-    Tokenizer,
-)
+from jaxmp.data.tokenizer import base
+from jaxmp.data.tokenizer.base import BYTES, CONFIG_FILE, TOKENIZER_FILE, ByteTokenizer, Tokenizer
 from jaxmp.data.tokenizer.classes import BERT, GENERIC, GPT2, TokenizerClass, choose_class
 from jaxmp.data.tokenizer.hugging_face import HuggingFaceTokenizer
 from jaxmp.data.tokenizer.settings import TokenizerSettings, check_followed
 from jaxmp.utils import extras, hub
 from jaxmp.utils.paths import local_path
 
-_LONGEST_FILE = 2**28
-"""In characters."""
+_MOST_CHARACTERS = 2**28
 
 
 def read_tokenizer(name: hub.Name, *, as_stored: bool = False) -> Tokenizer:
@@ -39,44 +30,41 @@ def read_tokenizer(name: hub.Name, *, as_stored: bool = False) -> Tokenizer:
     repository = hub.Repository(path.parent if path.is_file() else name)
     config = repository.settings(CONFIG_FILE) or {}
     files = [path] if path.is_file() else _vocabulary_files(repository, config)
-    stored = _opened(files)
+    stored = _load(files)
     try:
-        kind = _class_of(repository, config, files, stored, is_named=path.is_file())
-        settings = TokenizerSettings(repository, config, kind, stored)
-        backend = stored if as_stored or kind.build is None else kind.build(stored, settings.values)
+        cls = _class_of(repository, config, files, stored, is_named=path.is_file())
+        settings = TokenizerSettings(repository, config, cls, stored)
+        backend = stored if as_stored or cls.build is None else cls.build(stored, settings.values)
         settings.add_tokens_to(backend)
     except (TypeError, AttributeError, KeyError) as error:
         raise ValueError(
             f"The tokenizer {where} has a setting or an added token of the wrong type ({error}). "
-            f"Mend {CONFIG_FILE}, special_tokens_map.json or added_tokens.json."
+            f"Fix {CONFIG_FILE}, special_tokens_map.json or added_tokens.json."
         ) from None
     if not as_stored:
         check_followed(config, backend, where)
-    tokenizer = HuggingFaceTokenizer(where, backend, settings.to_keep(), kind)
+    tokenizer = HuggingFaceTokenizer(where, backend, settings.to_keep(), cls)
     return _as_bytes(tokenizer, config.get("jaxmp_bytes_for")) or tokenizer
 
 
 def _vocabulary_files(repository: hub.Repository, config: dict[str, Any]) -> list[Path]:
-    """Where a folder has the files of both older kinds, those of the class that it names count."""
+    """Returns tokenizer.json, or else older vocabulary files, preferring the named class's."""
     named = choose_class(str(config.get("tokenizer_class")), None)
     older = sorted((BERT.files, GPT2.files), key=lambda names: not named or names != named.files)
-    for names in ((WHOLE_FILE,), *older):
+    for names in ((TOKENIZER_FILE,), *older):
         if len(files := list(filter(None, map(repository.find, names)))) == len(names):
             return files
-    raise NoTokenizerError(
-        repository.missing(
-            WHOLE_FILE, "Name a tokenizer with --tokenizer: a hub name, a folder, or bytes."
-        )
-    )
+    fix = "Name a tokenizer with --tokenizer: a hub name, a folder, or bytes."
+    raise base.NoTokenizerError(repository.missing(TOKENIZER_FILE, fix))
 
 
-def _opened(files: list[Path]) -> Any:
-    """The library gets copies in UTF-8: it would take a byte-order mark for part of a token."""
+def _load(files: list[Path]) -> Any:
+    """Loads UTF-8 copies, since the library would take a byte-order mark for part of a token."""
     library, names = extras.require("tokenizers"), tuple(file.name for file in files)
     with tempfile.TemporaryDirectory() as folder:
         copies = [os.path.join(folder, name) for name in names]
         for file, copy in zip(files, copies, strict=True):
-            Path(copy).write_text(read_text(file, _LONGEST_FILE), "utf-8")
+            Path(copy).write_text(read_text(file, _MOST_CHARACTERS), "utf-8")
         try:
             if names == BERT.files:
                 return library.Tokenizer(library.models.WordPiece.from_file(*copies))
@@ -85,7 +73,7 @@ def _opened(files: list[Path]) -> Any:
                 stored.pre_tokenizer = library.pre_tokenizers.ByteLevel()
                 return stored
             return library.Tokenizer.from_file(*copies)
-        except Exception as error:  # The library raises no narrower kind.
+        except Exception as error:  # The library raises no narrower type.
             raise ValueError(f"{files[0]} is not a tokenizer: {error}. Replace it.") from None
 
 
@@ -100,38 +88,39 @@ def _class_of(
     """Returns the class that reads `files`. If none can, a file that `is_named` is generic."""
     names = tuple(file.name for file in files)
     older = {BERT.files: BERT, GPT2.files: GPT2}.get(names)
-    is_the_folders = older is not None or names == (WHOLE_FILE,)
-    model = (repository.settings("config.json") if is_the_folders else None) or {}
+    is_default_file = older is not None or names == (TOKENIZER_FILE,)
+    model = (repository.settings("config.json") if is_default_file else None) or {}
     name = config.get("tokenizer_class") or model.get("tokenizer_class")
-    kind = choose_class(name, model_type := model.get("model_type"))
+    cls = choose_class(name, model_type := model.get("model_type"))
     if older and name is None and model_type is None:
         return older
-    if kind and (kind.can_read(stored) or (kind is GENERIC and not older)):
-        return kind
+    if cls and (cls.can_read(stored) or (cls is GENERIC and not older)):
+        return cls
     if is_named and not older:
         return GENERIC
-    if kind is None and config.get("auto_map") and not older:
+    if cls is None and config.get("auto_map") and not older:
         warnings.warn(
             f"The tokenizer {repository.name} has an auto_map, but jaxmp runs none of the code "
-            f"that comes with it. Its {WHOLE_FILE} is used as it is, which may give other ids.",
+            f"that comes with it. Its {TOKENIZER_FILE} is used as it is, which may give other ids.",
             stacklevel=2,
         )
         return GENERIC
     given = {"tokenizer_class": name, "model_type": model_type}
     chosen = " and ".join(f"the {key} {x}" for key, x in given.items() if x)
-    cause = f"which does not suit its {names[0]}" if kind else "which jaxmp cannot reproduce"
+    cause = f"which does not suit its {names[0]}" if cls else "which jaxmp cannot reproduce"
     fix = "Use another --tokenizer."
     if not older:
-        fix = f"To use its {WHOLE_FILE} as it is, give that file as --tokenizer: {files[0]}"
+        fix = f"To use its {TOKENIZER_FILE} as it is, give that file as --tokenizer: {files[0]}"
     raise ValueError(f"The tokenizer {repository.name} has {chosen}, {cause}. {fix}")
 
 
-def _as_bytes(tokenizer: Tokenizer, family: str | None) -> Tokenizer | None:
-    """Returns the byte tokenizer that was exported for `family`, unless its tokens changed."""
-    if family is None:
+def _as_bytes(tokenizer: Tokenizer, bytes_for: str | None) -> Tokenizer | None:
+    """Returns the byte tokenizer that `tokenizer` is an export of, unless its tokens changed."""
+    if bytes_for is None:
         return None
-    plain = ByteTokenizer().fit({name: key for key, name in BYTES_FOR.items()}[family])
-    has_same_roles = all(plain.role(role) == tokenizer.role(role) for role in KNOWN_NAMES)
+    architectures = {needs.bytes_for: name for name, needs in base.NEEDS.items()}
+    plain = ByteTokenizer().fit(architectures[bytes_for])
+    has_same_roles = all(plain.role(role) == tokenizer.role(role) for role in base.ROLE_TOKENS)
     if not has_same_roles or plain.added_tokens != tokenizer.added_tokens:
         return None
     written = plain.config_for_transformers()

@@ -1,4 +1,4 @@
-"""A tokenizer that Hugging Face's `tokenizers` library runs."""
+"""Wraps a tokenizer of Hugging Face's `tokenizers` library."""
 
 import functools
 import hashlib
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmp.data.tokenizer.base import KNOWN_NAMES, VARIED_TEXT, Tokenizer
+from jaxmp.data.tokenizer.base import PROBE_TEXT, ROLE_TOKENS, Tokenizer
 from jaxmp.data.tokenizer.classes import TokenizerClass
 from jaxmp.utils import extras
 
@@ -18,20 +18,21 @@ _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class HuggingFaceTokenizer(Tokenizer):
+    """Its `backend` must already hold every token that `settings` names."""
+
     def __init__(
-        self, name: str, backend: Any, settings: dict[str, Any], kind: TokenizerClass
+        self, name: str, backend: Any, settings: dict[str, Any], cls: TokenizerClass
     ) -> None:
-        """`backend` already holds every token that `settings` names."""
         super().__init__(name)
-        self._backend, self.settings, self._class = backend, settings, kind
+        self._backend, self.settings, self._class = backend, settings, cls
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         vocabulary = sorted(backend.get_vocab(with_added_tokens=False).items())
         self.identity = hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
         self.size = max(backend.get_vocab().values()) + 1
-        self._roles = {role: settings[role] for role in KNOWN_NAMES if settings.get(role)}
-        guessed = tuple(KNOWN_NAMES)  # A bare tokenizer.json has only its tokens' names to go by.
+        self._roles = {role: settings[role] for role in ROLE_TOKENS if settings.get(role)}
+        guessed = tuple(ROLE_TOKENS)  # A bare tokenizer.json has only its tokens' names to go by.
         if self._roles:  # Then only the end is guessed, which training needs.
             guessed = () if "eos_token" in self._roles else ("eos_token", "sep_token")
         for role in guessed:
@@ -45,7 +46,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode_many(self, texts: list[str]) -> list[np.ndarray]:
         try:
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        except Exception as error:  # The library raises no narrower kind.
+        except Exception as error:  # The library raises no narrower type.
             raise ValueError(
                 f"The tokenizer {self.name} cannot encode the text: {error}. Use another."
             ) from None
@@ -60,16 +61,16 @@ class HuggingFaceTokenizer(Tokenizer):
                 text = text.replace(spaced, spaced.strip())
         return text
 
-    def encoding(self, size: int) -> str:
+    def encoding_digest(self, size: int) -> str:
         tokens = sorted(pair for pair in self._backend.get_vocab().items() if pair[1] < size)
-        return hashlib.sha256(json.dumps([tokens, self.encode(VARIED_TEXT)]).encode()).hexdigest()
+        return hashlib.sha256(json.dumps([tokens, self.encode(PROBE_TEXT)]).encode()).hexdigest()
 
     def id_of(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
     @functools.cached_property
     def unknown(self) -> int | None:
-        # Not the role: GPT-2 gives that to its end token, though it has a token for every byte.
+        # The unk_token role would mislead: GPT-2 gives it to its end token, yet knows every byte.
         model = self._backend.model
         if hasattr(model, "unk_token"):
             return self.id_of(model.unk_token) if model.unk_token else None
@@ -82,7 +83,7 @@ class HuggingFaceTokenizer(Tokenizer):
     @property
     def special_ids(self) -> set[int]:
         flagged = {n for n, x in self._backend.get_added_tokens_decoder().items() if x.special}
-        return flagged | {self.needed(role) for role in self._roles}
+        return flagged | {self.required_role(role) for role in self._roles}
 
     def _add(self, tokens: list[str]) -> None:
         known = self.added_tokens

@@ -9,14 +9,14 @@ from jaxmp.data.tokenizer.classes import T5, TokenizerClass, steps
 from jaxmp.utils import extras, hub
 
 ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
-"""They are in the order in which transformers gives ids to those that the vocabulary lacks."""
+"""In this order, transformers gives ids to the roles' tokens that the vocabulary lacks."""
 
 _EXTRA, _ADDITIONAL = _LISTS = ("extra_special_tokens", "additional_special_tokens")
-"""The new and the old name of the special tokens that have no role."""
+"""These are the new and the old name of the setting for special tokens that have no role."""
 _MODEL_SPECIFIC = "model_specific_special_tokens"
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 _LONGEST_TEMPLATE = 2**24
-_OF_THE_SOURCE = {
+_SOURCE_ONLY = {
     *("auto_map", "tokenizer_class", "name_or_path", "is_local", "local_files_only"),
     *("tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file"),
     *("jaxmp_bytes_for", "jaxmp_document_end"),
@@ -25,10 +25,10 @@ _OF_THE_SOURCE = {
 
 
 class TokenizerSettings:
-    """tokenizer_config.json, completed by the older files beside it and by the class's defaults."""
+    """Completes tokenizer_config.json from the older files beside it and the class's defaults."""
 
     def __init__(
-        self, repository: hub.Repository, config: dict[str, Any], kind: TokenizerClass, stored: Any
+        self, repository: hub.Repository, config: dict[str, Any], cls: TokenizerClass, stored: Any
     ) -> None:
         """`stored` is the `tokenizers.Tokenizer` in the folder's tokenizer.json or vocabulary."""
         self.values = {name: _with_tokens(name, x) for name, x in config.items()}
@@ -47,12 +47,12 @@ class TokenizerSettings:
             self._added = listed | stored.get_added_tokens_decoder()
         if self._without_role is None:
             self._without_role = list(older.get(_ADDITIONAL) or [])
-            if kind is T5 and not any("<extra_id_" in str(x) for x in self._without_role):
+            if cls is T5 and not any("<extra_id_" in str(x) for x in self._without_role):
                 count = self.values.get("extra_ids", 100)
                 self._without_role += [f"<extra_id_{number}>" for number in range(count)]
             if self._without_role:
                 self.values[_ADDITIONAL] = self._without_role
-        self.values = {**_implied_by(stored), **kind.defaults, **self.values}
+        self.values = {**_implied_by(stored), **cls.defaults, **self.values}
         self.values |= _read_chat_templates(repository)
 
     def add_tokens_to(self, backend: Any) -> None:
@@ -69,11 +69,11 @@ class TokenizerSettings:
 
     def to_keep(self) -> dict[str, Any]:
         """Returns the settings as JSON. Tokens are plain text: tokenizer.json holds their flags."""
-        kept = {name: x for name, x in self.values.items() if name not in _OF_THE_SOURCE}
+        kept = {name: x for name, x in self.values.items() if name not in _SOURCE_ONLY}
         return json.loads(json.dumps(kept, default=str))
 
     def _take_special_tokens_map(self, repository: hub.Repository) -> dict[str, Any]:
-        """Its roles replace those of tokenizer_config.json. Returns all that it holds."""
+        """Returns special_tokens_map.json, whose roles replace those of tokenizer_config.json."""
         stored = repository.settings("special_tokens_map.json") or {}
         older = {name: _with_tokens(name, x, special=True) for name, x in stored.items()}
         if isinstance(older.get(_EXTRA), list):
@@ -121,11 +121,11 @@ def check_followed(settings: Mapping[str, Any], backend: Any, where: str) -> Non
 
 def _token(given: Any, **overrides: bool) -> Any:
     """Returns a `tokenizers.AddedToken`. One that is given as plain text is special."""
-    kind = extras.require("tokenizers").AddedToken
-    if isinstance(given, kind):
+    cls = extras.require("tokenizers").AddedToken
+    if isinstance(given, cls):
         return given
     fields = {"content": given, "special": True} if isinstance(given, str) else given
-    return kind(**{name: fields[name] for name in _TOKEN_FIELDS if name in fields} | overrides)
+    return cls(**{name: fields[name] for name in _TOKEN_FIELDS if name in fields} | overrides)
 
 
 def _with_tokens(name: str, value: Any, **overrides: bool) -> Any:
@@ -144,7 +144,7 @@ def _with_tokens(name: str, value: Any, **overrides: bool) -> Any:
 
 
 def _implied_by(stored: Any) -> dict[str, Any]:
-    """The settings that follow from a tokenizer.json's own padding and truncation."""
+    """Returns the settings that follow from a tokenizer.json's own padding and truncation."""
     implied: dict[str, Any] = {}
     if padding := stored.padding:
         implied |= {"pad_token": padding["pad_token"], "padding_side": padding["direction"]}
@@ -154,7 +154,7 @@ def _implied_by(stored: Any) -> dict[str, Any]:
 
 
 def _read_chat_templates(repository: hub.Repository) -> dict[str, Any]:
-    """The templates in files of their own, as the setting that every transformers reads."""
+    """Returns the template files as a "chat_template" setting, which all transformers read."""
     if (default := repository.find("chat_template.jinja")) is None:
         return {}
     others = repository.find_all("additional_chat_templates", beside=default)

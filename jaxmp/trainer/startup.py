@@ -1,0 +1,111 @@
+"""Checks a run's settings, builds its mesh, data and step, and takes over its folder."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxmp.checkpoint.manager import Checkpoints
+from jaxmp.checkpoint.pretrained import open_pretrained
+from jaxmp.config.build import make_optimizer, make_step, with_loss_scale
+from jaxmp.config.schema import TrainConfig, flag, run_settings
+from jaxmp.data.batches import Batches
+from jaxmp.engine.state import State
+from jaxmp.mesh import DATA, make_mesh
+from jaxmp.metrics.console import Report, plain_console
+from jaxmp.parallel.multihost import first_report, is_primary, require_agreement
+from jaxmp.tasks.registry import open_task
+from jaxmp.trainer import lock, run_folder
+from jaxmp.utils import atomic_io, extras
+
+_SAME = "Start all of them with the same settings and text."
+
+
+class RunSetup:
+    """Holds what a run is made of. Making one checks all that it can, and writes nothing."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        config.check()
+        if (out := config.out) is None:
+            raise ValueError("The run needs a folder. Set out.")
+        run_folder.check_place(out)
+        require_agreement({"--out": out.resolve()}, _SAME)
+        run_folder.look_together(out)
+        self.config = config = run_folder.with_first_warmup(config, out)
+        self.mesh = make_mesh(config.mesh.data, config.mesh.tensor, config.mesh.pipeline)
+        # These two raise on bad settings, which should not wait for the corpus to be tokenized.
+        config.microbatches(self.mesh.shape[DATA])
+        make_optimizer(config)
+        if config.tensorboard:
+            extras.require("tensorboard", "tensorboard")
+
+        console = plain_console(quiet=not is_primary())
+        self.task = task = open_task(config, console if console.is_terminal else None)
+        self.objective = task.objective()
+        recorded = task.config_to_record()
+        self.folder = run_folder.RunFolder(out, recorded, task.corpus, task.tokenizer)
+        self.batches = Batches(
+            self.objective,
+            size=config.global_batch,
+            val_fraction=config.val_fraction,
+            seed=config.seed,
+            shuffle=self.folder.record.shuffle,
+        )
+
+        self.pretrained = None
+        if config.init_from is not None and (config.peft or not self.folder.has_checkpoint()):
+            self.pretrained = open_pretrained(config.init_from).checked(config.model)
+        settings = {flag(name): value for name, value in run_settings(config).items()}
+        require_agreement(settings | {"--data": self.folder.record.corpus}, _SAME)
+        make_model: Any = task.make_model
+        self.step = make_step(config, self.mesh, make_model)
+
+    @contextlib.contextmanager
+    def locked_folder(self) -> Iterator[None]:
+        """Keeps other runs out of the folder. If process 0 cannot lock it, all processes raise."""
+        with contextlib.ExitStack() as stack:
+            refusal = None
+            try:
+                if is_primary():
+                    stack.enter_context(lock.locked(self.folder.path))
+            except ValueError as error:
+                refusal = str(error)
+            if refusal := first_report(refusal):
+                raise ValueError(refusal)
+            run_folder.look_together(self.folder.path)
+            self.folder.check()
+            yield
+
+    def begin(self, step: int) -> None:
+        """Records in the folder that training goes on after `step`."""
+        # This barrier also keeps process 0 from writing while another still checks the folder.
+        require_agreement({"the first step": step}, _SAME)
+        if is_primary():
+            self.folder.begin(step)
+        run_folder.look_together(self.folder.path)
+
+    def initial_state(self, checkpoints: Checkpoints, report: Report) -> State:
+        """Restores the newest checkpoint, or initializes the state if there is none."""
+        pretrained, self.pretrained = self.pretrained, None  # This frees the host's copy.
+        if checkpoints.latest_step() is None:
+            return self.step.init(pretrained=pretrained)
+        conversions: list[str] = []
+        state = checkpoints.restore(
+            base=pretrained, on_conversion=conversions.append, on_damage=report.warn
+        )
+        report.say(f"Resuming after step {int(state.step)}.")
+        if int(state.step) < self.config.steps:  # A finished run stores no change.
+            for line in (*conversions, *(f"Note: {change}." for change in self.folder.changes)):
+                report.say(line)
+        return with_loss_scale(self.config, state)
+
+    def checkpoints_in(self, folder: Path) -> Checkpoints:
+        keep, timeout = self.config.keep_checkpoints, self.config.cluster.stall_timeout
+        return Checkpoints(folder, self.step, keep=keep, timeout=timeout)
+
+    def save(self, state: State, checkpoints: Checkpoints) -> None:
+        """Syncs the metrics first, so that a crash leaves no checkpoint without its metrics."""
+        if is_primary():
+            with atomic_io.writing(self.folder.metrics):
+                atomic_io.sync(self.folder.metrics)
+        checkpoints.save(state)
