@@ -20,7 +20,7 @@ INT32_MAX = 2**31 - 1
 
 
 class SettingError(ValueError):
-    """One setting's value is wrong. A config file finds its line by `name`, the dotted name."""
+    """Says that one setting is wrong. A config file finds its line by the dotted `name`."""
 
     def __init__(self, message: str, name: str = "") -> None:
         super().__init__(message)
@@ -43,14 +43,16 @@ class Range:
     whole: bool = False
 
     def check(self, name: str, value: Any, label: str | None = None) -> None:
-        """Raises a `SettingError` unless `value` is in range. It calls the setting `label`."""
-        if requirement := self._unmet(value):
+        """Raises a `SettingError` unless `value` is in range. The message uses `label` if given."""
+        if requirement := self._unmet_requirement(value):
             shown = repr(value) if isinstance(value, str) else value
             raise SettingError(f"{label or name} must be {requirement}, not {shown}.", name)
 
-    def _unmet(self, value: Any) -> str | None:
+    def _unmet_requirement(self, value: Any) -> str | None:
         if self.whole and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
             return "a whole number"
+        if value is None or isinstance(value, str):
+            return "a number"
         bounds = [
             (f"{words} {bound}", holds(value, bound))
             for words, bound, holds in (
@@ -77,25 +79,31 @@ RATE = Range(at_least=0, below=1)
 Count = Annotated[int, COUNT]
 Index = Annotated[int, INDEX]
 Width = Annotated[int, dataclasses.replace(COUNT, limit=2**24)]
-"""A weight of this width, and of any other that fits in an int32, is an array that XLA can hold."""
+"""XLA can hold a weight that has one such dimension, and another that fits in an int32."""
 Rate = Annotated[float, RATE]
 
 
 def check_ranges(settings: Any, prefix: str = "", label: Callable[[str], str] = str) -> None:
     """Checks the dataclass's fields that are annotated with a `Range`, also within a tuple.
 
-    A field's name is `prefix` and its own, and messages call it `label(name)`. None and words such
-    as "auto" have no range. Nested dataclasses are not visited.
+    A field's name is `prefix` plus its own, and messages call it `label(name)`. None, or a word
+    such as "auto", passes only if the annotation allows it. Nested dataclasses are not visited.
     """
     hints = typing.get_type_hints(type(settings), include_extras=True)
     for field in dataclasses.fields(settings):
         name, held = prefix + field.name, getattr(settings, field.name)
-        for bounds in _ranges_in(hints[field.name]):
-            for value in held if isinstance(held, tuple | list) else [held]:
-                if value is not None and (bounds.whole or not isinstance(value, str)):
-                    bounds.check(name, value, label(name))
+        parts = list(_flatten_hint(hints[field.name]))
+        ranges = [part for part in parts if isinstance(part, Range)]
+        takes_words = any(part is str or isinstance(part, str) for part in parts)
+        for value in held if isinstance(held, tuple | list) else [held]:
+            if (value is None and type(None) in parts) or (isinstance(value, str) and takes_words):
+                continue
+            for bounds in ranges:
+                bounds.check(name, value, label(name))
 
 
-def _ranges_in(hint: Any) -> Iterator[Range]:
-    for argument in typing.get_args(hint):
-        yield from [argument] if isinstance(argument, Range) else _ranges_in(argument)
+def _flatten_hint(hint: Any) -> Iterator[Any]:
+    yield hint
+    is_alias = isinstance(hint, typing.TypeAliasType)
+    for argument in [hint.__value__] if is_alias else typing.get_args(hint):
+        yield from _flatten_hint(argument)
