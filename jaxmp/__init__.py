@@ -3,78 +3,61 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from jaxmp.checkpoint.manager import Checkpoints
-    from jaxmp.checkpoint.pretrained import (
-        load_pretrained,
-        load_tokenizer,
-        open_pretrained,
-        save_adapter,
-        save_pretrained,
-    )
-    from jaxmp.engine.step import make_train_step
-    from jaxmp.mesh import make_mesh
-    from jaxmp.models.generation import generate
-    from jaxmp.optim.adam import ParamGroup, adamw
-    from jaxmp.optim.conversion import convert_state, moments
-    from jaxmp.optim.loss_scale import DynamicLossScale
-    from jaxmp.optim.master import master_params, set_master_params
-    from jaxmp.optim.state import AdamState, MasterWeightsState, stats
-    from jaxmp.optim.wrapper import with_master_weights
-    from jaxmp.parallel.value_and_grad import value_and_grad
-    from jaxmp.policy import Policy
-    from jaxmp_kernels import SplitArray, join, split
-
 __version__ = "0.1.0"
-__all__ = [
-    "AdamState",
-    "Checkpoints",
-    "DynamicLossScale",
-    "MasterWeightsState",
-    "ParamGroup",
-    "Policy",
-    "SplitArray",
-    "adamw",
-    "convert_state",
-    "generate",
-    "join",
-    "load_pretrained",
-    "load_tokenizer",
-    "make_mesh",
-    "make_train_step",
-    "master_params",
-    "moments",
-    "open_pretrained",
-    "save_adapter",
-    "save_pretrained",
-    "set_master_params",
-    "split",
-    "stats",
-    "value_and_grad",
-    "with_master_weights",
-]
 
-# Flax and Orbax take seconds to import, and the optimizer does without them. The command must also
-# be running before JAX is imported, to answer an early Ctrl-C.
+# Each name is imported on first use. Flax and Orbax take seconds to import, and the optimizer needs
+# neither. The command must also be running before JAX is imported, to answer an early Ctrl-C.
 _NAMES_BY_MODULE = {
-    "jaxmp.mesh": ("make_mesh",),
-    "jaxmp.models.generation": ("generate",),
-    "jaxmp.optim.adam": ("ParamGroup", "adamw"),
-    "jaxmp.optim.conversion": ("convert_state", "moments"),
-    "jaxmp.optim.loss_scale": ("DynamicLossScale",),
-    "jaxmp.optim.master": ("master_params", "set_master_params"),
-    "jaxmp.optim.state": ("AdamState", "MasterWeightsState", "stats"),
-    "jaxmp.optim.wrapper": ("with_master_weights",),
-    "jaxmp.parallel.value_and_grad": ("value_and_grad",),
-    "jaxmp.policy": ("Policy",),
-    "jaxmp.checkpoint.manager": ("Checkpoints",),
-    "jaxmp.checkpoint.pretrained": (
-        *("load_pretrained", "load_tokenizer", "open_pretrained"),
-        *("save_adapter", "save_pretrained"),
-    ),
-    "jaxmp.engine.step": ("make_train_step",),
-    "jaxmp_kernels": ("SplitArray", "join", "split"),
+    "jaxmp.checkpoint.manager": ["Checkpoints"],
+    "jaxmp.checkpoint.pretrained": [
+        "load_pretrained",
+        "load_tokenizer",
+        "open_pretrained",
+        "save_adapter",
+        "save_pretrained",
+    ],
+    "jaxmp.engine.step": ["make_train_step"],
+    "jaxmp.mesh": ["make_mesh"],
+    "jaxmp.models.generation": ["generate"],
+    "jaxmp.optim.adam": ["ParamGroup", "adamw"],
+    "jaxmp.optim.conversion": ["convert_state", "moments"],
+    "jaxmp.optim.loss_scale": ["DynamicLossScale"],
+    "jaxmp.optim.master": ["master_params", "set_master_params"],
+    "jaxmp.optim.state": ["AdamState", "MasterWeightsState", "stats"],
+    "jaxmp.optim.wrapper": ["with_master_weights"],
+    "jaxmp.parallel.value_and_grad": ["value_and_grad"],
+    "jaxmp.policy": ["Policy"],
+    "jaxmp_kernels": ["SplitArray", "join", "split"],
 }
+
+if TYPE_CHECKING:  # Type checkers and editors cannot read the table. To them, `as` is an export.
+    from jaxmp.checkpoint.manager import Checkpoints as Checkpoints
+    from jaxmp.checkpoint.pretrained import load_pretrained as load_pretrained
+    from jaxmp.checkpoint.pretrained import load_tokenizer as load_tokenizer
+    from jaxmp.checkpoint.pretrained import open_pretrained as open_pretrained
+    from jaxmp.checkpoint.pretrained import save_adapter as save_adapter
+    from jaxmp.checkpoint.pretrained import save_pretrained as save_pretrained
+    from jaxmp.engine.step import make_train_step as make_train_step
+    from jaxmp.mesh import make_mesh as make_mesh
+    from jaxmp.models.generation import generate as generate
+    from jaxmp.optim.adam import ParamGroup as ParamGroup
+    from jaxmp.optim.adam import adamw as adamw
+    from jaxmp.optim.conversion import convert_state as convert_state
+    from jaxmp.optim.conversion import moments as moments
+    from jaxmp.optim.loss_scale import DynamicLossScale as DynamicLossScale
+    from jaxmp.optim.master import master_params as master_params
+    from jaxmp.optim.master import set_master_params as set_master_params
+    from jaxmp.optim.state import AdamState as AdamState
+    from jaxmp.optim.state import MasterWeightsState as MasterWeightsState
+    from jaxmp.optim.state import stats as stats
+    from jaxmp.optim.wrapper import with_master_weights as with_master_weights
+    from jaxmp.parallel.value_and_grad import value_and_grad as value_and_grad
+    from jaxmp.policy import Policy as Policy
+    from jaxmp_kernels import SplitArray as SplitArray
+    from jaxmp_kernels import join as join
+    from jaxmp_kernels import split as split
+else:
+    __all__ = sorted(name for names in _NAMES_BY_MODULE.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:
@@ -87,4 +70,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted(set(globals()).union(*_NAMES_BY_MODULE.values()))

@@ -1,13 +1,17 @@
-"""What `make` and pip install."""
+"""What `make` and pip install, and what `import jaxmp` gives."""
 
+import ast
+import importlib
 import os
 import re
 import subprocess
+import sys
 import tomllib
 
 import pytest
 from packaging.requirements import Requirement
 
+import jaxmp
 from processes import ROOT
 
 
@@ -67,3 +71,18 @@ def test_the_bounds_exclude_releases_that_do_not_work(name, version):
     lines = [*project["dependencies"], *project["optional-dependencies"]["tensorboard"]]
     [requirement] = [x for x in map(Requirement, lines) if x.name == name]
     assert version not in requirement.specifier
+
+
+def test_type_checkers_see_the_names_that_are_loaded_lazily():
+    source = ast.parse((ROOT / "jaxmp/__init__.py").read_text())
+    [typed] = [node.body for node in source.body if isinstance(node, ast.If)]
+    modules = {alias.asname: node.module for node in typed for alias in node.names}
+    assert sorted(modules) == jaxmp.__all__
+    assert set(modules) <= set(dir(jaxmp))
+    for name, module in modules.items():
+        assert getattr(jaxmp, name) is getattr(importlib.import_module(module), name)
+
+
+def test_importing_jaxmp_does_not_import_jax():
+    code = "import sys, jaxmp; sys.exit('jax' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
