@@ -1,3 +1,5 @@
+"""Runs the `jaxmp` command for `python -m jaxmp`."""
+
 import sys
 
 from jaxmp.cli import main

@@ -1,4 +1,4 @@
-"""The (pipeline, data, tensor) mesh, and what a traced function can ask about its axes."""
+"""Makes the (pipeline, data, tensor) mesh, and tells a traced function about its axes."""
 
 import collections
 import math
@@ -12,10 +12,11 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxmp.utils import nearest
+from jaxmp.utils.ranges import COUNT
 
 PIPELINE, DATA, TENSOR = "pipeline", "data", "tensor"
 AXES = DATA, TENSOR, PIPELINE
-"""In the order of `make_mesh`'s arguments."""
+"""These are in the order of `make_mesh`'s arguments, not that of the mesh."""
 
 
 def make_mesh(
@@ -25,15 +26,14 @@ def make_mesh(
     *,
     devices: Sequence[jax.Device] | None = None,
 ) -> Mesh:
-    """A mesh with the Explicit axes ("pipeline", "data", "tensor"), of these sizes.
+    """Returns a mesh with the Explicit axes ("pipeline", "data", "tensor"), of these sizes.
 
-    It takes the first devices that it needs, or exactly `devices`. With `data=None` the data axis
-    takes all that the other two leave. The tensor axis falls within a host.
+    It uses as many of `jax.devices()` as it needs, or exactly `devices`. With `data=None` the data
+    axis takes all the devices that the other two leave. A tensor-parallel group never spans hosts.
     """
     sizes = {DATA: 1 if data is None else data, TENSOR: tensor, PIPELINE: pipeline}
     for axis, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"The mesh's {axis} size must be a whole number from 1, not {size!r}.")
+        COUNT.check(f"mesh.{axis}", size, f"The mesh's {axis} size")
     available = sorted(jax.devices(), key=_host) if devices is None else list(devices)
     count, replica = len(available), tensor * pipeline
     if data is None:
@@ -41,7 +41,7 @@ def make_mesh(
             raise ValueError(
                 f"{count} devices do not divide by tensor {tensor} x pipeline {pipeline} = "
                 f"{replica}. Use {nearest.multiples(count, replica)} devices, or sizes whose "
-                f"product is {nearest.divisors(replica, count)}. {_on_a_cpu(replica)}"
+                f"product is {nearest.divisors(replica, count)}. {_cpu_advice(replica)}"
             )
         data = count // replica
     needed = data * replica
@@ -52,7 +52,7 @@ def make_mesh(
             fits = f"a tensor x pipeline of {nearest.divisors(replica, count)}"
         raise ValueError(
             f"A mesh of data {data} x tensor {tensor} x pipeline {pipeline} needs {needed} "
-            f"devices, but there are {count}. Use {fits}. {_on_a_cpu(needed)}"
+            f"devices, but there are {count}. Use {fits}. {_cpu_advice(needed)}"
         )
     grid = np.array(available[:needed]).reshape(pipeline, data, tensor)
     if any(len(set(map(_host, group))) > 1 for group in grid.reshape(-1, tensor)):
@@ -67,14 +67,14 @@ def make_mesh(
 
 
 def abstract_mesh(data: int = 1, tensor: int = 1, pipeline: int = 1) -> AbstractMesh:
-    """As `make_mesh`, with no devices. Programs can be traced on it, but not run."""
+    """Returns a mesh like `make_mesh`'s with no devices, for tracing programs only."""
     return AbstractMesh(
         (pipeline, data, tensor), (PIPELINE, DATA, TENSOR), axis_types=(AxisType.Explicit,) * 3
     )
 
 
 def tracing_on(mesh: Mesh | AbstractMesh) -> AbstractContextManager[Any]:
-    """`jax.set_mesh`, also for a mesh with no devices."""
+    """Returns `jax.set_mesh(mesh)`, or its counterpart for a mesh with no devices."""
     return jax.set_mesh(mesh) if isinstance(mesh, Mesh) else jax.sharding.use_abstract_mesh(mesh)
 
 
@@ -83,36 +83,36 @@ def _host(device: jax.Device) -> int:
     return getattr(device, "partition_index", 0)
 
 
-def _on_a_cpu(devices: int) -> str:
+def _cpu_advice(devices: int) -> str:
     return (
         f"To try it on a CPU, use --cpu-devices {devices}, or JAX_NUM_CPU_DEVICES={devices}. "
-        "`jaxmp plan` sizes up a run with no devices."
+        "`jaxmp plan` estimates a run with no devices."
     )
 
 
 def manual_size(axis: str) -> int:
-    """The size of `axis` inside a `shard_map` over it, and 1 anywhere else."""
+    """Returns the size of `axis` inside a `shard_map` over it, and 1 anywhere else."""
     mesh = jax.sharding.get_abstract_mesh()
     return mesh.shape[axis] if axis in mesh.manual_axes else 1
 
 
 def manual_index(axis: str) -> jax.Array | int:
-    """This device's place on `axis` inside a `shard_map` over it, and 0 anywhere else."""
+    """Returns this device's index on `axis` inside a `shard_map` over it, and 0 anywhere else."""
     return lax.axis_index(axis) if manual_size(axis) > 1 else 0
 
 
 def varying_axes(x: jax.Array) -> frozenset[str]:
-    """The manual axes over which `x` differs. Always empty under `check_vma=False`."""
+    """Returns the manual axes over which `x` varies. There are none under `check_vma=False`."""
     return jax.typeof(x).mat.varying
 
 
 def tracks_variance() -> bool:
-    """Whether we are inside a `shard_map` that has `check_vma=True`."""
+    """Returns whether the caller is inside a `shard_map` that has `check_vma=True`."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
     return bool(axes) and bool(varying_axes(lax.axis_index(axes)))
 
 
 def mark_varying(x: jax.Array, axes: Iterable[str]) -> jax.Array:
-    """Types `x` as differing over `axes`, so that autodiff sums its gradient here, not later."""
+    """Marks `x` as varying over `axes`. The backward pass sums its gradient over them here."""
     missing = tuple(sorted(set(axes) - varying_axes(x)))
     return lax.pcast(x, missing, to="varying") if missing and tracks_variance() else x

@@ -1,4 +1,4 @@
-"""Dtype policies and the five precision recipes."""
+"""Dtype policies, and the five precision recipes that are named after Apex AMP's opt levels."""
 
 import dataclasses
 from typing import Any
@@ -18,7 +18,7 @@ RECIPES = {
 
 
 def float_dtype(value: Any, setting: str) -> jnp.dtype:
-    """Reads fp32, bf16 or fp16 from a dtype or its name; `setting` is for the error."""
+    """Returns the fp32, bf16 or fp16 dtype that `value` is or names. Errors mention `setting`."""
     try:
         dtype = jnp.dtype(FLOAT_DTYPES.get(value, value))
     except TypeError:
@@ -50,7 +50,7 @@ class Policy:
 
     @classmethod
     def from_name(cls, name: str, *, grad_dtype: DTypeLike = jnp.float32) -> "Policy":
-        """The recipe fp32, bf16-O1, bf16-O2, fp16-O1 or fp16-O2, in any letter case.
+        """Returns the recipe fp32, bf16-O1, bf16-O2, fp16-O1 or fp16-O2, in any letter case.
 
         O1 computes in 16 bits from fp32 parameters. O2 also stores the parameters in 16 bits.
         """
@@ -61,7 +61,7 @@ class Policy:
 
     @property
     def needs_loss_scale(self) -> bool:
-        """Whether gradients pass through fp16, where small ones vanish unless scaled."""
+        """Is True if gradients pass through fp16, where small ones vanish unless scaled."""
         return jnp.float16 in (self.param_dtype, self.compute_dtype, self.grad_dtype)
 
     def cast_to_compute[T](self, tree: T) -> T:
@@ -76,7 +76,7 @@ class Policy:
         layers get their `dtype` and `param_dtype`. Other variables, such as batch statistics, stay
         as they are.
         """
-        from flax import nnx  # Here, so that `import jaxmp` does not need Flax.
+        from flax import nnx  # Flax is slow to import, and the optimizer does not need it.
 
         if not isinstance(model, nnx.Module):
             raise TypeError(
@@ -100,7 +100,7 @@ class Policy:
 
 
 def is_frozen(node: object) -> bool:
-    """Whether it is a `jaxmp.peft.Frozen` variable."""
+    """Returns whether `node` is a `jaxmp.peft.Frozen` variable, without importing that class."""
     return getattr(type(node), "is_frozen", False) is True
 
 

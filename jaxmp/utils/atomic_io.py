@@ -1,4 +1,4 @@
-"""Writes that survive a kill or a power cut, and that name their file when they fail."""
+"""Writes files so that they survive a kill or a power cut, and names the file in any error."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ DRAFT = ".draft"
 
 
 def replace(path: Path, text: str) -> None:
-    """Writes `path` whole or not at all."""
+    """Writes `text` to `path` atomically: a crash leaves either the old file or the new one."""
     draft = path.with_name(path.name + DRAFT)
     with writing(path):
         draft.write_text(text, encoding="utf-8")
@@ -29,9 +29,10 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Adds the file's name and a fix to any OSError that is raised inside."""
     try:
         yield
     except OSError as error:
         raise OSError(
-            f"Could not write {path}: {error.strerror or error}. Mend that, and repeat the command."
+            f"Could not write {path}: {error.strerror or error}. Fix that, and repeat the command."
         ) from error

@@ -1,4 +1,4 @@
-"""Packages that jaxmp installs only on request."""
+"""Imports the optional dependencies, and says which extra installs one that is missing."""
 
 import importlib
 from types import ModuleType
@@ -11,7 +11,7 @@ _USES = {
 
 
 class MissingExtraError(ModuleNotFoundError):
-    """A package of an extra is absent."""
+    """An optional dependency is not installed."""
 
 
 def require(package: str, extra: str = "hf") -> ModuleType:

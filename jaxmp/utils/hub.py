@@ -1,4 +1,4 @@
-"""The files of a Hugging Face model or tokenizer, in a folder or on the hub."""
+"""Finds the files of a Hugging Face model or tokenizer, in a local folder or on the hub."""
 
 import contextlib
 import os
@@ -17,11 +17,11 @@ type Name = str | os.PathLike[str]
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _COMMITS: dict[tuple[str, ...], str] = {}
-"""The commit at which this process first saw each repository. Later files come from it too."""
+"""This process pins each repository to the commit of its first file, so versions never mix."""
 
 
 class Repository:
-    """A folder if `name` is one, and otherwise the hub's repository `NAME` or `NAME@REVISION`."""
+    """Reads the folder `name` if it exists, or else the hub's `NAME` or `NAME@REVISION`."""
 
     def __init__(self, name: Name) -> None:
         self.name, path = os.fspath(name), local_path(Path(name))
@@ -36,26 +36,26 @@ class Repository:
     def find(self, file: str) -> Path | None:
         """Returns the path of `file`, downloaded if need be, or None if there is no such file.
 
-        A hub that fails to say whether the file exists is an error.
+        If the hub cannot say whether the file exists, it raises a FileNotFoundError.
         """
         if self._folder is not None:
             return self._folder / file if (self._folder / file).is_file() else None
         hub = require("huggingface_hub")
         if _COMMIT.fullmatch(self._revision):
             cached = hub.try_to_load_from_cache(self._id, file, revision=self._revision)
-            if cached is not None:  # What is no path marks a file that the commit lacks.
+            if cached is not None:  # Anything but a path records that the commit lacks the file.
                 return Path(cached) if isinstance(cached, str) else None
-        with self._asking_for(file):
+        with self._requesting(file):
             path = Path(hub.hf_hub_download(self._id, file, revision=self._revision))
-            self._keep_to(path.parents[file.count("/")].name)
+            self._pin(path.parents[file.count("/")].name)
             return path
         return None
 
     def find_all(self, folder: str, *, beside: Path) -> list[Path]:
-        """Returns the files of a subfolder, which lies `beside` a file that `find` gave."""
+        """Returns the files of the subfolder `folder`. `beside` is a top-level file from `find`."""
         if self._folder is None and not require("huggingface_hub.constants").HF_HUB_OFFLINE:
             hub, entries = require("huggingface_hub"), []
-            with self._asking_for(folder):
+            with self._requesting(folder):
                 api = hub.HfApi()
                 entries = list(api.list_repo_tree(self._id, folder, revision=self._revision))
             for entry in entries:
@@ -71,19 +71,19 @@ class Repository:
     def _revision(self) -> str:
         return _COMMITS.get(self._key) or self._named_revision or "main"
 
-    def _keep_to(self, commit: str) -> None:
+    def _pin(self, commit: str) -> None:
         if _COMMIT.fullmatch(commit):
             _COMMITS.setdefault(self._key, commit)
 
     @contextlib.contextmanager
-    def _asking_for(self, file: str) -> Iterator[None]:
-        """Swallows the error which says that `file` is absent, and explains any other."""
+    def _requesting(self, file: str) -> Iterator[None]:
+        """Suppresses the error that says `file` does not exist, and explains any other."""
         errors = require("huggingface_hub.errors")
         is_offline = require("huggingface_hub.constants").HF_HUB_OFFLINE
         try:
             yield
-        except Exception as error:  # The hub's HTTP client raises kinds that are no OSError.
-            # The library reports a file as not found whatever kept it from the hub.
+        except Exception as error:  # The hub's HTTP client raises more than OSErrors.
+            # huggingface_hub wraps any failure to reach the hub as a file that was not found.
             is_wrapper = isinstance(error, errors.LocalEntryNotFoundError)
             cause = (error.__cause__ or error) if is_wrapper else error
             response = getattr(cause, "response", None)
@@ -96,15 +96,15 @@ class Repository:
                 cause, errors.RepositoryNotFoundError | errors.HFValidationError
             ):
                 fix = "Check the name; a private model needs HF_TOKEN."
-            elif response is not None and status == 404:  # A mirror sends no more than this.
-                self._keep_to(response.headers.get("X-Repo-Commit", ""))
+            elif response is not None and status == 404:  # A mirror sends only the status.
+                self._pin(response.headers.get("X-Repo-Commit", ""))
                 return
             elif isinstance(error, errors.EntryNotFoundError) and (is_offline or not is_wrapper):
                 return  # Offline, the cache is the whole repository.
             else:
                 fix = (
                     "Check the name and the network, and try again. If all of the model is in the "
-                    "cache, HF_HUB_OFFLINE=1 does without the hub."
+                    "cache, set HF_HUB_OFFLINE=1."
                 )
             what = f"HTTP {status}" if status else f"{type(cause).__name__}: {cause}"
             raise FileNotFoundError(
@@ -113,6 +113,7 @@ class Repository:
             ) from None
 
     def missing(self, what: str, fix: str) -> FileNotFoundError:
+        """Returns the error to raise for a required file that `find` did not find."""
         if self._folder is not None:
             return FileNotFoundError(f"{self.name} has no {what}. {fix}")
         return FileNotFoundError(
@@ -121,12 +122,12 @@ class Repository:
         )
 
     def settings(self, file: str) -> dict[str, Any] | None:
-        """The object in a JSON file."""
+        """Returns the object in a JSON file, or None if there is no such file."""
         return None if (path := self.find(file)) is None else json_text.read_object(path)
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
-    """Returns the two parts of a hub name such as `openai-community/gpt2@main`."""
+    """Splits a hub name such as `openai-community/gpt2@main` into repository and revision."""
     if local_path(Path(name)).exists():
         return name, None
     repository, _, revision = name.partition("@")
@@ -134,14 +135,14 @@ def split_revision(name: str) -> tuple[str, str | None]:
 
 
 def whole_name(name: Name) -> str:
-    """A folder's whole path, or else the name as it is."""
+    """Returns the absolute path if `name` is a folder, and otherwise `name` unchanged."""
     path = local_path(Path(name)).resolve()
     return str(path) if path.is_dir() else os.fspath(name)
 
 
 @contextlib.contextmanager
 def new_folder(path: Name) -> Iterator[Path]:
-    """A draft that becomes the folder `path` once it is whole."""
+    """Yields a temporary folder, whose files move into the new or empty `path` on success."""
     path = local_path(Path(path)).resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} exists and is not an empty folder. Use a new one.")

@@ -1,4 +1,4 @@
-"""Reads JSON that came from outside, within limits, and writes it."""
+"""Reads untrusted JSON within limits on its size and depth, and writes JSON."""
 
 import gc
 import json
@@ -17,11 +17,11 @@ _NESTING[list(b"[{")], _NESTING[list(b"]}")] = 1, -1
 
 
 def parse(text: str, decoder: json.JSONDecoder) -> Any:
-    """Any fault of the text is a JSONDecodeError, which has its line and column."""
+    """Decodes `text`. Any fault in it raises a JSONDecodeError, which has its line and column."""
     is_collecting = gc.isenabled()
     if text.count("[") + text.count("{") > DEEPEST:
         _check_depth(text)
-        # JSON has no cycles, and the collector would search its lists again and again as they grow.
+        # JSON has no cycles, and the garbage collector would rescan its lists as they grow.
         gc.disable()
     try:
         return decoder.decode(text)
@@ -37,7 +37,10 @@ def parse(text: str, decoder: json.JSONDecoder) -> Any:
 
 
 def _check_depth(text: str) -> None:
-    """Refuses deep nesting. It works on arrays, because a text may have millions of brackets."""
+    """Refuses nesting beyond `DEEPEST`, with NumPy because a text may have millions of brackets.
+
+    The decoder's RecursionError would have no position, and its depth depends on the interpreter.
+    """
     # Each character stays one byte, so that a position in `codes` is one in `text`.
     unescaped = text.encode("ascii", "replace").replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
     codes = np.frombuffer(unescaped, np.uint8)
@@ -50,7 +53,7 @@ def _check_depth(text: str) -> None:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """From a file of settings in UTF-8, UTF-16 or UTF-32."""
+    """Returns the JSON object in a settings file, which may be in UTF-8, UTF-16 or UTF-32."""
     if path.stat().st_size > LARGEST_FILE:
         raise ValueError(
             f"{path} is larger than {LARGEST_FILE >> 20} MiB, the limit for settings in JSON. "
@@ -61,15 +64,15 @@ def read_object(path: Path) -> dict[str, Any]:
         text = re.sub("\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
         found = parse(text, json.JSONDecoder(object_pairs_hook=_without_conflicts))
     except _ConflictError as error:
-        lines = (n for n, line in enumerate(text.split("\n"), 1) if f'"{error}"' in line)
+        lines = [str(n) for n, line in enumerate(text.split("\n"), 1) if f'"{error.key}"' in line]
         raise ValueError(
-            f'{path} gives "{error}" two values in one object. Keep one: see line(s) '
-            f"{', '.join(map(str, list(lines)[:10]))}."
+            f'{path} gives "{error.key}" two values in one object. Keep one: see line(s) '
+            f"{', '.join(lines[:10])}."
         ) from None
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}. Mend or replace it.") from None
+        raise ValueError(f"{path} is not valid JSON: {error}. Fix or replace it.") from None
     if not isinstance(found, dict):
-        raise ValueError(f"{path} must hold a JSON object. Mend or replace it.")
+        raise ValueError(f"{path} must hold a JSON object. Fix or replace it.")
     return found
 
 
@@ -78,6 +81,7 @@ def write_object(path: Path, record: dict[str, Any]) -> None:
 
 
 def newer_format(path: Path, kind: str, version: object, newest: int) -> ValueError:
+    """Returns the error to raise for a file that a later version of jaxmp wrote."""
     return ValueError(
         f"{path} has {kind} format {version}, but this jaxmp reads formats up to {newest}. "
         "Upgrade jaxmp."
@@ -85,7 +89,8 @@ def newer_format(path: Path, kind: str, version: object, newest: int) -> ValueEr
 
 
 class _ConflictError(Exception):
-    """Its text is the key."""
+    def __init__(self, key: str) -> None:
+        self.key = key
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,11 +1,11 @@
-"""The sizes that divide evenly, and the nearest of them as text for error messages."""
+"""Finds the nearest sizes that divide evenly, for error messages to suggest."""
 
 import math
 from collections.abc import Iterable
 
 
 def multiples(value: int, unit: int) -> str:
-    """The positive multiples of `unit` on either side of `value`.
+    """Returns, as text, the positive multiples of `unit` on either side of `value`.
 
     >>> multiples(10, 4)
     '8 or 12'
@@ -15,7 +15,7 @@ def multiples(value: int, unit: int) -> str:
 
 
 def divisors(value: int, total: int) -> str:
-    """The divisors of `total` on either side of `value`.
+    """Returns, as text, the divisors of `total` on either side of `value`.
 
     >>> divisors(5, 12)
     '4 or 6'

@@ -11,8 +11,8 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")
 def local_path[T: (Path, str)](path: T) -> T:
     """Expands a leading ~, and refuses a URL, which would become a local folder such as `gs:`.
 
-    A shell leaves the ~ in `--out=~/x`, and never sees one in a config file. The result never
-    starts with ~, so that no later reader can take it for another place.
+    A shell does not expand the ~ in `--out=~/x`, and never sees one in a config file. The result
+    never starts with ~, so that other code cannot expand it again.
     """
     text = os.path.expanduser(path)
     if url := _URL.match(text):

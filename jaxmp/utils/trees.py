@@ -1,4 +1,4 @@
-"""Pytrees as dictionaries by path.
+"""Treats pytrees as dictionaries from paths, such as `("blocks", "0", "weight")`, to leaves.
 
 Parameters, gradients, state and options are matched by path, not by tree structure, so that NNX
 variables, Optax's masks and absent state leaves all line up.
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
+from jax.tree_util import all_leaves
 
 from jaxmp_kernels import SplitArray
 
@@ -17,20 +18,15 @@ type KeyPath = tuple[str, ...]
 type PyTree = Any
 
 
-def is_variable(node: object) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # If it is not loaded, there are no variables.
-    return nnx is not None and isinstance(node, nnx.Variable)
-
-
 def bare(tree: PyTree) -> PyTree:
-    """`tree` with each NNX variable replaced by its value."""
+    """Returns `tree` with each NNX variable replaced by its value."""
     return jax.tree.map(
-        lambda node: node.get_raw_value() if is_variable(node) else node, tree, is_leaf=is_variable
+        lambda x: x.get_raw_value() if _is_variable(x) else x, tree, is_leaf=_is_variable
     )
 
 
 def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[KeyPath, Any]:
-    """The leaves of `tree`. A SplitArray is one leaf."""
+    """Returns the leaves of `tree`. By default a SplitArray counts as one leaf."""
     flat, _ = jax.tree.flatten_with_path(bare(tree), is_leaf or _is_pair)
     leaves = {_plain(path): leaf for path, leaf in flat}
     if len(leaves) < len(flat):
@@ -40,28 +36,28 @@ def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[
 
 
 def variables_by_path(tree: PyTree) -> dict[KeyPath, Any]:
-    flat, _ = jax.tree.flatten_with_path(tree, is_variable)
-    return {_plain(path): node for path, node in flat if is_variable(node)}
+    flat, _ = jax.tree.flatten_with_path(tree, _is_variable)
+    return {_plain(path): node for path, node in flat if _is_variable(node)}
 
 
 def rebuild(
     tree: PyTree, leaves: Mapping[KeyPath, Any], is_leaf: Callable[[Any], bool] | None = None
 ) -> PyTree:
-    """`tree` with new leaves, and None where `leaves` has none."""
+    """Returns a tree like `tree` that holds `leaves`, and None at any path that they lack."""
     return jax.tree.unflatten(
         jax.tree.structure(tree, is_leaf), [leaves.get(path) for path in by_path(tree, is_leaf)]
     )
 
 
 def is_function(option: Any) -> bool:
-    """Tells a function of the parameters from a dtype or a module, which can be called too."""
-    return callable(option) and not isinstance(option, type) and _is_leaf(option)
+    """Returns True for a function, but not for a dtype or a module, which are callable too."""
+    return callable(option) and not isinstance(option, type) and all_leaves([option])
 
 
 def per_leaf(
     option: Any, params: PyTree, paths: Iterable[KeyPath], setting: str
 ) -> dict[KeyPath, Any]:
-    """Spreads one value, a prefix tree of values, or a function that returns one, over `paths`."""
+    """Returns each path's value from one value, a prefix tree, or a function that gives either."""
     if is_function(option):
         option = option(params)
     given = by_path(option, lambda node: node is None)
@@ -81,11 +77,11 @@ def check_same_paths(
     found: Iterable[KeyPath], params: Iterable[KeyPath], what: str, fix: str
 ) -> None:
     found, params = set(found), set(params)
-    differences = [
-        f"{label} {', '.join(map(name, sorted(paths)[:3]))}{' and more' * (len(paths) > 3)}"
-        for label, paths in (("lacks", params - found), ("has an extra", found - params))
-        if paths
-    ]
+    differences = []
+    for label, paths in (("lacks", params - found), ("has an extra", found - params)):
+        if paths:
+            more = " and more" if len(paths) > 3 else ""
+            differences.append(f"{label} {', '.join(map(name, sorted(paths)[:3]))}{more}")
     if differences:
         raise ValueError(
             f"The {what} tree does not match the parameters: it {' and '.join(differences)}. {fix}"
@@ -100,9 +96,10 @@ def _plain(path: jax.tree_util.KeyPath) -> KeyPath:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
+def _is_variable(node: object) -> bool:
+    nnx = sys.modules.get("flax.nnx")  # If it is not loaded, there are no variables.
+    return nnx is not None and isinstance(node, nnx.Variable)
+
+
 def _is_pair(node: object) -> bool:
     return isinstance(node, SplitArray)
-
-
-def _is_leaf(node: object) -> bool:
-    return jax.tree_util.all_leaves([node])
