@@ -1,1 +1,1 @@
-"""Adam, master weights, state sharding, clipping and loss scaling, for any pytree."""
+"""AdamW, master weights, ZeRO, clipping and loss scaling for any pytree. Start with `base.py`."""

@@ -1,25 +1,27 @@
-"""AdamW with master weights and sharded state, as an Optax transformation."""
+"""AdamW as an Optax transformation: its arguments, its state, and each step's hyperparameters."""
 
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxmp.optim import hyperparams, masks, shards
-from jaxmp.optim import moment_storage as forms
+from jaxmp.optim import masks, moment_storage, shards
 from jaxmp.optim.adam_program import AdamProgram
 from jaxmp.optim.arguments import Inputs
-from jaxmp.optim.base import Optimizer, Options, Outputs, Stepper, state_tree
+from jaxmp.optim.base import MixedPrecisionOptimizer, Optimizer, Options, Outputs, state_tree
+from jaxmp.optim.hyperparams import at_step, check_number
 from jaxmp.optim.layout import AxisNames, Layout
 from jaxmp.optim.loss_scale import LossScaleOption, read_option
 from jaxmp.optim.master import MasterMode
+from jaxmp.optim.moment_storage import can_have_scales, has_scales, moment_dtype, moment_spec
 from jaxmp.optim.state import AdamState
 from jaxmp.utils import trees
+from jaxmp.utils.ranges import NON_NEGATIVE, RATE
 from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import AdamLeaf, AdamRule, AdamScalars, Implementation
 from jaxmp_kernels.backend import check_implementation
@@ -28,13 +30,14 @@ from jaxmp_kernels.scaled import BLOCK
 
 @dataclasses.dataclass(frozen=True)
 class ParamGroup:
-    """Parameters with their own learning rate or weight decay, for `adamw(groups=[...])`.
+    """Gives some parameters their own learning rate or weight decay, in `adamw(groups=[...])`.
 
-    Each is a number or a schedule; None keeps the optimizer's. Groups must not overlap.
+    `mask` is True for the group's parameters. It is a tree of booleans, a prefix of one, or a
+    function of the parameters that returns one. Groups must not overlap. `learning_rate` and
+    `weight_decay` are numbers or schedules, and None keeps the optimizer's.
     """
 
     mask: Any
-    """True for the members: a tree of booleans, a prefix of one, or a function that returns one."""
     learning_rate: optax.ScalarOrSchedule | None = None
     weight_decay: optax.ScalarOrSchedule | None = None
 
@@ -66,218 +69,205 @@ def adamw(
     check_params: bool = False,
     implementation: Implementation = None,
 ) -> Optimizer:
-    """AdamW that trains 16-bit parameters exactly as it trains fp32 ones.
+    """Returns an AdamW optimizer that trains 16-bit parameters exactly as it trains fp32 ones.
 
-    With `w` the fp32 master weight and `g` the unscaled, clipped gradient, step `t` is, in fp32,
+    Each parameter is the rounded value of an fp32 master weight `w`. Step `t`, counted from 1,
+    computes the following in fp32 (Loshchilov and Hutter, 2019):
 
+        g  = grads / loss_scale
+        g  = g * min(1, clip_norm / global_norm(g))
         mu = b1 * mu + (1 - b1) * g
         nu = b2 * nu + (1 - b2) * g**2
         w -= learning_rate * (mu / (1 - b1**t) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
                               + weight_decay * w)
 
-    In a loop of your own over 16-bit parameters, it must come last in an `optax.chain`. For another
-    order, wrap the chain in `with_master_weights`. `make_train_step` takes any order.
+    In your own loop over 16-bit parameters, it must come last in an `optax.chain`. For another
+    order, wrap the chain in `with_master_weights`. `make_train_step` accepts any order.
 
-    >>> tx = adamw(1e-4, weight_decay=0.0)
-    >>> params = jnp.ones(1, jnp.bfloat16)
-    >>> params, state = tx.step(jnp.ones(1), tx.init(params), params)
+    A step that is too small to move a bf16 parameter still moves its master weight:
+
     >>> from jaxmp import master_params
+    >>> tx, params = adamw(1e-4, weight_decay=0.0), jnp.ones(1, jnp.bfloat16)
+    >>> params, state = tx.step(jnp.ones(1), tx.init(params), params)
     >>> print(params, master_params(params, state))
     [1] [0.9999]
 
     Args:
-        learning_rate, b1, b2, eps, eps_root, weight_decay, mask, nesterov: as in `optax.adamw`.
-        mu_dtype, nu_dtype: float32 (the default, and exact), bfloat16, or float16 or int8 with a
-            scale for each 32 elements. All but float32 are rounded stochastically. Scalars and
-            vectors of under 4,096 elements keep float32 in place of float16 and int8.
-        decoupled: if false, decay is added to the gradient (L2) and not to the step.
-        bias_correction: whether to divide the moments by `1 - b**t`.
-        groups: parameters with their own rate or decay. All share one norm, skip and loss scale.
-        master: "remainder" (16 more bits for a bf16 parameter), "full" (an fp32 copy) or "none".
-            "auto" takes remainders for bf16 and a copy for fp16. fp32 parameters need neither.
-        shard_axis: the mesh axis, or axes, to shard the state over (ZeRO).
-        param_specs: the parameters' PartitionSpecs, or a prefix of them. Needed under Auto axes.
-        clip_norm: the largest global gradient norm.
-        skip_nonfinite: leave weights, moments and count alone if the norm is not finite.
-        loss_scale: a number, "dynamic" or a `DynamicLossScale`. Multiply the loss by
-            `stats(state).loss_scale`; the step divides it out. Turns on `skip_nonfinite`.
-        check_params: fail if the parameters are not those that the last step produced.
-        implementation: "pallas" or "xla". None takes the faster one that works here.
+        learning_rate, b1, b2, eps, eps_root, weight_decay, mask, nesterov: These mean what they
+            do in `optax.adamw`.
+        mu_dtype, nu_dtype: The moments are stored in float32 (the default), bfloat16, or float16
+            or int8 with a scale per 32 elements. All but float32 are rounded stochastically.
+            Scalars and vectors of under 4,096 elements use float32 in place of float16 and int8.
+        decoupled: If False, the weight decay is added to the gradient, as L2 regularization.
+        bias_correction: If False, the moments are not divided by `1 - b**t`.
+        groups: Each `ParamGroup` has its own rate or decay. All share one norm and loss scale.
+        master: "remainder" stores the low 16 bits of a bf16 parameter's master weight, "full"
+            stores an fp32 copy, and "none" stores nothing. "auto" chooses "remainder" for bf16
+            and "full" for fp16. An fp32 parameter is its own master weight.
+        shard_axis: The state is sharded over this mesh axis, or these axes (ZeRO-1).
+        param_specs: A mesh with Auto axes needs the parameters' PartitionSpecs, or a prefix tree.
+        clip_norm: The gradients are clipped to this global norm.
+        skip_nonfinite: If True, a step whose gradient norm is inf or NaN changes no weight,
+            moment or step count.
+        loss_scale: This is a number, "dynamic" or a `DynamicLossScale`, and it turns on
+            `skip_nonfinite`. Multiply the loss by `stats(state).loss_scale`; the step unscales.
+        check_params: If True, a step fails unless it gets the parameters that the last one made.
+        implementation: This is "pallas" or "xla". None chooses the faster one that works here.
 
     Returns:
-        An Optax transformation whose state is an `AdamState`. Beside `init` and `update` it has
+        An Optax transformation whose state is an `AdamState`. Besides `init` and `update` it has
         `step(grads, state, params) -> (params, state)`, which also applies the update.
     """
-    for name, value in (("b1", b1), ("b2", b2)):
-        hyperparams.check_number(name, value, below=1)
-    for name, value in (("eps", eps), ("eps_root", eps_root)):
-        hyperparams.check_number(name, value)
+    check_number("b1", b1, RATE)
+    check_number("b2", b2, RATE)
+    check_number("eps", eps, NON_NEGATIVE)
+    check_number("eps_root", eps_root, NON_NEGATIVE)
     decay_mask = True if mask is None else mask
     masks.check(decay_mask, "mask")
     if not isinstance(groups, Sequence) or not all(isinstance(g, ParamGroup) for g in groups):
         raise TypeError(f"groups must be a list of jaxmp.ParamGroup, not {groups!r}.")
-    rates = [_Rates(learning_rate, weight_decay)]
-    for group in groups:
-        own = _Rates(group.learning_rate, group.weight_decay)
-        rates.append(_Rates(*(b if a is None else a for a, b in zip(own, rates[0], strict=True))))
-    for pair in rates:
-        for name, setting in pair._asdict().items():
-            hyperparams.check_number_or_schedule(name, setting)
+    all_groups = []
+    for group in (ParamGroup(False), *groups):
+        rate = learning_rate if group.learning_rate is None else group.learning_rate
+        decay = weight_decay if group.weight_decay is None else group.weight_decay
+        for name, setting in (("learning_rate", rate), ("weight_decay", decay)):
+            if not callable(setting):
+                check_number(name, setting, NON_NEGATIVE)
+        all_groups.append(ParamGroup(group.mask, rate, decay))
     check_implementation(implementation)
     scale = read_option(loss_scale)
-    stepper = _Adam(
+    return _Adam(
         Options(master, shard_axis, param_specs, clip_norm, skip_nonfinite, scale, check_params),
         rule=AdamRule(nesterov, decoupled),
-        averages=_Averages(b1, b2, eps, eps_root, bias_correction),
-        dtypes=(
-            forms.moment_dtype(mu_dtype, "mu_dtype"),
-            forms.moment_dtype(nu_dtype, "nu_dtype"),
-        ),
-        rates=rates,
-        group_masks=[group.mask for group in groups],
+        betas=(b1, b2),
+        eps=eps,
+        eps_root=eps_root,
+        bias_correction=bias_correction,
+        moment_dtypes=(moment_dtype(mu_dtype, "mu_dtype"), moment_dtype(nu_dtype, "nu_dtype")),
+        groups=all_groups,
         decay_mask=decay_mask,
         implementation=implementation,
-    )
-    return Optimizer(stepper.init, stepper.update)
-
-
-class _Rates(NamedTuple):
-    learning_rate: Any
-    weight_decay: Any
-
-
-class _Averages(NamedTuple):
-    b1: Any
-    b2: Any
-    eps: Any
-    eps_root: Any
-    bias_correction: bool
+    ).as_optax()
 
 
 @dataclasses.dataclass(eq=False)
-class _Adam(Stepper[AdamState]):
+class _Adam(MixedPrecisionOptimizer[AdamState]):
     options: Options
     rule: AdamRule
-    averages: _Averages
-    dtypes: tuple[jnp.dtype, jnp.dtype]
-    rates: list[_Rates]
-    """The optimizer's own, then each group's."""
-    group_masks: list[Any]
+    betas: tuple[Any, Any]
+    eps: ArrayLike
+    eps_root: ArrayLike
+    bias_correction: bool
+    moment_dtypes: tuple[jnp.dtype, jnp.dtype]
+    groups: list[ParamGroup]
+    """The first is the default group, which has every parameter that no other selects."""
     decay_mask: Any
     implementation: Implementation
     scalable: frozenset[KeyPath] | None = None
-    """The leaves that can have scales, where their own shapes do not tell."""
+    """These leaves' moments can have scales. It is set for stacks, whose shapes do not tell."""
     state_type = AdamState
 
     def for_stacked(
-        self, tree: PyTree, joined: PyTree, homes: Mapping[KeyPath, KeyPath]
-    ) -> Self | None:
-        paths = list(trees.by_path(tree))
-        classes: dict[KeyPath, tuple[int, bool]] = {}
-        for path, kind in zip(paths, self._classify(tree, paths), strict=True):
-            if classes.setdefault(homes.get(path, path), kind) != kind:
-                return None
-        scalable = {p: x for p, x in trees.by_path(tree).items() if forms.takes_scales(x)}
-        if any(map(forms.has_scales, self.dtypes)) and any(
-            path in homes and x.ndim == 1 and x.size % BLOCK for path, x in scalable.items()
+        self, tree: PyTree, stacked: PyTree, stacked_paths: Mapping[KeyPath, KeyPath]
+    ) -> Optimizer | None:
+        params = trees.by_path(tree)
+        settings: dict[KeyPath, tuple[int, bool]] = {}
+        for path, setting in zip(params, self._leaf_settings(tree, list(params)), strict=True):
+            if settings.setdefault(stacked_paths.get(path, path), setting) != setting:
+                return None  # One array would need two learning rates or decays.
+        scalable = {path: x for path, x in params.items() if can_have_scales(x)}
+        if any(map(has_scales, self.moment_dtypes)) and any(
+            path in stacked_paths and x.ndim == 1 and x.size % BLOCK for path, x in scalable.items()
         ):
-            return None  # A block would lie across two of the joined vectors.
+            return None  # Two of the concatenated vectors would share a scale.
+        groups = []
+        for number, group in enumerate(self.groups):
+            mask = trees.rebuild(stacked, {path: n == number for path, (n, _) in settings.items()})
+            groups.append(dataclasses.replace(group, mask=mask))
         return dataclasses.replace(
             self,
-            scalable=frozenset(homes.get(path, path) for path in scalable),
+            scalable=frozenset(stacked_paths.get(path, path) for path in scalable),
             options=dataclasses.replace(self.options, param_specs=None),
-            group_masks=[
-                trees.rebuild(joined, {path: kind[0] == group for path, kind in classes.items()})
-                for group in range(1, len(self.rates))
-            ],
-            decay_mask=trees.rebuild(joined, {path: kind[1] for path, kind in classes.items()}),
-        )
+            groups=groups,
+            decay_mask=trees.rebuild(stacked, {p: decays for p, (_, decays) in settings.items()}),
+        ).as_optax()
 
     def _init_fields(
         self, tree: PyTree, params: dict[KeyPath, jax.Array], layout: Layout
     ) -> dict[str, Any]:
-        self._classify(tree, list(params))  # Refuses bad masks before the first step.
-
+        self._leaf_settings(tree, list(params))  # This refuses bad masks before the first step.
         scalable = [
-            forms.takes_scales(param) if self.scalable is None else path in self.scalable
+            can_have_scales(param) if self.scalable is None else path in self.scalable
             for path, param in params.items()
         ]
 
         def zeros(group: slice, params: list[jax.Array]) -> tuple[list[Any], ...]:
-            places = layout.leaves[group]
-            parts = list(map(shards.take, params, places))
-            return tuple(
-                list(map(functools.partial(forms.zeros, dtype), parts, scalable[group], places))
-                for dtype in self.dtypes
-            )
+            layouts = layout.leaves[group]
+            local = list(map(shards.take, params, layouts))
+            makers = (functools.partial(moment_storage.zeros, d) for d in self.moment_dtypes)
+            return tuple(list(map(make, local, scalable[group], layouts)) for make in makers)
 
-        specs = tuple(
-            [
-                forms.spec(can and forms.has_scales(dtype), place)
-                for can, place in zip(scalable, layout.leaves, strict=True)
-            ]
-            for dtype in self.dtypes
-        )
-        mu, nu = layout.per_group(zeros, (layout.param_specs,), specs)(list(params.values()))
+        def specs(dtype: jnp.dtype) -> list[Any]:
+            scaled = [can and has_scales(dtype) for can in scalable]
+            return list(map(moment_spec, scaled, layout.leaves))
+
+        init = layout.per_group(zeros, (layout.param_specs,), tuple(map(specs, self.moment_dtypes)))
+        mu, nu = init(list(params.values()))
         return {"mu": state_tree(tree, list(params), mu), "nu": state_tree(tree, list(params), nu)}
 
     def _step(
         self, inputs: Inputs, state: AdamState, as_updates: bool, extra_args: dict[str, Any]
     ) -> Outputs:
-        mu, nu = (
-            forms.read_field(inputs, getattr(state, name), name, dtype)
-            for name, dtype in zip(("mu", "nu"), self.dtypes, strict=True)
-        )
-        classes = self._classify(inputs.tree, inputs.paths)
-        distinct = sorted(set(classes))
+        mu = moment_storage.read_field(inputs, state.mu, "mu", self.moment_dtypes[0])
+        nu = moment_storage.read_field(inputs, state.nu, "nu", self.moment_dtypes[1])
+        settings = self._leaf_settings(inputs.tree, inputs.paths)
+        distinct = sorted(set(settings))
         implementation = self.implementation
         if as_updates and implementation is None:
-            implementation = "xla"  # It fuses with apply_updates, which a kernel cannot.
+            implementation = "xla"  # XLA's code fuses with apply_updates, which a kernel cannot.
         program = AdamProgram(
             inputs.layout,
             dataclasses.replace(self.rule, fp32_deltas=as_updates),
-            tuple(map(distinct.index, classes)),
+            tuple(map(distinct.index, settings)),
             self.options.may_skip,
             implementation,
         )
         leaves = [
             AdamLeaf(param, m, v, *stored)
-            for param, m, v, stored in zip(inputs.params, mu, nu, inputs.stored, strict=True)
+            for param, m, v, stored in zip(inputs.params, mu, nu, inputs.masters, strict=True)
         ]
-        scalars = [self._scalars(state.count, *kind) for kind in distinct]
-        leaves, verdict = program.run(leaves, inputs.grads, scalars, inputs.limits)
+        scalars = [self._scalars(state.count, self.groups[n], decays) for n, decays in distinct]
+        leaves, clip = program.run(leaves, inputs.grads, scalars, inputs.clip)
         fields = {
-            name: state_tree(inputs.tree, inputs.paths, [getattr(leaf, name) for leaf in leaves])
-            for name in ("mu", "nu")
+            "mu": state_tree(inputs.tree, inputs.paths, [leaf.mu for leaf in leaves]),
+            "nu": state_tree(inputs.tree, inputs.paths, [leaf.nu for leaf in leaves]),
         }
-        stored = [(leaf.remainder, leaf.master) for leaf in leaves]
-        new_params = [leaf.param for leaf in leaves]
-        return Outputs(new_params, stored, verdict, fields, sources=scalars)
+        masters = [(leaf.remainder, leaf.master) for leaf in leaves]
+        return Outputs([leaf.param for leaf in leaves], masters, clip, fields, other_inputs=scalars)
 
-    def _classify(self, tree: PyTree, paths: list[KeyPath]) -> list[tuple[int, bool]]:
-        """For each leaf, its place in `rates` and whether it decays."""
+    def _leaf_settings(self, tree: PyTree, paths: list[KeyPath]) -> list[tuple[int, bool]]:
+        """Returns, for each path, the index of its group and whether it has weight decay."""
         group_of = dict.fromkeys(paths, 0)
-        for number, mask in enumerate(self.group_masks, 1):
-            for path, member in masks.read(mask, tree, paths, "A group's mask").items():
-                if member and group_of[path]:
+        for number, group in enumerate(self.groups[1:], 1):
+            for path, selected in masks.read(group.mask, tree, paths, "A group's mask").items():
+                if selected and group_of[path]:
                     raise ValueError(
                         f"The parameter {trees.name(path)} is in groups[{group_of[path] - 1}] and "
                         f"groups[{number - 1}]. Make their masks disjoint."
                     )
-                group_of[path] = number if member else group_of[path]
+                if selected:
+                    group_of[path] = number
         decays = masks.read(self.decay_mask, tree, paths, "mask")
         return [(group_of[path], decays[path]) for path in paths]
 
-    def _scalars(self, count: jax.Array, group: int, decays: bool) -> AdamScalars:
-        b1, b2, eps, eps_root, bias_correction = self.averages
-        learning_rate, weight_decay = (
-            hyperparams.at_step(name, setting, count)
-            for name, setting in self.rates[group]._asdict().items()
-        )
+    def _scalars(self, count: jax.Array, group: ParamGroup, decays: bool) -> AdamScalars:
+        b1, b2 = self.betas
+        learning_rate = at_step("learning_rate", group.learning_rate, count)
+        weight_decay = at_step("weight_decay", group.weight_decay, count)
         step = count.astype(jnp.float32) + 1
 
-        def correction(decay: Any, step: jax.Array) -> ArrayLike:
-            return 1 / (1 - decay**step) if bias_correction else 1.0
+        def correction(beta: Any, step: jax.Array) -> ArrayLike:
+            return 1 / (1 - beta**step) if self.bias_correction else 1.0
 
         return AdamScalars(
             learning_rate=learning_rate,
@@ -286,12 +276,12 @@ class _Adam(Stepper[AdamState]):
             b2=b2,
             one_minus_b1=1 - b1,
             one_minus_b2=1 - b2,
-            eps=eps,
-            eps_root=eps_root,
+            eps=self.eps,
+            eps_root=self.eps_root,
             mu_weight=b1 * correction(b1, step + 1) if self.rule.nesterov else correction(b1, step),
             grad_weight=(1 - b1) * correction(b1, step),
             nu_weight=correction(b2, step),
-            grad_scale=1.0,
+            grad_scale=1.0,  # `AdamProgram` sets this and `skip` once it knows the gradient norm.
             skip=False,
             seed=count % 2**24,
         )

@@ -1,4 +1,7 @@
-"""The compiled part of Adam's step: take each device's shards, judge, step, and gather."""
+"""The compiled part of Adam's step: take the ZeRO shards, unscale and clip, update, all-gather.
+
+The update rule itself is `jaxmp_kernels.adam_step`, a pure function of one device's shards.
+"""
 
 import dataclasses
 import functools
@@ -9,9 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from jaxmp.optim import clipping, shards, updates
-from jaxmp.optim import moment_storage as forms
+from jaxmp.optim import clipping, shards
+from jaxmp.optim.clipping import ClipResult, ClipSettings
 from jaxmp.optim.layout import Layout
+from jaxmp.optim.moment_storage import decode_split_blocks, encode_split_blocks, moment_spec
+from jaxmp.optim.updates import reachable_remainder
 from jaxmp_kernels import AdamLeaf, AdamRule, AdamScalars, Implementation, adam_step
 from jaxmp_kernels.remainder import Gradient
 from jaxmp_kernels.scaled import is_scaled
@@ -19,12 +24,11 @@ from jaxmp_kernels.scaled import is_scaled
 
 @dataclasses.dataclass(frozen=True)
 class AdamProgram:
-    """All of a step that is fixed when it is compiled."""
+    """The static arguments of a step. Leaf `i` has the hyperparameters `scalars[scalars_of[i]]`."""
 
     layout: Layout
     rule: AdamRule
     scalars_of: tuple[int, ...]
-    """For each leaf, which of the step's `scalars` it takes."""
     may_skip: bool
     implementation: Implementation
 
@@ -34,18 +38,18 @@ class AdamProgram:
         leaves: list[AdamLeaf],
         grads: list[Gradient],
         scalars: list[AdamScalars],
-        limits: clipping.Limits,
+        settings: ClipSettings,
     ) -> list[Any]:
-        """The new leaves and the verdict, from whole arrays."""
-        layout, specs = self.layout, []
-        for leaf, place in zip(leaves, layout.leaves, strict=True):
-            mu, nu = (forms.spec(is_scaled(x), place) for x in (leaf.mu, leaf.nu))
-            specs.append(AdamLeaf(place.param_spec, mu, nu, place.state_spec, place.state_spec))  # type: ignore[arg-type]
+        """Takes global arrays, and returns the new leaves and the `ClipResult`."""
+        specs = []
+        for leaf, layout in zip(leaves, self.layout.leaves, strict=True):
+            mu, nu = (moment_spec(is_scaled(x), layout) for x in (leaf.mu, leaf.nu))
+            specs.append(AdamLeaf(layout.param_spec, mu, nu, layout.state_spec, layout.state_spec))  # type: ignore[arg-type]
         params = [leaf.param for leaf in leaves]
-        verdict = clipping.judge_ahead(layout, params, grads, limits, self.may_skip)
-        in_specs = (specs, layout.state_specs, P(), P(), P())
-        step = layout.per_group(self._on_device, in_specs, (specs, P()))
-        return step(leaves, grads, scalars, limits, verdict)
+        clip = clipping.across_groups(self.layout, params, grads, settings, self.may_skip)
+        in_specs = (specs, self.layout.state_specs, P(), P(), P())
+        step = self.layout.per_group(self._on_device, in_specs, (specs, P()))
+        return step(leaves, grads, scalars, settings, clip)
 
     def _on_device(
         self,
@@ -53,45 +57,43 @@ class AdamProgram:
         leaves: list[AdamLeaf],
         grads: list[Gradient],
         scalars: list[AdamScalars],
-        limits: clipping.Limits,
-        verdict: clipping.Verdict | None,
-    ) -> tuple[list[AdamLeaf], clipping.Verdict]:
-        places, scalars_of = self.layout.leaves[group], self.scalars_of[group]
-        grads = list(map(shards.gradient_shard, grads, (leaf.param for leaf in leaves), places))
-        before = [
-            forms.widen_cut(leaf, place)._replace(param=shards.take(leaf.param, place))
-            for leaf, place in zip(leaves, places, strict=True)
+        settings: ClipSettings,
+        clip: ClipResult | None,
+    ) -> tuple[list[AdamLeaf], ClipResult]:
+        layouts, scalars_of = self.layout.leaves[group], self.scalars_of[group]
+        grads = list(map(shards.gradient_shard, grads, (leaf.param for leaf in leaves), layouts))
+        local = [
+            decode_split_blocks(leaf, layout)._replace(param=shards.take(leaf.param, layout))
+            for leaf, layout in zip(leaves, layouts, strict=True)
         ]
-        # If nothing depends on the norm, the step measures it in its own pass.
-        if self.may_skip or limits.clip_norm is not None:
-            verdict = verdict or clipping.judge(grads, places, limits, self.may_skip)
-            scalars = [
-                s._replace(grad_scale=verdict.grad_scale, skip=verdict.skip) for s in scalars
-            ]
+        # Only clipping and skipping need the norm first. Without them, Adam's own pass sums it.
+        if self.may_skip or settings.clip_norm is not None:
+            clip = clip or clipping.unscale_and_clip(grads, layouts, settings, self.may_skip)
+            scalars = [s._replace(grad_scale=clip.grad_scale, skip=clip.found_inf) for s in scalars]
 
-        batches = defaultdict(list)
-        for i, place in enumerate(places):
-            batches[scalars_of[i], place.state_axes].append(i)
-        after, squares = list(before), []
-        for (which, axes), members in batches.items():
+        # One call takes the leaves that share hyperparameters, and the axes to sum a norm over.
+        buckets = defaultdict(list)
+        for i, layout in enumerate(layouts):
+            buckets[scalars_of[i], layout.state_axes].append(i)
+        new, squares = list(local), []
+        for (which, axes), indices in buckets.items():
             stepped, square = adam_step(
-                [before[i] for i in members],
-                [grads[i] for i in members],
+                [local[i] for i in indices],
+                [grads[i] for i in indices],
                 scalars[which],
                 self.rule,
-                sum_squares=verdict is None,
+                sum_squares=clip is None,
                 implementation=self.implementation,
             )
-            squares += [] if square is None else [(axes, square)]
-            for i, leaf in zip(members, stepped, strict=True):
+            if square is not None:
+                squares.append((axes, square))
+            for i, leaf in zip(indices, stepped, strict=True):
                 if self.rule.fp32_deltas and leaf.remainder is not None:
-                    remainder = updates.reachable_remainder(
-                        before[i].param, leaf.param, leaf.remainder
-                    )
+                    remainder = reachable_remainder(local[i].param, leaf.param, leaf.remainder)
                     leaf = leaf._replace(remainder=remainder)
-                leaf = forms.narrow_cut(leaf, leaves[i], places[i], scalars[which])
-                after[i] = leaf._replace(param=shards.gather(leaf.param, places[i]))
-        if verdict is None:
+                leaf = encode_split_blocks(leaf, leaves[i], layouts[i], scalars[which])
+                new[i] = leaf._replace(param=shards.gather(leaf.param, layouts[i]))
+        if clip is None:
             norm = jnp.sqrt(shards.sum_over_mesh(squares, jnp.float32(0)))
-            verdict = clipping.Verdict(norm, jnp.float32(1), jnp.bool(False))
-        return after, verdict
+            clip = ClipResult(norm, jnp.float32(1), jnp.bool(False))
+        return new, clip

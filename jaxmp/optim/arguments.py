@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmp.optim import master
-from jaxmp.optim.clipping import Limits
+from jaxmp.optim.clipping import ClipSettings
 from jaxmp.optim.layout import Layout, LeafLayout
+from jaxmp.optim.master import StoredMaster
 from jaxmp.policy import FLOAT_DTYPES, is_frozen
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
@@ -17,27 +17,24 @@ from jaxmp_kernels.remainder import Gradient
 
 
 class Inputs(NamedTuple):
-    """One step's floating-point leaves, in the order of `paths` and of the layout."""
+    """A step's arguments. The lists follow `paths`, the trainable leaves of `tree`."""
 
     tree: PyTree
     paths: list[KeyPath]
     layout: Layout
     params: list[jax.Array]
     grads: list[Gradient]
-    stored: list[master.Stored]
-    limits: Limits
+    masters: list[StoredMaster]
+    clip: ClipSettings
 
 
 def trainable(tree: PyTree) -> dict[KeyPath, jax.Array]:
-    """The floating-point leaves. Integer, empty and frozen leaves get no state and no update."""
+    """Returns the leaves to train by path. It leaves out integer, empty and frozen ones."""
     params, variables = {}, trees.variables_by_path(tree)
     for path, leaf in trees.by_path(tree).items():
         leaf = leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
-        if (
-            jnp.issubdtype(leaf.dtype, jnp.inexact)
-            and leaf.size
-            and not is_frozen(variables.get(path))
-        ):
+        is_inexact = jnp.issubdtype(leaf.dtype, jnp.inexact)
+        if is_inexact and leaf.size and not is_frozen(variables.get(path)):
             _check_dtype(leaf, "The parameter", path)
             params[path] = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
     return params
@@ -46,6 +43,7 @@ def trainable(tree: PyTree) -> dict[KeyPath, jax.Array]:
 def read_gradients(
     grads: PyTree, tree: PyTree, params: dict[KeyPath, jax.Array], layout: Layout
 ) -> list[Gradient]:
+    """Returns a gradient for each of `params`, in the shape of the parameter or of its shard."""
     given = trees.by_path(grads)
     untrained = trees.by_path(tree).keys() - params.keys()
     fix = "Differentiate with respect to the same tree that you pass as params."
@@ -73,7 +71,7 @@ def read_gradients(
 
 
 def read_state(inputs: Inputs, field: PyTree, name: str, dtypes: Sequence[Any]) -> list[Any]:
-    """One field of the state, leaf by leaf. A dtype of None says that a leaf has no such array."""
+    """Returns a state field's array for each parameter, or None where its entry in `dtypes` is."""
     arrays, layout = trees.by_path(field), inputs.layout
     fix = "Use the state that this optimizer's init made from these parameters."
     expected = [path for path, dtype in zip(inputs.paths, dtypes, strict=True) if dtype is not None]
@@ -103,6 +101,6 @@ def _check_dtype(array: jax.Array, what: str, path: KeyPath) -> None:
 
 
 def _state_shape(param: jax.Array, leaf: LeafLayout, layout: Layout) -> tuple[int, ...]:
-    """As the caller sees it: a shard inside their `shard_map`, and otherwise whole."""
+    """Returns the shard's shape inside the caller's `shard_map`, and elsewhere the global one."""
     inside = set(leaf.zero_axes) & set(layout.mesh.manual_axes)
     return leaf.shard_shape(param.shape) if inside else param.shape

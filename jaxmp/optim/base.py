@@ -1,9 +1,15 @@
-"""What `adamw` and `with_master_weights` share: checks, layout, counters and Optax's contract."""
+"""What `adamw` and `with_master_weights` share, as Megatron's `MixedPrecisionOptimizer` does.
+
+A step checks its arguments and plans their ZeRO layout (`arguments`, `layout`). A subclass then
+unscales and clips the gradients (`clipping`) and updates each device's shard of the fp32 master
+weights (`master`). Last, this file advances the counters and the loss scale, and returns either the
+new parameters, for `tx.step`, or their changes, for Optax's `tx.update` (`updates`).
+"""
 
 import abc
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,51 +17,70 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import tracks_variance
-from jaxmp.optim import (
-    arguments,
-    chains,
-    derivatives,
-    loss_scale,
-    master,
-    provenance,
-    shards,
-    updates,
-)
-from jaxmp.optim import layout as layouts
+from jaxmp.optim import arguments, chains, loss_scale, master, provenance, shards, updates
 from jaxmp.optim.arguments import Inputs
-from jaxmp.optim.clipping import Limits, Verdict
+from jaxmp.optim.clipping import ClipResult, ClipSettings
+from jaxmp.optim.derivatives import forbid_differentiation
 from jaxmp.optim.hyperparams import check_number
-from jaxmp.optim.layout import Layout
+from jaxmp.optim.layout import AxisNames, Layout, as_axes, plan
 from jaxmp.optim.state import AdamState, MasterWeightsState
 from jaxmp.utils import trees
+from jaxmp.utils.ranges import POSITIVE
 from jaxmp.utils.trees import KeyPath, PyTree
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
-    """An Optax transformation that can also take its step in place."""
+    """An Optax transformation, with `init` and `update`, that also has a fused `step`."""
 
     def step(
         self, grads: PyTree, state: Any, params: PyTree, **extra_args: Any
     ) -> tuple[PyTree, Any]:
-        """Returns the new parameters and state: `update` and `optax.apply_updates` in one pass."""
-        # Optax unpacks transformations as pairs, so there is no room for a third field.
-        return self.update.__self__.advance(grads, state, params, False, extra_args)
+        """Returns the new parameters and state: `update` and `optax.apply_updates` in one pass.
+
+        It works in place under a `jax.jit` that donates `state` and `params`.
+        """
+        return _unwrap(self).take_step(grads, state, params, extra_args, as_updates=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Update:
+    """An `Optimizer`'s `update` function, which also holds the implementation for `step`.
+
+    Optax unpacks and rebuilds a transformation as a pair, so there can be no third field.
+    """
+
+    implementation: "MixedPrecisionOptimizer[Any]"
+    __name__ = "update"
+
+    def __call__(
+        self, grads: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, Any]:
+        return self.implementation.take_step(grads, state, params, extra_args, as_updates=True)
+
+
+def _unwrap(tx: Optimizer) -> "MixedPrecisionOptimizer[Any]":
+    if not isinstance(tx.update, _Update):
+        raise TypeError(
+            "This optimizer's update function was replaced, and step would bypass it. Wrap the "
+            "pair in optax.GradientTransformationExtraArgs, and use optax.apply_updates."
+        )
+    return tx.update.implementation
 
 
 def for_stacked(
     tx: optax.GradientTransformation,
     params: PyTree,
-    joined: PyTree,
-    homes: Mapping[KeyPath, KeyPath],
+    stacked: PyTree,
+    stacked_paths: Mapping[KeyPath, KeyPath],
 ) -> Optimizer | None:
-    """`tx` for the tree `joined`, in which `homes` has joined several of `params` into one array.
+    """Returns `tx` adapted to a pipeline's `stacked` parameters, or None if results could change.
 
-    None if that could change a result, as it can for any optimizer that we cannot see into.
+    `stacked_paths` maps the path of each block's parameter in `params` to the array of `stacked`
+    that holds it. Only `adamw` is known to be elementwise, so any other optimizer gives None.
     """
     if not isinstance(tx, Optimizer):
         return None
-    stepper = tx.update.__self__.for_stacked(params, joined, homes)
-    return stepper and Optimizer(stepper.init, stepper.update)
+    return _unwrap(tx).for_stacked(params, stacked, stacked_paths)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +88,7 @@ class Options:
     """The arguments that `adamw` and `with_master_weights` have in common."""
 
     master: master.MasterMode
-    shard_axis: layouts.AxisNames
+    shard_axis: AxisNames
     param_specs: PyTree
     clip_norm: jax.typing.ArrayLike | None
     skip_nonfinite: bool
@@ -73,7 +98,7 @@ class Options:
     def __post_init__(self) -> None:
         master.check_mode(self.master)
         if self.clip_norm is not None:
-            check_number("clip_norm", self.clip_norm, positive=True)
+            check_number("clip_norm", self.clip_norm, POSITIVE)
 
     @property
     def may_skip(self) -> bool:
@@ -81,106 +106,112 @@ class Options:
 
 
 class Outputs(NamedTuple):
+    """The results of a subclass's `_step`, leaf by leaf in the order of its `Inputs`."""
+
     params: list[jax.Array]
-    """New parameters. When updates are wanted, an fp32 leaf holds its change."""
-    stored: list[master.Stored]
-    verdict: Verdict
+    """These are the new parameters, except that with `as_updates` an fp32 leaf is its change."""
+    masters: list[master.StoredMaster]
+    clip: ClipResult
     fields: dict[str, Any]
-    """The state's fields that are the subclass's own."""
-    sources: PyTree
-    """What the new parameters were computed from beside the `Inputs`, such as a learning rate."""
+    """These are the fields that the subclass adds to the state."""
+    other_inputs: PyTree
+    """The new parameters depend on these, such as a learning rate, as well as on the `Inputs`."""
 
 
-class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
+class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
+    """The implementation behind an `Optimizer`. A subclass adds the update rule and its state."""
+
     options: Options
     state_type: type[S]
 
     @abc.abstractmethod
     def _init_fields(
         self, tree: PyTree, params: dict[KeyPath, jax.Array], layout: Layout
-    ) -> dict[str, Any]: ...
+    ) -> dict[str, Any]:
+        """Returns the subclass's state fields for `params`, the trainable leaves of `tree`."""
 
     @abc.abstractmethod
     def _step(
         self, inputs: Inputs, state: S, as_updates: bool, extra_args: dict[str, Any]
-    ) -> Outputs: ...
+    ) -> Outputs:
+        """Unscales and clips the gradients, and applies the update rule unless it finds an inf."""
+
+    def as_optax(self) -> Optimizer:
+        return Optimizer(self.init, _Update(self))
 
     def for_stacked(
-        self, tree: PyTree, joined: PyTree, homes: Mapping[KeyPath, KeyPath]
-    ) -> Self | None:
+        self, tree: PyTree, stacked: PyTree, stacked_paths: Mapping[KeyPath, KeyPath]
+    ) -> Optimizer | None:
         return None
 
     def init(self, tree: PyTree) -> S:
         chains.report_options(self.options.may_skip, self.options.loss_scale)
         params = arguments.trainable(tree)
-        forms = self._master_forms(params)
+        modes = self._master_modes(params)
         layout = self._plan(tree, params)
         layout.warn_of_replicated(params, self.options.shard_axis)
 
         def allocate(group: slice, params: list[jax.Array], scale: Any) -> tuple[Any, Any]:
-            parts = map(shards.take, params, layout.leaves[group])
+            local = map(shards.take, params, layout.leaves[group])
             counters = {
                 "count": jnp.zeros((), jnp.int32),
                 "skipped": jnp.zeros((), jnp.int32),
                 "grad_norm": jnp.zeros((), jnp.float32),
                 "loss_scale": scale,
             }
-            return list(map(master.initial, parts, forms[group])), counters
+            return list(map(master.initial, local, modes[group])), counters
 
         setting = self.options.loss_scale
-        stored, counters = layout.per_group(
+        masters, counters = layout.per_group(
             allocate, (layout.param_specs, P()), (layout.state_specs, P())
         )(list(params.values()), None if setting is None else loss_scale.initial_state(setting))
-        if layout.open_axes and isinstance(first := next(iter(params.values())), jax.core.Tracer):
-            # jit drops arguments that it does not use, and with them the mesh's devices.
+        if layout.mapped_axes and isinstance(first := next(iter(params.values())), jax.core.Tracer):
+            # jit drops unused arguments, and with them the mesh's devices, so use one of them.
             counters["grad_norm"] += jnp.where(False, first.astype(jnp.float32).sum(), 0)
         return self.state_type(
             **counters,
-            **_stored_fields(tree, list(params), stored),
+            **_master_fields(tree, list(params), masters),
             **self._init_fields(tree, params, layout),
-            checksum=self._checksum(list(params.values()), stored, layout),
+            checksum=self._checksum(list(params.values()), masters, layout),
         )
 
-    def update(
-        self, grads: PyTree, state: S, params: PyTree = None, **extra_args: Any
+    def take_step(
+        self, grads: PyTree, state: S, tree: PyTree, extra_args: dict[str, Any], *, as_updates: bool
     ) -> tuple[PyTree, S]:
-        return self.advance(grads, state, params, True, extra_args)
-
-    def advance(
-        self, grads: PyTree, state: S, tree: PyTree, as_updates: bool, extra_args: dict[str, Any]
-    ) -> tuple[PyTree, S]:
-        state = trees.bare(state)
-        caller = chains.current_caller()
+        """Returns the new parameters, or with `as_updates` their changes, and the new state."""
+        state, caller = trees.bare(state), chains.current_caller()
         inputs = self._read(grads, state, tree, dict(caller.specs) or None)
-        if caller.specs:
-            inputs = inputs._replace(limits=inputs.limits._replace(loss_scale=None))
+        if caller.specs:  # Such a caller has unscaled the gradients already.
+            inputs = inputs._replace(clip=inputs.clip._replace(loss_scale=None))
         if as_updates and not caller.is_train_step:
-            inputs = inputs._replace(stored=_follow_params(inputs))
-        # An optimizer nested in this one has this one as its caller.
+            inputs = inputs._replace(masters=_reset_stale_copies(inputs))
+        # What our caller has arranged does not hold for an optimizer nested in this one.
         with chains.called_by(chains.Caller()):
             outputs = self._step(inputs, state, as_updates, extra_args)
         if not caller.is_train_step:
-            derivatives.refuse_if_lost(inputs, outputs.sources)
+            forbid_differentiation(inputs, outputs.other_inputs)
+
         results, new_params = list(outputs.params), list(outputs.params)
         for i, old in enumerate(inputs.params):
             if as_updates and old.dtype != jnp.float32:
                 results[i] = updates.as_update(old, results[i])
                 if self.options.check_params:
                     new_params[i] = updates.applied(old, results[i])
-        checksum = self._checksum(new_params, inputs.stored, inputs.layout)
+        checksum = self._checksum(new_params, inputs.masters, inputs.layout)
         if checksum is not None and state.checksum is not None:
-            found = self._checksum(inputs.params, inputs.stored, inputs.layout)
+            found = self._checksum(inputs.params, inputs.masters, inputs.layout)
             checksum += updates.require_match(found, state.checksum)  # type: ignore[arg-type]
-        skip, scale = outputs.verdict.skip, state.loss_scale
+        found_inf, scale = outputs.clip.found_inf, state.loss_scale
         new_state = self.state_type(
-            count=jnp.where(skip, state.count, optax.safe_increment(state.count)),
-            skipped=state.skipped + skip.astype(jnp.int32),
-            grad_norm=outputs.verdict.grad_norm,
-            loss_scale=scale and loss_scale.next_state(self.options.loss_scale, scale, skip),
+            count=jnp.where(found_inf, state.count, optax.safe_increment(state.count)),
+            skipped=state.skipped + found_inf.astype(jnp.int32),
+            grad_norm=outputs.clip.grad_norm,
+            loss_scale=scale and loss_scale.next_state(self.options.loss_scale, scale, found_inf),
             checksum=checksum,
-            **_stored_fields(tree, inputs.paths, outputs.stored),
+            **_master_fields(tree, inputs.paths, outputs.masters),
             **outputs.fields,
         )
+
         leaves = dict(zip(inputs.paths, results, strict=True))
         if caller.wants_labels:
             leaves = {path: provenance.label(x, path) for path, x in leaves.items()}
@@ -189,9 +220,9 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
                 leaves[path] = updates.no_change(untrained) if as_updates else untrained
         return trees.rebuild(tree, leaves), new_state
 
-    def _master_forms(self, params: dict[KeyPath, jax.Array]) -> list[master.MasterMode]:
+    def _master_modes(self, params: dict[KeyPath, jax.Array]) -> list[master.MasterMode]:
         mode = "none" if chains.current_caller().keeps_masters else self.options.master
-        return master.choose_forms(params, mode)
+        return master.resolve_modes(params, mode)
 
     def _plan(
         self, tree: PyTree, params: dict[KeyPath, jax.Array], specs: dict[KeyPath, P] | None = None
@@ -199,8 +230,8 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
         options = self.options
         if specs is None and options.param_specs is not None:
             specs = trees.per_leaf(options.param_specs, tree, params, "param_specs")
-        layout = layouts.plan(params, options.shard_axis, specs)
-        mesh, shard_axes = layout.mesh, layouts.as_axes(options.shard_axis)
+        layout = plan(params, options.shard_axis, specs)
+        mesh, shard_axes = layout.mesh, as_axes(options.shard_axis)
         unknown = [a for a in mesh.manual_axes if mesh.shape[a] > 1 and a not in shard_axes]
         uses_norm = options.clip_norm is not None or options.may_skip
         if unknown and uses_norm and specs is None and not tracks_variance():
@@ -213,7 +244,7 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
     def _read(
         self, grads: PyTree, state: S, tree: PyTree, specs: dict[KeyPath, P] | None
     ) -> Inputs:
-        """Checks a step's arguments against each other."""
+        """Checks a step's arguments against each other, and flattens them."""
         if tree is None:
             raise ValueError("This optimizer needs the parameters: update(grads, state, params).")
         if not isinstance(state, self.state_type):
@@ -227,62 +258,47 @@ class Stepper[S: (AdamState, MasterWeightsState)](abc.ABC):
             )
         params = arguments.trainable(tree)
         layout = self._plan(tree, params, specs)
-        inputs = Inputs(
-            tree,
-            list(params),
-            layout,
-            list(params.values()),
-            arguments.read_gradients(grads, tree, params, layout),
-            stored=[],
-            limits=Limits(state.loss_scale and state.loss_scale.scale, self.options.clip_norm),
-        )
-        forms = self._master_forms(params)
-        remainders, masters = (
-            arguments.read_state(
-                inputs, getattr(state, field), field, [dtype if f == form else None for f in forms]
-            )
-            for field, form, dtype in (
-                ("remainder", "remainder", jnp.int16),
-                ("master", "full", jnp.float32),
-            )
-        )
-        return inputs._replace(stored=list(zip(remainders, masters, strict=True)))
+        grads = arguments.read_gradients(grads, tree, params, layout)
+        clip = ClipSettings(state.loss_scale and state.loss_scale.scale, self.options.clip_norm)
+        inputs = Inputs(tree, list(params), layout, list(params.values()), grads, [], clip)
+        modes = self._master_modes(params)
+        remainder_dtypes = [jnp.int16 if mode == "remainder" else None for mode in modes]
+        copy_dtypes = [jnp.float32 if mode == "full" else None for mode in modes]
+        remainders = arguments.read_state(inputs, state.remainder, "remainder", remainder_dtypes)
+        copies = arguments.read_state(inputs, state.master, "master", copy_dtypes)
+        return inputs._replace(masters=list(zip(remainders, copies, strict=True)))
 
     def _checksum(
-        self, params: list[jax.Array], stored: list[master.Stored], layout: Layout
+        self, params: list[jax.Array], masters: list[master.StoredMaster], layout: Layout
     ) -> jax.Array | None:
         if not self.options.check_params:
             return None
-        with_master = [i for i, pair in enumerate(stored) if jax.tree.leaves(pair)]
-        return updates.checksum(
-            [params[i] for i in with_master], [layout.leaves[i].param_axes for i in with_master]
-        )
+        with_master = [i for i, pair in enumerate(masters) if jax.tree.leaves(pair)]
+        return updates.checksum((layout.leaves[i].param_axes, params[i]) for i in with_master)
 
 
-def _follow_params(inputs: Inputs) -> list[master.Stored]:
-    """Returns `inputs.stored` with each fp32 copy reset where its parameter has been changed."""
-    if all(full is None for _, full in inputs.stored):
-        return inputs.stored
-    layout = inputs.layout
+def _reset_stale_copies(inputs: Inputs) -> list[master.StoredMaster]:
+    if all(full is None for _, full in inputs.masters):
+        return inputs.masters
+    layout, specs = inputs.layout, inputs.layout.state_specs
 
-    def on_device(group: slice, params: list[jax.Array], stored: list[master.Stored]) -> Any:
-        parts = map(shards.take, params, layout.leaves[group])
-        return (list(map(master.follow_param, parts, stored)),)
+    def on_device(group: slice, params: list[jax.Array], masters: list[Any]) -> Any:
+        local = map(shards.take, params, layout.leaves[group])
+        return (list(map(master.reset_if_stale, local, masters)),)
 
-    specs = layout.state_specs
-    follow = layout.per_group(on_device, (layout.param_specs, specs), (specs,))
-    return follow(inputs.params, inputs.stored)[0]
+    reset = layout.per_group(on_device, (layout.param_specs, specs), (specs,))
+    return reset(inputs.params, inputs.masters)[0]
 
 
-def _stored_fields(
-    tree: PyTree, paths: list[KeyPath], stored: list[master.Stored]
+def _master_fields(
+    tree: PyTree, paths: list[KeyPath], masters: list[master.StoredMaster]
 ) -> dict[str, Any]:
     return {
-        "remainder": state_tree(tree, paths, [remainder for remainder, _ in stored]),
-        "master": state_tree(tree, paths, [full for _, full in stored]),
+        "remainder": state_tree(tree, paths, [remainder for remainder, _ in masters]),
+        "master": state_tree(tree, paths, [full for _, full in masters]),
     }
 
 
 def state_tree(tree: PyTree, paths: list[KeyPath], arrays: list[Any]) -> PyTree:
-    """Bare arrays in the shape of `tree`: nnx.Optimizer would re-shard ones that are variables."""
+    """Returns `arrays` structured as `tree`, less its variables, which nnx.Optimizer reshards."""
     return trees.rebuild(trees.bare(tree), dict(zip(paths, arrays, strict=True)))

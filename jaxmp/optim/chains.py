@@ -1,4 +1,4 @@
-"""How a jaxmp optimizer and the code that runs an Optax chain around it learn of each other.
+"""Passes information between a jaxmp optimizer and the code that runs an Optax chain around it.
 
 A chain is a closure, so nobody can look inside it, and not every Optax wrapper passes extra
 arguments on. Both directions therefore use contexts, which are read while JAX traces the chain.
@@ -17,12 +17,12 @@ from jaxmp.utils.trees import KeyPath, PyTree
 
 
 class Caller(NamedTuple):
-    """What the code that calls an optimizer has seen to. The default is a user's own loop."""
+    """What the caller of an optimizer has arranged. The defaults describe a user's own loop."""
 
     is_train_step: bool = False
     """The caller is `make_train_step`, which never differentiates the optimizer."""
     specs: tuple[tuple[KeyPath, P], ...] = ()
-    """If given, the caller has made these specs' axes Auto, and has divided the loss scale out."""
+    """If given, the caller has made these specs' axes Auto, and has unscaled the gradients."""
     keeps_masters: bool = False
     """The caller passes the fp32 master weights as the parameters, and stores the new ones."""
     wants_labels: bool = False
@@ -31,10 +31,9 @@ class Caller(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Members:
-    """What the jaxmp optimizers in a chain have reported about themselves."""
+    """What the jaxmp optimizers in a chain report: whether any skips, and its dynamic scale."""
 
     may_skip: bool = False
-    """At least one of them skips a step whose gradients are not finite."""
     dynamic_scale: DynamicLossScale | None = None
 
 

@@ -1,8 +1,12 @@
-"""Decides from the global gradient norm how to scale a step, and whether to skip it."""
+"""Unscales and clips the gradients, and checks them for inf and NaN, all from one global norm.
+
+The gradients are not rewritten. The result is one factor, which the update multiplies them by as it
+reads them. One inf or NaN makes the norm non-finite, so `found_inf` needs no pass of its own.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,46 +18,50 @@ from jaxmp_kernels import sum_squares
 from jaxmp_kernels.remainder import Gradient
 
 
-class Limits(NamedTuple):
+class ClipSettings(NamedTuple):
     loss_scale: jax.Array | None
     clip_norm: jax.typing.ArrayLike | None
 
 
-class Verdict(NamedTuple):
+class ClipResult(NamedTuple):
+    """The unscaled gradients' norm, the factor that unscales and clips, and whether to skip."""
+
     grad_norm: jax.Array
     grad_scale: jax.Array
-    """Unscales and clips."""
-    skip: jax.Array
+    found_inf: jax.Array
 
 
-def judge(
-    gradients: Sequence[Gradient], leaves: Sequence[LeafLayout], limits: Limits, may_skip: bool
-) -> Verdict:
-    """Takes each device's gradient shards; every device reaches the same verdict."""
-    scale = jnp.float32(1) if limits.loss_scale is None else 1 / limits.loss_scale
+def unscale_and_clip(
+    grads: Sequence[Gradient], layouts: Sequence[LeafLayout], settings: ClipSettings, may_skip: bool
+) -> ClipResult:
+    """Takes each device's gradient shards, and returns the same result on every device."""
+    scale = jnp.float32(1) if settings.loss_scale is None else 1 / settings.loss_scale
     by_axes = defaultdict(list)
-    for gradient, leaf in zip(gradients, leaves, strict=True):
-        by_axes[leaf.state_axes].append(gradient)
-    terms = [(axes, sum_squares(group, scale)) for axes, group in by_axes.items()]
-    norm = jnp.sqrt(shards.sum_over_mesh(terms, jnp.float32(0)))
-    if limits.clip_norm is not None:
-        scale *= jnp.minimum(1, jnp.asarray(limits.clip_norm, jnp.float32) / norm)
-    return Verdict(norm, scale, ~jnp.isfinite(norm) if may_skip else jnp.bool(False))
+    for grad, layout in zip(grads, layouts, strict=True):
+        by_axes[layout.state_axes].append(grad)
+    squares = [(axes, sum_squares(arrays, scale)) for axes, arrays in by_axes.items()]
+    norm = jnp.sqrt(shards.sum_over_mesh(squares, jnp.float32(0)))
+    if settings.clip_norm is not None:
+        scale *= jnp.minimum(1, jnp.asarray(settings.clip_norm, jnp.float32) / norm)
+    return ClipResult(norm, scale, ~jnp.isfinite(norm) if may_skip else jnp.bool(False))
 
 
-def judge_ahead(
-    layout: Layout, params: list[jax.Array], grads: list[Gradient], limits: Limits, may_skip: bool
-) -> Verdict | None:
-    """From whole arrays, for a step in several groups. A single group judges for itself."""
+def across_groups(
+    layout: Layout, params: list[Any], grads: list[Gradient], settings: ClipSettings, may_skip: bool
+) -> ClipResult | None:
+    """Runs `unscale_and_clip` on global arrays, ahead of a step that has several `layout.groups`.
+
+    It returns None for a single group, which sees every gradient within its own `shard_map`.
+    """
     if len(layout.groups) == 1:
         return None
 
-    def on_device(params: list[jax.Array], grads: list[Gradient], limits: Limits) -> Verdict:
-        own = list(map(shards.gradient_shard, grads, params, layout.leaves))
-        return judge(own, layout.leaves, limits, may_skip)
+    def on_device(params: list[jax.Array], grads: list[Gradient], settings: ClipSettings) -> Any:
+        local = list(map(shards.gradient_shard, grads, params, layout.leaves))
+        return unscale_and_clip(local, layout.leaves, settings, may_skip)
 
     in_specs = (layout.param_specs, layout.state_specs, P())
-    return layout.per_device(on_device, in_specs, P())(params, grads, limits)
+    return layout.per_device(on_device, in_specs, P())(params, grads, settings)
 
 
 def unless_skipped[T](skip: jax.typing.ArrayLike, old: T, new: T) -> T:

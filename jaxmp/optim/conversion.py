@@ -1,4 +1,4 @@
-"""Reads moments as fp32, and carries a state over to other dtypes or another master mode."""
+"""Reads moments as fp32, and converts a state to other moment dtypes or another master mode."""
 
 import functools
 from collections.abc import Callable
@@ -18,13 +18,14 @@ from jaxmp_kernels.moments import read_moment, write_moment
 from jaxmp_kernels.scaled import Moment, ScaledArray, is_scaled, values_of
 from jaxmp_kernels.tiles import Whole
 
-_SEED = 2**24  # No step has it.
+_SEED = 2**24  # Steps use the seeds below this one for their stochastic rounding.
 
 
 def moments(state: PyTree) -> tuple[PyTree, PyTree]:
-    """Adam's `mu` and `nu` in fp32, however they are stored. Call it outside any `shard_map`.
+    """Returns Adam's first and second moments, `mu` and `nu`, in fp32 however they are stored.
 
-    `state` may be that of any chain or wrapper around one `jaxmp.adamw`.
+    `state` may belong to any chain or wrapper around one `jaxmp.adamw`. Call this outside any
+    `shard_map`.
 
     >>> import jaxmp
     >>> tx, ones = jaxmp.adamw(1e-3, b1=0.5, mu_dtype="int8"), jnp.ones((1, 2))
@@ -39,21 +40,20 @@ def moments(state: PyTree) -> tuple[PyTree, PyTree]:
             "part of the state that belongs to one."
         )
 
-    def read(field: PyTree, signed: bool) -> PyTree:
-        def one(x: Moment) -> Moment:
-            values = values_of(x)
-            like = jax.ShapeDtypeStruct(values.shape, jnp.float32, sharding=_sharding(values))
-            return convert_moment(x, like, signed=signed)
+    def read(x: Moment, *, signed: bool) -> Moment:
+        values = values_of(x)
+        like = jax.ShapeDtypeStruct(values.shape, jnp.float32, sharding=_sharding(values))
+        return convert_moment(x, like, signed=signed)
 
-        return jax.tree.map(one, field, is_leaf=is_scaled)
-
-    return read(found[0].mu, True), read(found[0].nu, False)
+    mu = jax.tree.map(functools.partial(read, signed=True), found[0].mu, is_leaf=is_scaled)
+    nu = jax.tree.map(functools.partial(read, signed=False), found[0].nu, is_leaf=is_scaled)
+    return mu, nu
 
 
 def convert_state(
     params: PyTree, state: PyTree, tx: optax.GradientTransformation
 ) -> tuple[PyTree, PyTree]:
-    """Returns `params` and `state` for `tx`, which has other moment dtypes or another `master`.
+    """Returns `params` and `state` converted for a `tx` with other moment dtypes or `master` mode.
 
     Counters, the loss scale and the rest of a chain carry over. Moments are rounded as a step
     rounds them, and `master="none"` drops the bits that the parameters do not hold. The results
@@ -67,7 +67,7 @@ def convert_state(
     (dtype('int8'), (2, 2))
     """
     weights, fresh, state = master_params(params, state), tx.init(params), trees.bare(state)
-    if _outline(state) != _outline(fresh):
+    if _structure(state) != _structure(fresh):
         raise ValueError(
             "convert_state changes moment dtypes and the master mode, but tx differs from the "
             "state's optimizer in more: in its chain, its parameters or having a loss scale. Use "
@@ -78,17 +78,18 @@ def convert_state(
         if not is_state(old):
             return old
         fields = {name: getattr(new, name) for name in ("remainder", "master", "checksum")}
-        for name in ("mu", "nu") if isinstance(old, AdamState) else ():
-            convert = functools.partial(convert_moment, signed=name == "mu")
-            both = getattr(old, name), getattr(new, name)
-            fields[name] = jax.tree.map(convert, *both, is_leaf=is_scaled)
+        if isinstance(old, AdamState):
+            for name in ("mu", "nu"):
+                convert = functools.partial(convert_moment, signed=name == "mu")
+                both = getattr(old, name), getattr(new, name)
+                fields[name] = jax.tree.map(convert, *both, is_leaf=is_scaled)
         return old._replace(**fields)
 
     return set_master_params(params, jax.tree.map(carry, state, fresh, is_leaf=is_state), weights)
 
 
 def convert_moment(x: Moment, like: Any, *, signed: bool) -> Moment:
-    """The whole array `x` in the form, dtype and sharding of `like`, which may be abstract."""
+    """Returns the global array `x` with the dtype and sharding of `like`, which may be abstract."""
     dtype, shardings = values_of(like).dtype, _shardings(like)
     if dtype == values_of(x).dtype and shardings == _shardings(x):
         return x
@@ -100,17 +101,17 @@ def _recoder(dtype: jnp.dtype, signed: bool, flat: tuple[Any, ...]) -> Callable[
     def recode(x: Moment) -> Moment:
         if values_of(x).dtype == dtype:
             return x
-        whole = Whole(values_of(x))
-        wide = read_moment(x, whole.blocks, signed=signed)
-        return write_moment(wide, dtype, whole.blocks, whole.positions, _SEED, signed=signed)
+        tile = Whole(values_of(x))
+        fp32 = read_moment(x, tile.blocks, signed=signed)
+        return write_moment(fp32, dtype, tile.blocks, tile.positions, _SEED, signed=signed)
 
     if flat[0] is None:
         return jax.jit(recode)
     mesh, shardings = flat[0].mesh, ScaledArray(*flat) if flat[1:] else flat[0]
-    # A block may lie across devices, so XLA must divide the work.
+    # Devices may share a block and its scale, so XLA must partition the work.
     axes = mesh.explicit_axes
-    placed = jax.sharding.auto_axes(recode, axes=axes, out_sharding=shardings) if axes else recode
-    return jax.jit(placed, out_shardings=shardings if isinstance(mesh, Mesh) else None)
+    sharded = jax.sharding.auto_axes(recode, axes=axes, out_sharding=shardings) if axes else recode
+    return jax.jit(sharded, out_shardings=shardings if isinstance(mesh, Mesh) else None)
 
 
 def _sharding(x: Any) -> NamedSharding | None:
@@ -122,15 +123,15 @@ def _shardings(x: Any) -> tuple[NamedSharding | None, ...]:
     return tuple(map(_sharding, jax.tree.leaves(x)))
 
 
-def _outline(state: PyTree) -> Any:
-    """All of a state that a conversion leaves alone."""
+def _structure(state: PyTree) -> Any:
+    """Returns what a conversion cannot change: the tree, the shapes, and having a loss scale."""
 
-    def outline(node: Any) -> Any:
+    def describe(node: Any) -> Any:
         if not is_state(node):
             return jnp.shape(node)
-        own = by_parameter(node.mu) if isinstance(node, AdamState) else {}
-        shapes = {path: values_of(x).shape for path, x in own.items()}
+        mu = by_parameter(node.mu) if isinstance(node, AdamState) else {}
+        shapes = {path: values_of(x).shape for path, x in mu.items()}
         return type(node), node.loss_scale is None, shapes
 
     nodes, structure = jax.tree.flatten(state, is_state)
-    return structure, list(map(outline, nodes))
+    return structure, list(map(describe, nodes))

@@ -1,7 +1,7 @@
-"""Refuses to differentiate a step whose derivative JAX would take to be zero.
+"""Refuses to differentiate a step whose derivative JAX would wrongly take to be zero.
 
-A bf16 weight is rounded, and a sharded 16-bit weight is gathered, by operations on its bits, which
-have no derivative.
+Rounding a master weight to bf16, and all-gathering a 16-bit parameter, are done on integer bit
+patterns, which have no derivative.
 """
 
 from typing import Any, NoReturn
@@ -13,20 +13,20 @@ from jaxmp.optim.arguments import Inputs
 from jaxmp.utils.trees import PyTree
 
 
-def refuse_if_lost(inputs: Inputs, other_inputs: PyTree) -> None:
-    """Makes JAX raise an error if it differentiates what such a weight is computed from.
+def forbid_differentiation(inputs: Inputs, other_inputs: PyTree) -> None:
+    """Makes JAX raise an error if it differentiates any input of such a parameter.
 
     The check has no result, so the compiled program stays as it is.
     """
-    leaves = zip(inputs.params, inputs.grads, inputs.stored, inputs.layout.leaves, strict=True)
-    lost = [
+    leaves = zip(inputs.params, inputs.grads, inputs.masters, inputs.layout.leaves, strict=True)
+    bitwise = [
         (param, grad, stored)
-        for param, grad, stored, place in leaves
+        for param, grad, stored, layout in leaves
         if (param.dtype == jnp.bfloat16 and jax.tree.leaves(stored))
-        or (param.dtype != jnp.float32 and place.zero_axes)
+        or (param.dtype != jnp.float32 and layout.zero_axes)
     ]
-    if lost:
-        sources = jax.tree.leaves((lost, inputs.limits, other_inputs))
+    if bitwise:
+        sources = jax.tree.leaves((bitwise, inputs.clip, other_inputs))
         _no_derivative([x for x in sources if isinstance(x, jax.core.Tracer)])
 
 

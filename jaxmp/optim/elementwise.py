@@ -1,28 +1,32 @@
-"""Checks that an optimizer gives the same result on shards as it would on whole arrays."""
+"""Checks that an optimizer gives the same result on shards as it would on global arrays."""
 
 from collections.abc import Collection, Iterator
 
+from jax import lax
 from jax.extend import core
+from jax.extend.core import primitives as p
 
-# Only what is known to be safe is listed, so that an operation that is new to JAX is refused.
-_ELEMENTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
-    clz complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2
-    expm1 floor ge gt imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne
-    neg nextafter not or population_count pow real reduce_precision rem round rsqrt select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
-"""
-_KEEPING_VALUES = """
-    debug_callback debug_print device_put name optimization_barrier pvary reshard
-    sharding_constraint stop_gradient
-"""
-_CALLS = "closed_call cond custom_jvp_call custom_vjp_call jit remat2 while"
-_REGROUPING = ("concatenate", "reshape", "split")
-_SAFE = frozenset(f"{_ELEMENTWISE} {_KEEPING_VALUES} {_CALLS}".split())
+# These lists allow and do not forbid, so that a primitive that is new to JAX is refused.
+_ELEMENTWISE = {
+    p.abs_p, p.acos_p, p.acosh_p, p.add_p, p.add_jaxvals_p, p.and_p, p.asin_p, p.asinh_p, p.atan_p,
+    p.atan2_p, p.atanh_p, p.bitcast_convert_type_p, p.cbrt_p, p.ceil_p, p.clamp_p, p.clz_p,
+    p.complex_p, p.conj_p, p.convert_element_type_p, p.copy_p, p.cos_p, p.cosh_p, p.digamma_p,
+    p.div_p, p.eq_p, p.erf_p, p.erf_inv_p, p.erfc_p, p.exp_p, p.exp2_p, p.expm1_p, p.floor_p,
+    p.ge_p, p.gt_p, p.imag_p, p.integer_pow_p, p.is_finite_p, p.le_p, p.lgamma_p, p.log_p,
+    p.log1p_p, p.log2_p, p.logistic_p, p.lt_p, p.max_p, p.min_p, p.mul_p, p.ne_p, p.neg_p,
+    p.nextafter_p, p.not_p, p.or_p, p.population_count_p, p.pow_p, p.real_p, p.reduce_precision_p,
+    p.rem_p, p.round_p, p.rsqrt_p, p.select_n_p, p.shift_left_p, p.shift_right_arithmetic_p,
+    p.shift_right_logical_p, p.sign_p, p.sin_p, p.sinh_p, p.sqrt_p, p.square_p, p.sub_p, p.tan_p,
+    p.tanh_p, p.xor_p, p.device_put_p, p.name_p, lax.optimization_barrier_p, p.stop_gradient_p,
+}  # fmt: skip
+_CALLS = {p.closed_call_p, p.custom_jvp_call_p, p.custom_vjp_call_p, p.jit_p, p.remat_p}
+_SAFE = {*_ELEMENTWISE, *_CALLS, p.cond_p, p.while_p}
+_SAFE_NAMES = {"debug_callback", "debug_print", "pvary"}  # JAX exports no objects for these.
+_REGROUPING = {p.concatenate_p, p.reshape_p, lax.split_p}
 
 
 def require_elementwise(jaxpr: core.Jaxpr, shard_shapes: Collection[tuple[int, ...]]) -> None:
-    """Refuses a program that reads or makes an array of a shard's shape other than by element.
+    """Raises a ValueError if `jaxpr` reads or makes a shard-shaped array other than elementwise.
 
     A norm would miss the other shards, and random numbers would be the same in every shard.
     Arrays of other shapes, such as a schedule's table, may be used in any way.
@@ -33,7 +37,7 @@ def require_elementwise(jaxpr: core.Jaxpr, shard_shapes: Collection[tuple[int, .
         if _is_safe(equation) or not shapes & watched:
             continue
         name = equation.primitive.name
-        if name in _REGROUPING:  # `optax.flatten` does this, and then the flat array is a shard.
+        if equation.primitive in _REGROUPING:  # What `optax.flatten` makes is a shard too.
             watched |= shapes - {()}
             continue
         if name.startswith("random_"):
@@ -47,15 +51,19 @@ def require_elementwise(jaxpr: core.Jaxpr, shard_shapes: Collection[tuple[int, .
         )
 
 
+def only_reshards(primitive: core.Primitive) -> bool:
+    return primitive is p.sharding_constraint_p or primitive.name == "reshard"
+
+
 def _is_safe(equation: core.JaxprEqn) -> bool:
-    name, params = equation.primitive.name, equation.params
-    if name == "broadcast_in_dim":
+    primitive = equation.primitive
+    if primitive is p.broadcast_in_dim_p:
         return equation.invars[0].aval.size == 1  # type: ignore[attr-defined]
-    if name == "scan":
+    if primitive is p.scan_p:
         # A loop that only carries its arrays, as `lax.fori_loop` does, slices none of them.
-        body_inputs = [x.shape for x in params["jaxpr"].in_avals]
+        body_inputs = [x.shape for x in equation.params["jaxpr"].in_avals]
         return body_inputs == [x.aval.shape for x in equation.invars]  # type: ignore[attr-defined]
-    return name in _SAFE
+    return primitive in _SAFE or primitive.name in _SAFE_NAMES or only_reshards(primitive)
 
 
 def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:

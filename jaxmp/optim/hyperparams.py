@@ -1,6 +1,5 @@
-"""Checks of numeric settings, which may be Python numbers, arrays or schedules."""
+"""Checks and evaluates hyperparameters, which may be Python numbers, arrays or schedules."""
 
-import math
 import numbers
 from typing import Any
 
@@ -8,26 +7,18 @@ import jax
 import jax.numpy as jnp
 
 from jaxmp.policy import is_float
+from jaxmp.utils.ranges import Range
 
 
-def check_number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> None:
-    """Checks the range of a Python number, and the type of an array (whose value may be traced)."""
+def check_number(name: str, value: Any, bounds: Range) -> None:
+    """Checks the range of a Python number, but only the type of an array, which may be traced."""
     _check_scalar(name, value)
     if isinstance(value, numbers.Real):
-        number = float(value)
-        if not (0 < number < below or (number == 0 and not positive)):
-            lowest = "above 0" if positive else "at least 0"
-            highest = "finite" if below == math.inf else f"below {below}"
-            raise ValueError(f"{name} must be {lowest} and {highest}, not {value}.")
-
-
-def check_number_or_schedule(name: str, value: Any) -> None:
-    if not callable(value):
-        check_number(name, value)
+        bounds.check(name, value)
 
 
 def at_step(name: str, value: Any, count: jax.Array) -> jax.typing.ArrayLike:
-    """The value of a number or a schedule after `count` steps."""
+    """Returns the value of a number or a schedule after `count` steps."""
     if callable(value):
         value = value(count)
         _check_scalar(name, value)

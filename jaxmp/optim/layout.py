@@ -1,11 +1,18 @@
-"""Where each parameter and its optimizer state lie on the mesh (ZeRO).
+"""Plans how each parameter and its optimizer state are sharded over the mesh (ZeRO-1).
 
-State keeps its parameter's global shape, with the shard axes added to the first dimension that
-they divide. The same rule serves Explicit axes, Auto axes and the inside of a `shard_map`.
+Data-parallel ranks hold the same parameters, so each needs to update only its share of them and to
+keep only that share's state. The new shards are then all-gathered (Rajbhandari et al., 2020).
+
+Megatron's distributed optimizer shards one flat buffer. Here each state array keeps its parameter's
+global shape, so a checkpoint does not depend on the mesh, and the ZeRO axes are added to the first
+dimension that they divide evenly. With `shard_axis="data"`, a parameter of spec `P(None, "tensor")`
+has state of spec `P("data", "tensor")`. If no dimension divides, the state stays replicated. The
+same rule serves Explicit axes, Auto axes and the inside of a `shard_map`.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -25,30 +32,30 @@ type Axes = tuple[str, ...]
 type AxisNames = str | Sequence[str] | None
 
 LARGE = 2**20
-"""Elements from which a state that stays whole is worth a warning."""
+"""An array of this many elements is large enough to matter if it stays replicated."""
 GROUP = 256
-"""Leaves in one `shard_map`. XLA's partitioner takes time by the square of one's results."""
+"""One `shard_map` takes this many leaves, since XLA's partitioner is quadratic in its results."""
 
 
 @dataclasses.dataclass(frozen=True)
 class LeafLayout:
-    """The specs name only axes that were not manual when the layout was planned."""
+    """The sharding of one parameter and of its state. The specs name no manual axis."""
 
     param_spec: P
     state_spec: P
     param_axes: Axes
-    """The axes that divide the parameter itself."""
+    """These axes shard the parameter itself."""
     zero_axes: Axes = ()
-    """The axes that divide its state further, along `dim`, into `parts`."""
+    """These axes shard its state further, into `num_shards` shards along `dim`."""
     dim: int = 0
     num_shards: int = 1
-    cut_axes: Axes = ()
-    """The axes that divide the state's last dimension within a block of scaled moments."""
+    block_axes: Axes = ()
+    """These axes shard the last dimension in the middle of a block of compact moments."""
 
     @property
     def scales_spec(self) -> P:
-        """Devices that share a block each keep its scale."""
-        return restrict(self.state_spec, set(self.state_axes) - set(self.cut_axes))
+        """Returns the spec of the moments' scales, replicated among devices that share a block."""
+        return restrict(self.state_spec, set(self.state_axes) - set(self.block_axes))
 
     @property
     def state_axes(self) -> Axes:
@@ -60,10 +67,12 @@ class LeafLayout:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """The layout of every trainable leaf, with the means to run a function on their shards."""
+
     mesh: Mesh | AbstractMesh
     leaves: tuple[LeafLayout, ...]
-    open_axes: Axes
-    """The axes that `per_device` makes manual. Empty if the shardings are not known."""
+    mapped_axes: Axes
+    """`per_device` makes these axes manual. There are none if the shardings are unknown."""
 
     @property
     def param_specs(self) -> list[P]:
@@ -75,55 +84,59 @@ class Layout:
 
     @property
     def groups(self) -> list[slice]:
-        """The leaves that `per_group` takes together."""
-        if not self.open_axes or self.mesh.size == 1 or self.mesh.manual_axes:
+        """Returns the ranges of leaves that `per_group` puts into one `shard_map` each."""
+        if not self.mapped_axes or self.mesh.size == 1 or self.mesh.manual_axes:
             return [slice(None)]
         return [slice(first, first + GROUP) for first in range(0, len(self.leaves), GROUP)]
 
     def per_group(
         self, function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: tuple[Any, ...]
     ) -> Callable[..., list[Any]]:
-        """As `per_device`, for `function(group, *args)` on each of `groups` in turn.
+        """Works like `per_device`, but calls `function(group, *args)` for each of `groups`.
 
-        Where a spec is a list, the argument or result has an entry for each leaf. Every group gets
-        the other arguments, and must give the same for the other results.
+        Where a spec is a list, the argument or result has an entry for each leaf, and a group has
+        its slice. Every group gets the other arguments, and must agree on the other results.
         """
 
-        def run(group: slice, args: tuple[Any, ...]) -> Any:
-            def own(specs: tuple[Any, ...], values: tuple[Any, ...]) -> tuple[Any, ...]:
-                pairs = zip(specs, values, strict=True)
-                return tuple(x[group] if isinstance(spec, list) else x for spec, x in pairs)
+        def select(group: slice, specs: tuple[Any, ...], values: tuple[Any, ...]) -> Any:
+            pairs = zip(specs, values, strict=True)
+            return tuple(x[group] if isinstance(spec, list) else x for spec, x in pairs)
 
-            specs = own(in_specs, in_specs), own(out_specs, out_specs)
-            return self.per_device(functools.partial(function, group), *specs)(*own(in_specs, args))
+        def run(*args: Any) -> list[Any]:
+            results = []
+            for group in self.groups:
+                specs = select(group, in_specs, in_specs), select(group, out_specs, out_specs)
+                mapped = self.per_device(functools.partial(function, group), *specs)
+                results.append(mapped(*select(group, in_specs, args)))
+            return [
+                list(itertools.chain(*by_group)) if isinstance(spec, list) else by_group[0]
+                for spec, *by_group in zip(out_specs, *results, strict=True)
+            ]
 
-        return lambda *args: [
-            [x for part in parts for x in part] if isinstance(spec, list) else parts[0]
-            for spec, *parts in zip(out_specs, *(run(g, args) for g in self.groups), strict=True)
-        ]
+        return run
 
     def per_device[T](
         self, function: Callable[..., T], in_specs: tuple[Any, ...], out_specs: Any
     ) -> Callable[..., T]:
-        """Makes `function` see one device's part of each argument."""
-        if not self.open_axes:
+        """Returns `function` in a `shard_map` over `mapped_axes`, so that it sees local shards."""
+        if not self.mapped_axes:
             return function
         mapped = jax.shard_map(
             function,
             mesh=self.mesh,
             in_specs=in_specs,
             out_specs=out_specs,
-            axis_names=set(self.open_axes),
+            axis_names=set(self.mapped_axes),
             check_vma=not self.mesh.manual_axes or tracks_variance(),
         )
-        return jax.jit(lambda *args: mapped(*jax.tree.map(self.place, in_specs, args)))
+        return jax.jit(lambda *args: mapped(*jax.tree.map(self.reshard, in_specs, args)))
 
-    def place(self, spec: P, tree: PyTree) -> PyTree:
-        """Gives every array in `tree` the sharding `spec`."""
+    def reshard(self, spec: P, tree: PyTree) -> PyTree:
+        """Gives every array in `tree` the sharding `spec`, on Explicit and Auto axes alike."""
         if self.mesh.explicit_axes:
             explicit = restrict(spec, self.mesh.explicit_axes)
             tree = jax.reshard(tree, NamedSharding(self.mesh, explicit))
-        if self.mesh.auto_axes and self.open_axes:
+        if self.mesh.auto_axes and self.mapped_axes:
             auto = restrict(spec, self.mesh.auto_axes)
             tree = lax.with_sharding_constraint(tree, NamedSharding(self.mesh, auto))
         return tree
@@ -136,8 +149,8 @@ class Layout:
             if param.size >= LARGE and not axes <= set(leaf.state_axes):
                 warnings.warn(
                     f"No dimension of the parameter {trees.name(path)}, of shape {param.shape}, "
-                    f"divides over {shard_axis!r}, so every device keeps its whole optimizer "
-                    "state. Pad a dimension to shard it.",
+                    f"divides evenly over {shard_axis!r}, so its optimizer state is replicated. "
+                    "Pad a dimension to shard it.",
                     stacklevel=4,
                 )
 
@@ -150,13 +163,13 @@ def plan(
     setting: str = "shard_axis",
     shard_state: bool = True,
 ) -> Layout:
-    """Lays out the state of `params`. `setting` is what the caller's user calls `shard_axis`."""
-    mesh = find_mesh([*params.values(), *(specs or {}).values()])
+    """Returns the layout of `params` and their state. Errors call `shard_axis` by `setting`."""
+    mesh = _find_mesh([*params.values(), *(specs or {}).values()])
     shard_axes = as_axes(shard_axis)
     _check_axes(mesh, shard_axes, setting)
-    free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
+    non_manual = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
     known = specs is not None or all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
-    if specs is None and set(shard_axes) & set(mesh.auto_axes if known else free):
+    if specs is None and set(shard_axes) & set(mesh.auto_axes if known else non_manual):
         raise ValueError(
             f"{setting}={shard_axis!r} on a mesh with Auto axes needs param_specs, because jit "
             "hides how parameters are sharded there. Pass param_specs=P() if they are replicated, "
@@ -169,7 +182,7 @@ def plan(
         else:
             spec = _read_spec(specs[path], param, mesh, path)
         leaves.append(_plan_leaf(param, spec, mesh, shard_axes if shard_state else ()))
-    return Layout(mesh, tuple(leaves), free if known and params else ())
+    return Layout(mesh, tuple(leaves), non_manual if known and params else ())
 
 
 def _plan_leaf(
@@ -177,27 +190,31 @@ def _plan_leaf(
 ) -> LeafLayout:
     entries = [as_axes(entry) for entry in spec] + [()] * (param.ndim - len(spec))
     param_axes = tuple(sorted({axis for entry in entries for axis in entry} | varying_axes(param)))
-    free = set(mesh.axis_names) - set(mesh.manual_axes)
-    param_spec = restrict(P(*entries), free)
-
-    def cut() -> Axes:
-        last = entries[-1] if entries else ()
-        own = tuple(axis for axis in last if axis in free or axis in zero_axes)
-        return axes_within_a_block(param.shape[-1], own, mesh) if own else ()
-
+    non_manual = set(mesh.axis_names) - set(mesh.manual_axes)
+    param_spec = restrict(P(*entries), non_manual)
     zero_axes = tuple(a for a in shard_axes if a not in param_axes and mesh.shape[a] > 1)
-    parts = math.prod(mesh.shape[axis] for axis in zero_axes)
-    for dim, entry in enumerate(entries if zero_axes else []):
-        if param.shape[dim] % (parts * math.prod(mesh.shape[a] for a in entry if a in free)) == 0:
-            # Last in the entry, so that a state shard lies within the device's parameter shard.
+
+    def block_axes() -> Axes:
+        last = entries[-1] if entries else ()
+        axes = tuple(axis for axis in last if axis in non_manual or axis in zero_axes)
+        return axes_within_a_block(param.shape[-1], axes, mesh) if axes else ()
+
+    num_shards = math.prod(mesh.shape[axis] for axis in zero_axes)
+    for dim, entry in enumerate(entries):
+        param_shards = math.prod(mesh.shape[axis] for axis in entry if axis in non_manual)
+        if zero_axes and param.shape[dim] % (param_shards * num_shards) == 0:
+            # The ZeRO axes go last, so that a state shard lies within its device's parameter shard.
             entries[dim] = entry + zero_axes
-            state_spec = restrict(P(*entries), free)
-            return LeafLayout(param_spec, state_spec, param_axes, zero_axes, dim, parts, cut())
-    return LeafLayout(param_spec, param_spec, param_axes, cut_axes=cut())
+            specs = param_spec, restrict(P(*entries), non_manual)
+            return LeafLayout(*specs, param_axes, zero_axes, dim, num_shards, block_axes())
+    return LeafLayout(param_spec, param_spec, param_axes, block_axes=block_axes())
 
 
 def axes_within_a_block(length: int, axes: Axes, mesh: Mesh | AbstractMesh) -> Axes:
-    """Of the `axes` that divide `length` in turn, those from the first that leaves part of one."""
+    """Returns those of `axes` that split a block of 32 elements, when they shard `length` in turn.
+
+    For example, two axes of size 2 cut 64 elements into 32 and then 16, so the second is returned.
+    """
     for number, axis in enumerate(axes):
         length //= mesh.shape[axis]
         if length % BLOCK and mesh.shape[axis] > 1:
@@ -205,8 +222,8 @@ def axes_within_a_block(length: int, axes: Axes, mesh: Mesh | AbstractMesh) -> A
     return ()
 
 
-def find_mesh(holders: Sequence[Any]) -> Mesh | AbstractMesh:
-    """The mesh of these arrays or shardings, or else of the context; with its devices if known."""
+def _find_mesh(holders: Sequence[Any]) -> Mesh | AbstractMesh:
+    """Returns the mesh of these arrays or shardings (concrete if possible), or the context's."""
     context = jax.sharding.get_abstract_mesh()
     if context.manual_axes:
         return context
@@ -225,6 +242,7 @@ def as_axes(names: AxisNames) -> Axes:
 
 
 def restrict(spec: P, axes: Collection[str]) -> P:
+    """Returns `spec` with only `axes` left in it."""
     return P(*(tuple(axis for axis in as_axes(entry) if axis in axes) or None for entry in spec))
 
 
@@ -257,12 +275,12 @@ def _read_spec(given: Any, param: jax.Array, mesh: Mesh | AbstractMesh, path: Ke
     if len(spec) > param.ndim:
         raise ValueError(f"{where} is {spec}, too long for shape {param.shape}. Shorten it.")
     for length, entry in zip(param.shape, spec, strict=False):
-        free = tuple(axis for axis in as_axes(entry) if axis not in mesh.manual_axes)
-        _check_axes(mesh, free, where)
-        parts = math.prod(mesh.shape[axis] for axis in free)
-        if length % parts:
+        non_manual = tuple(axis for axis in as_axes(entry) if axis not in mesh.manual_axes)
+        _check_axes(mesh, non_manual, where)
+        num_shards = math.prod(mesh.shape[axis] for axis in non_manual)
+        if length % num_shards:
             raise ValueError(
                 f"{where} is {spec}, but {length} in shape {param.shape} does not divide by "
-                f"{parts}. Pad the parameter or shard another dimension."
+                f"{num_shards}. Pad the parameter or shard another dimension."
             )
     return spec

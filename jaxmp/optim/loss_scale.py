@@ -1,47 +1,50 @@
-"""Static and dynamic loss scaling."""
+"""Static and dynamic loss scaling (Micikevicius et al., 2018).
+
+Gradients below about 6e-8 vanish in fp16. Multiplying the loss by a scale lifts them into range,
+and the optimizer divides the scale out again in fp32. The best scale is the largest that does not
+overflow. A dynamic scale searches for it, as Megatron's `DynamicGradScaler` does: it grows while
+the gradients stay finite, and backs off when they overflow.
+"""
 
 import dataclasses
-import math
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxmp.optim.hyperparams import check_number
+from jaxmp.utils.ranges import POSITIVE, Range
 
-_CEILING = 2.0**64  # Keeps the scale and its inverse normal fp32 numbers.
+_CEILING = 2.0**64  # This keeps the scale and its inverse normal fp32 numbers.
 
 
 @dataclasses.dataclass(frozen=True)
 class DynamicLossScale:
     """A loss scale that falls when gradients overflow and rises when they do not.
 
-    Pass it as an optimizer's `loss_scale`. A step that overflows is skipped.
+    Pass it as an optimizer's `loss_scale`. A step that overflows is skipped. The scale starts at
+    `initial`, and is multiplied by `factor` after every `window` finite steps in a row. It is
+    divided by `factor` after `hysteresis` overflows in a row, and after each further one. It stays
+    between `floor` and 2**64.
     """
 
     initial: float = 2.0**16
-    """The first step's scale."""
     window: int = 1000
-    """The scale rises after this many finite steps in a row."""
     hysteresis: int = 2
-    """The scale falls on this overflow in a row, and on each further one."""
     floor: float = 1.0
-    """The scale never falls below this, nor rises above 2^64."""
     factor: float = 2.0
-    """What a rise multiplies by, and a fall divides by."""
 
     def __post_init__(self) -> None:
-        if not 0 < self.floor <= self.initial <= _CEILING:
-            raise ValueError(
-                f"A dynamic loss scale needs 0 < floor <= initial <= 2**64, but floor is "
-                f"{self.floor} and initial is {self.initial}."
-            )
-        for name in ("window", "hysteresis"):
+        steps = Range(at_least=1, whole=True)
+        for name, bounds in (
+            ("floor", POSITIVE),
+            ("initial", Range(at_least=self.floor, at_most=_CEILING)),
+            ("window", steps),
+            ("hysteresis", steps),
+            ("factor", Range(above=1)),
+        ):
             value = getattr(self, name)
-            if not isinstance(value, int) or value < 1:
-                raise ValueError(f"The loss scale's {name} must be a whole number from 1: {value}.")
-        if not 1 < self.factor < math.inf:
-            raise ValueError(f"The loss scale's factor must be above 1, not {self.factor}.")
+            bounds.check(name, 1 if value is True else value, f"DynamicLossScale's {name}")
 
 
 type LossScale = DynamicLossScale | jax.typing.ArrayLike | None
@@ -49,6 +52,8 @@ type LossScaleOption = LossScale | Literal["dynamic"]
 
 
 class LossScaleState(NamedTuple):
+    """The current scale, and the current runs of finite steps and of overflows."""
+
     scale: jax.Array
     finite_steps: jax.Array
     overflows: jax.Array
@@ -62,7 +67,7 @@ def read_option(option: LossScaleOption) -> LossScale:
             )
         return DynamicLossScale()
     if option is not None and not isinstance(option, DynamicLossScale):
-        check_number("loss_scale", option, positive=True)
+        check_number("loss_scale", option, POSITIVE)
     return option
 
 
@@ -73,11 +78,11 @@ def initial_state(setting: LossScale) -> LossScaleState:
     )
 
 
-def next_state(setting: LossScale, state: LossScaleState, overflowed: jax.Array) -> LossScaleState:
+def next_state(setting: LossScale, state: LossScaleState, found_inf: jax.Array) -> LossScaleState:
     if not isinstance(setting, DynamicLossScale):
         return state._replace(scale=jnp.full_like(state.scale, initial_state(setting).scale))
-    overflows = jnp.where(overflowed, state.overflows + 1, 0)
-    finite_steps = jnp.where(overflowed, 0, state.finite_steps + 1)
+    overflows = jnp.where(found_inf, state.overflows + 1, 0)
+    finite_steps = jnp.where(found_inf, 0, state.finite_steps + 1)
     rises = finite_steps >= setting.window
     scale = jnp.where(rises, state.scale * setting.factor, state.scale)
     scale = jnp.where(overflows >= setting.hysteresis, scale / setting.factor, scale)

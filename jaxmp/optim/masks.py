@@ -26,18 +26,14 @@ def read(mask: Any, params: PyTree, paths: Iterable[KeyPath], setting: str) -> d
 
 
 def _check_entries(mask: Any, setting: str) -> None:
-    # Within a tree, None selects nothing, as False does.
-    for path, entry in ({(): None} if mask is None else trees.by_path(mask)).items():
-        _check_entry(entry, path, setting)
-
-
-def _check_entry(entry: Any, path: KeyPath, setting: str) -> None:
-    is_number = isinstance(entry, int | float | np.generic | np.ndarray | jax.Array)
-    if is_number and np.ndim(entry) == 0 and np.asarray(entry).item() in (0, 1):
-        return
-    where = f" for {trees.name(path)}" if path else ""
-    raise TypeError(
-        f"{setting} must be True or False for each parameter, but it is {entry!r}{where}. Give a "
-        "tree of booleans, a prefix of one, or a function that returns one. To select by name, "
-        "write lambda params: {name: name == 'head' for name in params}."
-    )
+    # A mask of None is refused. Within a tree, None is no leaf, and selects nothing.
+    entries: dict[KeyPath, Any] = {(): None} if mask is None else trees.by_path(mask)
+    for path, entry in entries.items():
+        is_number = isinstance(entry, int | float | np.generic | np.ndarray | jax.Array)
+        if not (is_number and np.ndim(entry) == 0 and np.asarray(entry).item() in (0, 1)):
+            where = f" for {trees.name(path)}" if path else ""
+            raise TypeError(
+                f"{setting} must be True or False for each parameter, but it is {entry!r}{where}. "
+                "Give a tree of booleans, a prefix of one, or a function that returns one. To "
+                "select by name, write lambda params: {name: name == 'head' for name in params}."
+            )

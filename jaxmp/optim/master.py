@@ -1,4 +1,11 @@
-"""Master weights: which form a parameter's takes, and reading and writing them from outside."""
+"""Master weights: the fp32 values that the optimizer updates in place of 16-bit parameters.
+
+A bf16 number has 8 significant bits, so adding 1e-4 to a weight of 1 changes nothing. The usual fix
+is an fp32 copy of each parameter (`master="full"`), which fp16 needs. But bf16 is the high 16 bits
+of fp32, so for bf16 it is enough to keep the low 16 bits, the *remainder*. The parameter and its
+int16 remainder together are the exact fp32 weight, for 2 extra bytes instead of 4. Apex's
+`DistributedFusedAdam` calls this `store_param_remainders`.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Literal
@@ -16,8 +23,8 @@ from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels.adam import read_master, write_master
 
 type MasterMode = Literal["auto", "remainder", "full", "none"]
-type Stored = tuple[jax.Array | None, jax.Array | None]
-"""A parameter's remainder and its full master. At least one is None."""
+type StoredMaster = tuple[jax.Array | None, jax.Array | None]
+"""This pair is a parameter's remainder and its fp32 copy, of which at least one is None."""
 
 
 def check_mode(mode: object) -> None:
@@ -25,8 +32,8 @@ def check_mode(mode: object) -> None:
         raise ValueError(f'Unknown master {mode!r}. Use "auto", "remainder", "full" or "none".')
 
 
-def choose_forms(params: Mapping[KeyPath, jax.Array], mode: MasterMode) -> list[MasterMode]:
-    """The form of each parameter's master. An fp32 parameter is its own."""
+def resolve_modes(params: Mapping[KeyPath, jax.Array], mode: MasterMode) -> list[MasterMode]:
+    """Returns each parameter's mode, with "auto" resolved. An fp32 parameter needs no master."""
     if mode == "remainder":
         unfit = [path for path, x in params.items() if x.dtype == jnp.float16]
         if not any(x.dtype == jnp.bfloat16 for x in params.values()):
@@ -38,24 +45,24 @@ def choose_forms(params: Mapping[KeyPath, jax.Array], mode: MasterMode) -> list[
                 'or master="auto".'
             )
 
-    def form(param: jax.Array) -> MasterMode:
+    def resolve(param: jax.Array) -> MasterMode:
         if param.dtype == jnp.float32:
             return "none"
         if mode == "auto":
             return "remainder" if param.dtype == jnp.bfloat16 else "full"
         return mode
 
-    return [form(param) for param in params.values()]
+    return [resolve(param) for param in params.values()]
 
 
-def initial(shard: jax.Array, form: MasterMode) -> Stored:
+def initial(shard: jax.Array, mode: MasterMode) -> StoredMaster:
     return (
-        jnp.zeros_like(shard, jnp.int16) if form == "remainder" else None,
-        shard.astype(jnp.float32) if form == "full" else None,
+        jnp.zeros_like(shard, jnp.int16) if mode == "remainder" else None,
+        shard.astype(jnp.float32) if mode == "full" else None,
     )
 
 
-def follow_param(shard: jax.Array, stored: Stored) -> Stored:
+def reset_if_stale(shard: jax.Array, stored: StoredMaster) -> StoredMaster:
     """Resets an fp32 copy to its parameter wherever it no longer rounds to that parameter.
 
     Optax lets a wrapper such as `optax.lookahead` move the parameters, and a stale copy would move
@@ -71,12 +78,12 @@ def follow_param(shard: jax.Array, stored: Stored) -> Stored:
 
 
 def master_params(params: PyTree, state: PyTree) -> PyTree:
-    """The fp32 weights that `params` stand for, sharded as the optimizer's state is.
+    """Returns the fp32 master weights of `params`, sharded as the optimizer's state is.
 
-    `state` may be that of any chain or wrapper around a jaxmp optimizer.
+    `state` may belong to any chain or wrapper around a jaxmp optimizer.
     """
     leaves = trees.by_path(params)
-    stored = _stored(leaves, state)
+    stored = _find_masters(leaves, state)
     for path, param in leaves.items():
         if is_float(param):
             remainder, master = stored.get(path, (None, None))
@@ -86,9 +93,10 @@ def master_params(params: PyTree, state: PyTree) -> PyTree:
 
 
 def set_master_params(params: PyTree, state: PyTree, weights: PyTree) -> tuple[PyTree, PyTree]:
-    """Returns `params` and `state` holding fp32 `weights`, low bits included.
+    """Returns `params` and `state` with the fp32 `weights` as their master weights.
 
-    This is the inverse of `master_params`. Dtypes, shardings and moments stay as they are.
+    This is the inverse of `master_params`. Use it to change weights between steps, or to start from
+    fp32 weights without losing their low bits. Dtypes, shardings and moments stay as they are.
 
     >>> import jaxmp
     >>> params = jnp.zeros(1, jnp.bfloat16)
@@ -99,7 +107,7 @@ def set_master_params(params: PyTree, state: PyTree, weights: PyTree) -> tuple[P
     """
     leaves, values = trees.by_path(params), trees.by_path(weights)
     trees.check_same_paths(values, leaves, "weights", "Pass one fp32 array for each parameter.")
-    stored = _stored(leaves, state)
+    stored = _find_masters(leaves, state)
     written: dict[KeyPath, jax.Array] = {}
     for path, param in leaves.items():
         weight, wanted = values[path], jnp.float32 if is_float(param) else param.dtype
@@ -109,12 +117,14 @@ def set_master_params(params: PyTree, state: PyTree, weights: PyTree) -> tuple[P
                 f"{jnp.dtype(wanted)}{list(param.shape)}."
             )
         remainder, master = stored.get(path, (None, None))
-        home = master if remainder is None else remainder
-        weight = _shard_like(weight, param if home is None else home)
+        state_array = master if remainder is None else remainder
+        weight = _shard_like(weight, param if state_array is None else state_array)
         high, remainder, master = write_master(weight, param, remainder, master)
-        leaves[path] = _shard_like(high, param) if home is None else _gather_like(high, param)
-        if home is not None:
-            # A copy, so that donating the state leaves the caller's weights alone.
+        if state_array is None:
+            leaves[path] = _shard_like(high, param)
+        else:
+            leaves[path] = _gather_like(high, param)
+            # Copy, so that donating the state does not delete the caller's weights.
             written[path] = jnp.copy(master) if remainder is None else remainder  # type: ignore[arg-type]
 
     def rewrite(node: State) -> State:
@@ -167,12 +177,14 @@ def step_masters(
 
 
 def _checksum(params: Mapping[KeyPath, jax.Array], state: State) -> jax.Array:
-    own = [params[path] for path in trees.by_path(state.remainder) | trees.by_path(state.master)]
-    return updates.checksum(own, [()] * len(own))
+    paths = trees.by_path(state.remainder) | trees.by_path(state.master)
+    return updates.checksum(((), params[path]) for path in paths)
 
 
-def _stored(params: Mapping[KeyPath, jax.Array], state: PyTree) -> dict[KeyPath, Stored]:
-    stored: dict[KeyPath, Stored] = {}
+def _find_masters(
+    params: Mapping[KeyPath, jax.Array], state: PyTree
+) -> dict[KeyPath, StoredMaster]:
+    stored: dict[KeyPath, StoredMaster] = {}
     for node in require_states(state):
         stored |= {path: (x, None) for path, x in trees.by_path(node.remainder).items()}
         stored |= {path: (None, x) for path, x in trees.by_path(node.master).items()}
@@ -189,7 +201,7 @@ def _stored(params: Mapping[KeyPath, jax.Array], state: PyTree) -> dict[KeyPath,
 
 
 def _gather_like(shards: jax.Array, param: jax.Array) -> jax.Array:
-    """Shards a 16-bit array as `param` is. It travels as integers, which XLA does not widen."""
+    """Reshards a 16-bit array like `param`, as integers, which XLA does not upcast to send."""
     if jax.typeof(shards).sharding == jax.typeof(param).sharding:
         return _shard_like(shards, param)
     bits = _shard_like(lax.bitcast_convert_type(shards, jnp.uint16), param)

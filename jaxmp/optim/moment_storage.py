@@ -1,4 +1,13 @@
-"""The form in which each parameter's moments are stored, and where their blocks lie."""
+"""How Adam's moments are stored: in fp32, or compactly in bf16, fp16 or int8.
+
+fp16 and int8 lack the range, so each block of 32 elements along the last dimension shares a scale,
+much as in 8-bit Adam (Dettmers et al., 2022). Such a moment is a `ScaledArray`, whose encoding is
+in `jaxmp_kernels.scaled`. The update itself is always computed in fp32.
+
+Blocks are defined on the global array, so the stored format does not depend on the mesh. Sharding
+the last dimension can therefore split a block between devices. Such a moment is decoded before the
+step and encoded after it, with an all-reduce to agree on each block's scale.
+"""
 
 import dataclasses
 import functools
@@ -22,8 +31,7 @@ from jaxmp_kernels.rounding import flat_positions
 from jaxmp_kernels.scaled import BLOCK, Moment, RowBlocks, is_scaled, scales_shape, values_of
 
 MOMENT_DTYPES = {**FLOAT_DTYPES, "int8": jnp.int8}
-SHORTEST_SCALED_VECTOR = 4096
-_FIELDS = ("mu", "nu")
+_SHORTEST_SCALED_VECTOR = 4096
 
 
 def moment_dtype(dtype: DTypeLike | None, setting: str) -> jnp.dtype:
@@ -43,74 +51,73 @@ def has_scales(dtype: DTypeLike) -> bool:
     return dtype in (jnp.float16, jnp.int8)
 
 
-def takes_scales(param: Any) -> bool:
-    """Scalars and short vectors keep fp32 in place of fp16 and int8.
+def can_have_scales(param: Any) -> bool:
+    """Returns False for scalars and short vectors, whose moments stay fp32.
 
-    They weigh nothing, and a pipeline joins them end to end, which would mix their blocks.
+    They take little memory, and a pipeline concatenates them, which would mix their blocks.
     """
-    return bool(param.ndim > 1 or param.size >= SHORTEST_SCALED_VECTOR)
+    return bool(param.ndim > 1 or param.size >= _SHORTEST_SCALED_VECTOR)
 
 
 def by_parameter(field: PyTree) -> dict[KeyPath, Moment]:
     return trees.by_path(field, is_scaled)
 
 
-def zeros(dtype: jnp.dtype, shard: jax.Array, scalable: bool, place: LeafLayout) -> Moment:
-    """One device's part of a first `mu` or `nu`."""
+def zeros(dtype: jnp.dtype, shard: jax.Array, scalable: bool, layout: LeafLayout) -> Moment:
+    """Returns this device's shard of an initial `mu` or `nu`."""
     if not (has_scales(dtype) and scalable):
         return jnp.zeros_like(shard, jnp.float32 if has_scales(dtype) else dtype)
-    scales = jnp.zeros(_scales_shape(shard.shape, place.cut_axes), jnp.int16)
-    varying = varying_axes(shard) - set(place.cut_axes)
+    scales = jnp.zeros(_scales_shape(shard.shape, layout.block_axes), jnp.int16)
+    varying = varying_axes(shard) - set(layout.block_axes)
     return ScaledArray(jnp.zeros_like(shard, dtype), mark_varying(scales, varying))
 
 
-def spec(is_scaled: bool, place: LeafLayout) -> Any:
-    return ScaledArray(place.state_spec, place.scales_spec) if is_scaled else place.state_spec  # type: ignore[arg-type]
+def moment_spec(scaled: bool, layout: LeafLayout) -> Any:
+    return ScaledArray(layout.state_spec, layout.scales_spec) if scaled else layout.state_spec  # type: ignore[arg-type]
 
 
 def read_field(
     inputs: arguments.Inputs, field: PyTree, name: str, dtype: jnp.dtype
 ) -> list[Moment]:
-    """`mu` or `nu`, leaf by leaf, checked against the parameters."""
+    """Returns each parameter's `mu` or `nu` from `field`, after checking its dtype and shape."""
     found: Mapping[KeyPath, Any] = by_parameter(field)
     dtypes = []
     for path, param in zip(inputs.paths, inputs.params, strict=True):
-        # A vector may be a piece of the one that init saw, or a stack of them.
-        scalable = is_scaled(found.get(path)) if param.ndim == 1 else takes_scales(param)
+        # A vector's length does not tell: it may be a shard, or a stack, of those that init saw.
+        scalable = is_scaled(found.get(path)) if param.ndim == 1 else can_have_scales(param)
         dtypes.append(jnp.float32 if has_scales(dtype) and not scalable else dtype)
     values = jax.tree.map(values_of, field, is_leaf=is_scaled)
     arrays = arguments.read_state(inputs, values, name, dtypes)
-    for path, array, place in zip(inputs.paths, arrays, inputs.layout.leaves, strict=True):
+    for path, array, layout in zip(inputs.paths, arrays, inputs.layout.leaves, strict=True):
         if not has_scales(array.dtype):
             continue
-        manual = tuple(a for a in place.cut_axes if a in inputs.layout.mesh.manual_axes)
+        manual = tuple(a for a in layout.block_axes if a in inputs.layout.mesh.manual_axes)
         shape, scales = _scales_shape(array.shape, manual), getattr(found[path], "scales", None)
         if scales is None or (scales.shape, scales.dtype) != (shape, jnp.int16):
             raise ValueError(
                 f"The state's {name} for {trees.name(path)} needs scales of int16{list(shape)}. "
-                "Use the state that this optimizer's init made. If your shard_map divides a "
+                "Use the state that this optimizer's init made. If your shard_map shards a "
                 f"parameter's last dimension, leave each device a multiple of {BLOCK}."
             )
     return [found[path] for path in inputs.paths]
 
 
-def widen_cut(leaf: AdamLeaf, place: LeafLayout) -> AdamLeaf:
-    """Moments whose blocks lie across devices take their step in fp32."""
-    return leaf._replace(
-        **{
-            name: read_moment(
-                x, _CutBlocks(place.cut_axes, x.values.shape[-1]), signed=name == "mu"
-            )
-            for name, x in _cut_moments(leaf, place).items()
-        }
-    )
-
-
-def narrow_cut(new: AdamLeaf, old: AdamLeaf, place: LeafLayout, scalars: AdamScalars) -> AdamLeaf:
-    """The inverse of `widen_cut(old)`, after the step."""
+def decode_split_blocks(leaf: AdamLeaf, layout: LeafLayout) -> AdamLeaf:
+    """Returns `leaf` with fp32 in place of each moment whose blocks are split between devices."""
     fields: dict[str, Any] = {}
-    for name, before in _cut_moments(old, place).items():
-        x, blocks = getattr(new, name), _CutBlocks(place.cut_axes, before.values.shape[-1])
+    for name, x in _split_moments(leaf, layout).items():
+        blocks = _SplitBlocks(layout.block_axes, x.values.shape[-1])
+        fields[name] = read_moment(x, blocks, signed=name == "mu")
+    return leaf._replace(**fields)
+
+
+def encode_split_blocks(
+    new: AdamLeaf, old: AdamLeaf, layout: LeafLayout, scalars: AdamScalars
+) -> AdamLeaf:
+    """Returns `new` with the moments that `decode_split_blocks(old)` decoded encoded again."""
+    fields: dict[str, Any] = {}
+    for name, before in _split_moments(old, layout).items():
+        x, blocks = getattr(new, name), _SplitBlocks(layout.block_axes, before.values.shape[-1])
         positions = functools.partial(flat_positions, x)
         after = write_moment(
             x, before.values.dtype, blocks, positions, scalars.seed, signed=name == "mu"
@@ -119,26 +126,31 @@ def narrow_cut(new: AdamLeaf, old: AdamLeaf, place: LeafLayout, scalars: AdamSca
     return new._replace(**fields)
 
 
-def _cut_moments(leaf: AdamLeaf, place: LeafLayout) -> dict[str, ScaledArray]:
-    return {name: x for name in _FIELDS if place.cut_axes and is_scaled(x := getattr(leaf, name))}
+def _split_moments(leaf: AdamLeaf, layout: LeafLayout) -> dict[str, ScaledArray]:
+    moments: dict[str, Any] = {"mu": leaf.mu, "nu": leaf.nu}
+    return {name: x for name, x in moments.items() if layout.block_axes and is_scaled(x)}
 
 
-def _scales_shape(shard: tuple[int, ...], cut_axes: Axes) -> tuple[int, ...]:
-    return scales_shape((*shard[:-1], shard[-1] * (lax.axis_size(cut_axes) if cut_axes else 1)))
+def _scales_shape(shard: tuple[int, ...], block_axes: Axes) -> tuple[int, ...]:
+    devices = lax.axis_size(block_axes) if block_axes else 1
+    return scales_shape((*shard[:-1], shard[-1] * devices))
 
 
 @dataclasses.dataclass(frozen=True)
-class _CutBlocks:
-    """The blocks of rows of which each device on `axes` has `length` elements, and all scales."""
+class _SplitBlocks:
+    """Implements the kernels' `Blocks` for rows that are sharded over `axes` in mid-block.
+
+    Each device holds `length` elements of a row, and the scales of the entire row.
+    """
 
     axes: Axes
     length: int
 
     def largest(self, x: jax.Array) -> jax.Array:
         first, offset = divmod(lax.axis_index(self.axes) * self.length, BLOCK)
-        own = self._window.largest(_placed(x, offset, self._window.length))
+        local = self._window.largest(_pad_at(x, offset, self._window.length))
         count = _scales_shape(x.shape, self.axes)[-1]
-        return lax.pmax(_placed(own, first, count + own.shape[-1])[..., :count], self.axes)
+        return lax.pmax(_pad_at(local, first, count + local.shape[-1])[..., :count], self.axes)
 
     def least(self, x: jax.Array) -> jax.Array:
         return ~self.largest(~x)
@@ -150,11 +162,11 @@ class _CutBlocks:
 
     @property
     def _window(self) -> RowBlocks:
-        """Holds a device's elements wherever in a block they start."""
+        """Returns the blocks of a row that fits the local elements at any offset within a block."""
         return RowBlocks(self.length + BLOCK)
 
 
-def _placed(x: jax.Array, start: jax.Array, length: int) -> jax.Array:
-    """Rows of `length` that hold `x` from `start` on, and elsewhere the least int32."""
+def _pad_at(x: jax.Array, start: jax.Array, length: int) -> jax.Array:
+    """Returns rows of `length` that hold `x` from `start` on, and elsewhere the smallest int32."""
     blank = jnp.full((*x.shape[:-1], length), jnp.iinfo(jnp.int32).min, jnp.int32)
     return lax.dynamic_update_slice_in_dim(blank, x, start, -1)

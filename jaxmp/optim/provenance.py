@@ -1,4 +1,4 @@
-"""Finds out from a chain's jaxpr whether it returns a jaxmp optimizer's updates as they are.
+"""Finds out from a chain's jaxpr whether it returns a jaxmp optimizer's updates unchanged.
 
 The optimizer labels its updates, and the labels are followed through the few operations that keep
 a value or replace it by zero, which is all that `optax.MultiSteps` and `optax.apply_if_finite` do
@@ -13,7 +13,9 @@ import jax
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
+from jax.extend.core import primitives
 
+from jaxmp.optim.elementwise import only_reshards
 from jaxmp.utils.trees import KeyPath
 
 
@@ -23,9 +25,7 @@ class _Known(enum.Enum):
 
 
 type _Origin = str | _Known | None
-"""A label, what else is known of a value, or None."""
-
-_KEEPING_VALUES = ("broadcast_in_dim", "mesh_cast", "reshard", "sharding_constraint")
+"""A value is a labelled update (a string), a known constant or mask, or unknown (None)."""
 
 
 def label(update: jax.Array, path: KeyPath) -> jax.Array:
@@ -33,7 +33,7 @@ def label(update: jax.Array, path: KeyPath) -> jax.Array:
 
 
 def unchanged_updates(jaxpr: Any, paths: Sequence[KeyPath]) -> set[KeyPath]:
-    """Returns the `paths` whose labelled update `jaxpr` returns. It has one result for each."""
+    """Returns the `paths` whose result from `jaxpr`, which has one per path, is that update."""
     origins = _follow(jaxpr, [None] * len(jaxpr.invars))
     return {path for path, origin in zip(paths, origins, strict=True) if origin == repr(path)}
 
@@ -55,18 +55,18 @@ def _follow(jaxpr: Any, inputs: Sequence[_Origin]) -> list[_Origin]:
 
 def _results(equation: Any, inputs: list[_Origin]) -> list[_Origin]:
     """Returns the origins of an equation's results, or an empty list if nothing is known."""
-    name, params = equation.primitive.name, equation.params
-    if name == "name":
+    primitive, params = equation.primitive, equation.params
+    if primitive is primitives.name_p:
         return [params["name"]]
-    if name in _KEEPING_VALUES:
+    if primitive is primitives.broadcast_in_dim_p or only_reshards(primitive):
         return inputs[:1]
-    if name == "convert_element_type" and equation.invars[0].aval.dtype == np.bool_:
+    if primitive is primitives.convert_element_type_p and equation.invars[0].aval.dtype == np.bool_:
         return [_Known.ZERO_OR_ONE]
-    if name == "mul" and _Known.ZERO_OR_ONE in inputs:
+    if primitive is primitives.mul_p and _Known.ZERO_OR_ONE in inputs:
         return [x for x in inputs if x != _Known.ZERO_OR_ONE]
-    if name == "jit":
+    if primitive is primitives.jit_p:
         return _follow(params["jaxpr"].jaxpr, inputs)
-    if name == "cond":
+    if primitive is primitives.cond_p:
         branches = [_follow(branch.jaxpr, inputs[1:]) for branch in params["branches"]]
         choices = [set(results) - {_Known.ZERO} for results in zip(*branches, strict=True)]
         return [origins.pop() if len(origins) == 1 else None for origins in choices]

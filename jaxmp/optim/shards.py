@@ -1,4 +1,4 @@
-"""Moves between one device's view of a parameter and its ZeRO shard. Runs under manual axes."""
+"""Moves between a device's copy of a parameter and its ZeRO shard, inside a `shard_map`."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,52 +12,58 @@ from jaxmp.optim.layout import Axes, LeafLayout
 from jaxmp_kernels.remainder import Gradient, widen
 
 
-def take(x: jax.Array, leaf: LeafLayout) -> jax.Array:
-    """This device's shard of `x`."""
-    if not leaf.zero_axes:
+def take(x: jax.Array, layout: LeafLayout) -> jax.Array:
+    """Returns this device's ZeRO shard of `x`."""
+    if not layout.zero_axes:
         return x
-    length = x.shape[leaf.dim] // leaf.num_shards
-    return lax.dynamic_slice_in_dim(x, lax.axis_index(leaf.zero_axes) * length, length, leaf.dim)
+    length = x.shape[layout.dim] // layout.num_shards
+    return lax.dynamic_slice_in_dim(
+        x, lax.axis_index(layout.zero_axes) * length, length, layout.dim
+    )
 
 
-def gather(shard: jax.Array, leaf: LeafLayout) -> jax.Array:
-    """The inverse of `take`."""
-    if not leaf.zero_axes:
+def gather(shard: jax.Array, layout: LeafLayout) -> jax.Array:
+    """All-gathers the ZeRO shards, which undoes `take`."""
+    if not layout.zero_axes:
         return shard
-    # As integers, since XLA may widen a 16-bit float before it is sent.
+    # Send integers, since XLA may upcast a 16-bit float before the collective.
     bits = lax.bitcast_convert_type(shard, jnp.uint16) if shard.dtype.itemsize == 2 else shard
     to = "invarying" if tracks_variance() else "varying"
-    whole = lax.all_gather(bits, leaf.zero_axes, axis=leaf.dim, tiled=True, to=to)
-    return lax.bitcast_convert_type(whole, shard.dtype)
+    gathered = lax.all_gather(bits, layout.zero_axes, axis=layout.dim, tiled=True, to=to)
+    return lax.bitcast_convert_type(gathered, shard.dtype)
 
 
-def reduce_scatter(x: jax.Array, axes: Axes, leaf: LeafLayout) -> jax.Array:
+def reduce_scatter(x: jax.Array, axes: Axes, layout: LeafLayout) -> jax.Array:
     """Sums `x` over `axes` and returns this device's shard of the sum."""
-    if leaf.zero_axes and set(leaf.zero_axes) <= set(axes):
-        x = lax.psum_scatter(x, leaf.zero_axes, scatter_dimension=leaf.dim, tiled=True)
-        return lax.psum(x, tuple(axis for axis in axes if axis not in leaf.zero_axes))
-    return take(lax.psum(x, axes), leaf)
+    if layout.zero_axes and set(layout.zero_axes) <= set(axes):
+        x = lax.psum_scatter(x, layout.zero_axes, scatter_dimension=layout.dim, tiled=True)
+        return lax.psum(x, tuple(axis for axis in axes if axis not in layout.zero_axes))
+    return take(lax.psum(x, axes), layout)
 
 
-def gradient_shard(gradient: Gradient, param: jax.Array, leaf: LeafLayout) -> Gradient:
-    """This device's shard of the summed gradient, from a shard, a sum, or this device's term."""
+def gradient_shard(gradient: Gradient, param: jax.Array, layout: LeafLayout) -> Gradient:
+    """Returns this device's ZeRO shard of the reduced gradient.
+
+    `gradient` has the shape of `param` or of its shard. Where it varies over an axis that does not
+    shard it, it is a partial gradient, and is summed over that axis.
+    """
     first = jax.tree.leaves(gradient)[0]
     if first.shape == param.shape:
-        if unsummed := tuple(sorted(varying_axes(first) - set(leaf.param_axes))):
-            gradient = reduce_scatter(widen(gradient), unsummed, leaf)
+        if partial_axes := tuple(sorted(varying_axes(first) - set(layout.param_axes))):
+            gradient = reduce_scatter(widen(gradient), partial_axes, layout)
         else:
-            gradient = jax.tree.map(lambda half: take(half, leaf), gradient)
-    elif unsummed := tuple(sorted(varying_axes(first) - set(leaf.state_axes))):
-        gradient = lax.psum(widen(gradient), unsummed)
+            gradient = jax.tree.map(lambda half: take(half, layout), gradient)
+    elif partial_axes := tuple(sorted(varying_axes(first) - set(layout.state_axes))):
+        gradient = lax.psum(widen(gradient), partial_axes)
     return gradient
 
 
-def sum_over_mesh(terms: Iterable[tuple[Axes, jax.Array]], zero: jax.Array) -> jax.Array:
-    """Adds up scalars, each over the axes that divide its array, so that no copy counts twice."""
+def sum_over_mesh(scalars: Iterable[tuple[Axes, jax.Array]], zero: jax.Array) -> jax.Array:
+    """Sums scalars, each over the axes that shard its array, so that no replica counts twice."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     by_axes = defaultdict(list)
-    for axes, term in terms:
-        by_axes[tuple(axis for axis in axes if axis in manual)].append(term)
+    for axes, scalar in scalars:
+        by_axes[tuple(axis for axis in axes if axis in manual)].append(scalar)
     for axes, group in by_axes.items():
         zero += lax.psum(mark_varying(sum(group[1:], group[0]), axes), axes)
     return zero

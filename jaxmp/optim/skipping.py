@@ -1,7 +1,7 @@
 """Skips a step for a whole Optax chain, and not only for the jaxmp optimizer in it.
 
-Otherwise a transformation before ours, such as `optax.ema`, would keep an overflowed gradient for
-ever, and one after ours would count a step that was never taken.
+Otherwise a transformation before it, such as `optax.ema`, would keep an overflowed gradient
+forever, and one after it would count a step that was never taken.
 """
 
 from typing import Any
@@ -19,22 +19,22 @@ from jaxmp.utils.trees import PyTree
 def must_skip(old: PyTree, new: PyTree, grad_norm: jax.Array) -> jax.Array:
     """Returns whether to undo the step that took a chain's state from `old` to `new`.
 
-    `grad_norm` is that of the gradients that went into the chain. Our optimizers may not have
-    seen them: `optax.clip` makes an infinity finite, and `optax.MultiSteps` holds it back.
+    `grad_norm` is that of the gradients that went into the chain. A jaxmp optimizer may not
+    have seen them: `optax.clip` makes an infinity finite, and `optax.MultiSteps` holds it back.
     """
     pairs = list(zip(find_states(old), find_states(new), strict=True))
     skipped = jnp.array([after.skipped > before.skipped for before, after in pairs]).any()
-    overflowed = ~jnp.isfinite(grad_norm)
+    found_inf = ~jnp.isfinite(grad_norm)
     if any(before.loss_scale for before, _ in pairs):
-        return skipped | overflowed  # The scale must fall, even if the chain hides the overflow.
+        return skipped | found_inf  # The scale must fall, even if the chain hides the overflow.
     # A chain that repairs such gradients in time, as `optax.zero_nans` does, may take its step.
-    return skipped | (overflowed & _became_nonfinite(old, new))
+    return skipped | (found_inf & _became_nonfinite(old, new))
 
 
 def undo_if(
     skip: jax.Array, old: PyTree, new: PyTree, grad_norm: jax.Array, members: Members
 ) -> PyTree:
-    """Returns `new`, or on `skip` the state `old`, in which our optimizers have counted a skip."""
+    """Returns `new`, or on `skip` the state `old` with the skip counted and the scale updated."""
 
     def count_skip(before: Any, after: Any) -> Any:
         if not is_state(before):
@@ -52,16 +52,16 @@ def undo_if(
 
 
 def _became_nonfinite(old: PyTree, new: PyTree) -> jax.Array:
-    """Returns whether an array in another transformation's state has lost its finite norm."""
+    """Returns whether an array in another transformation's state now has a non-finite norm."""
 
-    def has_norm(x: jax.Array) -> jax.Array:
+    def is_finite(x: jax.Array) -> jax.Array:
         return jnp.isfinite(jnp.square(x.astype(jnp.float32)).sum())
 
     leaves = (jax.tree.leaves(state, is_state) for state in (old, new))
     manual_axes = jax.sharding.get_abstract_mesh().manual_axes
-    spoiled = [
-        (manual_axes, (has_norm(before) & ~has_norm(after)).astype(jnp.int32))
+    became_nonfinite = [
+        (manual_axes, (is_finite(before) & ~is_finite(after)).astype(jnp.int32))
         for before, after in zip(*leaves, strict=True)
         if not is_state(before) and is_float(before)
     ]
-    return shards.sum_over_mesh(spoiled, jnp.int32(0)) > 0
+    return shards.sum_over_mesh(became_nonfinite, jnp.int32(0)) > 0

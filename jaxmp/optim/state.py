@@ -12,28 +12,28 @@ from jaxmp.utils.trees import PyTree
 
 
 class AdamState(NamedTuple):
-    """The state of `jaxmp.adamw`. Its trees hold None for a parameter that needs no such array."""
+    """The state of `jaxmp.adamw`. Its trees hold None for a parameter that needs no such array.
+
+    `mu` and `nu` are the moments. In fp16 and int8 a leaf is a `ScaledArray` of values and scales.
+    `remainder` holds the low 16 bits of each bf16 parameter's master weight as int16, and `master`
+    holds the fp32 copies. They are two fields because Orbax would silently cast one to the other.
+    With `check_params`, `checksum` identifies the 16-bit parameters that the next step expects.
+    Read a state with `jaxmp.moments`, `jaxmp.master_params` and `jaxmp.stats`.
+    """
 
     count: jax.Array  # type: ignore[assignment]
-    """Steps taken. A skipped step does not count."""
     mu: PyTree
-    """First moments. In fp16 and int8 a leaf is a `ScaledArray`; `jaxmp.moments` reads any form."""
     nu: PyTree
-    """Second moments, likewise."""
     remainder: PyTree
-    """int16: the low half of each bf16 parameter's fp32 value."""
     master: PyTree
-    """fp32 copies. Named apart from `remainder`, since Orbax would cast one to the other."""
     skipped: jax.Array
-    """Steps skipped. `jaxmp.stats` reads this and the next two."""
     grad_norm: jax.Array
     loss_scale: LossScaleState | None
     checksum: jax.Array | None
-    """With `check_params`, of the 16-bit parameters that the next step must be given."""
 
 
 class MasterWeightsState(NamedTuple):
-    """The state of `jaxmp.with_master_weights`: the inner state, and the rest as in AdamState."""
+    """The state of `jaxmp.with_master_weights`. All but `inner_state` is as in `AdamState`."""
 
     count: jax.Array  # type: ignore[assignment]
     inner_state: PyTree
@@ -49,24 +49,21 @@ type State = AdamState | MasterWeightsState
 
 
 class Stats(NamedTuple):
-    """What `jaxmp.stats` returns."""
-
     count: jax.Array  # type: ignore[assignment]
-    """Steps taken."""
     skipped: jax.Array
-    """Steps skipped because the gradient was not finite."""
     grad_norm: jax.Array
-    """The global norm of the last gradient, unscaled and before clipping."""
     loss_scale: jax.Array
-    """What to multiply the next loss by. 1 without loss scaling."""
 
 
 def stats(state: PyTree) -> Stats:
-    """The `count`, `skipped`, `grad_norm` and `loss_scale` of a jaxmp optimizer.
+    """Returns the `count`, `skipped`, `grad_norm` and `loss_scale` of a jaxmp optimizer.
 
-    `grad_norm` is the last gradient's, unscaled and before clipping. `loss_scale` is what to
-    multiply the next loss by. The optimizer may sit in a chain, a wrapper or an nnx.Optimizer.
-    Of several (`optax.partition`), it gives the highest counts and the joint norm.
+    `count` is the number of steps taken, and `skipped` that of steps skipped for an inf or NaN.
+    `grad_norm` is the last gradient's global norm, unscaled and before clipping. `loss_scale` is
+    what to multiply the next loss by, which is 1 without loss scaling.
+
+    The optimizer may be inside a chain, a wrapper or an `nnx.Optimizer`. If there are several, as
+    under `optax.partition`, the result has the highest counts and the joint norm.
     """
     states = require_states(state)
     scales = [s.loss_scale.scale for s in states if s.loss_scale is not None]

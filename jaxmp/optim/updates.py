@@ -1,6 +1,13 @@
-"""Turns new 16-bit parameters into Optax updates, and checks that they were applied."""
+"""Turns new 16-bit parameters into Optax updates, and checks that they were applied.
 
-from collections.abc import Sequence
+`optax.apply_updates` adds an update to a parameter and rounds the sum. The state already holds the
+new master weight, so that sum must be exactly the master's 16-bit value. The true fp32 step would
+not give it: added to the old, rounded parameter, it would often round away. So the update is the
+difference between the new and the old 16-bit value. For a small step it is zero or one unit in the
+last place, which is why no later transformation in a chain may rescale it.
+"""
+
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +22,13 @@ from jaxmp_kernels.rounding import mix
 
 
 def as_update(old: jax.Array, new: jax.Array) -> jax.Array:
-    """The fp32 update that `optax.apply_updates` turns into `new`."""
+    """Returns the fp32 update with which `optax.apply_updates` turns `old` into `new`."""
     difference = new.astype(jnp.float32) - old.astype(jnp.float32)
-    return jnp.where(difference == 0, jnp.float32(-0.0), difference)  # Keeps a zero's sign.
+    return jnp.where(difference == 0, jnp.float32(-0.0), difference)  # See `no_change`.
 
 
 def no_change(param: jax.Array) -> jax.Array:
-    """Minus zero, since adding zero would turn a parameter's -0 into 0."""
+    """Returns an update of -0.0, since adding +0.0 would turn a parameter's -0.0 into +0.0."""
     return -jnp.zeros_like(param) if is_float(param) else jnp.zeros_like(param)
 
 
@@ -30,23 +37,20 @@ def applied(param: jax.Array, update: jax.Array) -> jax.Array:
 
 
 def reachable_remainder(old: jax.Array, new: jax.Array, remainder: jax.Array) -> jax.Array:
-    """Zeroes the remainder where the sum cannot land on `new`, which is then tiny beside `old`."""
-    lands = _bits(applied(old, as_update(old, new))) == _bits(new)
-    return jnp.where(lands, remainder, jnp.int16(0))
+    """Zeroes the remainder where no update gives exactly `new`, which is then tiny beside `old`."""
+    is_exact = _bits(applied(old, as_update(old, new))) == _bits(new)
+    return jnp.where(is_exact, remainder, jnp.int16(0))
 
 
-def checksum(params: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
-    """A sum of hashes of the 16-bit parameters, the same on any mesh. `axes` divide each."""
-    terms = [
-        (param_axes, mix(value_bits(x)).sum(dtype=jnp.int32))
-        for x, param_axes in zip(params, axes, strict=True)
-        if x.dtype.itemsize == 2
-    ]
-    return shards.sum_over_mesh(terms, jnp.zeros((), jnp.int32))
+def checksum(params: Iterable[tuple[Axes, jax.Array]]) -> jax.Array:
+    """Hashes the 16-bit `params`, each given with the axes that shard it, alike on any mesh."""
+    halves = [(axes, x) for axes, x in params if x.dtype.itemsize == 2]
+    sums = [(axes, mix(value_bits(x)).sum(dtype=jnp.int32)) for axes, x in halves]
+    return shards.sum_over_mesh(sums, jnp.zeros((), jnp.int32))
 
 
 def require_match(found: jax.Array, expected: jax.Array) -> jax.Array:
-    """Returns 0, or fails: at once if it can, and otherwise when the program runs."""
+    """Returns 0 if the checksums match. A mismatch raises at once, or under jit at run time."""
     matches = found == expected
     if not isinstance(matches, jax.core.Tracer):
         return jnp.asarray(_zero_or_raise(matches))

@@ -118,7 +118,7 @@ def test_without_a_master_small_updates_are_lost():
     assert jax.tree.leaves((state.remainder, state.master)) == []
 
 
-def test_an_update_that_cannot_land_leaves_no_stale_remainder():
+def test_an_update_that_cannot_be_exact_leaves_no_stale_remainder():
     old, new, remainder = bf16([1]), bf16([1.5 * 2.0**-30]), jnp.int16([77])
     assert updates.applied(old, updates.as_update(old, new)) == 0
     assert updates.reachable_remainder(old, new, remainder) == 0

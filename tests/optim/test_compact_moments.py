@@ -63,7 +63,7 @@ def test_2000_steps_follow_float64(mu, nu, error):
     assert not params[5].any()
 
 
-def test_bytes_a_parameter_and_the_form_of_each_shape():
+def test_bytes_per_parameter_and_the_storage_of_each_shape():
     shapes = {"matrix": (8, 64), "ragged": (2, 3, 33), "long": (4100,), "short": (64,), "one": ()}
     params = {name: jax.ShapeDtypeStruct(shape, bf16) for name, shape in shapes.items()}
     state = jax.eval_shape(compact(jnp.int8, jnp.float16).init, params)
@@ -79,8 +79,8 @@ def test_bytes_a_parameter_and_the_form_of_each_shape():
     assert bytes_on_one_device(compact(shard_axis="data").init(matrix)) == 4.125 * 512 / 4
 
 
-# Whole blocks; the tensor axis cuts blocks; only the data axis does.
-SHAPES = {"whole": (4, 64), "cut": (2, 80), "half": (3, 64)}
+# No axis splits a block of the first; the tensor axis splits the second's, and data the third's.
+SHAPES = {"unsplit": (4, 64), "cut": (2, 80), "half": (3, 64)}
 SPECS = dict.fromkeys(SHAPES, P(None, "tensor"))
 PARAMS = random_tree(SHAPES, bf16)
 # With b1 0.5 and b2 0.75 the first moments are powers of two, which every code holds exactly.
@@ -96,25 +96,25 @@ def on_one_device(steps=1):
     return run(exact(), PARAMS, [GRADS] * steps, STEP)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
-def test_a_mesh_stores_what_one_device_does_and_orbax_moves_it(tmp_path, kind):
-    mesh = mesh_of(kind, data=2, tensor=2)
-    tx = exact(shard_axis="data", param_specs=SPECS if kind == AxisType.Auto else None)
-    step = jax.jit(tx.step if kind == AxisType.Explicit else via_updates(tx))
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_a_mesh_stores_what_one_device_does_and_orbax_moves_it(tmp_path, axis_type):
+    mesh = mesh_of(axis_type, data=2, tensor=2)
+    tx = exact(shard_axis="data", param_specs=SPECS if axis_type == AxisType.Auto else None)
+    step = jax.jit(tx.step if axis_type == AxisType.Explicit else via_updates(tx))
     params = put(PARAMS, mesh, SPECS)
     params, state = step(put(GRADS, mesh, SPECS), tx.init(params), params)
     assert_same_bits((params, state[:5]), (on_one_device()[0], on_one_device()[1][:5]))
     only_cut = state._replace(mu=state.mu["cut"], nu=None)
     assert_same_bits(jaxmp.moments(only_cut), np.asarray(GRADS["cut"]) / 2)
     shards = {name: x.scales.addressable_shards[0].data.shape for name, x in state.mu.items()}
-    assert shards == {"whole": (2, 1), "cut": (1, 3), "half": (3, 1)}
+    assert shards == {"unsplit": (2, 1), "cut": (1, 3), "half": (3, 1)}
 
     bad = put(GRADS | {"cut": GRADS["cut"].at[1, 79].set(np.inf)}, mesh, SPECS)
     assert_same_bits(step(bad, state, params)[1][:5], state[:5])
     # The second step reads what the first stored.
     second = step(put(GRADS, mesh, SPECS), state, params)
     assert_same_bits((second[0], second[1][:5]), (on_one_device(2)[0], on_one_device(2)[1][:5]))
-    if kind == AxisType.Auto:
+    if axis_type == AxisType.Auto:
         return
     ocp.save(tmp_path / "state", state)
     params = put(params, jaxmp.make_mesh(4), P())
@@ -174,8 +174,8 @@ def test_states_that_do_not_fit_are_named():
 def test_a_converted_state_is_sharded_for_its_new_optimizer():
     with jax.set_mesh(mesh_of(data=2)):
         params = {"w": jnp.ones((4, 64), bf16)}
-        zero, whole = compact(nu="fp32", shard_axis="data"), compact(nu="fp32")
+        zero, replicated = compact(nu="fp32", shard_axis="data"), compact(nu="fp32")
         _, state = jax.jit(zero.step)(params, zero.init(params), params)
-        _, converted = jaxmp.convert_state(params, state, whole)
-        assert bytes_on_one_device(converted) == bytes_on_one_device(whole.init(params))
+        _, converted = jaxmp.convert_state(params, state, replicated)
+        assert bytes_on_one_device(converted) == bytes_on_one_device(replicated.init(params))
         assert_same_bits((converted.mu, converted.nu), (state.mu, state.nu))

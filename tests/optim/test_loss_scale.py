@@ -8,7 +8,7 @@ from helpers import f16
 
 
 def scales(setting, pattern):
-    """The scale after each step. The state goes through the host in between, as in a checkpoint."""
+    """Returns the scale after each step. The state passes through the host, as in a checkpoint."""
     tx, params = jaxmp.adamw(0.1, loss_scale=setting), jnp.ones(1, f16)
     state, step, found = tx.init(params), jax.jit(tx.step), []
     for mark in pattern:
@@ -37,7 +37,17 @@ def test_a_static_scale_skips_and_stays():
 
 
 @pytest.mark.parametrize(
-    "options", [{"floor": 0}, {"initial": 0.5}, {"window": 0}, {"hysteresis": 1.5}, {"factor": 1}]
+    "options",
+    [
+        {"floor": 0},
+        {"initial": 0.5},
+        {"initial": 2.0**65},
+        {"window": 0},
+        {"window": None},
+        {"hysteresis": 1.5},
+        {"factor": 1},
+        {"factor": np.inf},
+    ],
 )
 def test_bad_settings_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):

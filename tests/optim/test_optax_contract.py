@@ -1,5 +1,8 @@
 """Both optimizers inside Optax's and Flax's wrappers, against Optax on fp32 weights."""
 
+import copy
+import pickle
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,16 +11,20 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import jaxmp
-from helpers import assert_close, assert_same_bits, bf16, cast, f16, f32, random_tree, run
+from helpers import (
+    assert_close,
+    assert_same_bits,
+    bf16,
+    cast,
+    f16,
+    f32,
+    random_tree,
+    run,
+    wrapped_adamw,
+)
 
 SHAPES = {"w": (12, 8), "b": (8,)}
 GRADS = [random_tree(SHAPES, f32, seed) for seed in range(1, 7)]
-
-
-def wrapped_adamw(learning_rate, **options):
-    return jaxmp.with_master_weights(optax.adamw(learning_rate), **options)
-
-
 both = pytest.mark.parametrize("make", [jaxmp.adamw, wrapped_adamw])
 WRAPPERS = {
     "chain": lambda make: optax.chain(optax.clip_by_global_norm(1.0), make(0.01)),
@@ -43,6 +50,31 @@ def test_in_an_optax_wrapper(make, wrapper):
     assert params["w"].dtype == bf16
     assert_close(jaxmp.master_params(params, state), expected, 1e-6)
     assert jaxmp.stats(state).count == (2 if wrapper == "MultiSteps" else 6)
+
+
+@pytest.mark.parametrize(
+    "rebuild",
+    [
+        copy.copy,
+        copy.deepcopy,
+        lambda tx: pickle.loads(pickle.dumps(tx)),
+        lambda tx: type(tx)(*tx),
+        lambda tx: tx._replace(init=jax.jit(tx.init)),
+        lambda tx: jax.tree.map(lambda function: function, tx),
+    ],
+    ids=["copy", "deepcopy", "pickle", "unpack", "replace", "pytree"],
+)
+def test_a_rebuilt_optimizer_still_has_step(rebuild):
+    tx, ones = rebuild(jaxmp.adamw(0.25, weight_decay=0.0)), jnp.ones(2, bf16)
+    state = tx.init(ones)
+    assert (tx.step(ones, state, ones)[0] == 0.75).all()
+    assert (tx.update(ones, state, ones)[0] == -0.25).all()
+
+
+def test_step_does_not_bypass_a_replaced_update():
+    tx, ones = jaxmp.adamw(0.25), jnp.ones(2, bf16)
+    with pytest.raises(TypeError, match="update function was replaced"):
+        tx._replace(update=jax.jit(tx.update)).step(ones, tx.init(ones), ones)
 
 
 @both

@@ -78,9 +78,9 @@ def test_a_derivative_of_a_sharded_fp16_step_in_a_scan_is_refused():
 
 @pytest.mark.parametrize("dtype", [f32, f16])
 def test_other_steps_have_their_derivative(dtype):
-    slope = jax.grad(lambda rate: after_a_step(jaxmp.adamw, dtype, rate, np.ones(2, f32)))
+    derivative = jax.grad(lambda rate: after_a_step(jaxmp.adamw, dtype, rate, np.ones(2, f32)))
     # The first step moves each of two weights by the learning rate, and by its decay.
-    assert jax.jit(slope)(0.1) == pytest.approx(-2 * (1 + 1e-4), rel=1e-5)
+    assert jax.jit(derivative)(0.1) == pytest.approx(-2 * (1 + 1e-4), rel=1e-5)
 
 
 def in_a_shard_map(inner):
@@ -103,7 +103,7 @@ def test_what_is_not_elementwise_is_refused_in_a_shard_map(inner, message):
         jax.eval_shape(*in_a_shard_map(inner))
 
 
-def test_flattening_and_a_schedules_table_are_allowed_in_a_shard_map():
+def test_flattening_and_a_schedules_lookup_table_are_allowed_in_a_shard_map():
     inner = optax.flatten(optax.sgd(lambda count: jnp.array([0.5, 0.2, 0.1])[count]))
     step, params = in_a_shard_map(inner)
     assert_close(jax.jit(step)(params), np.arange(8) / 2, 0)

@@ -30,7 +30,7 @@ from jaxmp_kernels import interpret_mode
 
 # Each leaf's shape, its spec, and its state's shard on a 2 x 2 x 2 mesh.
 LEAVES = {
-    "whole": ((16, 24), P(), (8, 24)),
+    "replicated": ((16, 24), P(), (8, 24)),
     "column": ((16, 24), P(None, "tensor"), (8, 12)),
     "row": ((24, 16), P("tensor"), (6, 16)),
     "stacked": ((2, 8, 6), P("pipeline", None, "tensor"), (1, 4, 3)),
@@ -42,15 +42,15 @@ LEAVES = {
 SHAPES, SPECS, SHARDS = ({name: row[i] for name, row in LEAVES.items()} for i in range(3))
 PARAMS = random_tree(SHAPES, bf16)
 GRADS = [random_tree(SHAPES, f32, seed) for seed in (1, 2, 3)]
-kinds = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+axis_types = pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 
 
-def cube(kind=AxisType.Explicit):
-    return mesh_of(kind, pipeline=2, data=2, tensor=2)
+def cube(axis_type=AxisType.Explicit):
+    return mesh_of(axis_type, pipeline=2, data=2, tensor=2)
 
 
-def zero(kind, make=jaxmp.adamw, first=0.01, specs=SPECS, axis="data", **options):
-    specs = specs if kind == AxisType.Auto else None
+def zero(axis_type, make=jaxmp.adamw, first=0.01, specs=SPECS, axis="data", **options):
+    specs = specs if axis_type == AxisType.Auto else None
     return make(first, shard_axis=axis, param_specs=specs, **options)
 
 
@@ -70,7 +70,7 @@ def everything(params, state):
     "make",
     [
         functools.partial(jaxmp.adamw, 0.01, weight_decay=0.5, mask=lambda x: {"a": 0, "b": 1}),
-        # Products by powers of two are exact, whichever of them XLA fuses with a sum.
+        # Multiplications by powers of two are exact, whichever of them XLA fuses with a sum.
         functools.partial(jaxmp.with_master_weights, optax.lion(2**-7, weight_decay=0.5)),
     ],
 )
@@ -94,10 +94,10 @@ def test_a_long_tree_takes_short_shard_maps_and_the_same_steps(make, monkeypatch
     assert max(arrays) <= 2 * (4 if "mu" in found[1]._fields else 2)
 
 
-@kinds
+@axis_types
 @pytest.mark.parametrize("in_place", [True, False])
-def test_equals_one_device_and_keeps_its_shards(kind, in_place):
-    mesh, tx, plain = cube(kind), zero(kind), jaxmp.adamw(0.01)
+def test_equals_one_device_and_keeps_its_shards(axis_type, in_place):
+    mesh, tx, plain = cube(axis_type), zero(axis_type), jaxmp.adamw(0.01)
     start, grads = put(PARAMS, mesh, SPECS), [put(g, mesh, SPECS) for g in GRADS]
     params, state = run(tx, start, grads, tx.step if in_place else None)
     expected = run(plain, PARAMS, GRADS)
@@ -108,30 +108,30 @@ def test_equals_one_device_and_keeps_its_shards(kind, in_place):
         assert shard_shapes(field) == SHARDS
 
 
-@kinds
+@axis_types
 @pytest.mark.parametrize("context", [True, False])
 @pytest.mark.parametrize("jit", [True, False])
-def test_state_is_sharded_from_init(kind, context, jit):
-    mesh, tx = cube(kind), zero(kind)
+def test_state_is_sharded_from_init(axis_type, context, jit):
+    mesh, tx = cube(axis_type), zero(axis_type)
     with jax.set_mesh(mesh) if context else contextlib.nullcontext():
         state = (jax.jit(tx.init) if jit else tx.init)(put(PARAMS, mesh, SPECS))
     assert shard_shapes(state.mu) == shard_shapes(state.remainder) == SHARDS
     assert len(state.count.sharding.device_set) == 8
 
 
-@pytest.mark.parametrize(("axis", "parts"), [("data", 4), (("data", "tensor"), 8)])
-def test_ten_bytes_over_the_shards(axis, parts):
+@pytest.mark.parametrize(("axis", "num_shards"), [("data", 4), (("data", "tensor"), 8)])
+def test_ten_bytes_over_the_shards(axis, num_shards):
     params = put(random_tree({"w": (64, 8), "b": (8,)}, bf16), jaxmp.make_mesh(4, 2), P())
     state = jaxmp.adamw(0.1, shard_axis=axis).init(params)
-    assert bytes_on_one_device(state) == 10 * 520 / parts
+    assert bytes_on_one_device(state) == 10 * 520 / num_shards
 
 
-@kinds
+@axis_types
 @pytest.mark.parametrize("make", ["step", "update", "wrapper"])
-def test_only_16_bit_parameters_are_gathered(kind, make):
-    mesh, tx = cube(kind), zero(kind, clip_norm=1.0, skip_nonfinite=True)
+def test_only_16_bit_parameters_are_gathered(axis_type, make):
+    mesh, tx = cube(axis_type), zero(axis_type, clip_norm=1.0, skip_nonfinite=True)
     if make == "wrapper":
-        tx = zero(kind, jaxmp.with_master_weights, optax.lion(0.1), clip_norm=1.0)
+        tx = zero(axis_type, jaxmp.with_master_weights, optax.lion(0.1), clip_norm=1.0)
     params = put(PARAMS, mesh, SPECS)
     step = jax.jit(via_updates(tx) if make == "update" else tx.step)
     found = collectives(step.lower(params, tx.init(params), params).compile())
@@ -148,8 +148,8 @@ def test_awkward_shapes_over_four_devices():
 
 
 def test_a_large_leaf_that_cannot_be_sharded_is_reported():
-    params = put({"table": jnp.zeros(2**20 + 1, bf16)}, jaxmp.make_mesh(4), P())
-    with pytest.warns(UserWarning, match="'table'.*whole optimizer state"):
+    params = put({"embedding": jnp.zeros(2**20 + 1, bf16)}, jaxmp.make_mesh(4), P())
+    with pytest.warns(UserWarning, match="'embedding'.*optimizer state is replicated"):
         jaxmp.adamw(0.1, shard_axis="data").init(params)
 
 
@@ -204,7 +204,7 @@ def test_each_devices_gradient_counts_once(summed_by):
 
 
 def test_inside_a_shard_map_over_the_data_axis_alone():
-    names = ["whole", "column", "odd"]
+    names = ["replicated", "column", "odd"]
     pick = lambda tree: {name: tree[name] for name in names}  # noqa: E731
     mesh, tx = cube(), jaxmp.adamw(0.01, shard_axis="data", clip_norm=1.0)
     params, grads = (put(pick(tree), mesh, pick(SPECS)) for tree in (PARAMS, GRADS[0]))
@@ -249,12 +249,12 @@ def test_the_interpreted_kernel_on_shards():
     assert_close(*results, 5e-7)
 
 
-@kinds
+@axis_types
 @pytest.mark.parametrize(
     "inner", [optax.lion(0.01), optax.contrib.muon(0.01)], ids=["lion", "muon"]
 )
-def test_any_optimizer_is_sharded(kind, inner):
-    mesh, tx = cube(kind), zero(kind, jaxmp.with_master_weights, inner)
+def test_any_optimizer_is_sharded(axis_type, inner):
+    mesh, tx = cube(axis_type), zero(axis_type, jaxmp.with_master_weights, inner)
     start = put(PARAMS, mesh, SPECS)
     params, state = run(tx, start, GRADS, tx.step)
     expected = run(jaxmp.with_master_weights(inner), PARAMS, GRADS)
@@ -264,7 +264,7 @@ def test_any_optimizer_is_sharded(kind, inner):
         assert shard_shapes(mirrors) == [SHARDS["row"]]
 
 
-@kinds
+@axis_types
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -273,20 +273,20 @@ def test_any_optimizer_is_sharded(kind, inner):
     ],
     ids=["chain", "MultiSteps"],
 )
-def test_in_optax_wrappers(kind, wrap):
-    mesh = cube(kind)
+def test_in_optax_wrappers(axis_type, wrap):
+    mesh = cube(axis_type)
     with jax.set_mesh(mesh):
         grads = [put(g, mesh, SPECS) for g in GRADS]
-        found = jaxmp.master_params(*run(wrap(zero(kind)), put(PARAMS, mesh, SPECS), grads))
+        found = jaxmp.master_params(*run(wrap(zero(axis_type)), put(PARAMS, mesh, SPECS), grads))
     assert_close(found, jaxmp.master_params(*run(wrap(jaxmp.adamw(0.01)), PARAMS, GRADS)), 1e-6)
 
 
-@kinds
-def test_nnx_optimizer_holds_a_quarter(kind):
-    with jax.set_mesh(mesh_of(kind, data=4, tensor=2)):
+@axis_types
+def test_nnx_optimizer_holds_a_quarter(axis_type):
+    with jax.set_mesh(mesh_of(axis_type, data=4, tensor=2)):
         init = nnx.with_partitioning(nnx.initializers.normal(), (None, "tensor"))
         model = nnx.Linear(8, 16, kernel_init=init, param_dtype=bf16, rngs=nnx.Rngs(0))
-        tx = zero(kind, specs=nnx.get_partition_spec(nnx.state(model, nnx.Param)))
+        tx = zero(axis_type, specs=nnx.get_partition_spec(nnx.state(model, nnx.Param)))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         expected = 10 * (8 * 16 / 2 + 16) / 4
         assert bytes_on_one_device(optimizer) == expected
@@ -294,16 +294,18 @@ def test_nnx_optimizer_holds_a_quarter(kind):
         assert bytes_on_one_device(optimizer) == expected
 
 
-@kinds
-def test_starting_from_fp32_keeps_the_shardings(kind):
-    params = put(PARAMS, cube(kind), SPECS)
-    new, state = jaxmp.set_master_params(params, zero(kind).init(params), GRADS[0])
+@axis_types
+def test_starting_from_fp32_keeps_the_shardings(axis_type):
+    params = put(PARAMS, cube(axis_type), SPECS)
+    new, state = jaxmp.set_master_params(params, zero(axis_type).init(params), GRADS[0])
     assert_same_bits(jaxmp.master_params(new, state), GRADS[0])
     assert (shard_shapes(new), shard_shapes(state.remainder)) == (shard_shapes(params), SHARDS)
 
 
 def test_bad_layouts_are_named():
-    explicit, auto = (put(PARAMS, cube(kind), SPECS) for kind in (AxisType.Explicit, AxisType.Auto))
+    explicit, auto = (
+        put(PARAMS, cube(axis_type), SPECS) for axis_type in (AxisType.Explicit, AxisType.Auto)
+    )
     with pytest.raises(ValueError, match=r"'dp', which the mesh does not have.*'data'"):
         jaxmp.adamw(0.1, shard_axis="dp").init(explicit)
     with pytest.raises(ValueError, match=r"Auto axes needs param_specs.*param_specs=P\(\)"):

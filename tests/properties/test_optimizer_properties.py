@@ -41,7 +41,7 @@ def one_of(*values):
 class Leaf:
     shape: tuple
     axes: list
-    """For each dimension, the mesh axis that divides the parameter, or None."""
+    """Each dimension is sharded over this mesh axis, or None."""
     dtype: type
     grad_dtype: type | str
     weight_size: float
@@ -88,7 +88,7 @@ class Case:
     tree: object
     sizes: dict
     axis_type: AxisType | None
-    """None for no mesh."""
+    """This is None if there is no mesh."""
     options: dict
     falling_rate: bool
     fused: bool
@@ -104,7 +104,7 @@ def cases(draw, most_devices=8):
     sizes = {"data": data, "tensor": tensor}
     members = [draw(leaves(sizes)) for _ in range(draw(one_of(3, 4, 2, 1)))]
     dtypes = {leaf.dtype for leaf in members if leaf.trains}
-    masters = ["remainder"] * (bf16 in dtypes and f16 not in dtypes)
+    masters = ["remainder"] if bf16 in dtypes and f16 not in dtypes else []
     moments = one_of("fp32", "fp32", "fp32", "bf16", "fp16", "int8")
     options = {
         "learning_rate": st.floats(1e-4, 0.5),
@@ -149,7 +149,7 @@ def make_optimizer(case, specs):
 
 
 def textbook_step(case, leaf, t, norm, *arrays):
-    """Bounds on the weight and both moments after step `t`, counted from 1."""
+    """Returns bounds on the weight and both moments after step `t`, counted from 1."""
     o, (g, w, mu, nu) = case.options, map(Interval, arrays)
     o = o | GROUP if leaf.in_group else o
     rate = Interval(o["learning_rate"]) / (t if case.falling_rate and not leaf.in_group else 1)
@@ -185,23 +185,23 @@ def assert_stored_within(case, leaf, bounds, param, weight, *moments):
 
 
 def assert_sharded(case, leaf, param, *state):
-    """ZeRO divides a leaf's state if, and only if, a dimension of the parameter's shard allows."""
+    """ZeRO shards a leaf's state if, and only if, a dimension of the parameter's shard allows."""
     shard = [n // case.sizes.get(axis, 1) for n, axis in zip(leaf.shape, leaf.axes, strict=True)]
     zero_axes = set(jax.tree.leaves(case.options["shard_axis"])) - set(leaf.axes)
-    parts = math.prod(case.sizes[axis] for axis in zero_axes)
-    parts = parts if any(n % parts == 0 for n in shard) else 1
+    num_shards = math.prod(case.sizes[axis] for axis in zero_axes)
+    num_shards = num_shards if any(n % num_shards == 0 for n in shard) else 1
     assert list(param.addressable_shards[0].data.shape) == shard
     for x in state:
         if x is not None:
             x = getattr(x, "values", x)
-            assert (x.shape, x.addressable_shards[0].data.size * parts) == (
+            assert (x.shape, x.addressable_shards[0].data.size * num_shards) == (
                 leaf.shape,
                 math.prod(shard),
             )
 
 
 def random_gradient(generator, leaf):
-    """As the optimizer is given it. A pair is made on the device."""
+    """Returns a gradient in its dtype. A pair is fp32 here, and is split on the device."""
     x = leaf.grad_size * generator.normal(size=leaf.shape) * (generator.random(leaf.shape) > 0.1)
     dtype = f32 if leaf.grad_dtype == "pair" else leaf.grad_dtype
     return np.array(x, leaf.dtype if leaf.dtype == np.int32 else dtype)
@@ -250,14 +250,14 @@ def check_steps(case):
         with jax.numpy_dtype_promotion("strict" if case.fused else "standard"):
             return (tx.step if case.fused else via_updates(tx))(grads, state, params)
 
-    # Apart from the step: under Auto axes XLA would shard its results to suit this reader.
+    # This is a separate jit, since under Auto axes XLA would reshard the step's results for it.
     @jax.jit
     def read(params, state):
         return jaxmp.master_params(params, state), *jaxmp.moments(state)
 
-    first = [np.array(x.weight_size * generator.normal(size=x.shape), x.dtype) for x in members]
-    params, t = place(first), 0
-    state, before = jax.jit(tx.init)(params), [(x, x, 0, 0) for x in first]
+    initial = [np.array(x.weight_size * generator.normal(size=x.shape), x.dtype) for x in members]
+    params, t = place(initial), 0
+    state, before = jax.jit(tx.init)(params), [(x, x, 0, 0) for x in initial]
     for number in range(STEPS):
         grads = [random_gradient(generator, leaf) for leaf in members]
         if number == case.bad_step:
@@ -284,7 +284,7 @@ def check_steps(case):
                 )
                 assert_stored_within(case, leaf, bounds, *after[i])
             else:
-                assert_same_bits(after[i][0], first[i])
+                assert_same_bits(after[i][0], initial[i])
         before = after
 
     stored = by_leaf(params, state.mu, state.nu, state.remainder, state.master)
