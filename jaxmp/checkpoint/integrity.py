@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxmp.checkpoint import array_store
-from jaxmp.checkpoint.array_store import INDEX, Check
+from jaxmp.checkpoint import orbax_layout
+from jaxmp.checkpoint.orbax_layout import INDEX, Check
 from jaxmp.utils import atomic_io, json_text
 
 CHECKSUM_FORMAT = 1
@@ -40,7 +40,7 @@ def find_omission(draft: Path, names: list[str], process: int, processes: int) -
             return f"{name} is missing"
         if name in (*_DESCRIPTIONS, own[0]) and (fault := _parse(draft, name)):
             return fault
-    return array_store.find_missing(draft, names[process::processes])
+    return orbax_layout.find_missing(draft, names[process::processes])
 
 
 def repair(checkpoint: Path) -> None:
@@ -49,10 +49,10 @@ def repair(checkpoint: Path) -> None:
     The first release saved such checkpoints below any folder with brackets in its name.
     """
     had_index = any(INDEX.encode() in x.read_bytes() for x in checkpoint.glob(_LISTS))
-    if had_index or not array_store.lacks_index(checkpoint):
+    if had_index or not orbax_layout.lacks_index(checkpoint):
         return
     try:
-        array_store.merge(checkpoint)
+        orbax_layout.merge(checkpoint)
     except ValueError as error:
         if os.access(checkpoint / "state", os.W_OK):
             return  # One of its files is lost, which `find_damage` reports.
@@ -131,7 +131,7 @@ def _trial_reads(checkpoint: Path) -> list[Check]:
     optional = (*checkpoint.glob("state/_sharding"), *checkpoint.glob("state/array_metadatas/*"))
     names = (NOTES, "state/_METADATA", *sorted(str(x.relative_to(checkpoint)) for x in optional))
     parses = [functools.partial(_parse, checkpoint, name) for name in names]
-    return [*parses, *array_store.trial_reads(checkpoint)]
+    return [*parses, *orbax_layout.trial_reads(checkpoint)]
 
 
 def _parse(checkpoint: Path, name: str) -> str | None:

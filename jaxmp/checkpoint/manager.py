@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxmp.checkpoint import array_store, integrity, shared_folder, step_folder
+from jaxmp.checkpoint import integrity, orbax_layout, shared_folder, step_folder
 from jaxmp.checkpoint.async_save import Saver
 from jaxmp.checkpoint.convert_optimizer import Conversion
 from jaxmp.checkpoint.orbax_io import describe, read, stored_types
@@ -63,7 +63,7 @@ class Checkpoints:
         is_literal = os.fspath(folder).startswith("~") and os.path.isdir(folder)
         self._folder = Path(folder) if is_literal else paths.local_path(Path(folder))
         self._train_step = train_step
-        array_store.check_path(self._folder)
+        orbax_layout.check_path(self._folder)
         _named(train_step.unstack(train_step.abstract_state()))  # It refuses names that collide.
         self._table_rows = {array_name(path): n for path, n in train_step.unpadded_rows.items()}
         self._saver = Saver(self._folder, keep, timeout)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxmp.checkpoint import array_store, integrity
+from jaxmp.checkpoint import integrity, orbax_layout
 from jaxmp.utils import atomic_io, json_text
 
 WHOLE_FORMAT, ADAPTER_FORMAT, SCALED_FORMAT = 1, 2, 3
@@ -58,7 +58,7 @@ def newest_whole(
     damaged: dict[Path, str] = {}
     for checkpoint in (folder / str(step) for step in steps):
         _notes(checkpoint)  # A newer release's files would only look damaged.
-        array_store.check_path(checkpoint)  # And so would any in a place that cannot be read.
+        orbax_layout.check_path(checkpoint)  # And so would any in a place that cannot be read.
         integrity.repair(checkpoint)
         if (damage := find_damage(checkpoint)) is None:
             return checkpoint, damaged

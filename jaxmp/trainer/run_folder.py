@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from jaxmp.checkpoint import array_store, run_record, shared_folder, step_folder, tokenizer_copy
+from jaxmp.checkpoint import orbax_layout, run_record, shared_folder, step_folder, tokenizer_copy
 from jaxmp.checkpoint.run_record import RunRecord
 from jaxmp.config.build import warmup_steps
 from jaxmp.config.schema import TrainConfig, flag, run_settings
@@ -44,7 +44,7 @@ def check_place(path: Path) -> None:
             )
     if checkpoints.is_file():
         raise ValueError(f"{checkpoints} is a file. Move it, or use another --out.")
-    array_store.check_path(checkpoints)
+    orbax_layout.check_path(checkpoints)
 
 
 def look_together(path: Path) -> None:
