@@ -1,8 +1,15 @@
-"""Writes one checkpoint at a time in the background, and deletes old ones only after that.
+"""Saves one checkpoint at a time in the background, and commits it once it is known to be good.
 
-A checkpoint is written under a draft's name. Every process then opens its share of the arrays
-again, and lists the checksums of its own files. Only when all have done so does the first process
-give the draft its step's name, from which moment it counts.
+Training waits only while the arrays are copied to the host. The rest happens in a thread of each
+process, as a two-phase commit:
+
+1. Orbax writes the arrays to `STEP.draft`. Every process opens its share of them again, lists the
+   checksums of its files, and waits at a barrier for the others.
+2. Process 0 renames the draft to `STEP`, which is atomic, and only then deletes old checkpoints.
+
+A kill at any moment therefore leaves the previous checkpoint or the new one. Orbax's `Checkpointer`
+is not used, because it deletes the old checkpoint before the new one is checked, and holds back one
+process's error until the others time out.
 """
 
 import contextlib
@@ -14,39 +21,41 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxmp.checkpoint import integrity, orbax_io, shared_folder, step_folder
+from jaxmp.checkpoint import integrity, orbax_io, orbax_layout, shared_folder, step_folder
 from jaxmp.parallel.multihost import is_primary
+from jaxmp.utils.ranges import Range
 
 _NO_LIMIT = 20 * 24 * 3600
-"""In seconds. Orbax needs a number, and its barriers count milliseconds in 32 bits."""
+"""These seconds stand for no timeout. Orbax's barriers count milliseconds in 32 bits."""
 
 
 class Saver:
-    """This stands in for Orbax's `Checkpointer`, which deletes the old checkpoint before the new
-    one is checked, and holds back one process's error until the others time out.
-    """
+    """Saves checkpoints in `folder`. `step` is that of the save in progress, or None."""
 
     def __init__(self, folder: Path, keep: int | None, timeout: int | None) -> None:
         self._folder, self._keep = folder, keep
-        self._timeout = min(timeout or _NO_LIMIT, _NO_LIMIT)
+        self._timeout = _NO_LIMIT if timeout is None else min(timeout, _NO_LIMIT)
+        Range(at_least=1).check("timeout", self._timeout, "timeout, in seconds,")
+        if keep is not None:
+            Range(at_least=1).check("keep", keep)
         self._pending: Future[None] | None = None
         self.step: int | None = None
-        """The step of the save that has not been waited for."""
 
     def start(self, step: int, arrays: dict[str, Any], mesh: Mesh, notes: dict[str, Any]) -> None:
-        """Returns once `arrays` are on the host. The save before it must have been waited for."""
+        """Returns once `arrays` are on the host. Call `wait` for the previous save first."""
         draft = step_folder.draft_of(self._folder / str(step))
-        with self._explaining(step):
+        with self._explaining_failure(step):
             if is_primary():
                 self._folder.mkdir(parents=True, exist_ok=True)
                 step_folder.clear_unfinished(self._folder)
             wait = orbax_io.start_writing(draft, arrays, mesh, notes, self._timeout)
         pool, barrier = ThreadPoolExecutor(1, "jaxmp-save"), orbax_io.new_barrier(self._timeout)
-        self._pending = pool.submit(self._finish, step, sorted(arrays), wait, barrier)
+        self._pending = pool.submit(self._verify_and_commit, step, sorted(arrays), wait, barrier)
         self.step = step
         pool.shutdown(wait=False)
 
     def wait(self) -> None:
+        """Waits for the save in progress, and raises its error if it fails."""
         pending, self._pending, self.step = self._pending, None, None
         if pending is not None:
             pending.result()
@@ -55,7 +64,7 @@ class Saver:
         if self._pending is not None and self._pending.done():
             self.wait()
 
-    def _finish(
+    def _verify_and_commit(
         self,
         step: int,
         names: list[str],
@@ -64,11 +73,11 @@ class Saver:
     ) -> None:
         checkpoint = self._folder / str(step)
         draft, process = step_folder.draft_of(checkpoint), jax.process_index()
-        with self._explaining(step):
+        with self._explaining_failure(step):
             wait()
             if not is_primary():
                 shared_folder.wait_for(draft)
-            if fault := integrity.find_omission(draft, names, process, jax.process_count()):
+            if fault := orbax_layout.find_omission(draft, names, process, jax.process_count()):
                 raise OSError(f"it was written, but does not open again, because {fault}")
             if is_primary():
                 orbax_io.check_names(draft, names)
@@ -81,18 +90,18 @@ class Saver:
                 shared_folder.wait_for(checkpoint)
 
     @contextlib.contextmanager
-    def _explaining(self, step: int) -> Iterator[None]:
+    def _explaining_failure(self, step: int) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if orbax_io.is_timeout(error):
                 cause = f"it took longer than {self._timeout} s"
                 fix = "Raise --stall-timeout, or the timeout of Checkpoints, and resume."
-            elif isinstance(error, OSError | ValueError):  # TensorStore raises the second.
-                cause, fix = orbax_io.short_cause(error), "Mend that, and resume."
+            elif isinstance(error, OSError | ValueError):  # TensorStore raises ValueError.
+                cause, fix = orbax_io.short_cause(error), "Fix that, and resume."
             else:
                 raise
-            if is_primary():  # A full disk gets its space back.
+            if is_primary():  # This frees the draft's space on a full disk.
                 with contextlib.suppress(OSError):
                     step_folder.clear_unfinished(self._folder)
             earlier = [x for x in step_folder.saved_steps(self._folder) if x < step]

@@ -1,4 +1,8 @@
-"""Converts a checkpoint whose optimizer had other moment dtypes or another master mode."""
+"""Converts a checkpoint whose optimizer had other moment dtypes or another master mode.
+
+The arrays are loaded as they were stored, and then converted on the devices, one parameter at a
+time. So a restore never holds the optimizer's state in both formats.
+"""
 
 import collections
 import dataclasses
@@ -13,8 +17,7 @@ from jax.sharding import NamedSharding
 from jaxmp.checkpoint.step_folder import array_name
 from jaxmp.engine.pipeline.stacks import assemble
 from jaxmp.engine.state import State
-from jaxmp.optim import conversion
-from jaxmp.optim import moment_storage as forms
+from jaxmp.optim import conversion, moment_storage
 from jaxmp.optim.layout import as_axes, axes_within_a_block, restrict
 from jaxmp.optim.state import AdamState, is_state
 from jaxmp.utils import trees
@@ -24,17 +27,19 @@ from jaxmp_kernels.scaled import ScaledArray, is_scaled, scales_shape, values_of
 
 type Named = dict[str, Any]
 
-_DTYPE_NAMES = {jnp.dtype(dtype): name for name, dtype in forms.MOMENT_DTYPES.items()}
-_MASTERS = {"remainder": jnp.int16, "master": jnp.float32}
+_DTYPE_NAMES = {jnp.dtype(dtype): name for name, dtype in moment_storage.MOMENT_DTYPES.items()}
+_MASTER_DTYPES = {"remainder": jnp.int16, "master": jnp.float32}
 _MASTER_NAMES = {"remainder": "remainders", "master": "full copies", None: "none"}
 
 
 @dataclasses.dataclass(frozen=True)
 class _Change:
-    """Turns the arrays `stored` into the arrays `wanted`. Both are types, by name."""
+    """Converts the arrays `stored` into the arrays `wanted`. Both are abstract values, by name.
+
+    `field` is "mu", "nu", or "master" for a parameter together with its remainder or master copy.
+    """
 
     field: str
-    """"mu", "nu", or "master" for a parameter and what holds its other bits."""
     stored: Named
     wanted: Named
     description: str
@@ -49,97 +54,102 @@ class _Change:
 
 
 class Conversion:
-    """How the jaxmp optimizers in a checkpoint differ from those of the unstacked `target`.
+    """The changes that turn a checkpoint's jaxmp optimizers into those of the unstacked `target`.
 
-    `found` has the checkpoint's types by name. Any other difference is left for it to refuse.
+    `found` has the checkpoint's shapes and dtypes by name. The caller refuses any other difference.
     """
 
-    def __init__(self, found: Mapping[str, Any], target: State) -> None:
+    def __init__(self, found: Named, target: State) -> None:
         params, self._changes = trees.by_path(target.params), list[_Change]()
         for path, node in trees.by_path(target.optimizer, is_state).items():
             if isinstance(node, AdamState):
                 self._changes += _moment_changes(found, ("optimizer", *path), node)
-            # A checksum covers the parameters that have masters, and would no longer match.
+            # The checksum of `check_params` would not match after a change of master mode.
             if is_state(node) and node.checksum is None:
                 self._changes += _master_changes(found, ("optimizer", *path), node, params)
 
     def describe(self) -> list[str]:
+        """Returns phrases such as "nu of 8 arrays from fp16 to fp32"."""
         counts = collections.Counter(change.description for change in self._changes)
-        return [text.format(f"{count} array{'s' * (count > 1)}") for text, count in counts.items()]
+        return [text.format("1 array" if n == 1 else f"{n} arrays") for text, n in counts.items()]
 
     def as_stored(self, wanted: Named) -> Named:
-        """The types to load in place of `wanted`."""
+        """Returns the abstract values to load in place of `wanted`."""
         replaced = {name for change in self._changes for name in change.wanted}
         kept = {name: x for name, x in wanted.items() if name not in replaced}
         return kept | {name: x for change in self._changes for name, x in change.stored.items()}
 
     def apply(self, loaded: Named) -> None:
-        """In place, and one parameter at a time, so that each old array is freed at once."""
+        """Converts `loaded` in place, so that each old array is freed at once."""
         for change in self._changes:
             arrays, wanted = [loaded.pop(name) for name in change.stored], change.wanted
             if arrays[0].sharding.addressable_devices:
                 with jax.set_mesh(None):
                     arrays = jax.block_until_ready(change.apply(arrays))
-            else:  # Another process's pipeline stage.
+            else:  # They belong to another process's pipeline stage.
                 arrays = [assemble([], like) for like in wanted.values()]
             loaded.update(zip(wanted, arrays, strict=True))
 
 
-def _moment_changes(found: Mapping[str, Any], home: KeyPath, node: AdamState) -> Iterator[_Change]:
+def _moment_changes(found: Named, prefix: KeyPath, node: AdamState) -> Iterator[_Change]:
     for field in ("mu", "nu"):
-        for path, like in forms.by_parameter(getattr(node, field)).items():
-            name, values = array_name((*home, field, *path)), values_of(like)
+        for path, like in moment_storage.by_parameter(getattr(node, field)).items():
+            name, values = array_name((*prefix, field, *path)), values_of(like)
             old = found.get(f"{name}.values", found.get(name))
             if old is None or old.dtype == values.dtype or old.dtype not in _DTYPE_NAMES:
                 continue
-            stored = _moment_type(values, old.dtype)
-            remark = ", which rounds them" * (values.dtype != jnp.float32)
+            stored = _abstract_moment(values, old.dtype)
             text = f"{field} of {{}} from {_DTYPE_NAMES[old.dtype]} to {_DTYPE_NAMES[values.dtype]}"
-            yield _Change(field, _by_name(name, stored), _by_name(name, like), text + remark)
+            if values.dtype != jnp.float32:
+                text += ", which rounds them"
+            yield _Change(field, _by_name(name, stored), _by_name(name, like), text)
 
 
-def _moment_type(values: Any, dtype: jnp.dtype) -> Any:
+def _abstract_moment(values: Any, dtype: jnp.dtype) -> Any:
+    """Returns the abstract value of a moment that is sharded like `values`, in another dtype."""
     values = jax.ShapeDtypeStruct(values.shape, dtype, sharding=values.sharding)
-    if not (forms.has_scales(dtype) and values.ndim):
+    if not (moment_storage.has_scales(dtype) and values.ndim):
         return values
     mesh, spec = values.sharding.mesh, values.sharding.spec
     last = as_axes(spec[-1]) if len(spec) == values.ndim else ()
-    whole = set(mesh.axis_names) - set(axes_within_a_block(values.shape[-1], last, mesh))
-    sharding = NamedSharding(mesh, restrict(spec, whole))
+    kept_axes = set(mesh.axis_names) - set(axes_within_a_block(values.shape[-1], last, mesh))
+    sharding = NamedSharding(mesh, restrict(spec, kept_axes))
     scales: Any = jax.ShapeDtypeStruct(scales_shape(values.shape), jnp.int16, sharding=sharding)
     return ScaledArray(values, scales)
 
 
 def _by_name(name: str, moment: Any) -> Named:
     if is_scaled(moment):
-        return {f"{name}.{part}": x for part, x in moment._asdict().items()}
+        return {f"{name}.{field}": x for field, x in moment._asdict().items()}
     return {name: moment}
 
 
 def _master_changes(
-    found: Mapping[str, Any], home: KeyPath, node: Any, params: Mapping[KeyPath, Any]
+    found: Named, prefix: KeyPath, node: Any, params: Mapping[KeyPath, Any]
 ) -> Iterator[_Change]:
-    types = {field: trees.by_path(getattr(node, field)) for field in _MASTERS}
-    mus = forms.by_parameter(getattr(node, "mu", None))
+    targets = {field: trees.by_path(getattr(node, field)) for field in _MASTER_DTYPES}
+    mus = moment_storage.by_parameter(getattr(node, "mu", None))
     for path, param in params.items():
-        names = {field: array_name((*home, field, *path)) for field in _MASTERS}
-        old = next((field for field in _MASTERS if names[field] in found), None)
-        new = next((field for field in _MASTERS if path in types[field]), None)
+        names = {field: array_name((*prefix, field, *path)) for field in _MASTER_DTYPES}
+        old = next((field for field in _MASTER_DTYPES if names[field] in found), None)
+        new = next((field for field in _MASTER_DTYPES if path in targets[field]), None)
         if old == new or param.dtype == jnp.float32 or not param.size:
             continue
         stored = {array_name(("params", *path)): param}
-        wanted = stored | ({names[new]: types[new][path]} if new else {})
+        wanted = stored | ({names[new]: targets[new][path]} if new else {})
         if old:
-            like = types[new][path] if new else values_of(mus.get(path, param))
+            like = targets[new][path] if new else values_of(mus.get(path, param))
             stored[names[old]] = jax.ShapeDtypeStruct(
-                param.shape, _MASTERS[old], sharding=like.sharding
+                param.shape, _MASTER_DTYPES[old], sharding=like.sharding
             )
         text = f"the master weights of {{}} from {_MASTER_NAMES[old]} to {_MASTER_NAMES[new]}"
-        yield _Change("master", stored, wanted, text + ", which drops their low bits" * (not new))
+        if new is None:
+            text += ", which drops their low bits"
+        yield _Change("master", stored, wanted, text)
 
 
 def _convert_master(arrays: list[jax.Array], wanted: list[Any]) -> list[jax.Array]:
-    """Each list has the parameter, and then its remainder or its master if it has one."""
+    """Changes the master mode. Each list has the parameter, then any remainder or master copy."""
     (param, *old), (like, *new) = arrays, wanted
     if not new:
         return [param]
@@ -151,7 +161,7 @@ def _convert_master(arrays: list[jax.Array], wanted: list[Any]) -> list[jax.Arra
 
 @functools.partial(jax.jit, static_argnums=2)
 def _with_master(param: jax.Array, old: list[jax.Array], dtype: jnp.dtype) -> list[jax.Array]:
-    held = {x.dtype.name: x for x in old}
-    weight = read_master(param, held.get("int16"), held.get("float32"))
-    form = (weight, None) if dtype == jnp.int16 else (None, weight)
-    return jax.tree.leaves(write_master(weight, param, *form))
+    by_dtype = {x.dtype.name: x for x in old}
+    weight = read_master(param, by_dtype.get("int16"), by_dtype.get("float32"))
+    storage = (weight, None) if dtype == jnp.int16 else (None, weight)
+    return jax.tree.leaves(write_master(weight, param, *storage))

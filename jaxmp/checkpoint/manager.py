@@ -1,4 +1,13 @@
-"""Asynchronous Orbax checkpoints of the logical state, which any mesh can restore."""
+"""Saves training states with Orbax, in a form that any mesh can restore.
+
+A checkpoint has the names and shapes that the state would have on one device. It is a flat
+dictionary of global arrays, such as `optimizer.mu.blocks.3.mlp.up.weight`. Tensor parallelism and
+ZeRO only shard those arrays, so each device writes and reads its own slices. A pipeline also stacks
+the blocks of its stages, so its state is unstacked before a save and stacked after a restore.
+
+One shape does depend on the mesh: an embedding is padded to a multiple of the tensor size. The
+checkpoint notes how many rows are real, and a restore adds or drops the padding.
+"""
 
 import functools
 import os
@@ -12,16 +21,9 @@ import jax.numpy as jnp
 from jaxmp.checkpoint import integrity, orbax_layout, shared_folder, step_folder
 from jaxmp.checkpoint.async_save import Saver
 from jaxmp.checkpoint.convert_optimizer import Conversion
-from jaxmp.checkpoint.orbax_io import describe, read, stored_types
+from jaxmp.checkpoint.orbax_io import describe, read, stored_arrays
 from jaxmp.checkpoint.pretrained import open_pretrained
-from jaxmp.checkpoint.step_folder import (
-    ADAPTER_FORMAT,
-    SCALED_FORMAT,
-    WHOLE_FORMAT,
-    another_base,
-    array_name,
-    read_notes,
-)
+from jaxmp.checkpoint.step_folder import another_base, array_name
 from jaxmp.engine.init import ModelSource
 from jaxmp.engine.pipeline.stacks import assemble
 from jaxmp.engine.state import State, with_frozen
@@ -32,19 +34,18 @@ from jaxmp.utils import hub, paths, trees
 from jaxmp.utils.trees import PyTree
 from jaxmp_kernels.scaled import is_scaled, scales_shape
 
-_SAME_SETTINGS = "Resume with the settings that it was saved with."
+_FIX = "Resume with the settings that it was saved with."
 
 
 class Checkpoints:
     """Saves the states of `train_step` in `folder`, and restores those that any mesh saved.
 
-    A context manager: leaving it waits for the last save, and raises if that failed. In a job of
-    several processes all use it together, and all must see the same `folder`.
+    It is a context manager. Leaving it waits for the last save, and raises if that failed. In a job
+    of several processes, all use it together and all must see the same `folder`. For a model with
+    adapters, it saves the adapters and their optimizer state but not the frozen base.
 
-    Of a model with adapters it saves those and their optimizer state, and not the frozen base.
-
-    A save counts, and older ones beyond `keep` are deleted, only once it has been opened again.
-    It fails if it takes more than `timeout` seconds.
+    A save is committed only after it has been written and opened again. Then all but the newest
+    `keep` checkpoints are deleted; None keeps all. A save fails after `timeout` seconds, if given.
     """
 
     def __init__(
@@ -55,18 +56,13 @@ class Checkpoints:
         keep: int | None = 2,
         timeout: int | None = None,
     ) -> None:
-        if keep is not None and keep < 1:
-            raise ValueError(f"keep must be at least 1, or None to keep all, not {keep}.")
-        if timeout is not None and timeout < 1:
-            raise ValueError(f"timeout must be at least 1 second, or None, not {timeout}.")
         # The first release took a leading ~ for a folder's name, and that folder is still found.
         is_literal = os.fspath(folder).startswith("~") and os.path.isdir(folder)
         self._folder = Path(folder) if is_literal else paths.local_path(Path(folder))
-        self._train_step = train_step
+        self._train_step, self._saver = train_step, Saver(self._folder, keep, timeout)
         orbax_layout.check_path(self._folder)
         _named(train_step.unstack(train_step.abstract_state()))  # It refuses names that collide.
-        self._table_rows = {array_name(path): n for path, n in train_step.unpadded_rows.items()}
-        self._saver = Saver(self._folder, keep, timeout)
+        self._unpadded_rows = {array_name(path): n for path, n in train_step.unpadded_rows.items()}
 
     def __enter__(self) -> Self:
         return self
@@ -75,7 +71,7 @@ class Checkpoints:
         self._saver.wait()
 
     def latest_step(self) -> int | None:
-        """Of the newest checkpoint, even if that is still being written."""
+        """Returns the step of the newest checkpoint, even one still being written, or None."""
         if self._saver.step is not None:
             return self._saver.step
         return step_folder.newest_step(self._folder)
@@ -85,7 +81,7 @@ class Checkpoints:
         self._saver.raise_if_failed()
 
     def save(self, state: State) -> None:
-        """Returns once `state` is copied to the host. Raises if the save before this one failed."""
+        """Returns once `state` is copied to the host. Raises if the previous save failed."""
         self._saver.wait()
         step, latest = int(state.step), self.latest_step()
         if latest is not None and step <= latest:
@@ -94,12 +90,15 @@ class Checkpoints:
                 "newest. Restore that one, or save to another folder."
             )
         frozen = self._train_step.frozen_plan
-        arrays = self._saved(self._train_step.unstack(with_frozen(state, frozen.refreshed(state))))
-        notes = {"format_version": WHOLE_FORMAT, "table_rows": self._table_rows}
+        arrays = self._arrays_to_store(
+            self._train_step.unstack(with_frozen(state, frozen.refreshed(state)))
+        )
+        notes = {"format_version": step_folder.FULL_FORMAT, "table_rows": self._unpadded_rows}
         if base := frozen.identity(state.frozen):
-            notes |= {"format_version": ADAPTER_FORMAT, "base": base, "methods": frozen.methods}
+            notes["format_version"] = step_folder.ADAPTER_FORMAT
+            notes |= {"base": base, "methods": frozen.methods}
         if any(map(is_scaled, jax.tree.leaves(state.optimizer, is_scaled))):
-            notes["format_version"] = SCALED_FORMAT
+            notes["format_version"] = step_folder.SCALED_FORMAT
         self._saver.start(step, arrays, state.step.sharding.mesh, notes)  # type: ignore[attr-defined]
 
     def restore(
@@ -110,22 +109,21 @@ class Checkpoints:
         on_conversion: Callable[[str], object] | None = None,
         on_damage: Callable[[str], object] | None = None,
     ) -> State:
-        """Loads a checkpoint, by default the newest. Each device reads only its own part.
+        """Loads a checkpoint, by default the newest. Each device reads only its own shards.
 
-        Frozen weights come from `base`: what `TrainStep.init` was given, if anything, or its name
-        or folder. Others than those that the adapters were trained on are refused.
+        Frozen weights come from `base`, which is what `TrainStep.init` was given, or its name or
+        folder. A base other than the one that the adapters were trained on is refused.
 
-        So are other moment dtypes and another master mode, unless `on_conversion` is given. Then
-        they are converted, and it is told of each change and of what that loses (pass `print`).
+        Other moment dtypes or another master mode are refused, unless `on_conversion` is given.
+        They are then converted, and it is called with a sentence on each change (pass `print`).
 
-        A damaged checkpoint is refused too. With `on_damage` and no `step`, the newest whole one
-        is loaded instead. The damaged ones are renamed `damaged-STEP`, and it is told of each.
+        A damaged checkpoint is refused. With `on_damage` and no `step`, the newest intact one is
+        loaded instead. Each damaged one is renamed `damaged-STEP` and reported to `on_damage`.
         """
         self._saver.wait()
         list_steps = functools.partial(step_folder.saved_steps, self._folder)
-        steps = [
-            x for x in shared_folder.common_view(self._folder, list_steps) if step in (x, None)
-        ]
+        saved = shared_folder.common_view(self._folder, list_steps)
+        steps = [x for x in saved if step is None or x == step]
         if not steps:
             which = "" if step is None else f" of step {step}"
             raise FileNotFoundError(f"{self._folder} holds no checkpoint{which}.")
@@ -145,14 +143,13 @@ class Checkpoints:
         base: ModelSource | Pretrained | hub.Name | None,
         on_conversion: Callable[[str], object] | None,
     ) -> State:
-        notes, stored = read_notes(where), stored_types(where)
+        notes, stored = step_folder.read_notes(where), stored_arrays(where)
         abstract = self._train_step.abstract_state()
-        types = self._train_step.unstack(abstract)
-        conversion = Conversion(stored, types)
+        unstacked = self._train_step.unstack(abstract)
+        conversion = Conversion(stored, unstacked)
         self._check_notes(where, notes)
-        self._check_arrays(
-            where, stored, conversion.as_stored(self._saved(types)), _named(types.params)
-        )
+        expected = conversion.as_stored(self._arrays_to_store(unstacked))
+        self._check_arrays(where, stored, expected, _named(unstacked.params))
         if (changes := conversion.describe()) and on_conversion is None:
             raise ValueError(
                 f"To restore {where}, this run would convert {'; and '.join(changes)}. Allow that "
@@ -165,10 +162,11 @@ class Checkpoints:
                 raise another_base(where, base.name, "Give the one that it began with.")
             raise another_base(where, "this model's", "Pass that one to restore, as base.")
         target = self._train_step.unstack(with_frozen(abstract, frozen))
-        wanted = conversion.as_stored(self._saved(target))
-        own = {name: x for name, x in wanted.items() if x.sharding.addressable_devices}
-        loaded = read(where, own)
-        loaded |= {name: assemble([], x) for name, x in wanted.items() if name not in own}
+        wanted = conversion.as_stored(self._arrays_to_store(target))
+        local = {name: x for name, x in wanted.items() if x.sharding.addressable_devices}
+        loaded = read(where, local)
+        # The rest belong to other processes' pipeline stages, and have no shards here.
+        loaded |= {name: assemble([], x) for name, x in wanted.items() if name not in local}
         conversion.apply(loaded)
         if on_conversion is not None:
             for change in changes:
@@ -179,49 +177,53 @@ class Checkpoints:
         }
         return self._train_step.stack(trees.rebuild(target, leaves))
 
-    def _saved(self, unstacked: State) -> dict[str, Any]:
+    def _arrays_to_store(self, unstacked: State) -> dict[str, Any]:
+        """Returns the arrays to store. Of the frozen ones, only P-tuning's tables are stored."""
         frozen = trees.by_path(unstacked.frozen)
         tables = {path: frozen[path] for path in self._train_step.frozen_plan.tables}
         return _named(with_frozen(unstacked, trees.rebuild(unstacked.frozen, tables)))
 
     def _check_notes(self, where: Path, notes: dict[str, Any]) -> None:
-        fix = _SAME_SETTINGS
-        if (theirs := notes.get("methods", [])) != (ours := self._train_step.frozen_plan.methods):
-            raise ValueError(f"{where} has the adapters {theirs}, but this run has {ours}. {fix}")
-        for table, rows in self._table_rows.items():
-            if (saved := notes.get("table_rows", {}).get(table, rows)) != rows:
+        saved, methods = notes.get("methods", []), self._train_step.frozen_plan.methods
+        if saved != methods:
+            raise ValueError(
+                f"{where} has the adapters {saved}, but this run has {methods}. {_FIX}"
+            )
+        for name, rows in self._unpadded_rows.items():
+            if (saved := notes.get("table_rows", {}).get(name, rows)) != rows:
                 raise ValueError(
-                    f"In {where}, {table} has {saved} rows, but this run needs {rows}. {fix}"
+                    f"In {where}, {name} has {saved} rows, but this run needs {rows}. {_FIX}"
                 )
 
     def _check_arrays(
         self, where: Path, stored: dict[str, Any], wanted: dict[str, Any], params: dict[str, Any]
     ) -> None:
-        """Orbax would cast, cut or drop what does not match."""
+        """Raises if an array does not match, since Orbax would cast, truncate or drop it."""
         for name in sorted(wanted.keys() | stored.keys()):
             found: Any = stored.get(name)
             needed: Any = wanted.get(name)
-            # An array mirrors the longest parameter name in which its own ends.
-            stem, _, part = name.rpartition(".")
+            # An optimizer's array is padded like its parameter, whose name ends its own:
+            # `optimizer.mu.tokens.weight.scales` belongs to `tokens.weight`.
+            stem, _, field = name.rpartition(".")
             stem = stem if {f"{stem}.values", f"{stem}.scales"} <= wanted.keys() else name
-            endings = (stem.split(".", dots)[-1] for dots in range(stem.count(".") + 1))
-            mirrored = next((ending for ending in endings if ending in params), "")
-            used = self._table_rows.get(mirrored)
-            if used is not None and part == "scales" and params[mirrored].ndim == 1:
-                [used] = scales_shape((used,))
-            # The first release kept some chains' state in 16 bits. Widening it loses nothing.
+            suffixes = (stem.split(".", dots)[-1] for dots in range(stem.count(".") + 1))
+            param = next((suffix for suffix in suffixes if suffix in params), "")
+            rows = self._unpadded_rows.get(param)
+            if rows is not None and field == "scales" and params[param].ndim == 1:
+                [rows] = scales_shape((rows,))
+            # The first release kept some Optax chains' state in 16 bits. Widening it loses nothing.
             if name.startswith("optimizer.") and _is_narrower(found, needed):
                 needed = needed.update(dtype=found.dtype)
-            if not _fits(found, needed, used):
+            if not _matches(found, needed, rows):
                 raise ValueError(
                     f"In {where}, {name} is {describe(found)}, but this run needs it to be "
-                    f"{describe(needed)}. {_SAME_SETTINGS}"
+                    f"{describe(needed)}. {_FIX}"
                 )
 
 
 def _find_damage_together(checkpoint: Path) -> str | None:
-    own = integrity.find_damage(checkpoint, jax.process_index(), jax.process_count())
-    return multihost.first_report(own)
+    damage = integrity.find_damage(checkpoint, jax.process_index(), jax.process_count())
+    return multihost.first_report(damage)
 
 
 def _set_aside_together(checkpoint: Path) -> str | None:
@@ -235,8 +237,8 @@ def _is_narrower(found: Any, needed: Any) -> bool:
     return found.dtype in (jnp.bfloat16, jnp.float16) and needed.dtype == jnp.float32
 
 
-def _fits(found: Any, needed: Any, rows: int | None) -> bool:
-    """A table may have other padding after its `rows`."""
+def _matches(found: Any, needed: Any, rows: int | None) -> bool:
+    """Returns whether the dtypes and shapes match, apart from any padding after `rows` rows."""
     if found is None or needed is None:
         return False
     if jax.dtypes.issubdtype(needed.dtype, jax.dtypes.prng_key):
@@ -249,7 +251,7 @@ def _fits(found: Any, needed: Any, rows: int | None) -> bool:
 
 
 def _named(state: PyTree) -> dict[str, Any]:
-    """Flat names keep the format independent of our classes. Orbax takes no empty array."""
+    """Returns the arrays by their dotted names, without the empty ones, which Orbax refuses."""
     leaves, named = trees.by_path(state), dict[str, trees.KeyPath]()
     for path in leaves:
         if (first := named.setdefault(array_name(path), path)) != path:

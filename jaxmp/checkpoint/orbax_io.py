@@ -1,4 +1,4 @@
-"""Every call to Orbax. A checkpoint is a flat dictionary of arrays, and some notes."""
+"""Makes every call to Orbax, to write and read a flat dictionary of arrays with JSON notes."""
 
 import contextlib
 import itertools
@@ -21,9 +21,9 @@ _barriers = itertools.count()
 
 
 class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
-    """Orbax's own paths take the brackets and stars in a folder's name for a pattern.
+    """A path whose `glob` does not take brackets and stars in its own name for a pattern.
 
-    It would then find none of its own files, and leave out the checkpoint's index.
+    Orbax's default path does. It then finds none of its files, and writes no index.
     """
 
     def glob(self, pattern: str) -> Iterator[Self]:
@@ -35,10 +35,10 @@ def start_writing(
 ) -> Callable[[], object]:
     """Returns once `arrays` are on the host, with a function that waits for the rest."""
     context, fillers = _context(), dict[Any, jax.Array]()
-    context.array.saving.use_replica_parallel = False  # See _on_whole_mesh.
+    context.array.saving.use_replica_parallel = False  # See _on_all_devices.
     context.asynchronous.timeout_secs = timeout
     with context, jax.set_mesh(None):
-        arrays = {name: _on_whole_mesh(x, mesh, fillers) for name, x in arrays.items()}
+        arrays = {name: _on_all_devices(x, mesh, fillers) for name, x in arrays.items()}
         return ocp.save_async(where.resolve(), arrays, custom_metadata=notes).result
 
 
@@ -50,23 +50,27 @@ def new_barrier(timeout: int) -> Callable[[str], None]:
 
 def check_names(where: Path, names: list[str]) -> None:
     """Raises unless Orbax opens the checkpoint and finds all of the arrays `names` in it."""
-    if missing := sorted(set(names) - _types(where).keys()):
+    if missing := sorted(set(names) - _metadata(where).keys()):
         raise OSError(f"it was written, but Orbax does not find {missing[0]} in it")
 
 
-def stored_types(where: Path) -> dict[str, Any]:
-    with _explaining(where):
-        return _types(where)
+def stored_arrays(where: Path) -> dict[str, Any]:
+    """Returns the shape and dtype of each array in the checkpoint, by name."""
+    with _explaining_failure(where):
+        return _metadata(where)
 
 
 def read(where: Path, wanted: dict[str, Any]) -> dict[str, Any]:
-    with _explaining(where), _reading():
+    """Loads the `wanted` arrays, padded or truncated to the shapes of these abstract values."""
+    with _explaining_failure(where), _reading():
         return ocp.load(where.resolve(), wanted)
 
 
 def is_timeout(error: BaseException) -> bool:
-    is_ours = isinstance(error, TimeoutError) and error.errno is None  # Not the file system's.
-    return is_ours or "DEADLINE_EXCEEDED" in str(error)
+    """Returns whether a save ran out of time, in Orbax or at a barrier between the processes."""
+    if isinstance(error, jax.errors.JaxRuntimeError):
+        return error.error_code_string == "DEADLINE_EXCEEDED"
+    return isinstance(error, TimeoutError) and error.errno is None  # A file system sets errno.
 
 
 def describe(array: Any) -> str:
@@ -74,11 +78,10 @@ def describe(array: Any) -> str:
 
 
 def short_cause(error: BaseException) -> str:
-    """TensorStore's own text runs to a page."""
+    """Shortens an error for display. TensorStore's fill a page, and have errno only as text."""
     if isinstance(error.__cause__, OSError):
         error = error.__cause__
-    code = re.search(r"os_error_code='(\d+)'", str(error))
-    if code:
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
         return os.strerror(int(code[1]))
     return re.split(r"\n| \[source locations| Barrier used", str(error))[0].rstrip(".")
 
@@ -89,11 +92,11 @@ def _context() -> Any:
     return context
 
 
-def _types(where: Path) -> dict[str, Any]:
+def _metadata(where: Path) -> dict[str, Any]:
     with _reading():
-        if (types := ocp.metadata(where.resolve()).metadata) is None:  # Orbax only logs why.
+        if (arrays := ocp.metadata(where.resolve()).metadata) is None:  # Orbax only logs why.
             raise ValueError("Orbax finds no arrays in it")
-        return types
+        return arrays
 
 
 @contextlib.contextmanager
@@ -109,30 +112,31 @@ def _reading() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explaining(where: Path) -> Iterator[None]:
+def _explaining_failure(where: Path) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, MemoryError):
         raise
-    except Exception as error:  # Orbax has no one type for it.
+    except Exception as error:  # Orbax raises errors of many types for a bad file.
         raise ValueError(
             f"Could not read {where}: {short_cause(error)}. If it is damaged, move it out of that "
             "folder to use the one before it."
         ) from error
 
 
-def _on_whole_mesh(x: jax.Array, mesh: Mesh, fillers: dict[Any, jax.Array]) -> jax.Array:
-    """Orbax refuses an array that lies within one process of several, as a stage's may.
+def _on_all_devices(x: jax.Array, mesh: Mesh, fillers: dict[Any, jax.Array]) -> jax.Array:
+    """Returns a pipeline stage's array as one that spans all devices, without copying it.
 
-    It writes only an array's first replica. So the stage goes first in a mesh of all devices, and
-    the others hold zeros that are never read. No process sends or copies a block.
+    In a job of several processes, Orbax refuses an array that lies within one, as a stage's may.
+    But it writes only the first replica. So the mesh is rolled until the stage comes first, and
+    the other stages hold zeros that are never read.
     """
-    own: NamedSharding = x.sharding  # type: ignore[assignment]
-    if own.mesh.size == mesh.size:
+    sharding: NamedSharding = x.sharding  # type: ignore[assignment]
+    if sharding.mesh.size == mesh.size:
         return x
-    rank = list(mesh.devices[:, 0, 0]).index(next(iter(own.mesh.devices.flat)))
+    rank = list(mesh.devices[:, 0, 0]).index(next(iter(sharding.mesh.devices.flat)))
     rolled = Mesh(np.roll(mesh.devices, -rank, 0), mesh.axis_names, axis_types=mesh.axis_types)
-    like = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(rolled, own.spec))
-    if like not in fillers:
-        fillers[like] = assemble([], like)
-    return assemble([fillers[like], x], like)
+    abstract = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(rolled, sharding.spec))
+    if abstract not in fillers:
+        fillers[abstract] = assemble([], abstract)
+    return assemble([fillers[abstract], x], abstract)

@@ -13,20 +13,21 @@ from pathlib import Path
 
 from jaxmp.parallel import multihost
 
-_PATIENCE = 90
-"""In seconds."""
-_PAUSE = 0.5
+_WAIT_SECONDS = 90
+_POLL_SECONDS = 0.5
 _FIX = "Put it on a file system that all hosts share."
 
 
 def wait_for(path: Path) -> None:
-    """Returns once this process sees `path`, which another has made. Any thread may call it."""
-    for _ in range(round(_PATIENCE / _PAUSE)):
+    """Returns once this process sees `path`, which another has created. Any thread may call it."""
+    for _ in range(round(_WAIT_SECONDS / _POLL_SECONDS)):
         _refresh(path.parent)
         if path.exists():
             return
-        time.sleep(_PAUSE)
-    raise OSError(f"another process wrote {path}, and it is not here after {_PATIENCE} s. {_FIX}")
+        time.sleep(_POLL_SECONDS)
+    raise OSError(
+        f"another process wrote {path}, and it is not here after {_WAIT_SECONDS} s. {_FIX}"
+    )
 
 
 def common_view[T](folder: Path, look: Callable[[], T]) -> T:
@@ -34,21 +35,23 @@ def common_view[T](folder: Path, look: Callable[[], T]) -> T:
 
     All processes call it together, from the thread that launches their steps.
     """
-    for attempt in range(round(_PATIENCE / _PAUSE)):
+    for attempt in range(round(_WAIT_SECONDS / _POLL_SECONDS)):
         _refresh(folder)
         if not (others := multihost.processes_that_differ(seen := look())):
             return seen
-        if attempt == round(5 / _PAUSE) and multihost.is_primary():
-            print(f"Waiting up to {_PATIENCE} s for all hosts to see {folder}.", file=sys.stderr)
-        time.sleep(_PAUSE)
+        if attempt == round(5 / _POLL_SECONDS) and multihost.is_primary():
+            print(
+                f"Waiting up to {_WAIT_SECONDS} s for all hosts to see {folder}.", file=sys.stderr
+            )
+        time.sleep(_POLL_SECONDS)
     raise ValueError(
-        f"After {_PATIENCE} s, process {others[0]} still sees other files in {folder} than this "
-        f"one. {_FIX}"
+        f"After {_WAIT_SECONDS} s, process {others[0]} still sees other files in {folder} than "
+        f"this one. {_FIX}"
     )
 
 
 def _refresh(folder: Path) -> None:
-    """Opening a folder makes an NFS client ask the server whether it has changed."""
+    """Opens `folder`, which makes an NFS client ask the server whether it has changed."""
     for path in (folder.parent, folder):
         with contextlib.suppress(OSError), os.scandir(path):
             pass

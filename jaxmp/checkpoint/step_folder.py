@@ -1,8 +1,7 @@
-"""A folder of checkpoints: which it holds, which to trust, and which to let go."""
+"""Lists, chooses, commits and deletes the checkpoints in a folder, each named by its step."""
 
 import contextlib
 import itertools
-import json
 import os
 import shutil
 import warnings
@@ -13,14 +12,13 @@ from typing import Any
 from jaxmp.checkpoint import integrity, orbax_layout
 from jaxmp.utils import atomic_io, json_text
 
-WHOLE_FORMAT, ADAPTER_FORMAT, SCALED_FORMAT = 1, 2, 3
-"""The second leaves out the frozen base, and notes its fingerprint and the adapters' settings.
+FULL_FORMAT, ADAPTER_FORMAT, SCALED_FORMAT = 1, 2, 3
+"""Format 1 holds the full state. Format 2 leaves out the frozen base, and notes its fingerprint and
+the adapters' settings. Format 3 is either of them with fp16 or int8 moments, each stored as
+`NAME.values` and `NAME.scales`."""
 
-The third is either of them with fp16 or int8 moments, each as `NAME.values` and `NAME.scales`.
-"""
-
-_DRAFT, _DISCARDED = ".draft", ".orbax-checkpoint-tmp-old"
-_UNFINISHED = (f"*{_DRAFT}", "*.orbax-checkpoint-tmp*")
+_DRAFT, _DISCARDED = ".draft", f"{orbax_layout.TEMPORARY}-old"
+_UNFINISHED = (f"[0-9]*{_DRAFT}", f"[0-9]*{orbax_layout.TEMPORARY}*")
 
 
 def array_name(path: Sequence[str]) -> str:
@@ -28,7 +26,7 @@ def array_name(path: Sequence[str]) -> str:
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """The newest comes first. A link counts even if its target is gone, so that this is noticed."""
+    """Returns the steps, newest first. A dangling link counts, so that it gets reported."""
     names = (path.name for path in folder.glob("*") if path.is_dir() or path.is_symlink())
     return sorted((int(x) for x in names if x.isdecimal() and x == str(int(x))), reverse=True)
 
@@ -38,7 +36,7 @@ def newest_step(folder: Path) -> int | None:
 
 
 def read_notes(checkpoint: Path) -> dict[str, Any]:
-    """What jaxmp stored beside the arrays."""
+    """Returns the JSON that jaxmp stored beside the arrays, such as the format version."""
     notes = _notes(checkpoint)
     if "format_version" not in notes:
         raise ValueError(f"{checkpoint} is not a checkpoint of jaxmp. Move it out of that folder.")
@@ -54,11 +52,12 @@ def newest_whole(
     steps: list[int],
     find_damage: Callable[[Path], str | None] = integrity.find_damage,
 ) -> tuple[Path, dict[Path, str]]:
-    """The first of `steps` that is whole, and a report on each of those before it."""
+    """Returns the first intact checkpoint among `steps`, and a report on each one skipped."""
     damaged: dict[Path, str] = {}
     for checkpoint in (folder / str(step) for step in steps):
-        _notes(checkpoint)  # A newer release's files would only look damaged.
-        orbax_layout.check_path(checkpoint)  # And so would any in a place that cannot be read.
+        # A newer format or a misread path must be refused as such, and not reported as damage.
+        _notes(checkpoint)
+        orbax_layout.check_path(checkpoint)
         integrity.repair(checkpoint)
         if (damage := find_damage(checkpoint)) is None:
             return checkpoint, damaged
@@ -70,7 +69,7 @@ def newest_whole(
 
 
 def set_aside(checkpoint: Path) -> Path:
-    """Gives it a name under which it is neither loaded nor deleted."""
+    """Renames a damaged checkpoint, so that it is neither loaded nor deleted."""
     endings = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
     names = (checkpoint.with_name(f"damaged-{checkpoint.name}{ending}") for ending in endings)
     return checkpoint.rename(next(name for name in names if not os.path.lexists(name)))
@@ -81,7 +80,7 @@ def draft_of(checkpoint: Path) -> Path:
 
 
 def commit(draft: Path, checkpoint: Path, keep: int | None) -> None:
-    """Gives `draft` its step's name, and then deletes all but the newest `keep` checkpoints."""
+    """Renames `draft` to `checkpoint`, and then deletes all but the newest `keep` checkpoints."""
     draft.rename(checkpoint)
     atomic_io.sync(folder := checkpoint.parent)
     for step in saved_steps(folder)[keep:] if keep else ():
@@ -89,14 +88,15 @@ def commit(draft: Path, checkpoint: Path, keep: int | None) -> None:
 
 
 def discard(checkpoint: Path) -> None:
-    """Deletes a checkpoint, or only the link that stands for it."""
+    """Deletes a checkpoint, or only the link if it is one."""
     with _warning_of_leftovers(checkpoint):
-        # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
+        # It is renamed first, so that a kill cannot leave half a checkpoint under a step's name.
         _delete(checkpoint.rename(checkpoint.with_name(checkpoint.name + _DISCARDED)))
 
 
 def clear_unfinished(folder: Path) -> None:
-    for path in {x for pattern in _UNFINISHED for x in folder.glob("[0-9]" + pattern)}:
+    """Deletes what interrupted saves and deletions have left."""
+    for path in {x for pattern in _UNFINISHED for x in folder.glob(pattern)}:
         with _warning_of_leftovers(path):
             _delete(path)
 
@@ -110,7 +110,7 @@ def _delete(path: Path) -> None:
 
 @contextlib.contextmanager
 def _warning_of_leftovers(path: Path) -> Iterator[None]:
-    """A write-protected checkpoint, or one that NFS holds open, is no reason to end a run."""
+    """Warns if `path` cannot be deleted, as when NFS holds it open. That must not end a run."""
     try:
         yield
     except OSError as error:
@@ -122,9 +122,9 @@ def _warning_of_leftovers(path: Path) -> Iterator[None]:
 
 
 def _notes(checkpoint: Path) -> dict[str, Any]:
-    """Empty if they cannot be read. Refuses a newer format."""
+    """Returns the notes, or {} if they cannot be read. Raises if their format is too new."""
     try:
-        notes = json.loads((checkpoint / integrity.NOTES).read_bytes())["custom_metadata"]
+        notes = orbax_layout.custom_metadata(checkpoint)
         version = notes["format_version"]
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return {}

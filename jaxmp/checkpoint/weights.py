@@ -6,24 +6,25 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxmp.checkpoint.orbax_io import describe, read, stored_types
+from jaxmp.checkpoint.orbax_io import describe, read, stored_arrays
 from jaxmp.checkpoint.step_folder import array_name, read_notes
 from jaxmp.parallel.host_weights import Shapes, Weights
 from jaxmp_kernels import join
 
 _UPDATES = "optimizer.count"
+_PREFIXES = ("params", "optimizer.remainder", "optimizer.master")
 
 
 def read_weights(where: Path, shapes: Shapes) -> Weights:
-    """The fp32 masters in one checkpoint of a run, on the host."""
+    """Returns a checkpoint's weights on the host, in fp32 where it has master weights."""
     read_notes(where)
-    stored, homes = stored_types(where), ("params", "optimizer.remainder", "optimizer.master")
-    names = {path: [f"{home}.{array_name(path)}" for home in homes] for path in shapes}
+    names = {path: [array_name((prefix, *path)) for prefix in _PREFIXES] for path in shapes}
+    needed = {_UPDATES}.union(*names.values())
+    # Given NumPy arrays, Orbax loads to the host. These take no memory.
     wanted = {
-        name: np.broadcast_to(np.zeros((), found.dtype), found.shape)
-        for own in (*names.values(), [_UPDATES])
-        for name in own
-        if (found := stored.get(name)) is not None
+        name: np.broadcast_to(np.zeros((), x.dtype), x.shape)
+        for name, x in stored_arrays(where).items()
+        if name in needed
     }
     arrays = read(where, wanted)
     if arrays.get(_UPDATES) == 0:
@@ -41,5 +42,5 @@ def read_weights(where: Path, shapes: Shapes) -> Weights:
         if remainder is not None:
             with jax.set_mesh(None):
                 master = np.asarray(join(value, remainder))
-        weights[path] = (value if master is None else master)[: shape[0]]
+        weights[path] = (value if master is None else master)[: shape[0]]  # Drops padding rows.
     return weights

@@ -74,7 +74,7 @@ def test_a_checkpoint_changes_its_form_and_its_mesh(tmp_path):
     last = make_step((1, 1, 1), 8, mu_dtype="int8", master="none")
     with jaxmp.Checkpoints(tmp_path / "a", first) as checkpoints:
         checkpoints.save(state)
-    assert format_of(tmp_path / "a" / str(state.step)) == step_folder.WHOLE_FORMAT
+    assert format_of(tmp_path / "a" / str(state.step)) == step_folder.FULL_FORMAT
     with jaxmp.Checkpoints(tmp_path / "a", second) as checkpoints:
         with pytest.raises(ValueError, match=r"convert mu of 16 arrays .*on_conversion=print"):
             checkpoints.restore()

@@ -67,7 +67,7 @@ def test_a_save_that_lacks_a_file_fails_and_keeps_the_one_before(
     after_each_write(monkeypatch, lambda draft: [x.unlink() for x in draft.glob(pattern)])
     with pytest.raises(OSError, match=r"does not open again.*step 1 is kept") as caught:
         save(tmp_path, step, 2, keep=1)
-    assert pattern.rstrip("*") in str(caught.value) or "a part of the array" in str(caught.value)
+    assert pattern.rstrip("*") in str(caught.value) or "a chunk of the array" in str(caught.value)
     assert files(tmp_path) == before
 
 

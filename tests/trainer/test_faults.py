@@ -200,7 +200,7 @@ def test_a_disk_that_takes_no_more_stops_the_run_at_once(old_run, tmp_path):
     assert codes == [2]
     assert output.splitlines()[-1] == (
         f"jaxmp: error: Could not save step 5 in {old_run}/checkpoints: File too large. The "
-        "checkpoint of step 4 is kept. Mend that, and resume."
+        "checkpoint of step 4 is kept. Fix that, and resume."
     )
     assert "Traceback" not in output
     assert before.items() <= files(old_run / "checkpoints").items()
