@@ -1,1 +1,1 @@
-"""What a run would hold and send, read from its traced step. Nothing is allocated or compiled."""
+"""Estimates a run's memory and traffic from its traced step, without allocating or compiling."""

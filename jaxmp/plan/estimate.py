@@ -1,8 +1,7 @@
-"""The plan of a run on one mesh."""
+"""Plans a run on one mesh: its memory, its traffic and its pipeline bubble."""
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,23 +13,24 @@ from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import AXES, DATA, PIPELINE, TENSOR
 from jaxmp.optim.layout import as_axes
 from jaxmp.plan import abstract_run, ir, memory, traffic
-from jaxmp.plan.hardware import H100, Hardware, Verdict
+from jaxmp.plan.hardware import H100, Fit, Hardware
 from jaxmp.utils import trees
 from jaxmp.utils.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """Bytes on a device. All pipeline ranks run one program, and so hold as much as the fullest."""
+    """The bytes on one device. Pipeline ranks run one program, so each needs as much as any other.
+
+    `parameters` includes a frozen base, and `activations` every array that lasts less than a step.
+    `reused` is what gradients take over from activations that are no longer needed.
+    """
 
     parameters: int
-    """A frozen base included."""
     gradients: int
     optimizer: int
     activations: int
-    """And all else that lasts less than a step."""
     reused: int
-    """What gradients take over from activations that are no longer needed."""
 
     @property
     def total(self) -> int:
@@ -39,19 +39,23 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """The estimate for one mesh. Its fields are the keys of `jaxmp plan --json`.
+
+    `zero_saving` is ZeRO's saving as a fraction of the ideal, or None without ZeRO. `sent` has the
+    bytes that the busiest device sends over each axis per step. `cost` is a step's seconds at
+    data-sheet rates, which serves to rank meshes and does not predict a real step's time.
+    """
+
     mesh: dict[str, int]
     parameters: int
     microbatches: int
     micro_batch: int
     memory: Memory
     zero_saving: float | None
-    """What ZeRO saves, as a share of what an even division of the optimizer's state would."""
-    fits: Verdict
+    fits: Fit
     sent: dict[str, int]
-    """The bytes that the busiest device sends over each axis in a step."""
     bubble: float
     cost: float
-    """A step's seconds at the data sheet's rates. It orders meshes, and predicts no time."""
 
 
 def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
@@ -63,7 +67,7 @@ def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
     microbatches = config.microbatches(data)
     step = abstract_run.abstract_step(config)
     traced = ir.read(abstract_run.trace(config, step))
-    held = _memory(step, traced, microbatches, ranks)
+    needed = _memory(config, step, traced)
     is_sharded = config.optimizer.zero and data > 1
     cost = traffic.cost(traced, mesh.shape, hardware)
     return Plan(
@@ -71,40 +75,32 @@ def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
         parameters=sum(x.size for x in jax.tree.leaves(abstract_run.model_of(config))),
         microbatches=microbatches,
         micro_batch=config.global_batch // (data * microbatches),
-        memory=held,
+        memory=needed,
         zero_saving=_zero_saving(step.abstract_state().optimizer, data) if is_sharded else None,
-        fits=hardware.fits(held.total),
+        fits=hardware.fits(needed.total),
         sent=dict(zip(AXES, map(round, cost.sent.max(0)), strict=True)),
         bubble=bubble(ranks, config.mesh.virtual_stages, microbatches),
         cost=float(cost.seconds),
     )
 
 
-def memory_of(config: TrainConfig, step: TrainStep) -> Memory:
-    """Returns only the memory of `estimate`, for the step that `outline.abstract_step` gave."""
-    traced = ir.read(abstract_run.trace(config, step))
-    microbatches = config.microbatches(abstract_run.mesh_of(config).shape[DATA])
-    return _memory(step, traced, microbatches, config.mesh.pipeline)
+def memory_of(config: TrainConfig, step: TrainStep | None = None) -> Memory:
+    """Returns only the memory of `estimate`. Pass the abstract `step` if it is already built."""
+    step = step or abstract_run.abstract_step(config)
+    return _memory(config, step, ir.read(abstract_run.trace(config, step)))
 
 
-class Sizes(NamedTuple):
-    """Bytes on one device that holds the whole model."""
-
-    parameters: int
-    gradient_totals: int
-    optimizer: int
-
-
-def whole_sizes(config: TrainConfig) -> Sizes:
+def unsharded_bytes(config: TrainConfig) -> tuple[int, int, int]:
+    """Returns the bytes of the parameters, gradient accumulators and optimizer on one device."""
     alone = dataclasses.replace(config, mesh=MeshConfig(data=1), micro_batch=None)
     step = abstract_run.abstract_step(alone)
     state = step.abstract_state()
     parameters = bytes_per_device((state.params, state.frozen))
-    return Sizes(parameters, _gradient_bytes(step)[0], bytes_per_device(state.optimizer))
+    return parameters, _gradient_bytes(step)[0], bytes_per_device(state.optimizer)
 
 
 def bubble(ranks: int, chunks: int, microbatches: int) -> float:
-    """The share of the schedule's passes in which a rank waits for another."""
+    """Returns the fraction of the schedule's passes in which a rank waits for another."""
     if ranks == 1:
         return 0.0
     schedule = one_forward_one_backward(ranks, chunks, microbatches)
@@ -119,16 +115,17 @@ def _zero_saving(optimizer: PyTree, data: int) -> float:
     return saved / ((bytes_per_device(leaves) + saved) * (1 - 1 / data))
 
 
-def _memory(step: TrainStep, traced: ir.Program, microbatches: int, ranks: int) -> Memory:
-    """The optimizer steps in place, so the peak lies within the passes."""
-    state = step.abstract_state()
-    [passes] = next(x.bodies for x in traced.operations if x.name == "shard_map")
-    peak, (totals, results, shards) = memory.peak(passes), _gradient_bytes(step)
-    if microbatches > 1 or ranks > 1:  # A pipeline's last loop carries ZeRO's shards too.
-        gradients = totals + shards * (ranks > 1)
-        activations = peak - gradients
+def _memory(config: TrainConfig, step: TrainStep, traced: ir.Program) -> Memory:
+    # The optimizer updates in place, so the peak lies in the forward and backward passes.
+    [passes] = next(x.bodies for x in traced.operations if x.primitive is ir.SHARD_MAP)
+    state, peak = step.abstract_state(), memory.peak(passes)
+    accumulators, reduced, zero_shards = _gradient_bytes(step)
+    if config.mesh.pipeline > 1:  # A pipeline's last loop also carries ZeRO's shards.
+        gradients, activations = accumulators + zero_shards, peak - accumulators - zero_shards
+    elif config.microbatches(abstract_run.mesh_of(config).shape[DATA]) > 1:
+        gradients, activations = accumulators, peak - accumulators
     else:
-        gradients, activations = results, memory.peak(passes, outputs=False)
+        gradients, activations = reduced, memory.peak(passes, outputs=False)
     return Memory(
         parameters=bytes_per_device((state.params, state.frozen)),
         gradients=gradients,
@@ -139,12 +136,12 @@ def _memory(step: TrainStep, traced: ir.Program, microbatches: int, ranks: int) 
 
 
 def _gradient_bytes(step: TrainStep) -> tuple[int, int, int]:
-    """Of the running totals, of the reduced gradients, and of ZeRO's shards among those."""
-    totals = results = shards = 0
+    """Returns the bytes of the accumulators, the reduced gradients, and their ZeRO shards."""
+    accumulators = reduced = zero_shards = 0
     for path, x in trees.by_path(step.abstract_state().params).items():
         size = math.prod(x.sharding.shard_shape(x.shape))
         storage, dtype, layout = step.reduce_specs[path]
-        totals += size * (4 if isinstance(storage, str) else storage.itemsize)
-        results += (reduced := size // layout.num_shards * dtype.itemsize)
-        shards += reduced * bool(layout.zero_axes)
-    return totals, results, shards
+        accumulators += size * (4 if isinstance(storage, str) else storage.itemsize)
+        reduced += (shard := size // layout.num_shards * dtype.itemsize)
+        zero_shards += shard if layout.zero_axes else 0
+    return accumulators, reduced, zero_shards

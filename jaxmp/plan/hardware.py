@@ -1,41 +1,41 @@
-"""The machines that a plan is for."""
+"""Describes the GPUs and the network that a plan is for."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
+from jaxmp.config.schema import flag
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
+from jaxmp.utils.ranges import POSITIVE, check_ranges
 
-type Verdict = Literal["yes", "with a larger share", "no"]
+type Fit = Literal["yes", "with a larger share", "no"]
 
 SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 DEFAULT_SHARE = 0.75
-"""JAX takes this share of a GPU's memory, unless that variable names another."""
+"""JAX takes this share of a GPU's memory, unless `SHARE_VARIABLE` sets another."""
 LARGEST_SHARE = 0.95
 """CUDA and NCCL need the rest."""
 MARGIN = 0.15
 """A run may take this much more memory than its plan."""
 _MOST_GIB, _MOST_MIB = 2000, 2**21
-"""Beyond these, a device's memory was given in a smaller unit."""
+"""A --device-memory above these must have been given in MiB, or in bytes."""
 
-# An H100 SXM's dense 16-bit products; and in one direction its NVLink, and 400 Gbit/s of network.
+# An H100 SXM's dense 16-bit FLOP/s, and the bytes/s one way of its NVLink and its network link.
 FLOPS, _WITHIN_A_HOST, _BETWEEN_HOSTS = 989e12, 450e9, 50e9
 
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
-    """The GPUs. By default, hosts of eight H100 80GB."""
+    """The default hardware is hosts with eight H100 80GB each."""
 
-    device_memory: float = 79.17
+    device_memory: Annotated[float, POSITIVE] = 79.17
     """A device's memory in GiB, as CUDA reports it."""
-    devices_per_host: int = 8
-    """The tensor axis must lie within a host."""
+    devices_per_host: Annotated[int, POSITIVE] = 8
+    """The number of GPUs in a host. The tensor axis must lie within one host."""
 
     def check(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            if not 0 < value < math.inf:
-                raise ValueError(f"--{name.replace('_', '-')} must be above 0, not {value}.")
+        check_ranges(self, label=flag)
         if (memory := self.device_memory) > _MOST_GIB:
             unit, gib = ("bytes", memory / 2**30) if memory > _MOST_MIB else ("MiB", memory / 2**10)
             raise ValueError(
@@ -53,13 +53,13 @@ class Hardware:
     def limit(self, share: float) -> int:
         return int(self.device_memory * 2**30 * share)
 
-    def fits(self, size: float) -> Verdict:
+    def fits(self, size: float) -> Fit:
         if size <= self.limit(DEFAULT_SHARE):
             return "yes"
         return "with a larger share" if size <= self.limit(LARGEST_SHARE) else "no"
 
     def link_rate(self, sizes: Mapping[str, int], axis: str) -> float:
-        """In bytes a second. In NCCL's rings, a host's data ranks pool their network links."""
+        """Returns bytes/s. In NCCL's rings, a host's data ranks pool their network links."""
         order = [TENSOR, DATA, PIPELINE]
         span = math.prod(sizes[name] for name in order[: order.index(axis) + 1])
         if span <= self.devices_per_host:

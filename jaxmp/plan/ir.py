@@ -1,16 +1,33 @@
-"""A jaxpr as XLA first sees it: calls inlined, equal operations merged, and dead ones dropped."""
+"""Simplifies a jaxpr into the program that XLA would start from.
+
+Counting a jaxpr's own equations would overstate a step's memory and traffic. So, like XLA's first
+passes, this inlines calls, merges common subexpressions and drops dead code. As in XLA, nothing is
+merged across an optimization barrier, or with the recomputation of a `jax.checkpoint`.
+"""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import lax
 from jax.extend import core
+from jax.extend.core import primitives
 
+from jaxmp.engine.jaxpr.dataflow import CALL_PRIMITIVES
 from jaxmp_kernels.backend import STAND_IN
 
-KERNEL, BARRIER = "kernel", "optimization_barrier"
-CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat", "remat2")
+BARRIER = lax.optimization_barrier_p
+KERNEL = core.Primitive("kernel")
+"""A fused kernel is one operation, whose intermediate values take no device memory."""
+
+# JAX does not export these primitives, so they are recognized by name and replaced. Under
+# `check_vma=True`, a collective has an "invariant" twin that differs only in its result's type.
+SHARD_MAP, REDUCE_SCATTER, PVARY = map(core.Primitive, ("shard_map", "reduce_scatter", "pvary"))
+_UNEXPORTED = {x.name: x for x in (SHARD_MAP, REDUCE_SCATTER, PVARY)} | {
+    "psum_invariant": lax.psum_p,
+    "all_gather_invariant": lax.all_gather_p,
+}
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -21,12 +38,12 @@ class Value:
 
 
 class Operation(NamedTuple):
-    name: str
+    primitive: core.Primitive
     inputs: list[Value]
     outputs: list[Value]
     params: dict[str, Any]
     bodies: Sequence["Program"] = ()
-    """Of a loop, a conditional, a `shard_map` or a kernel."""
+    """These are the programs inside a loop, a conditional, a `shard_map` or a kernel."""
 
 
 class Program(NamedTuple):
@@ -40,8 +57,8 @@ def read(jaxpr: Any) -> Program:
 
 
 class _Reader:
-    def __init__(self, known: dict[int, Program]) -> None:
-        self._known = known
+    def __init__(self, bodies_by_id: dict[int, Program]) -> None:
+        self._bodies = bodies_by_id
         self._operations: list[Operation] = []
         self._results: dict[Any, list[Value]] = {}
 
@@ -70,28 +87,28 @@ class _Reader:
         return list(map(find, jaxpr.outvars))
 
     def _equation(self, equation: Any, inputs: list[Value]) -> list[Value]:
-        # Under `check_vma=True` a collective has a twin, which differs only in its result's type.
-        name, params = equation.primitive.name.removesuffix("_invariant"), equation.params
-        if name == "jit" and params["name"] == STAND_IN:
-            name = KERNEL
-        if name == BARRIER or params.get("differentiated"):  # What is recomputed is not merged.
+        primitive = _UNEXPORTED.get(equation.primitive.name, equation.primitive)
+        params = equation.params
+        if primitive is primitives.jit_p and params["name"] == STAND_IN:
+            primitive = KERNEL
+        if primitive is BARRIER or params.get("differentiated"):  # The latter is a recomputation.
             inputs = list(map(self._behind_a_barrier, inputs))
-        if name == BARRIER:
+        if primitive is BARRIER:
             return inputs
-        inner = [x for x in _flat(params.values()) if hasattr(x, "eqns")]
-        if name in CALLS:
+        inner = list(core.jaxprs_in_params(params))
+        if primitive in CALL_PRIMITIVES:
             return self._inline(inner[0], inputs)
-        key = name, *inputs, *params.values()
+        key = primitive, *inputs, *params.values()
         if key not in self._results:
             self._results[key] = outputs = list(map(_value, equation.outvars))
             bodies = list(map(self._body, inner))
-            self._operations.append(Operation(name, inputs, outputs, params, bodies))
+            self._operations.append(Operation(primitive, inputs, outputs, params, bodies))
         return self._results[key]
 
     def _body(self, jaxpr: Any) -> Program:
-        if id(jaxpr) not in self._known:
-            self._known[id(jaxpr)] = _Reader(self._known).program(jaxpr)
-        return self._known[id(jaxpr)]
+        if id(jaxpr) not in self._bodies:
+            self._bodies[id(jaxpr)] = _Reader(self._bodies).program(jaxpr)
+        return self._bodies[id(jaxpr)]
 
     def _behind_a_barrier(self, x: Value) -> Value:
         self._operations.append(Operation(BARRIER, [x], [new := Value(x.shape, x.bytes)], {}))
@@ -104,9 +121,5 @@ class _Reader:
 
 
 def _value(variable: Any) -> Value:
-    kind = variable.aval
-    return Value(kind.shape, kind.size * kind.dtype.itemsize)
-
-
-def _flat(params: Any) -> list[Any]:
-    return [x for param in params for x in (param if isinstance(param, tuple) else (param,))]
+    aval = variable.aval
+    return Value(aval.shape, aval.size * aval.dtype.itemsize)

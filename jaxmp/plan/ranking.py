@@ -1,4 +1,4 @@
-"""The meshes of a number of devices, from the best to the worst."""
+"""Plans every mesh of a number of devices, and ranks the plans."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -7,9 +7,10 @@ from typing import Any, get_args
 from jaxmp.config.schema import MeshConfig, TrainConfig
 from jaxmp.config.size_limits import MOST_DEVICES
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
-from jaxmp.plan.estimate import Plan, Sizes, estimate, whole_sizes
-from jaxmp.plan.hardware import H100, LARGEST_SHARE, Hardware, Verdict
+from jaxmp.plan.estimate import Plan, estimate, unsharded_bytes
+from jaxmp.plan.hardware import H100, LARGEST_SHARE, Fit, Hardware
 from jaxmp.utils.nearest import all_divisors
+from jaxmp.utils.ranges import Range
 
 NO_ROOM = "Parameters, gradients and optimizer state alone do not fit."
 
@@ -23,7 +24,6 @@ class LeftOut:
 @dataclasses.dataclass(frozen=True)
 class Ranking:
     plans: list[Plan]
-    """By verdict. Within one by cost, or by memory if they do not fit."""
     left_out: list[LeftOut]
 
 
@@ -34,16 +34,18 @@ def rank(
     given: Mapping[str, int] = {},
     track: Callable[[list[TrainConfig]], Iterable[TrainConfig]] = iter,
 ) -> Ranking:
-    """Axes in `given` keep their size. `track` wraps the slow part, to show its progress."""
-    if not 1 <= devices <= MOST_DEVICES:
-        raise ValueError(f"--devices must be from 1 to {MOST_DEVICES:,}, not {devices}.")
+    """Returns the plans that fit, by cost, and then the others, by memory.
+
+    The axes in `given` keep their size. `track` wraps the slow loop, to show its progress.
+    """
+    Range(at_least=1, at_most=MOST_DEVICES).check("devices", devices, "--devices")
     hardware.check()
     dataclasses.replace(config, mesh=MeshConfig()).check()
     meshes = [mesh for mesh in _meshes(devices) if given.items() <= mesh.items()]
     if not meshes:
         sizes = " and ".join(f"--mesh.{axis} {size}" for axis, size in given.items())
         raise ValueError(f"No mesh of --devices {devices} has {sizes}. Change or drop one of them.")
-    whole, possible, left_out = whole_sizes(config), [], []
+    unsharded, possible, left_out = unsharded_bytes(config), [], []
     for mesh in meshes:
         candidate = on_mesh(config, mesh)
         try:
@@ -51,7 +53,8 @@ def rank(
             if mesh[PIPELINE] > config.model.blocks and not config.mesh.stage_layers:
                 raise ValueError("The pipeline has more ranks than the model has layers.")
             candidate.check()
-            _check_room(candidate, mesh, whole, hardware)
+            if _least_bytes(candidate, mesh, unsharded) > hardware.limit(LARGEST_SHARE):
+                raise ValueError(NO_ROOM)  # This saves the slow trace.
             possible.append(candidate)
         except ValueError as error:
             left_out.append(LeftOut(mesh, str(error)))
@@ -75,17 +78,15 @@ def _meshes(devices: int) -> list[dict[str, int]]:
     ]
 
 
-def _check_room(
-    config: TrainConfig, mesh: Mapping[str, int], whole: Sizes, hardware: Hardware
-) -> None:
-    """Spares the trace of a mesh that is too small even if everything divides evenly."""
-    sums = mesh[PIPELINE] > 1 or config.microbatches(mesh[DATA]) > 1
-    copies = mesh[DATA] if config.optimizer.zero else 1
-    least = whole.parameters + whole.gradient_totals * sums + whole.optimizer / copies
-    if least / (mesh[TENSOR] * mesh[PIPELINE]) > hardware.limit(LARGEST_SHARE):
-        raise ValueError(NO_ROOM)
+def _least_bytes(config: TrainConfig, mesh: Mapping[str, int], unsharded: tuple[int, ...]) -> float:
+    """Returns a lower bound on a device's memory: no activations, and everything sharded evenly."""
+    parameters, accumulators, optimizer = unsharded
+    least = parameters + optimizer / (mesh[DATA] if config.optimizer.zero else 1)
+    if mesh[PIPELINE] > 1 or config.microbatches(mesh[DATA]) > 1:
+        least += accumulators
+    return least / (mesh[TENSOR] * mesh[PIPELINE])
 
 
 def _order(plan: Plan) -> tuple[int, float]:
-    verdicts = get_args(Verdict.__value__)
-    return verdicts.index(plan.fits), plan.memory.total if plan.fits == "no" else plan.cost
+    fit = get_args(Fit.__value__).index(plan.fits)
+    return fit, plan.memory.total if plan.fits == "no" else plan.cost

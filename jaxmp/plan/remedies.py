@@ -1,4 +1,4 @@
-"""The settings that save device memory, and which of them make a run fit."""
+"""Lists the settings that save device memory, and searches for those that make a run fit."""
 
 import bisect
 import dataclasses
@@ -13,14 +13,15 @@ from jaxmp.utils.nearest import all_divisors
 
 
 class Saving(NamedTuple):
+    """One way to save memory. `changes` has the new values by their settings' dotted names."""
+
     flags: str
     effect: str
     changes: dict[str, Any]
-    """The new values, by their settings' dotted names."""
 
 
 class Remedy(NamedTuple):
-    """Savings that together make a run fit, and the bytes that a device then needs."""
+    """These savings together make a run fit. A device then needs `total` bytes."""
 
     savings: tuple[Saving, ...]
     total: int
@@ -52,44 +53,44 @@ class Search:
         self._config = config
         self._batches = smaller_micro_batches(config, config.mesh.data)
         self._others = other_savings(config, config.mesh.data)
-        self._totals: dict[TrainConfig, int] = {}
+        self._bytes: dict[TrainConfig, int] = {}
 
     def remedies(self, limit: float) -> list[Remedy]:
         """Returns each saving that fits in `limit` bytes alone, or else the cheapest combination.
 
         The list is empty if even all of them together do not fit.
         """
-        # Microbatches need sums of gradients, so the least memory may be taken without them.
+        # Microbatches need gradient accumulators, so the smallest is not always the best.
         everything = [[*self._batches[:1], *self._others], self._others]
-        if not any(self._fitting(savings, limit) for savings in everything):
+        if not any(self._if_fits(savings, limit) for savings in everything):
             return []
         alone = [self._with_micro_batch([], limit)]
-        alone += [self._fitting([saving], limit) for saving in self._others]
+        alone += [self._if_fits([saving], limit) for saving in self._others]
         if any(alone):
             return [remedy for remedy in alone if remedy]
         prefixes = (self._others[: count + 1] for count in range(len(self._others)))
-        together = (self._fitting(x, limit) or self._with_micro_batch(x, limit) for x in prefixes)
+        together = (self._if_fits(x, limit) or self._with_micro_batch(x, limit) for x in prefixes)
         return [next(remedy for remedy in together if remedy)]
 
     def _with_micro_batch(self, others: list[Saving], limit: float) -> Remedy | None:
-        """Adds the largest micro-batch that fits."""
+        """Returns `others` with the largest smaller micro-batch that fits, or None."""
 
         def is_too_large(batch: Saving) -> bool:
-            return self._fitting([batch, *others], limit) is None
+            return self._if_fits([batch, *others], limit) is None
 
         if not self._batches or is_too_large(self._batches[0]):
             return None
         count = bisect.bisect_left(self._batches, True, lo=1, key=is_too_large)
-        return self._fitting([self._batches[count - 1], *others], limit)
+        return self._if_fits([self._batches[count - 1], *others], limit)
 
-    def _fitting(self, savings: list[Saving], limit: float) -> Remedy | None:
+    def _if_fits(self, savings: list[Saving], limit: float) -> Remedy | None:
         config = _changed(self._config, savings)
-        if config not in self._totals:
+        if config not in self._bytes:
             step = abstract_run.abstract_step(config)
-            if bytes_per_device(step.abstract_state()) > limit:  # This spares the slow trace.
+            if bytes_per_device(step.abstract_state()) > limit:  # This saves the slow trace.
                 return None
-            self._totals[config] = memory_of(config, step).total
-        total = self._totals[config]
+            self._bytes[config] = memory_of(config, step).total
+        total = self._bytes[config]
         return Remedy(tuple(savings), total) if total <= limit else None
 
 
@@ -102,7 +103,7 @@ def _unused_savings(config: TrainConfig, data: int) -> Iterator[Saving]:
         yield Saving("--mesh.sequence-parallel", "shards more of the activations", changes)
     if config.model.checkpointing != "full":
         changes = {"model.checkpointing": "full"}
-        yield Saving("--model.checkpointing full", "computes activations again", changes)
+        yield Saving("--model.checkpointing full", "recomputes activations", changes)
     if config.policy.param_dtype == "float32":
         changes = {"precision": "bf16-O2"}
         yield Saving("--precision bf16-O2", "halves the weights, in a new run", changes)

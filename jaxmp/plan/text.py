@@ -1,4 +1,4 @@
-"""Plans and rankings as lines of text."""
+"""Formats plans and rankings as lines of text."""
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,37 +6,31 @@ from collections.abc import Iterator, Mapping, Sequence
 from jaxmp.config.schema import TrainConfig
 from jaxmp.mesh import DATA, PIPELINE
 from jaxmp.plan.estimate import Plan
-from jaxmp.plan.hardware import (
-    DEFAULT_SHARE,
-    LARGEST_SHARE,
-    MARGIN,
-    SHARE_VARIABLE,
-    Hardware,
-)
+from jaxmp.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE, MARGIN, SHARE_VARIABLE, Hardware
 from jaxmp.plan.ranking import NO_ROOM, Ranking, on_mesh
 from jaxmp.plan.remedies import Remedy, Search
 
-_FULL_SAVING = 0.99
-_RAISE = f"{SHARE_VARIABLE}={LARGEST_SHARE}"
+_GOOD_ZERO_SAVING = 0.99
+_MAX_SHARE = f"{SHARE_VARIABLE}={LARGEST_SHARE}"
 _LISTED = 4
 
 
 def describe_plan(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
     memory, (data, tensor, pipeline) = plan.memory, plan.mesh.values()
-    yield _model(plan.parameters, config)
+    yield _describe_model(plan.parameters, config)
     yield (
         f"{data * tensor * pipeline} device(s): data {data}, tensor {tensor}, pipeline {pipeline}; "
         f"{plan.microbatches} microbatch(es) of {plan.micro_batch} on each"
     )
     rows = {
-        "Memory a device": None,
+        "Memory per device": None,
         "  parameters": memory.parameters,
         "  gradients": memory.gradients,
         "  optimizer state": memory.optimizer,
         "  activations and workspace": memory.activations,
         "  reused by gradients": -memory.reused,
         "  total": memory.total,
-        "Sent by a device in a step": None,
+        "Sent by a device per step": None,
         **{f"  {axis} axis": size for axis, size in plan.sent.items()},
     }
     for name, size in rows.items():
@@ -45,16 +39,16 @@ def describe_plan(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterat
     if plan.zero_saving is not None:
         yield f"{'ZeRO saves, of the ideal':28}{plan.zero_saving:>12.1%}"
     yield ""
-    yield from _verdict(plan, config, hardware)
+    yield from _describe_fit(plan, config, hardware)
 
 
 def describe_ranking(ranking: Ranking, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
     if plans := ranking.plans:
-        yield _model(plans[0].parameters, config) + "\n"
+        yield _describe_model(plans[0].parameters, config) + "\n"
         header = [*plans[0].mesh, "microbatches", "memory", "sent", "bubble", "cost", "fits"]
         yield from _table([header, *(_row(plan, plans[0].cost) for plan in plans)])
         yield (
-            "\nMeshes that fit come first, by cost: a step's products, traffic and waiting at an "
+            "\nMeshes that fit come first, by cost: a step's matmuls, traffic and waiting at an "
             "H100's nominal rates.\n"
         )
     reasons = collections.defaultdict(list)
@@ -63,12 +57,12 @@ def describe_ranking(ranking: Ranking, config: TrainConfig, hardware: Hardware) 
     if reasons:
         yield "Left out (data x tensor x pipeline):"
         for reason, meshes in reasons.items():
-            more = f" and {len(meshes) - _LISTED} more" * (len(meshes) > _LISTED)
+            more = f" and {len(meshes) - _LISTED} more" if len(meshes) > _LISTED else ""
             yield f"  {', '.join(meshes[:_LISTED])}{more}: {reason}"
         yield ""
     if plans and plans[0].fits != "no":
         yield f"Best: {_flags(plans[0].mesh, config)}"
-        yield from _verdict(plans[0], config, hardware)
+        yield from _describe_fit(plans[0], config, hardware)
     elif plans or NO_ROOM in reasons:
         yield "No mesh fits. Try more --devices."
         if plans:
@@ -87,7 +81,7 @@ def describe_remedies(remedies: Sequence[Remedy]) -> Iterator[str]:
 def _advice(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
     """Yields only settings with which the run has been planned again, and fits."""
     search = Search(on_mesh(config, plan.mesh))
-    for share, condition in ((DEFAULT_SHARE, ""), (LARGEST_SHARE, f"{_RAISE} and ")):
+    for share, condition in ((DEFAULT_SHARE, ""), (LARGEST_SHARE, f"{_MAX_SHARE} and ")):
         if remedies := search.remedies(hardware.limit(share)):
             yield f"It would fit with {condition}any one of these lines:"
             yield from describe_remedies(remedies)
@@ -98,7 +92,7 @@ def _advice(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str
     )
 
 
-def _model(parameters: int, config: TrainConfig) -> str:
+def _describe_model(parameters: int, config: TrainConfig) -> str:
     lengths = " + ".join(map(str, config.model.lengths))
     return (
         f"{config.model.family.upper()} of {parameters:,} parameters in {config.precision}; a step "
@@ -106,30 +100,31 @@ def _model(parameters: int, config: TrainConfig) -> str:
     )
 
 
-def _verdict(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
+def _describe_fit(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
     default, largest = (_size(hardware.limit(x)) for x in (DEFAULT_SHARE, LARGEST_SHARE))
     total, device = plan.memory.total, f"{hardware.device_memory:g} GiB"
     if plan.fits == "yes":
         yield f"It fits: JAX takes {default} of a device's {device} by default."
     elif plan.fits == "no":
-        yield f"It does not fit: JAX can have {largest} of a device's {device}, with {_RAISE}."
+        yield f"It does not fit: JAX can have {largest} of a device's {device}, with {_MAX_SHARE}."
         yield from _advice(plan, config, hardware)
     else:
-        yield f"It fits only with {_RAISE}, which gives JAX {largest} instead of {default}."
+        yield f"It fits only with {_MAX_SHARE}, which gives JAX {largest} instead of {default}."
     if hardware.fits(total * (1 + MARGIN)) != plan.fits:
         yield f"That is close, since a run can take {MARGIN:.0%} more than its plan."
-    if plan.zero_saving is not None and plan.zero_saving < _FULL_SAVING:
+    if plan.zero_saving is not None and plan.zero_saving < _GOOD_ZERO_SAVING:
         yield (
             f"Some parameters have no dimension that divides by --mesh.data {plan.mesh[DATA]}, so "
-            "each device keeps their whole optimizer state. A size that divides --model.hidden "
+            "each device keeps their full optimizer state. A size that divides --model.hidden "
             f"{config.model.hidden} would shard it."
         )
 
 
 def _flags(mesh: Mapping[str, int], config: TrainConfig) -> str:
-    plain = config.mesh.virtual_stages > 1 and mesh[PIPELINE] == 1
     flags = " ".join(f"--mesh.{axis} {size}" for axis, size in mesh.items())
-    return flags + " --mesh.virtual-stages 1" * plain
+    if config.mesh.virtual_stages > 1 and mesh[PIPELINE] == 1:
+        flags += " --mesh.virtual-stages 1"
+    return flags
 
 
 def _row(plan: Plan, unit: float) -> list[str]:

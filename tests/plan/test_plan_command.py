@@ -165,7 +165,7 @@ def test_a_ranking_says_why_no_mesh_is_left(printed, flags, parts):
         ("--mesh.data 5", "--global-batch 16 does not divide"),
         ("--cpu-devices 3 --mesh.tensor 2", "3 CPU devices do not divide by tensor 2"),
         ("--mesh.tensor 2 --devices-per-host 1", "would span hosts"),
-        ("--devices 0", "--devices must be from 1"),
+        ("--devices 0", "--devices must be at least 1"),
         ("--devices 6 --mesh.tensor 4", "No mesh of --devices 6 has --mesh.tensor 4"),
         ("--device-memory nan", "--device-memory must be above 0"),
         ("--device-memory 80e9", "If that is bytes, give 74.51."),
