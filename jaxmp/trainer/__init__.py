@@ -1,1 +1,1 @@
-"""The loop behind `jaxmp train`, with its processes, run folder and signals."""
+"""Runs `jaxmp train`: the training loop, with its processes, run folder and signals."""

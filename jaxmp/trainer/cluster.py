@@ -19,7 +19,7 @@ _ALONE = "To train this process alone, give --num-processes 1."
 def join(config: ClusterConfig, *, uses_gpus: bool = True) -> None:
     """Starts `jax.distributed` if the flags or the environment show a job of several processes.
 
-    JAX's detection finds the other processes. It runs only once there is a sign of such a job,
+    JAX's own detection finds the other processes. It is used only if there is a sign of such a job,
     because in any Kubernetes pod it would query the API server and then fail.
     """
     task = launchers.current_task()
@@ -27,28 +27,28 @@ def join(config: ClusterConfig, *, uses_gpus: bool = True) -> None:
         if config.local_devices:
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, config.local_devices)))
         return
-    # Several sruns of one task each know nothing of each other, nor does srun of torchrun's ranks.
+    # Slurm's variables do not describe a job of several one-task sruns, or of torchrun under srun.
     if task is not None and (task.count == 1 or launchers.other_launcher(task)):
         task = None
     if task is None:
         config = _without_launcher(config)
     gpus = list(config.local_devices) or None
     if task and uses_gpus and gpus is None and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
-        gpus = launchers.own_gpus(task)
+        gpus = launchers.local_gpus(task)
     _initialize(config, gpus, detect=task is not None or not _is_complete(config))
-    owned = collections.Counter(device.process_index for device in jax.devices())
-    if len(set(owned.values())) > 1:
+    counts = collections.Counter(device.process_index for device in jax.devices())
+    if len(set(counts.values())) > 1:
         raise ValueError(
-            f"The processes have {list(owned.values())} devices. Give each the same number, with "
+            f"The processes have {list(counts.values())} devices. Give each the same number, with "
             "--local-devices or --cpu-devices."
         )
     expect_progress(config)
 
 
 def expect_progress(config: ClusterConfig) -> None:
-    """Ends this process, with its stacks, unless it comes here again in time.
+    """Restarts a watchdog that prints all stacks and exits after --stall-timeout seconds.
 
-    A process that is stuck, say on a file system, still answers the others' heartbeats.
+    A process that is stuck, say on a file system, still sends heartbeats, so JAX misses it.
     """
     if jax.process_count() > 1:
         faulthandler.dump_traceback_later(config.stall_timeout, exit=True)
@@ -62,20 +62,22 @@ def _is_alone(config: ClusterConfig, task: launchers.Task | None) -> bool:
         return False
     if task is not None:
         if task.count == 1 and _coordinator(config):
-            _say(f"The job has one task, so it trains alone. To join other jobs, give {_FLAGS}.")
+            _notify(f"The job has one task, so it trains alone. To join other jobs, give {_FLAGS}.")
         return task.count == 1
     if _coordinator(config) or config.process_id is not None or launchers.pod_index() is not None:
         return False
     if launchers.is_pod():
         # Only the API server knows whether a Deployment or a plain Job has further pods.
-        _say(f"This pod is not in an Indexed Job, so it trains alone. To join pods, give {_FLAGS}.")
+        _notify(
+            f"This pod is not in an Indexed Job, so it trains alone. To join pods, give {_FLAGS}."
+        )
     return True
 
 
 def _without_launcher(config: ClusterConfig) -> ClusterConfig:
     """Returns the settings of a process that neither srun nor mpirun started.
 
-    JAX can ask Kubernetes for those that are missing. Anywhere else all must be given.
+    JAX can ask Kubernetes for those that are missing. Anywhere else, all must be given.
     """
     index = launchers.pod_index()
     if index is not None:
@@ -93,10 +95,12 @@ def _without_launcher(config: ClusterConfig) -> ClusterConfig:
 
 def _initialize(config: ClusterConfig, gpus: list[int] | None, *, detect: bool) -> None:
     coordinator = _coordinator(config)
-    # That service catches SIGTERM, and the process would run on.
+    # JAX's preemption service would catch SIGTERM, and the process would keep running.
     jax.config.update("jax_enable_preemption_service", False)
-    own = f" It takes the GPUs {' '.join(map(str, gpus))} of those that it sees." if gpus else ""
-    _say(f"Waiting for the other processes. After {config.join_timeout} s this one aborts.{own}")
+    taken = f" It takes the GPUs {' '.join(map(str, gpus))} of those that it sees." if gpus else ""
+    _notify(
+        f"Waiting for the other processes. After {config.join_timeout} s this one aborts.{taken}"
+    )
     try:
         jax.distributed.initialize(
             coordinator_address=coordinator,
@@ -128,7 +132,7 @@ def _is_complete(config: ClusterConfig) -> bool:
 
 
 def _is_loopback(coordinator: str | None) -> bool:
-    """JAX would listen on every interface even then."""
+    """Returns whether the host is a loopback address. By default JAX binds every interface."""
     host = (coordinator or "").rpartition(":")[0].strip("[]")
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
@@ -136,5 +140,5 @@ def _is_loopback(coordinator: str | None) -> bool:
         return False
 
 
-def _say(text: str) -> None:
+def _notify(text: str) -> None:
     print(text, file=sys.stderr)

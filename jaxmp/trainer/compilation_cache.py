@@ -12,17 +12,17 @@ _THRESHOLD = "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
 
 
 def turn_on() -> None:
-    """Uses the user's cache folder, unless JAX's own settings name another, or none.
+    """Caches in the user's cache folder, unless JAX's own settings choose a folder or disable it.
 
-    A job of several processes gets no default. Only its first process writes, and those that miss
-    what it finds would wait for it to compile with them.
+    A job of several processes gets no default. Only process 0 writes the cache, and a process that
+    misses where another hits would wait for that one to compile with it.
     """
     is_chosen = _FOLDER in os.environ or jax.config.jax_compilation_cache_dir is not None
     if is_chosen or not jax.config.jax_enable_compilation_cache or jax.process_count() > 1:
         return
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxmp/compiled")
-        # What is in it gets run, so it is for its owner alone.
+        # The cache holds executable code, so only its owner may access it.
         folder.mkdir(0o700, parents=True, exist_ok=True)
     except (OSError, RuntimeError) as error:
         warnings.warn(
@@ -32,6 +32,6 @@ def turn_on() -> None:
         )
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    if _THRESHOLD not in os.environ:  # Making the first weights takes many short compilations.
+    if _THRESHOLD not in os.environ:  # Initializing the weights takes many short compilations.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     compilation_cache.reset_cache()

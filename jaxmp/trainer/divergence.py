@@ -12,7 +12,7 @@ _HARMLESS_SCALE = 64
 
 
 class Divergence:
-    """Follows the steps from `first` on. `updates` is the number of earlier ones that applied."""
+    """Watches the steps from `first` on. `updates` counts all steps that were not skipped."""
 
     def __init__(self, config: TrainConfig, first: int, updates: int) -> None:
         self._config, self._first, self._streak = config, first, 0
@@ -20,7 +20,7 @@ class Divergence:
         self.updates = updates
 
     def check(self, row: Row) -> None:
-        """Raises once too many steps in a row were skipped."""
+        """Records a step's metrics, and raises if too many steps in a row were skipped."""
         self._streak = self._streak + 1 if row["skipped"] else 0
         self._first_loss = self._first_loss or row["loss"]
         self.updates += not row["skipped"]
@@ -31,7 +31,7 @@ class Divergence:
             )
 
     def failure(self, last: Row) -> str | None:
-        """Says why a run whose last step is `last` has failed, or returns None if it has not."""
+        """Returns why a run whose last step is `last` has failed, or None if it has not."""
         steps = last["step"] - self._first + 1
         usual = _USUAL_SKIPS if self._config.loss_scale == "dynamic" else 1
         if not self.updates:
@@ -45,7 +45,7 @@ class Divergence:
         return f"{what}. {self._advice(last)}"
 
     def warning(self, last: Row) -> str | None:
-        """Says so if a run ends with a finite loss that is far worse than guessing."""
+        """Returns a warning if the last loss is finite but far worse than uniform guessing."""
         first, guessing = self._first_loss or 0, math.log(self._config.model.vocab_size)
         if last["loss"] <= 2 * max(first, guessing):
             return None
@@ -60,8 +60,8 @@ class Divergence:
     def _advice(self, row: Row) -> str:
         config, is_fp16 = self._config, self._config.precision.lower().startswith("fp16")
         wider = ", or train anew with --precision bf16-O2" if is_fp16 else ""
-        has_loss = math.isfinite(row["loss"])
-        if has_loss and row["skipped"] and config.loss_scale is not None:
+        loss_is_finite = math.isfinite(row["loss"])
+        if loss_is_finite and row["skipped"] and config.loss_scale is not None:
             overflow = f"The gradient overflows at a loss scale of {row['loss_scale']:g}."
             if row["loss_scale"] < 1:
                 return f"{overflow} Unscaling may do that, so raise it to 1 or more."
@@ -71,7 +71,7 @@ class Divergence:
                 at_limit = self._streak >= config.max_skipped_steps
                 limit = "--max-skipped-steps" if at_limit else "--steps"
                 return f"{overflow} That scale is still falling, so raise {limit}{wider}."
-        what = "gradient" if has_loss and row["skipped"] else "loss"
+        what = "gradient" if loss_is_finite and row["skipped"] else "loss"
         if self.updates:
             return (
                 f"The {what} is not finite. Resume from an earlier checkpoint, or start again, "

@@ -2,6 +2,7 @@
 
 Under Slurm and Open MPI, JAX gives local rank n the GPU n and no other. That fails when Slurm
 shows each task only its own GPUs, and leaves GPUs idle when a node has fewer tasks than GPUs.
+JAX's own detection is private and does not count a node's tasks, so the variables are read here.
 """
 
 import dataclasses
@@ -15,21 +16,20 @@ import warnings
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A process that srun or mpirun started."""
+    """A process that srun or mpirun started, as one of `count` tasks, `local_count` on its node.
+
+    Only Slurm gives `gpus_per_task`, and `gpus_on_node` for this node's tasks together.
+    """
 
     count: int
-    """The number of tasks in the whole job."""
     local_count: int
-    """The number of tasks on this node."""
     local_rank: int
     gpus_per_task: int | None = None
-    """The value of Slurm's --gpus-per-task."""
     gpus_on_node: int | None = None
-    """The number of GPUs that Slurm gave this node's tasks together."""
 
 
 def current_task() -> Task | None:
-    """Returns None outside srun and mpirun, as in the script that sbatch itself runs."""
+    """Returns this process's task, or None outside srun and mpirun, as in sbatch's own script."""
     # Open MPI comes first, as in JAX, because mpirun inside an allocation sees Slurm's variables.
     if count := _number("OMPI_COMM_WORLD_SIZE"):
         local_count = _number("OMPI_COMM_WORLD_LOCAL_SIZE") or count
@@ -66,12 +66,12 @@ def pod_index() -> int | None:
     return _number("JOB_COMPLETION_INDEX") if is_pod() else None
 
 
-def own_gpus(task: Task) -> list[int] | None:
+def local_gpus(task: Task) -> list[int] | None:
     """Returns the GPUs that the task should use, numbered among those that it sees.
 
     A task takes all of them if they are bound to it. Otherwise the node's tasks see the same GPUs
     and divide them: of 8 GPUs, the second of 2 tasks takes [4, 5, 6, 7]. If the GPUs cannot be
-    counted, the result is what JAX reads as all of them ([]) or as its own choice (None).
+    counted, the result is [], which JAX reads as all of them, or None, to let JAX choose.
     """
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = _count_gpus(task) if listed is None else _count_listed(listed)
@@ -97,12 +97,12 @@ def own_gpus(task: Task) -> list[int] | None:
 
 
 def _count_listed(listed: str) -> int:
-    """CUDA takes indices and UUIDs. People hide all GPUs with "" or "-1"."""
+    """Counts the indices and UUIDs in CUDA_VISIBLE_DEVICES. "" and "-1" hide all GPUs."""
     return sum(bool(re.match(r"\s*(\d|GPU-|MIG-)", entry)) for entry in listed.split(","))
 
 
 def _count_gpus(task: Task) -> int:
-    """JAX cannot be asked, because it must not open the GPUs before it has joined the job."""
+    """Counts the GPUs without JAX, which must not open them before it has joined the job."""
     if shutil.which("nvidia-smi") is None:
         return task.gpus_on_node or 0
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
@@ -110,7 +110,7 @@ def _count_gpus(task: Task) -> int:
 
 
 def _slurm_local_count(count: int) -> int:
-    """Slurm lists each node's tasks in a form such as "8(x2),4", which means 8, 8 and 4."""
+    """Returns the number of tasks on this node. Slurm writes "8(x2),4" for 8, 8 and 4 tasks."""
     listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE")
     counts: list[int] = []
     for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed or ""):

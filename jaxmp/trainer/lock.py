@@ -1,4 +1,8 @@
-"""Keeps a second run out of a run's folder."""
+"""Keeps a second run out of a run's folder, with `flock` on a file that names the holder.
+
+The system drops the lock when its process ends, so a killed run leaves none to clear. `filelock`
+is not used, because it expects the file to stay, and a run deletes it when it ends.
+"""
 
 import contextlib
 import fcntl
@@ -16,7 +20,7 @@ LOCK = "run.lock"
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock when its process ends, so a killed run leaves none to clear."""
+    """Holds the lock on `folder`. Raises if another run has it, and warns without `flock`."""
     path = folder / LOCK
     with atomic_io.writing(path):
         folder.mkdir(parents=True, exist_ok=True)

@@ -9,45 +9,49 @@ from collections.abc import Iterator
 import jax
 
 from jaxmp.config.schema import TrainConfig
-from jaxmp.plan import abstract_run, remedies, text
+from jaxmp.plan import remedies, text
 from jaxmp.plan.estimate import memory_of
 from jaxmp.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE, MARGIN, SHARE_VARIABLE
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|OUT_OF_MEMORY|Failed to allocate", re.IGNORECASE)
 _OLD_SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 """JAX still obeys this deprecated name, but refuses to start if both are set."""
 
 
 @contextlib.contextmanager
 def explaining_memory(config: TrainConfig, data: int) -> Iterator[None]:
-    """`data` is the size of the mesh's data axis."""
+    """Turns XLA's out-of-memory error into one with advice. `data` is the data axis's size."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        found = [line for line in str(error).splitlines() if _OUT_OF_MEMORY.search(line)]
-        if not found:
+        if (cause := _failed_allocation(error)) is None:
             raise
-        cause = found[0].rpartition("RESOURCE_EXHAUSTED: ")[2].partition(" [")[0].rstrip(".")
         config = dataclasses.replace(config, mesh=dataclasses.replace(config.mesh, data=data))
         lines = [
             f"A device ran out of memory ({cause}).",
             *_advice(config, data),
-            "More devices, with --mesh.tensor or --mesh.pipeline, would divide the model.",
+            "More devices, with --mesh.tensor or --mesh.pipeline, would shard the model.",
             "`jaxmp plan`, with the same preset and settings, says what fits.",
         ]
         raise MemoryError("\n".join(lines)) from error
+
+
+def _failed_allocation(error: Exception) -> str | None:
+    """Returns XLA's words on an allocation that failed, or None if `error` is about something else.
+
+    Only the text tells. The status code is RESOURCE_EXHAUSTED if the allocation fails at once, but
+    INTERNAL if it fails during asynchronous dispatch, and a ValueError has no code at all.
+    """
+    line = re.search(r"(?i).*(out of memory|out_of_memory|failed to allocate).*", str(error))
+    return line and line[0].rpartition("RESOURCE_EXHAUSTED: ")[2].partition(" [")[0].rstrip(".")
 
 
 def _advice(config: TrainConfig, data: int) -> Iterator[str]:
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     if limit:
         yield from _larger_share()
-    # A CPU reports no limit. And where the plan fits although the run did not, the plan has
-    # missed the cause, such as another program on the GPU, and cannot vouch for any remedy.
-    if (
-        not limit
-        or memory_of(config, abstract_run.abstract_step(config)).total * (1 + MARGIN) <= limit
-    ):
+    # A CPU reports no limit. If the plan fits although the run did not, the plan has missed the
+    # cause, such as another program on the GPU. In both cases no remedy can be verified.
+    if not limit or memory_of(config).total * (1 + MARGIN) <= limit:
         yield "These settings save memory, though one alone may not be enough:"
         batches = remedies.smaller_micro_batches(config, data)
         for saving in (*batches[-1:], *remedies.other_savings(config, data)):

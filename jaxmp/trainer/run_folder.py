@@ -1,4 +1,4 @@
-"""Writes the folder of a run: `run.json`, `metrics.jsonl`, `tokenizer/` and `checkpoints/`."""
+"""Writes a run's folder, and checks that a resumed run is the same run as the stored one."""
 
 import dataclasses
 import functools
@@ -19,22 +19,21 @@ from jaxmp.peft.surgery import METHODS
 from jaxmp.trainer import lock
 from jaxmp.utils import atomic_io, paths
 
-# With another value of one of these, or of the model's size, a checkpoint would not continue the
-# same run.
+# A resumed run must keep these settings, and the model's size.
 _FIXED = (
     *("seed", "precision", "global_batch", "val_fraction", "init_from", "mask_rate", "mean_span"),
     "peft",
 )
+# The data and the tokenizer are compared by content, and the other flags apply to one launch.
+_NOT_COMPARED = ("data", "tokenizer", "text_field", "out", "profile", "tensorboard")
 _SCALING = ("accumulate_dtype", "reduce_dtype", "optimizer.loss_scale")
 _WARMUP = "optimizer.warmup_steps"
-_JUDGED_BY_CONTENT = ("out", "data", "tokenizer", "text_field")
-_OF_ONE_START = ("profile", "tensorboard")
 _LEFTOVERS = {lock.LOCK, run_record.RECORD + atomic_io.DRAFT, "lost+found", ".DS_Store"}
-"""Of a run that was killed before it wrote its record, of a new volume, and of macOS."""
+"""A folder with only these is empty. A killed run, a new volume or macOS may have left them."""
 
 
 def check_place(path: Path) -> None:
-    """Refuses a place in which a run could not keep its checkpoints."""
+    """Raises if a run in `path` could not keep its checkpoints there."""
     checkpoints = paths.local_path(path) / run_record.CHECKPOINTS
     for link in (checkpoints, *checkpoints.parents):
         if link.is_symlink() and not link.exists():
@@ -60,7 +59,7 @@ def look_together(path: Path) -> None:
 def with_first_warmup(config: TrainConfig, path: Path) -> TrainConfig:
     """Keeps the warm-up that the run in `path` began with, unless `config` names another.
 
-    The default is a share of the schedule, so with more --steps a run would warm up again.
+    The default is a fraction of the schedule, so with more --steps a run would warm up again.
     """
     optimizer, stored = config.optimizer, run_record.find(path)
     if not stored or not run_record.has_checkpoint(path) or optimizer.warmup_steps is not None:
@@ -72,7 +71,7 @@ def with_first_warmup(config: TrainConfig, path: Path) -> TrainConfig:
 
 
 class RunFolder:
-    """Making one checks that `path` is free, or holds this same run, and writes nothing."""
+    """The constructor checks that `path` is empty or holds this run, and writes nothing."""
 
     def __init__(
         self, path: Path, config: TrainConfig, corpus: Corpus, tokenizer: Tokenizer | None
@@ -92,11 +91,11 @@ class RunFolder:
             dropout_masks="hashed",
         )
         self.changes: list[str] = []
-        """Settings that may differ from the stored run's, and do."""
+        """These describe the allowed changes from the stored run's settings."""
         self.check()
 
     def check(self) -> None:
-        """Call it again under the lock: until then, another run may have written the folder."""
+        """Raises if the folder holds anything but this run. Call it again once it is locked."""
         path, self.changes = self.path, []
         if stored := run_record.find(path):
             if self.has_checkpoint():
@@ -107,7 +106,7 @@ class RunFolder:
                     dropout_masks=stored.dropout_masks,
                     tokens_by=self.record.tokens_by or stored.tokens_by,
                 )
-            elif self._should_have_saved(stored):  # They may have been moved, to keep the curves.
+            elif self._should_have_saved(stored):  # The checkpoints are gone, but not the metrics.
                 self._compare(stored)
         elif path.is_file():
             raise ValueError(f"{path} is a file, not a jaxmp run. Use a new or empty --out.")
@@ -131,11 +130,8 @@ class RunFolder:
             self._keep_metrics()
         atomic_io.replace(self.path / run_record.RECORD, self.record.as_json())
         copy = self.path / run_record.TOKENIZER
-        if (
-            self._tokenizer
-            and tokenizer_copy.is_needed(self._tokenizer)
-            and not (step and copy.exists())
-        ):
+        has_copy = step > 0 and copy.exists()
+        if self._tokenizer and tokenizer_copy.is_needed(self._tokenizer) and not has_copy:
             with atomic_io.writing(copy):
                 copy.mkdir(exist_ok=True)
                 tokenizer_copy.write(self._tokenizer, copy)
@@ -144,14 +140,14 @@ class RunFolder:
         jsonl.cut_after(self.metrics, step)
 
     def _keep_metrics(self) -> None:
-        """Those of a run whose checkpoints are gone, and which other settings will not repeat."""
+        """Renames the metrics of a run that starts again with other settings, to keep them."""
         names = (self.path / f"metrics-{number}.jsonl" for number in itertools.count(1))
         if self.metrics.exists():
             kept = self.metrics.rename(next(name for name in names if not name.exists()))
             warnings.warn(f"The earlier metrics are kept as {kept}.", stacklevel=2)
 
     def note_base(self) -> None:
-        """Records where a frozen base is now, and leaves the other settings."""
+        """Records the frozen base's new location, and leaves the other settings as they are."""
         stored, name = run_record.find(self.path), self._config.init_from
         if stored and self._config.peft and stored.settings["init_from"] != name:
             moved = dataclasses.replace(stored, settings=stored.settings | {"init_from": name})
@@ -174,21 +170,20 @@ class RunFolder:
         return run_record.has_checkpoint(self.path)
 
     def _compare(self, stored: RunRecord) -> None:
-        own, conflicts = self.record, []
-        if stored.family != own.family:
-            conflicts.append(f"it trains a {stored.family.upper()}, not a {own.family.upper()}")
+        current, conflicts = self.record, []
+        if stored.family != current.family:
+            conflicts.append(f"it trains a {stored.family.upper()}, not a {current.family.upper()}")
         else:
             conflicts += self._compare_settings(stored.settings)
-        before, now = stored.tokens_by, own.tokens_by
+        before, now = stored.tokens_by, current.tokens_by
         if before and now and before["identity"] != now["identity"]:
             change = f"was {before['name']} and is now {now['name']}"
             if before["name"] == now["name"]:
                 change = f"{now['name']} has changed since it was copied to {run_record.TOKENIZER}/"
             conflicts.append(f"--tokenizer {change}")
-        elif stored.corpus != own.corpus:
-            conflicts.append(
-                f"--data gave other text ({_text_of(stored)}, and now {_text_of(own)})"
-            )
+        elif stored.corpus != current.corpus:
+            change = f"{_describe_data(stored)}, and now {_describe_data(current)}"
+            conflicts.append(f"--data gave another dataset ({change})")
         if conflicts:
             raise ValueError(
                 f"{self.path} holds another run: {'; '.join(conflicts)}. Repeat its settings to "
@@ -196,20 +191,25 @@ class RunFolder:
             )
 
     def _compare_settings(self, stored: dict[str, Any]) -> list[str]:
+        """Returns the changes that are not allowed, and adds the others to `self.changes`."""
         model, conflicts = self._config.model, list[str]()
-        defaults = run_settings(TrainConfig(model=type(model)()))  # For those newer than the run.
+        defaults = run_settings(
+            TrainConfig(model=type(model)())
+        )  # An older run lacks some settings.
         stored = defaults | stored
         if self._config.optimizer.warmup_steps is not None:
             stored[_WARMUP] = _warmup_of(stored)
         toggles_scale = self._had_loss_scale(stored) != (self._config.loss_scale is not None)
         for name, now in self.record.settings.items():
             before = stored[name]
-            if name not in _JUDGED_BY_CONTENT + _OF_ONE_START and _plain(before) != _plain(now):
+            if name not in _NOT_COMPARED and str(before).lower() != str(now).lower():
                 change = f"{flag(name)} was {before} and is now {now}"
                 if toggles_scale and name in _SCALING:
                     conflicts.append(f"{change}, which adds or removes the loss scale")
+                elif self._is_fixed(name):
+                    conflicts.append(change)
                 else:
-                    (conflicts if self._is_fixed(name) else self.changes).append(change)
+                    self.changes.append(change)
         return conflicts
 
     def _had_loss_scale(self, stored: dict[str, Any]) -> bool:
@@ -224,7 +224,7 @@ class RunFolder:
         section, _, field = name.partition(".")
         if section == "model" or section in METHODS:
             return field not in self._config.model.FREE
-        # A base may move: the checkpoint knows it by its weights.
+        # A frozen base may move, because the checkpoint identifies it by its weights.
         return name in _FIXED and not (name == "init_from" and self._config.peft)
 
 
@@ -233,12 +233,8 @@ def _warmup_of(settings: dict[str, Any]) -> int:
     return warmup_steps(settings.get(_WARMUP), end)
 
 
-def _text_of(record: RunRecord) -> str:
+def _describe_data(record: RunRecord) -> str:
     data = " ".join(record.settings["data"]) or "Python's standard library"
     return (
         f"{record.corpus['tokens']:,} tokens of {data} with SHA-256 {record.corpus['sha256'][:8]}"
     )
-
-
-def _plain(value: Any) -> str:
-    return str(value).lower()

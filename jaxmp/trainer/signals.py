@@ -1,4 +1,10 @@
-"""Turns Ctrl-C or a scheduler's signal into a stop after a step on which all processes agree."""
+"""Turns Ctrl-C or a scheduler's signal into a stop after a step on which all processes agree.
+
+A signal may reach only one process, or reach each during another step. But all must stop after the
+same step, or the others would hang in its collectives. So a handler only records the signal. After
+each step, every process contributes its signal's number, or 0, to an all-reduce of the maximum. The
+result is read one step later, when it is long complete, so the devices never wait for the vote.
+"""
 
 import contextlib
 import functools
@@ -23,7 +29,7 @@ _ECHO_SECONDS = 1.0
 
 
 class Stopped(Exception):
-    """Every process has saved, and may exit in order."""
+    """A signal has stopped the run. Every process has saved, and may exit normally."""
 
     def __init__(self, cause: signal.Signals, step: int) -> None:
         name = "Ctrl-C" if cause == signal.SIGINT else cause.name
@@ -32,12 +38,12 @@ class Stopped(Exception):
 
 
 class StopRequest:
-    """A context manager, within which the signals are only noted. A second Ctrl-C kills."""
+    """Within this context a signal is only recorded, but a second Ctrl-C kills the process."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._received, self._since = 0, 0.0
-        self._ballots = NamedSharding(mesh, P(mesh.axis_names))
-        self._count = jax.jit(jax.numpy.max, out_shardings=NamedSharding(mesh, P()))
+        self._sharding = NamedSharding(mesh, P(mesh.axis_names))
+        self._tally = jax.jit(jax.numpy.max, out_shardings=NamedSharding(mesh, P()))
         self._ballot = functools.cache(self._make_ballot)
         self._vote: Any = 0
         self.cause: signal.Signals | None = None
@@ -47,7 +53,7 @@ class StopRequest:
         caught = set(_SIGNALS) if threading.current_thread() is threading.main_thread() else set()
         if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # The run was started with nohup.
             caught.discard(signal.SIGHUP)
-        self._handlers = {number: signal.signal(number, self._note) for number in caught}
+        self._handlers = {number: signal.signal(number, self._record) for number in caught}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -55,24 +61,23 @@ class StopRequest:
             signal.signal(number, handler)
 
     def is_agreed(self) -> bool:
-        """Call it once a step. Several processes learn of a signal to any of them a step later.
-
-        Their vote is read when it is long done, so the devices never wait for it.
-        """
+        """Returns whether to stop after this step. Every process must call it once per step."""
         agreed = self._received
         if jax.process_count() > 1:
-            agreed, self._vote = int(self._vote), self._count(self._ballot(self._received))
+            agreed, self._vote = int(self._vote), self._tally(self._ballot(self._received))
         self.cause = signal.Signals(agreed) if agreed else None
         return self.cause is not None
 
     def _make_ballot(self, number: int) -> jax.Array:
-        shape = (self._ballots.mesh.size,)
-        return jax.make_array_from_callback(shape, self._ballots, lambda _: np.full(1, number, "i"))
+        shape = (self._sharding.mesh.size,)
+        return jax.make_array_from_callback(
+            shape, self._sharding, lambda _: np.full(1, number, "i")
+        )
 
-    def _note(self, number: int, _: object) -> None:
+    def _record(self, number: int, _: object) -> None:
         if not self._received:
             self._received, self._since = number, time.monotonic()
-            with contextlib.suppress(OSError):  # Not `print`, which may be what was interrupted.
+            with contextlib.suppress(OSError):  # The signal may have interrupted a `print`.
                 os.write(2, b"\njaxmp: saving, then stopping. Ctrl-C now stops without saving.\n")
         elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
             signal.signal(number, signal.SIG_DFL)
