@@ -1,4 +1,4 @@
-"""The least model that a step takes, for tests of what is around the step."""
+"""The smallest model that a step takes, for tests of what is around the step."""
 
 import functools
 
@@ -30,7 +30,7 @@ def abstract_step(tx=None, **shapes):
 
 
 def numbered(step, number):
-    """The initial state of `step`, as if it were that of step `number`."""
+    """Returns the initial state of `step`, as if it were that of step `number`."""
     state = _initial(step)
     return state._replace(step=state.step + number)
 

@@ -16,7 +16,7 @@ CONFIGS = {"gpt": CONFIG, "t5": T5Config(**SIZES), "bert": BERTConfig(**SIZES, i
 
 
 def make_model(precision="fp32", grad_dtype="fp32", family="gpt", peft=(), **changes):
-    """Its biases, norms and adapters are moved off 0 and 1, where a missing term would not show."""
+    """Moves biases, norms and adapters off 0 and 1, where leaving one out would not show."""
     policy = jaxmp.Policy.from_name(precision, grad_dtype=grad_dtype)
     model = dataclasses.replace(CONFIGS[family], **changes).build(policy=policy, rngs=nnx.Rngs(0))
     model = jaxmp.peft.apply(model, *peft) if peft else model
@@ -66,5 +66,5 @@ def params_of(model):
 
 
 def flat(tree):
-    """One vector: the key's bias has a gradient of zero, so it has no scale of its own."""
+    """Joins the leaves, because the key bias's gradient is zero and has no scale of its own."""
     return np.concatenate([np.asarray(x).astype("f8").ravel() for x in jax.tree.leaves(tree)])

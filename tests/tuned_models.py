@@ -1,4 +1,4 @@
-"""The peers' checkpoints with adapters that are not the identity."""
+"""transformers' tiny checkpoints, with adapters that are not the identity."""
 
 import zlib
 
@@ -26,7 +26,7 @@ CASES = {
 
 
 def randomize(model):
-    """From NumPy by each weight's name, so that no release of JAX changes the values."""
+    """Seeds NumPy with each weight's name, so that no release of JAX changes the values."""
     state = nnx.state(model, nnx.Param)
     values = {}
     for path, x in trees.by_path(state).items():
@@ -42,7 +42,7 @@ def tuned(case):
 
 
 def inputs(case):
-    """Padded. peft drops BERT's token types beside virtual tokens, so there are none."""
+    """Returns a padded batch without token types, which peft drops beside virtual tokens."""
     found = np.load(PEERS / CASES[case][0] / "answers.npz")
     names = ("ids", "encoder_ids", "decoder_ids", "attention_mask", "targets", "mask")
     return {name: found[name] for name in names if name in found}

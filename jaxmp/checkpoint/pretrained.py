@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxmp.checkpoint import run_record
-from jaxmp.checkpoint.peft_run import TunedRun, abstract_model
+from jaxmp.checkpoint.peft_run import PeftRun, abstract_model
 from jaxmp.data.tokenizer import BYTES, Tokenizer
 from jaxmp.data.tokenizer.files import read_tokenizer
 from jaxmp.engine.abstract_params import abstract_params
@@ -29,15 +29,15 @@ from jaxmp.utils import hub, json_text, trees
 
 
 def open_pretrained(name_or_folder: hub.Name, *, base: hub.Name | None = None) -> Pretrained:
-    """A GPT-2, T5 or BERT by its hub name or folder, or a run's newest checkpoint.
+    """Opens a model by its hub name or folder, or a run's newest checkpoint, without reading it.
 
-    Its `config` builds the model, and `TrainStep.init(pretrained=...)` reads its weights. A
-    `--peft` run gives a model with the same methods its base and its adapter, and any other model
-    the two merged. `base` is the place of such a run's base, if that has moved.
+    The result's `config` builds the model, and `TrainStep.init(pretrained=...)` reads the weights.
+    A `--peft` run gives its base and its adapter to a model with the same methods, and the two
+    merged to any other. `base` says where such a run's base is, if that has moved.
     """
     record = run_record.find(name_or_folder)
     if record and record.methods:
-        return TunedRun(record, base, open_pretrained)
+        return PeftRun(record, base, open_pretrained)
     if base is not None:
         raise ValueError(f"{name_or_folder} is not a --peft run, so it has no base. Leave it out.")
     if record:
@@ -52,15 +52,15 @@ def load_pretrained(
     base: hub.Name | None = None,
     **settings: Any,
 ) -> Any:
-    """A GPT, T5 or BERT with the weights of a hub name, a folder of safetensors, or a run.
+    """Returns a model with the weights of a hub name, a folder of safetensors, or a run.
 
     No pickle is read, and no code that comes with a model is run. Under `jax.set_mesh` each device
-    reads only its part of each weight. A `--peft` run gives its frozen base with its adapters.
+    reads only its shard of each weight. A `--peft` run gives its frozen base with its adapters.
 
     Args:
         policy: a Policy, or the name of a recipe.
-        base: the place of a `--peft` run's base, if that has moved.
-        settings: replace those of the model's config that leave its weights alone, as `dropout`.
+        base: where a `--peft` run's base is, if that has moved.
+        settings: replace settings of the config that the weights allow, such as `dropout`.
     """
     if isinstance(jax.numpy.zeros(()), jax.core.Tracer):
         raise ValueError(
@@ -70,19 +70,19 @@ def load_pretrained(
         )
     pretrained = open_pretrained(name_or_folder, base=base)
     config = dataclasses.replace(pretrained.config, **settings)
-    chosen = policy if isinstance(policy, Policy) else Policy.from_name(policy)
-    model = abstract_model(config, methods_of(pretrained), chosen)
+    policy = policy if isinstance(policy, Policy) else Policy.from_name(policy)
+    model = abstract_model(config, methods_of(pretrained), policy)
     weights = pretrained.weights_for(model)
     graph, state = nnx.split(model)
     arrays = {
-        path: shard_weight(weights, path, like) for path, like in _placed_types(model).items()
+        path: shard_weight(weights, path, like) for path, like in _abstract_weights(model).items()
     }
     refresh_tables(model := nnx.merge(graph, trees.rebuild(state, arrays)))
     return model
 
 
 def load_tokenizer(name_or_folder: hub.Name) -> Tokenizer:
-    """The tokenizer of a hub name, a folder, a tokenizer.json or a run; or "bytes".
+    """Returns the tokenizer of a hub name, a folder, a tokenizer.json, a run, or "bytes".
 
     It has `encode(text)`, `decode(ids)`, `size`, and `end`, the id that ends an output.
     """
@@ -98,7 +98,7 @@ def save_pretrained(
     tokenizer: Tokenizer | None = None,
     dtype: DTypeLike = "float32",
 ) -> None:
-    """Writes a GPT, T5 or BERT, or what `open_pretrained` gave, as transformers reads it.
+    """Writes a model, or the result of `open_pretrained`, as transformers reads it.
 
     `folder` must be new or empty. The weights are rounded to `dtype`, with LoRA and IA3 merged into
     them. `tokenizer`, from `load_tokenizer`, is written beside them.
@@ -133,13 +133,13 @@ def save_adapter(
         peft_files.write(model, draft, stored_dtype, None if base is None else hub.whole_name(base))
         ids = _save_tokenizer(tokenizer, config, draft)
         if tokenizer is not None and config.architecture != "encoder":
-            # The base's own config may name another end than the one that the adapter learned.
+            # The base's config may name another end token than the one that the adapter learned.
             ids = hugging_face.converter_for(config).token_ids(config) | ids
             json_text.write_object(draft / hugging_face.GENERATION_FILE, ids)
 
 
 def _save_tokenizer(tokenizer: Any, config: ModelConfig, folder: Path) -> dict[str, Any]:
-    """Returns the ids of its special tokens, by their names in transformers' config.json."""
+    """Writes the tokenizer, and returns its special ids by their names in config.json."""
     if tokenizer is None:
         return {}
     if not isinstance(tokenizer, Tokenizer):
@@ -161,12 +161,11 @@ def _save_tokenizer(tokenizer: Any, config: ModelConfig, folder: Path) -> dict[s
     return ids
 
 
-def _placed_types(model: nnx.Module) -> dict[trees.KeyPath, Any]:
+def _abstract_weights(model: nnx.Module) -> dict[trees.KeyPath, Any]:
+    """Returns each weight's shape and dtype, with its sharding on the current mesh."""
     mesh = jax.sharding.get_mesh()
     if TENSOR in mesh.explicit_axes:
         return trees.by_path(abstract_params(model, mesh))
-    everywhere = jax.numpy.zeros(()).sharding
-    types = trees.by_path(nnx.state(model))
-    return {
-        p: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere) for p, x in types.items()
-    }
+    sharding = jax.numpy.zeros(()).sharding  # This is replicated, or on the default device.
+    arrays = trees.by_path(nnx.state(model))
+    return {p: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for p, x in arrays.items()}

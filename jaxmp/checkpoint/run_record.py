@@ -29,13 +29,17 @@ RECORD, CHECKPOINTS, TOKENIZER = "run.json", "checkpoints", "tokenizer"
 
 @dataclasses.dataclass(frozen=True)
 class RunRecord:
+    """The contents of `run.json`, whose `settings` have dotted names such as "model.layers".
+
+    `corpus` has the dataset's number of "tokens" and their "sha256". `tokens_by` has the
+    tokenizer's "name" and "identity", or is None if the tokenizer is unknown.
+    """
+
     folder: Path
     family: str
     settings: dict[str, Any]
     corpus: dict[str, Any]
-    """Its "tokens" and their "sha256"."""
     tokens_by: dict[str, str] | None
-    """The tokenizer's "name" and "identity", if it is known."""
     shuffle: Shuffle
     dropout_masks: Masks
 
@@ -61,11 +65,11 @@ class RunRecord:
         )
 
     def newest_checkpoint(self) -> Path:
-        """That is whole. It warns of the others."""
-        return self._whole_checkpoint
+        """Returns the newest intact checkpoint, and warns once of each newer, damaged one."""
+        return self._intact_checkpoint
 
     @functools.cached_property
-    def _whole_checkpoint(self) -> Path:
+    def _intact_checkpoint(self) -> Path:
         folder = self.folder / CHECKPOINTS
         if not (steps := step_folder.saved_steps(folder)):
             raise FileNotFoundError(f"{self.folder} has no checkpoint yet. Train it first.")
@@ -75,27 +79,27 @@ class RunRecord:
         return checkpoint
 
     def pretrained(self, *, verify: bool = True) -> Pretrained:
-        """With the weights that it trained. To `verify` them takes a pass over their files."""
+        """Returns the run's trained weights. `verify` reads their files to find any damage."""
         checkpoint = self.folder / CHECKPOINTS / str(newest_step(self.folder))
         checkpoint = self.newest_checkpoint() if verify else checkpoint
-        # These belong to the machine and the run, not to the weights.
+        # These two settings belong to the machine and the run, not to the weights.
         config = dataclasses.replace(self.model_config(), attention="auto", checkpointing="none")
-        if isinstance(config, LearnedPositionsConfig):
+        if isinstance(config, LearnedPositionsConfig):  # The next run may use shorter sequences.
             config = dataclasses.replace(config, max_positions=config.positions)
         config = dataclasses.replace(config, end_tokens=self._end_tokens(config))
 
-        def find(shapes: Shapes) -> Weights:
+        def read(shapes: Shapes) -> Weights:
             from jaxmp.checkpoint.weights import read_weights  # Orbax is slow to import.
 
             return read_weights(checkpoint, shapes)
 
-        return Pretrained(f"{self.folder}, step {checkpoint.name}", config, find)
+        return Pretrained(f"{self.folder}, step {checkpoint.name}", config, read)
 
     def _end_tokens(self, config: ModelConfig) -> tuple[int, ...]:
         """Returns the recorded end tokens, with the tokenizer's if fine-tuning taught another."""
         ends = config.end_tokens
         if ends and self.settings.get("init_from"):
-            # The weights can be read without the tokenizer, and what needs that reports its fault.
+            # The weights load without a tokenizer. A caller that needs one gets the error later.
             with contextlib.suppress(OSError, ValueError, MissingExtraError):
                 if (taught := self.tokenizer().end) is not None and taught not in ends:
                     return (taught, *ends)
@@ -103,7 +107,7 @@ class RunRecord:
 
 
 def find(folder: hub.Name) -> RunRecord | None:
-    """None if `folder` is not a run."""
+    """Returns the record of the run in `folder`, or None if `folder` is not a run."""
     folder = local_path(Path(folder))
     if not (file := folder / RECORD).is_file():
         return None
@@ -112,9 +116,11 @@ def find(folder: hub.Name) -> RunRecord | None:
         version = operator.index(stored.pop("format_version"))
         if version in range(1, FORMAT_VERSION + 1):
             stored = _from_format_1(**stored) if version == 1 else stored
-            stored |= {"dropout_masks": "drawn"} if version < 3 else {}
+            if version < 3:
+                stored["dropout_masks"] = "drawn"
             record = RunRecord(folder, **stored)
-            record.model_config()  # Raises for an unknown family or setting.
+            # These raise for an unknown family or setting, and for a missing key.
+            record.model_config()
             operator.itemgetter("tokens", "sha256")(record.corpus)
             operator.itemgetter("data", "steps", "checkpoint_every")(record.settings)
             return record

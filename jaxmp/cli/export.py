@@ -1,4 +1,4 @@
-"""`jaxmp export`."""
+"""The command `jaxmp export`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,9 +35,9 @@ def _export(
 
     Args:
         run: A run's folder. A Hugging Face folder or a hub name is converted.
-        folder: A new or empty one.
-        dtype: With fp32 the master weights, low bits included.
-        tokenizer: A hub name, a folder, or bytes. By default that of the run.
+        folder: The folder to write, which must be new or empty.
+        dtype: The dtype of the written weights. fp32 keeps every bit of the master weights.
+        tokenizer: A hub name, a folder, or bytes. The default is the run's tokenizer.
         adapter: Write only the adapter of a --peft run, for Hugging Face's peft.
         base: Where the base of a --peft run is now, if it has moved.
     """

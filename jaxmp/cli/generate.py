@@ -1,4 +1,4 @@
-"""`jaxmp generate`."""
+"""The command `jaxmp generate`."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -24,30 +24,28 @@ def _generate(
     tokenizer: str | None = None,
     base: str | None = None,
 ) -> None:
-    """Prints a prompt with a GPT's continuation, or a T5's answer to it.
+    """Prints a prompt with its continuation, or an encoder-decoder's answer to it.
 
     Args:
         source: A run, a folder of Hugging Face weights, or a hub name.
         prompt: The text to start from.
-        max_tokens: At most this many new tokens. By default 50.
-        temperature: 0 takes the likeliest token. By default 0, or 1 with --top-k or --top-p.
-        top_k: Draw among this many of the likeliest tokens.
-        top_p: Draw among the fewest tokens whose probabilities reach this sum.
-        seed: For the draws.
-        precision: fp32, bf16-O2 or another recipe.
-        tokenizer: A hub name, a folder, or bytes. By default that of the source.
+        max_tokens: The most new tokens to generate. The default is 50.
+        temperature: 0 takes the likeliest token. The default is 0, or 1 with --top-k or --top-p.
+        top_k: Sample from this many of the likeliest tokens.
+        top_p: Sample from the fewest likeliest tokens whose probabilities reach this sum.
+        seed: The seed for sampling.
+        precision: The precision recipe, such as fp32 or bf16-O2.
+        tokenizer: A hub name, a folder, or bytes. The default is the source's tokenizer.
         base: Where the base of a --peft run is now, if it has moved.
     """
     source = local_path(source)
     tokenizer, base = tokenizer and local_path(tokenizer), base and local_path(base)
     model = load_pretrained(source, precision, base=base)
-    codec = load_tokenizer(source if tokenizer is None else tokenizer).fit(
-        model.config.architecture
-    )
+    codec = load_tokenizer(source if tokenizer is None else tokenizer)
     text = generate_whole_text(
         model,
         prompt,
-        codec,
+        codec.fit(model.config.architecture),
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,

@@ -11,6 +11,7 @@ from jaxmp import nn
 from jaxmp.models.config import ModelConfig
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.head import summed_loss
+from jaxmp.nn.kernels import overrides
 from jaxmp.nn.loss import Vocabulary
 from jaxmp.nn.prompt import Prompt
 from jaxmp.policy import Policy
@@ -68,7 +69,7 @@ class LanguageModel(nn.StagedModel):
 
     def _token_loss(self, hidden: Any, batch: Batch, keys: jax.Array | None) -> jax.Array:
         targets, mask = batch["targets"], batch.get("mask")
-        if getattr(self.head, "__func__", None) is LanguageModel.head:
+        if not overrides(self, LanguageModel, "head"):
             return nn.head_loss(self._lm_head, self.features(hidden, keys), targets, mask)
         vocabulary = Vocabulary(self.config.vocab_size, split=True)
         return summed_loss(self.head(hidden, keys), targets, mask, vocabulary)

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face.converter import Converter
 
+SHORT_RUN = {"steps": 1000, "global_batch": 16, "checkpoint_every": 200}
+"""The tiny presets share these settings, with which a run suits a laptop's CPU."""
+
 
 class Family(NamedTuple):
     """One architecture, as the registry lists it."""

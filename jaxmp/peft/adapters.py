@@ -1,4 +1,4 @@
-"""Bottleneck adapters: a small residual MLP after each attention and each MLP."""
+"""Bottleneck adapters (Houlsby et al., 2019): a small residual MLP after each sublayer."""
 
 import dataclasses
 
@@ -7,35 +7,38 @@ from flax import nnx
 
 from jaxmp import nn
 from jaxmp.models.base import LanguageModel
+from jaxmp.nn.block import Block
 from jaxmp.nn.mlp import activate
 from jaxmp.peft.method import DROPOUT_SITES, Method
 from jaxmp.utils.ranges import Rate, Width
 
+_SUBLAYERS = ("attention", "cross_attention", "mlp")
+
 
 @dataclasses.dataclass(frozen=True)
 class Adapters(Method):
-    """Bottleneck adapters: x + up(silu(down(norm(x)))). up starts at zero."""
+    """Maps each sublayer's output x to x + up(silu(down(norm(x)))). up starts at zero."""
 
     kind = "adapter"
 
     width: Width = 32
-    """Features in the bottleneck."""
+    """Width of the bottleneck."""
     dropout: Rate = 0.0
-    """On what an adapter adds."""
+    """Dropout on what an adapter adds."""
 
     def attach(self, model: LanguageModel, rngs: nnx.Rngs) -> None:
         for block in model.blocks:
-            parts = ["attention", *["cross_attention"] * (block.cross_attention is not None), "mlp"]
-            block.adapters = nnx.Dict({part: Bottleneck(block, self, rngs) for part in parts})
+            names = [name for name in _SUBLAYERS if getattr(block, name) is not None]
+            block.adapters = nnx.Dict({name: Bottleneck(block, self, rngs) for name in names})
 
 
 class Bottleneck(nnx.Module):
-    """Whole on each tensor rank, so it needs no communication. Its norm is of the host's kind."""
+    """One adapter. It is replicated over the tensor ranks, so it needs no communication."""
 
-    def __init__(self, host: nn.TransformerBlock, method: Adapters, rngs: nnx.Rngs) -> None:
-        policy, [hidden] = host.policy, host.mlp_norm.scale.shape
+    def __init__(self, block: Block, method: Adapters, rngs: nnx.Rngs) -> None:
+        policy, [hidden] = block.policy, block.mlp_norm.scale.shape
         self.dropout = method.dropout
-        self.norm = type(host.mlp_norm)(hidden, policy=policy, eps=host.mlp_norm.eps)
+        self.norm = type(block.mlp_norm)(hidden, policy=policy, eps=block.mlp_norm.eps)
         self.down = nn.Linear(hidden, method.width, policy=policy, rngs=rngs, init_std=hidden**-0.5)
         self.up = nn.Linear(method.width, hidden, policy=policy, rngs=rngs, init_std=0)
 

@@ -111,8 +111,8 @@ def _ia3(modules: _Modules) -> _Export:
     tensors = {}
     on_inputs = [module for module, layers in modules.items() if SCALES_INPUT[layers[0].name]]
     for module, layers in modules.items():
-        factors = 1 + np.sum([_pad_to_qkv(x.adapter["offset",][None], x.link) for x in layers], 0)
-        tensors[f"{_PREFIX}.{module}.ia3_l"] = factors if module in on_inputs else factors.T
+        scales = 1 + np.sum([_pad_to_qkv(x.adapter["offset",][None], x.link) for x in layers], 0)
+        tensors[f"{_PREFIX}.{module}.ia3_l"] = scales if module in on_inputs else scales.T
     return {"peft_type": "IA3", **_targets(modules), "feedforward_modules": on_inputs}, tensors
 
 

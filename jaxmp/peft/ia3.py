@@ -1,4 +1,8 @@
-"""IA3: a learned factor for each feature of the keys, the values and the MLP's activation."""
+"""IA3 (Liu et al., 2022), which trains a scale for each feature of three activations.
+
+A scale is stored as its offset from 1. Near 1, bf16 has steps of 0.8%, and weight decay would pull
+a stored scale towards 0.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -16,34 +20,32 @@ from jaxmp.nn.linear import LINEAR_OUTPUT, LinearAdapter
 from jaxmp.peft.method import Arrays, LinearMethod, linear_layers
 
 SCALES_INPUT = {"key": False, "value": False, "down": True}
-"""The layers that get factors."""
+"""This says of each adapted layer whether its input is scaled, or its output."""
 
 
 @dataclasses.dataclass(frozen=True)
 class IA3(LinearMethod):
-    """IA3: factors on the keys, the values and the MLP's activation. They start at one."""
+    """Scales attention's keys and values and the MLP's activation. The scales start at one."""
 
     kind = "ia3"
 
     def attach(self, model: LanguageModel, rngs: nnx.Rngs) -> None:
         for path, layer in list(linear_layers(model)):
             if path[-1] in SCALES_INPUT:
-                layer.adapter = Factors(layer, scales_input=SCALES_INPUT[path[-1]])
+                layer.adapter = Scales(layer, scales_input=SCALES_INPUT[path[-1]])
 
-    def absorbed(self, name: str, layer: Mapping[str, Any], adapter: Arrays) -> dict[str, Any]:
-        factors = 1 + adapter["offset",]
+    def merged(self, name: str, layer: Mapping[str, Any], adapter: Arrays) -> dict[str, Any]:
+        scales = 1 + adapter["offset",]
         if SCALES_INPUT[name]:
-            return {"weight": layer["weight"] * factors[:, None]}
-        return {key: x * (factors if key == "bias" else factors[None]) for key, x in layer.items()}
+            return {"weight": layer["weight"] * scales[:, None]}
+        return {key: x * (scales if key == "bias" else scales[None]) for key, x in layer.items()}
 
 
-class Factors(LinearAdapter):
-    """Stores each factor less one: near 1, bf16 has steps of 0.8%, and decay would lead to 0."""
-
-    def __init__(self, host: nn.Linear, *, scales_input: bool) -> None:
+class Scales(LinearAdapter):
+    def __init__(self, base: nn.Linear, *, scales_input: bool) -> None:
         self.scales_input = scales_input
-        features = host.weight.shape[0 if scales_input else 1]
-        self.offset = initializers.constant(0, (features,), host.policy, tensor_dim=0)
+        features = base.weight.shape[0 if scales_input else 1]
+        self.offset = initializers.constant(0, (features,), base.policy, tensor_dim=0)
 
     def before(self, x: jax.Array) -> jax.Array:
         return self._scaled(x) if self.scales_input else x

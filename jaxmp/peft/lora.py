@@ -1,4 +1,8 @@
-"""LoRA: a linear layer's weight gets a change of low rank."""
+"""LoRA (Hu et al., 2021), which trains a low-rank change A @ B to a frozen linear layer.
+
+Under tensor parallelism, A is sharded like a row-parallel base layer and B like a column-parallel
+one. The other matrix is replicated, so the ranks exchange only `rank` features per token.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -19,18 +23,18 @@ from jaxmp.utils.trees import KeyPath
 
 @dataclasses.dataclass(frozen=True)
 class LoRA(LinearMethod):
-    """LoRA: each target layer adds dropout(x) @ A @ B, times alpha / rank. B starts at zero."""
+    """Adds dropout(x) @ A @ B * alpha / rank to each target layer. B starts at zero."""
 
     kind = "lora"
 
     rank: Width = 8
-    """Columns of A and rows of B."""
+    """Rank of the change: the columns of A and the rows of B."""
     alpha: Annotated[float, POSITIVE] = 16.0
-    """Over the rank, the factor of the change."""
+    """Scale of the change, which is multiplied by alpha / rank."""
     dropout: Rate = 0.0
-    """On the input of A."""
+    """Dropout on the input of A."""
     targets: tuple[str, ...] = ("query", "key", "value", "output")
-    """Any of query, key, value, output, gate, up and down, or parts of paths: mlp, blocks.3."""
+    """Layers to adapt: query, key, value, output, gate, up, down, or a subpath like blocks.3."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,7 +50,7 @@ class LoRA(LinearMethod):
         super().check_fit(model)
         paths = [path for path, _ in linear_layers(model)]
         for target in self.targets:
-            if not any(_names(target, path) for path in paths):
+            if not any(_matches(target, path) for path in paths):
                 names = dict.fromkeys(name for path in paths for name in path[:1:-1])
                 raise ValueError(
                     f"lora.targets has {target!r}, which names no layer of this model. Use "
@@ -55,22 +59,20 @@ class LoRA(LinearMethod):
 
     def attach(self, model: LanguageModel, rngs: nnx.Rngs) -> None:
         for path, layer in list(linear_layers(model)):
-            if any(_names(target, path) for target in self.targets):
+            if any(_matches(target, path) for target in self.targets):
                 layer.adapter = LowRank(layer, self, DROPOUT_SITES[path[-1]], rngs)
 
-    def absorbed(self, name: str, layer: Mapping[str, Any], adapter: Arrays) -> dict[str, Any]:
+    def merged(self, name: str, layer: Mapping[str, Any], adapter: Arrays) -> dict[str, Any]:
         change = adapter["a", "weight"] @ adapter["b", "weight"]
         return {"weight": layer["weight"] + self.alpha / self.rank * change}
 
 
 class LowRank(LinearAdapter):
-    """The factor on the host's split side is split too, so ranks exchange only `rank` features."""
-
-    def __init__(self, host: nn.Linear, method: LoRA, site: int, rngs: nnx.Rngs) -> None:
-        (inputs, outputs), is_row = host.weight.shape, host.split == "row"
+    def __init__(self, base: nn.Linear, method: LoRA, site: int, rngs: nnx.Rngs) -> None:
+        (inputs, outputs), is_row = base.weight.shape, base.split == "row"
         self.scale, self.dropout, self.site = method.alpha / method.rank, method.dropout, site
-        shared: dict[str, Any] = {"policy": host.policy, "rngs": rngs, "bias": False}
-        first, second = (host.split, None) if is_row else (None, host.split)
+        shared: dict[str, Any] = {"policy": base.policy, "rngs": rngs, "bias": False}
+        first, second = (base.split, None) if is_row else (None, base.split)
         self.a = nn.Linear(inputs, method.rank, split=first, init_std=inputs**-0.5, **shared)
         self.b = nn.Linear(method.rank, outputs, split=second, init_std=0, **shared)
 
@@ -78,17 +80,17 @@ class LowRank(LinearAdapter):
     def after(
         cls, adapters: Sequence[Self], x: jax.Array, ys: Sequence[jax.Array], keys: jax.Array | None
     ) -> list[jax.Array]:
-        """Layers that share an input share its dropout, and one product with all their A's."""
+        """Adds the changes to `ys`. Layers with one input share its dropout and a matmul by A."""
         first, is_row = adapters[0], adapters[0].a.split == "row"
         keys = nn.fold_keys(keys, first.site)
         x = nn.dropout(x, first.dropout, keys, split=-1 if is_row else None)
         weights = [adapter.a.weight for adapter in adapters]
-        lows = [first.a(x)] if is_row else matmuls.joint_matmul(x, weights, first.a.policy)
+        reduced = [first.a(x)] if is_row else matmuls.joint_matmul(x, weights, first.a.policy)
         return [
-            y + adapter.b(low.astype(jnp.float32) * adapter.scale)
-            for adapter, low, y in zip(adapters, lows, ys, strict=True)
+            y + adapter.b(z.astype(jnp.float32) * adapter.scale)
+            for adapter, z, y in zip(adapters, reduced, ys, strict=True)
         ]
 
 
-def _names(target: str, path: KeyPath) -> bool:
+def _matches(target: str, path: KeyPath) -> bool:
     return f".{target}." in f".{'.'.join(path)}."

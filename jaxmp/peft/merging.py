@@ -1,4 +1,4 @@
-"""The weights of a plain model that has absorbed its LoRA or IA3."""
+"""Merges the weights of LoRA or IA3 into those of their base."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,34 +12,35 @@ from jaxmp.utils.trees import KeyPath
 
 
 def merged_weights(methods: Sequence[Method], weights: Arrays) -> Arrays:
-    """Those of a plain model that computes the same."""
+    """Returns the weights of a model without adapters that computes the same function."""
     check_mergeable(methods)
     for method in methods:
         assert isinstance(method, LinearMethod)
         base = {path: x for path, x in weights.items() if "adapter" not in path}
-        weights = base | absorbed_weights(method, weights)
+        weights = base | changed_weights(method, weights)
     return weights
 
 
 def check_mergeable(methods: Sequence[Method]) -> None:
     if others := unmergeable(methods):
         fix = "Use the run as it is, with jaxmp.load_pretrained or `jaxmp generate`"
-        fix += ", or export it as an adapter for peft" * (named(methods) == PTuning.kind)
+        if named(methods) == PTuning.kind:
+            fix += ", or export it as an adapter for peft"
         raise ValueError(f"A plain model's weights cannot hold {named(others)}. {fix}.")
 
 
-def absorbed_weights(method: LinearMethod, weights: Arrays) -> dict[KeyPath, Any]:
-    """Those of `weights` that their adapters change, in fp32."""
+def changed_weights(method: LinearMethod, weights: Arrays) -> dict[KeyPath, Any]:
+    """Returns the new fp32 values of those base weights that an adapter changes."""
     changed: dict[KeyPath, Any] = {}
     for path, adapter in by_adapted_layer(weights).items():
         layer = {key: weights[*path, key] for key in ("weight", "bias") if (*path, key) in weights}
         wide = jax.tree.map(_widened, (layer, adapter))
         with jax.default_matmul_precision("highest"):
-            new = method.absorbed(path[-1], *wide)
+            new = method.merged(path[-1], *wide)
         changed |= {(*path, key): x.astype(np.float32) for key, x in new.items()}
     return changed
 
 
 def _widened(x: Any) -> Any:
-    """In fp64 on the host, so that a merged base has one fingerprint whatever BLAS sums it."""
+    """Uses fp64 on the host, so that a merged base's fingerprint does not depend on the BLAS."""
     return x.astype(np.float64 if isinstance(x, np.ndarray) else np.float32)

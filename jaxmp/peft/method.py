@@ -1,8 +1,8 @@
-"""What the methods have in common."""
+"""The base classes of the PEFT methods, and what they need to find in a model."""
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,10 +14,11 @@ from jaxmp.utils.ranges import check_ranges
 from jaxmp.utils.trees import KeyPath
 
 type Arrays = Mapping[KeyPath, Any]
-"""NumPy's or JAX's."""
+"""The arrays may be NumPy's or JAX's."""
 
+# A block's own dropout folds token positions into the same keys, so these lie beyond any position.
 DROPOUT_SITES = {
-    name: 2**20 + number  # Beyond any position, which the host's dropout folds into the same keys.
+    name: 2**20 + number
     for number, name in enumerate(
         ("adapter", "query", "key", "value", "output", "gate", "up", "down")
     )
@@ -26,7 +27,7 @@ DROPOUT_SITES = {
 
 @dataclasses.dataclass(frozen=True)
 class Method(abc.ABC):
-    """A method's settings."""
+    """Holds a method's settings, and adds its layers to a model."""
 
     kind: ClassVar[str]
 
@@ -45,7 +46,7 @@ class Method(abc.ABC):
         return {"kind": self.kind} | settings
 
     def check_fit(self, model: LanguageModel) -> None:
-        """Refuses what `attach` could not do, before anything is changed."""
+        """Raises a ValueError if `attach` would fail, before the model is changed."""
         self.check()
 
     @abc.abstractmethod
@@ -53,11 +54,11 @@ class Method(abc.ABC):
 
 
 class LinearMethod(Method):
-    """One that gives linear layers an adapter, which their weights can absorb."""
+    """A method whose adapters sit on linear layers, and can be merged into their weights."""
 
     @abc.abstractmethod
-    def absorbed(self, name: str, layer: Mapping[str, Any], adapter: Arrays) -> dict[str, Any]:
-        """The new "weight", and "bias" if it changes, of a `layer` called `name`."""
+    def merged(self, name: str, layer: Mapping[str, Any], adapter: Arrays) -> dict[str, Any]:
+        """Returns the merged "weight", and "bias" if that changes, of the `layer` called `name`."""
 
 
 def methods_of(model: Any) -> tuple[Method, ...]:
@@ -72,19 +73,15 @@ def unmergeable(methods: Sequence[Method]) -> list[Method]:
     return [method for method in methods if not isinstance(method, LinearMethod)]
 
 
-def described(methods: Iterable[Method]) -> list[dict[str, Any]]:
-    return [method.describe() for method in sorted(methods, key=lambda method: method.kind)]
-
-
 def linear_layers(model: LanguageModel) -> Iterator[tuple[KeyPath, nn.Linear]]:
-    """Those of the blocks' attention and MLP."""
+    """Yields the linear layers of the blocks' attention and MLP, without those of adapters."""
     for path, node in nnx.iter_graph(model.blocks):
         if isinstance(node, nn.Linear) and len(path) == 3:
             yield ("blocks", *map(str, path)), node
 
 
 def by_adapted_layer(weights: Arrays) -> dict[KeyPath, dict[KeyPath, Any]]:
-    """Each linear layer's path, with the weights of its adapter."""
+    """Groups the adapters' weights by the path of the linear layer that they adapt."""
     found: dict[KeyPath, dict[KeyPath, Any]] = {}
     for path, x in weights.items():
         if "adapter" in path:

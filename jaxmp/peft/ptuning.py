@@ -1,4 +1,4 @@
-"""P-tuning: a prompt encoder makes virtual tokens, which stand before the input."""
+"""P-tuning (Liu et al., 2021), which trains a prompt encoder that makes virtual tokens."""
 
 import dataclasses
 import typing
@@ -24,16 +24,16 @@ _LSTM_LAYERS = 2
 
 @dataclasses.dataclass(frozen=True)
 class PTuning(Method):
-    """P-tuning: virtual tokens before the input, in T5 the encoder's."""
+    """Prepends virtual tokens to the input, which in an encoder-decoder is the encoder's."""
 
     kind = "ptuning"
 
     tokens: Count = 16
-    """Virtual tokens. Each takes a position of the sequence."""
+    """Number of virtual tokens. Each takes a position of the sequence."""
     encoder: Encoder = "mlp"
-    """They train directly (embedding), through an MLP, or through an LSTM and an MLP."""
+    """Train the tokens directly (embedding), through an MLP, or through an LSTM and an MLP."""
     width: Width = 256
-    """Features within the MLP or the LSTM."""
+    """Hidden size of the MLP and the LSTM."""
 
     def check(self) -> None:
         super().check()
@@ -56,7 +56,7 @@ class PTuning(Method):
 
 
 class PromptEncoder(nnx.Module):
-    """Gives (tokens, hidden), at first with a spread of about `std` or less."""
+    """Returns (tokens, hidden) embeddings, whose initial deviation is about `std` or less."""
 
     def __init__(
         self, method: PTuning, hidden: int, std: float, policy: Policy, rngs: nnx.Rngs
@@ -83,19 +83,19 @@ class PromptEncoder(nnx.Module):
 
 
 class LSTM(nnx.Module):
-    """One direction, from (positions, inputs) to (positions, width). Gates and cell are fp32."""
+    """Maps (tokens, inputs) to (tokens, width) in one direction. Gates and cell are in fp32."""
 
     def __init__(self, inputs: int, width: int, policy: Policy, rngs: nnx.Rngs) -> None:
         self.input = _linear(inputs, 4 * width, policy, rngs)
         self.recurrent = _linear(width, 4 * width, policy, rngs, bias=False)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        def advance(carry: Any, given: jax.Array) -> Any:
+        def advance(carry: Any, input_gates: jax.Array) -> Any:
             output, cell = carry
-            gates = given + self.recurrent(output).astype(jnp.float32)
-            admit, forget, candidate, emit = jnp.split(gates, 4)
-            cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
-            output = jax.nn.sigmoid(emit) * jnp.tanh(cell)
+            gates = input_gates + self.recurrent(output).astype(jnp.float32)
+            i, f, g, o = jnp.split(gates, 4)
+            cell = jax.nn.sigmoid(f) * cell + jax.nn.sigmoid(i) * jnp.tanh(g)
+            output = jax.nn.sigmoid(o) * jnp.tanh(cell)
             return (output, cell), output
 
         gates = self.input(x).astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""Adds methods to a model and freezes its base; merges them back into it."""
+"""Adds PEFT methods to a model and freezes its base, or merges them back into it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from jaxmp.parallel.weight import Frozen, LayerVariable, Weight
 from jaxmp.peft.adapters import Adapters
 from jaxmp.peft.ia3 import IA3
 from jaxmp.peft.lora import LoRA
-from jaxmp.peft.merging import absorbed_weights
+from jaxmp.peft.merging import changed_weights
 from jaxmp.peft.method import LinearMethod, Method, linear_layers, methods_of, named, unmergeable
 from jaxmp.peft.ptuning import PTuning
 from jaxmp.utils import trees
@@ -22,7 +22,7 @@ METHODS: dict[str, type[Method]] = {kind.kind: kind for kind in (LoRA, Adapters,
 
 
 def apply[M: LanguageModel](model: M, *methods: Method | str, rngs: nnx.Rngs | None = None) -> M:
-    """Adds `methods` to a GPT, T5 or BERT, in place, and returns it.
+    """Adds `methods` to a model of `jaxmp.models`, in place, and returns it.
 
     The model's own weights become `Frozen`, so the new ones are its only `nnx.Param`s, beside any
     Flax layers that a subclass holds. Each new layer takes the Policy of the layer that it joins.
@@ -31,8 +31,8 @@ def apply[M: LanguageModel](model: M, *methods: Method | str, rngs: nnx.Rngs | N
         peft.apply(other, "adapter+ptuning")  # with their default settings
 
     Args:
-        methods: `LoRA`, `Adapters`, `IA3` or `PTuning`, or their kinds by name.
-        rngs: for the new weights. By default seed 0.
+        methods: `LoRA`, `Adapters`, `IA3` or `PTuning`, or their names.
+        rngs: initializes the new weights. The default is seed 0.
     """
     if not isinstance(model, LanguageModel):
         raise TypeError(f"peft.apply takes a {family_names()}, not a {type(model).__name__}.")
@@ -55,23 +55,23 @@ def apply[M: LanguageModel](model: M, *methods: Method | str, rngs: nnx.Rngs | N
 def merge[M: LanguageModel](model: M) -> M:
     """Moves a model's LoRA or IA3 into its base weights, in place, and returns it.
 
-    The sum is made in fp32 and rounded to the parameter dtype. With no other method left, all
-    weights can train again.
+    The merged weights are computed in fp32 and rounded to the parameter dtype. If no other method
+    is left, all weights become trainable again.
     """
     methods = methods_of(model)
     if not (linear := [method for method in methods if isinstance(method, LinearMethod)]):
         raise ValueError(f"Only LoRA and IA3 can be merged, and this model has {named(methods)}.")
     for path, layer in list(linear_layers(model)):
         if layer.adapter is not None:
-            own = {(*path, *name): x for name, x in trees.by_path(nnx.state(layer)).items()}
-            for (*_, name), x in absorbed_weights(linear[0], own).items():
+            weights = {(*path, *name): x for name, x in trees.by_path(nnx.state(layer)).items()}
+            for (*_, name), x in changed_weights(linear[0], weights).items():
                 held = getattr(layer, name)
                 setattr(layer, name, held.replace(x.astype(held.dtype)))
             layer.adapter = nnx.data(None)
     model.methods = tuple(unmergeable(methods))
     if not model.methods:
         _retype(model, Frozen, Weight)
-        # Training consumes them, while a step's state may still hold them as its base.
+        # A step donates its parameters, and another state may still hold these as its frozen base.
         for weight in trees.variables_by_path(nnx.state(model, Weight)).values():
             weight.set_value(weight.get_value().copy())
     return model
@@ -95,8 +95,8 @@ def _read(given: Method | str) -> list[Method]:
 
 
 def _check_together(methods: Sequence[Method]) -> None:
-    places = [LinearMethod if isinstance(x, LinearMethod) else x.kind for x in methods]
-    if len(set(places)) < len(places):
+    slots = [LinearMethod if isinstance(x, LinearMethod) else x.kind for x in methods]
+    if len(set(slots)) < len(slots):
         raise ValueError(
             f"A model cannot have {named(methods)}: it takes each method once, and LoRA or IA3 but "
             "not both. Merge the first with peft.merge, or start from a fresh model."
@@ -104,10 +104,11 @@ def _check_together(methods: Sequence[Method]) -> None:
 
 
 def _retype(model: nnx.Module, old: type[LayerVariable], new: type[LayerVariable]) -> None:
-    made: dict[int, LayerVariable] = {}  # So that a shared weight stays shared.
+    """Replaces each variable of the type `old` with one of the type `new`, in place."""
+    made: dict[int, LayerVariable] = {}  # This keeps a tied weight tied.
     for _, module in list(nnx.iter_graph(model)):
         for name, x in list(vars(module).items()) if isinstance(module, nnx.Module) else ():
             if isinstance(x, old):
                 value = x.get_raw_value()
-                twin = new(value, grad_dtype=x.grad_dtype, tensor_dim=x.tensor_dim)
-                setattr(module, name, made.setdefault(id(x), twin))
+                retyped = new(value, grad_dtype=x.grad_dtype, tensor_dim=x.tensor_dim)
+                setattr(module, name, made.setdefault(id(x), retyped))

@@ -51,7 +51,7 @@ def test_lora_learns_pairs_resumes_and_exports_both_ways(pairs, tmp_path, capsys
     assert (out / "run.json").read_text() == record
     assert not (tmp_path / "no").exists()
     assert run(f"{train} --init-from {moved} --steps 149") == 0
-    assert run(f"generate {out} --prompt yes") == 0  # It has noted the new place.
+    assert run(f"generate {out} --prompt yes") == 0  # It has noted the new path.
     assert run(f"{train} --init-from {moved} --steps 150 --lora.targets mlp attention") == 0
     assert losses(out)[-1] < losses(out)[0] / 20
 
@@ -87,7 +87,7 @@ def test_t5_takes_virtual_tokens_and_exports_them(pairs, tmp_path, capsys):
     assert_same_bits(written, ocp.load(out / "checkpoints/2")["frozen.prompt.table"])
 
 
-def test_a_stored_adapter_run_opens_whole_and_continues(tmp_path, capsys):
+def test_a_stored_adapter_run_opens_and_continues(tmp_path, capsys):
     """Made by this command with --steps 2. Never make it again: users have such runs."""
     out, base = shutil.copytree(FIXTURES / "run-adapter", tmp_path / "run"), FIXTURES / "run-v1"
     model = jaxmp.load_pretrained(out, "bf16-O2", base=base)
@@ -110,7 +110,7 @@ def test_a_run_and_its_export_are_one_base(tmp_path, capsys):
     models = [jaxmp.load_pretrained(out, base=given) for given in (base, exported)]
     assert_same_bits(*models)
     with pytest.raises(ValueError, match="trained on another base"):
-        jaxmp.load_pretrained(out, base=PEERS / "gpt")  # Of another size.
+        jaxmp.load_pretrained(out, base=PEERS / "gpt")  # It has other sizes.
     command = f"{ON_TEXT} --init-from {exported} --peft adapter+ptuning --adapter.width 2 --steps 2"
     assert run(f"{command} --ptuning.encoder lstm --ptuning.width 2 --out {out}") == 0
     assert "Resuming after step 2" in capsys.readouterr().out
@@ -123,12 +123,12 @@ def test_a_step_goes_on_from_a_runs_adapter():
     step = jaxmp.make_train_step(model, jaxmp.adamw(0.1), jaxmp.make_mesh())
     state = step.init(pretrained=jaxmp.open_pretrained(run_folder, base=base))
     stored = ocp.load((run_folder / "checkpoints/2").resolve())
-    for home, tree in (
+    for prefix, tree in (
         ("params", state.params),
         ("optimizer.remainder", state.optimizer.remainder),
     ):
         for path, x in trees.by_path(tree).items():
-            assert_same_bits(x, stored[".".join((home, *path))])
+            assert_same_bits(x, stored[".".join((prefix, *path))])
     assert_same_bits(state.frozen["blocks"], nnx.state(model.blocks, jaxmp.peft.Frozen))
 
 

@@ -49,8 +49,8 @@ def test_each_new_token_costs_one_position():
         model, ids, mask, jax.random.key(0), 9, Sampler(61, 0, None, None), ()
     )
     [loop] = [x for x in equations(run.jaxpr.jaxpr) if x.primitive.name == "while"]
-    products = [x for x in equations(loop.params["body_jaxpr"].jaxpr) if "dot" in x.primitive.name]
-    shapes = [x.outvars[0].aval.shape for x in products]
+    matmuls = [x for x in equations(loop.params["body_jaxpr"].jaxpr) if "dot" in x.primitive.name]
+    shapes = [x.outvars[0].aval.shape for x in matmuls]
     assert {shape[0] for shape in shapes if len(shape) == 2} == {3, model.config.heads}
 
 

@@ -194,7 +194,7 @@ def test_a_hub_name_is_read_through_the_hubs_cache(tmp_path, monkeypatch):
         ("fp16-O2", jaxmp.with_master_weights(optax.sgd(0.1), shard_axis="data", loss_scale=8)),
     ],
 )
-def test_a_first_state_on_three_axes_keeps_every_bit(tmp_path, precision, tx):
+def test_an_initial_state_on_three_axes_keeps_every_bit(tmp_path, precision, tx):
     def with_low_bits(tensors):  # The bias's are a tie, which a cast would round the other way.
         tie = np.full(61, 1 + 2**-8, "f4")
         return {k: x * np.float32(1.001) for k, x in tensors.items()} | {

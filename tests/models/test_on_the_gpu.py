@@ -80,7 +80,7 @@ def test_odd_lengths_take_xla_unless_cudnn_is_demanded():
 
 
 @pytest.mark.parametrize("family", ["gpt", "t5"])
-def test_sixteen_bit_generation_picks_what_a_whole_pass_ranks_high(family):
+def test_sixteen_bit_generation_picks_what_a_full_forward_pass_ranks_high(family):
     model, prompt = make_model("bf16-O2", family=family, **SIZES), [3, 1, 4, 1, 5]
     tokens = jaxmp.generate(model, [prompt, [2] * 9], max_tokens=12)[0]
     inputs = [prompt, [0, *tokens[:-1]]] if family == "t5" else [prompt + tokens[:-1]]

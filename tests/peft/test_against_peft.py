@@ -71,8 +71,8 @@ def test_the_loss_on_a_mesh_with_lengths_for_a_mask(case):
         model = peft.apply(jaxmp.load_pretrained(PEERS / base), method)
     with jax.set_mesh(None):
         values = nnx.state(tuned(case), nnx.Param)
-    places = jax.tree.map(lambda x: x.sharding, nnx.state(model, nnx.Param))
-    nnx.update(model, jax.device_put(values, places))
+    shardings = jax.tree.map(lambda x: x.sharding, nnx.state(model, nnx.Param))
+    nnx.update(model, jax.device_put(values, shardings))
     with jax.set_mesh(mesh):
         loss = jax.jit(mean_loss)(model, jax.device_put(batch, jax.P("data")))
     assert_close(loss, -chosen[batch["mask"]].mean(), 1e-5)

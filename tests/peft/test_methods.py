@@ -47,8 +47,8 @@ def test_a_bottleneck_follows_attention_and_the_mlp(family):
     model = randomize(peft.apply(make_model(family=family), peft.Adapters(5)))
     block, x = model.blocks[0], np.random.default_rng(0).normal(size=(2, 4, 32)).astype("f4")
 
-    def adapted(part, x):
-        w, change = as_float64(params_of(block.adapters[part])), as_float64(x)
+    def adapted(sublayer, x):
+        w, change = as_float64(params_of(block.adapters[sublayer])), as_float64(x)
         centered = change - change.mean(-1, keepdims=True) * (family == "gpt")
         normal = centered / np.sqrt((centered**2).mean(-1, keepdims=True) + model.config.norm_eps)
         low = (normal * w["norm"]["scale"] + w["norm"].get("bias", 0)) @ w["down"]["weight"]

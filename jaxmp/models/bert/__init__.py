@@ -3,7 +3,7 @@
 from jaxmp.models.bert.config import BERTConfig
 from jaxmp.models.bert.hugging_face import BERTConverter
 from jaxmp.models.bert.model import BERT
-from jaxmp.models.family import Family
+from jaxmp.models.family import SHORT_RUN, Family
 
 __all__ = ["BERT", "FAMILY", "BERTConfig"]
 
@@ -12,9 +12,7 @@ FAMILY = Family(
     converters=(BERTConverter(),),
     presets={
         "bert-tiny": {
-            "steps": 1000,
-            "global_batch": 16,
-            "checkpoint_every": 200,
+            **SHORT_RUN,
             "model": BERTConfig(layers=2, hidden=128, heads=4, sequence_length=64, vocab_size=384),
             "optimizer": {"learning_rate": 2e-3},
         },

@@ -1,6 +1,6 @@
 """The GPT family and its presets."""
 
-from jaxmp.models.family import Family
+from jaxmp.models.family import SHORT_RUN, Family
 from jaxmp.models.gpt.config import GPTConfig
 from jaxmp.models.gpt.hugging_face import GPT2Converter
 from jaxmp.models.gpt.model import GPT
@@ -11,10 +11,8 @@ FAMILY = Family(
     GPTConfig,
     converters=(GPT2Converter(),),
     presets={
-        "gpt-tiny": {  # It learns the look of a corpus in about a minute on a laptop's CPU.
-            "steps": 1000,
-            "global_batch": 16,
-            "checkpoint_every": 200,
+        "gpt-tiny": {
+            **SHORT_RUN,
             "model": GPTConfig(layers=2, hidden=128, heads=4, sequence_length=64, vocab_size=256),
             "optimizer": {"learning_rate": 4e-3},
         },

@@ -1,6 +1,6 @@
 """The T5 family and its presets."""
 
-from jaxmp.models.family import Family
+from jaxmp.models.family import SHORT_RUN, Family
 from jaxmp.models.t5.config import T5Config
 from jaxmp.models.t5.hugging_face import T5Converter
 from jaxmp.models.t5.model import T5
@@ -16,13 +16,7 @@ FAMILY = Family(
     T5Config,
     converters=(T5Converter(),),
     presets={
-        "t5-tiny": {
-            "steps": 1000,
-            "global_batch": 16,
-            "checkpoint_every": 200,
-            "model": _TINY,
-            "optimizer": {"learning_rate": 4e-3},
-        },
+        "t5-tiny": {**SHORT_RUN, "model": _TINY, "optimizer": {"learning_rate": 4e-3}},
         "t5-220m": {"global_batch": 64, "model": T5Config(layers=12, hidden=768, heads=12)},
         "t5-41b": {  # It is laid out for 256 GPUs of 80 GB.
             "global_batch": 1920,
