@@ -1,4 +1,4 @@
-"""The `jaxmp` command."""
+"""Runs the `jaxmp` command, and turns its errors into a message and an exit status."""
 
 import contextlib
 import importlib
@@ -14,20 +14,15 @@ from jaxmp.utils.extras import MissingExtraError
 from jaxmp.utils.unprintable import printable
 
 _COMMANDS = {
-    "train": "Trains or fine-tunes a GPT, T5 or BERT. With no arguments, a small GPT.",
+    "train": "Trains or fine-tunes a model. With no arguments, it trains a small GPT.",
     "generate": "Generates text with a run, a folder of weights or a Hugging Face model.",
-    "export": "Writes a run as a folder that transformers or peft loads.",
+    "export": "Writes a run as a folder that Hugging Face's transformers or peft can load.",
     "prepare": "Tokenizes a corpus once, into Megatron's .bin and .idx files.",
-    "plan": "Says whether a run will fit, and on which mesh. It needs no GPU.",
-    "plot": "Draws the metrics of one or several runs.",
+    "plan": "Estimates whether a run will fit in memory, and on which mesh. It needs no GPU.",
+    "plot": "Plots the metrics of one or more runs.",
 }
-_USAGE = "\n".join(
-    [
-        "usage: jaxmp COMMAND [OPTIONS]\n",
-        *(f"  {name:10}{text}" for name, text in _COMMANDS.items()),
-        "\n`jaxmp COMMAND --help` lists the options.",
-    ]
-)
+_LISTING = "".join(f"  {name:10}{text}\n" for name, text in _COMMANDS.items())
+_USAGE = f"usage: jaxmp COMMAND [OPTIONS]\n\n{_LISTING}\n`jaxmp COMMAND --help` lists the options."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,12 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             from jaxmp.trainer.signals import Stopped
     except KeyboardInterrupt:
-        _complain("interrupted.")
+        _to_stderr("interrupted.")
         return 130
     try:
         status = _run(sys.argv[1:] if argv is None else argv)
     except Stopped as stop:
-        _complain(str(stop))
+        _to_stderr(str(stop))
         return stop.exit_status
     except Exception:
         if not jax.distributed.is_initialized():
@@ -66,24 +61,20 @@ def _run(argv: Sequence[str]) -> int:
         if command not in _COMMANDS:
             raise ValueError(f"Unknown command {command!r}.\n{_USAGE}")
         with warnings.catch_warnings(), interrupts.repeated_if_dropped():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = lambda message, *_, **__: _to_stderr(f"warning: {message}")
             with interrupts.held_back():
                 module = importlib.import_module(f"jaxmp.cli.{command}")
             module.run(rest)
     except (ValueError, OSError, MissingExtraError, FloatingPointError, MemoryError) as error:
-        _complain(f"error: {str(error) or type(error).__name__}")
+        _to_stderr(f"error: {str(error) or type(error).__name__}")
         return 2
     except KeyboardInterrupt:
-        resumes = " The same command resumes from the last checkpoint." * (command == "train")
-        _complain(f"interrupted.{resumes}")
+        resumes = " The same command resumes from the last checkpoint."
+        _to_stderr(f"interrupted.{resumes}" if command == "train" else "interrupted.")
         return 130
     return 0
 
 
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    _complain(f"warning: {message}")
-
-
-def _complain(text: str) -> None:
+def _to_stderr(text: str) -> None:
     with contextlib.suppress(OSError):  # A closed pipe must not change the exit status.
         print(f"jaxmp: {printable(text)}", file=sys.stderr, flush=True)

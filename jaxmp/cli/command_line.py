@@ -58,12 +58,9 @@ class CommandLine:
                     f"before the flags. For the path, write ./{word}."
                 )
             self.words.insert(0, self.words.pop(index))
-        self.preset = _first(positional)
+        self.values["preset"] = positional
 
     def value(self, name: str) -> str | None:
-        """Returns the value of a setting's flag, or None if it is absent or given as `None`."""
-        return _first(self.values.get(name, []))
-
-
-def _first(words: Sequence[str]) -> str | None:
-    return words[0] if words and words[0] != "None" else None
+        """Returns the value of a flag or the preset, or None if it is absent or given as `None`."""
+        words = self.values.get(name)
+        return words[0] if words and words[0] != "None" else None

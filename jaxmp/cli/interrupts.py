@@ -1,4 +1,4 @@
-"""Keeps a Ctrl-C from being lost before a run takes over the signal."""
+"""Keeps a Ctrl-C from being lost before the trainer installs its own signal handler."""
 
 import contextlib
 import signal
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def held_back() -> Iterator[None]:
-    """For imports: an extension that is interrupted as it loads reports an ImportError."""
+    """Delays Ctrl-C over an import, which an extension module would turn into an ImportError."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
@@ -19,7 +19,7 @@ def held_back() -> Iterator[None]:
 
 @contextlib.contextmanager
 def repeated_if_dropped() -> Iterator[None]:
-    """Python drops an exception within a garbage collector's callback, and JAX installs one."""
+    """Resends a Ctrl-C that lands in JAX's garbage-collection callback, where Python drops it."""
     before = sys.unraisablehook
 
     def hook(dropped: "sys.UnraisableHookArgs") -> None:

@@ -1,4 +1,4 @@
-"""`jaxmp plan`."""
+"""Runs `jaxmp plan`."""
 
 import contextlib
 import dataclasses
@@ -24,10 +24,10 @@ from jaxmp.tasks.tokenizer_choice import check_tokenizer, choose_tokenizer
 
 
 def run(argv: Sequence[str]) -> None:
-    jax.config.update("jax_platforms", "cpu")  # A GPU that is in use stays undisturbed.
+    jax.config.update("jax_platforms", "cpu")  # Do not disturb a GPU that is in use.
     config, hardware, devices, given_axes, as_json = parse_plan(argv)
     _check_inputs(config)
-    with _rare_collections():
+    with _rare_garbage_collection():
         if devices is None:
             plan = estimate(config, hardware)
             record, lines = _record(plan), text.describe_plan(plan, config, hardware)
@@ -35,16 +35,16 @@ def run(argv: Sequence[str]) -> None:
             ranking = rank(config, devices, hardware, given_axes, _with_progress)
             record = dataclasses.asdict(ranking) | {"plans": list(map(_record, ranking.plans))}
             lines = text.describe_ranking(ranking, config, hardware)
-        shown = "" if as_json else "\n".join(lines)  # Its advice traces the step again.
+        shown = "" if as_json else "\n".join(lines)  # The lines are lazy, and trace the step.
     limits = {"default": hardware.limit(DEFAULT_SHARE), "largest": hardware.limit(LARGEST_SHARE)}
     print(json.dumps(record | {"limits": limits}, indent=1) if as_json else shown)
 
 
 def _check_inputs(config: TrainConfig) -> None:
-    """Refuses data, a tokenizer or pretrained weights as training would, but reads no text."""
+    """Checks the data, tokenizer and pretrained weights as training would, but reads no corpus."""
     sources = find_sources(config.data, exclude=config.out)
     if not (sources.texts or sources.prefixes):
-        raise ValueError(f"There are no files in {sources.name}. Give other --data.")
+        raise ValueError(f"There are no files in {sources.name}. Give other paths to --data.")
     check_tokenizer(config, choose_tokenizer(config, sources))
     if config.init_from is not None and (config.peft or not run_record.has_checkpoint(config.out)):
         open_pretrained(config.init_from).check(config.model)
@@ -64,8 +64,8 @@ def _record(plan: Plan) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _rare_collections() -> Iterator[None]:
-    """JAX keeps a trace's millions of objects, and each collection would search them again."""
+def _rare_garbage_collection() -> Iterator[None]:
+    """Speeds up tracing, whose millions of live objects each collection would visit again."""
     thresholds = gc.get_threshold()
     gc.set_threshold(1_000_000)
     try:

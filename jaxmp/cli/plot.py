@@ -1,4 +1,4 @@
-"""`jaxmp plot`."""
+"""Runs `jaxmp plot`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,9 +9,8 @@ import tyro
 from jaxmp.metrics import plot
 from jaxmp.utils import atomic_io, extras
 from jaxmp.utils.paths import local_path
+from jaxmp.utils.ranges import Range
 from jaxmp.utils.unprintable import printable
-
-_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def _plot(
@@ -20,21 +19,21 @@ def _plot(
     out: Path | None = None,
     smooth: int | None = None,
 ) -> None:
-    """Draws the loss, gradient norm, loss scale and throughput of runs, finished or not.
+    """Plots the loss, gradient norm, loss scale and throughput of runs, finished or not.
 
     Args:
-        runs: Their folders, or their metrics.jsonl files.
-        out: A .png, .svg or .pdf file. By default plot.png: of one run, in its folder.
-        smooth: The steps in the moving mean. By default a hundredth of the longest run.
+        runs: The runs' folders, or their metrics.jsonl files.
+        out: A .png, .svg or .pdf file. By default plot.png, in the folder of a single run.
+        smooth: Window of the moving average, in steps. By default 1% of the longest run.
     """
     if not runs:
         raise ValueError("There is nothing to draw. Give the folder of a run.")
-    if smooth is not None and smooth < 1:
-        raise ValueError(f"--smooth must be at least 1, not {smooth}.")
+    if smooth is not None:
+        Range(at_least=1).check("--smooth", smooth)
     runs, out = tuple(map(local_path, runs)), out and local_path(out)
     out = out or (runs[0] if len(runs) == 1 and runs[0].is_dir() else Path()) / "plot.png"
-    if out.suffix.lower() not in _SUFFIXES:
-        raise ValueError(f"--out {out} is no kind that is drawn. End it in .png, .svg or .pdf.")
+    if out.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--out {out} has an unsupported format. End it in .png, .svg or .pdf.")
     extras.require("matplotlib", "plot")
     figure = plot.draw(plot.read_runs(runs), smooth)
     with atomic_io.writing(out):

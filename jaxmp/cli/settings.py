@@ -91,7 +91,7 @@ def _parse[A: _Arguments](command: type[A], prog: str, argv: Sequence[str]) -> t
         return tyro.cli(command, args=args, default=command(defaults), prog=prog, description=about)
 
     line = CommandLine(argv, _defaults_of_all_families(command), presets.PRESETS)
-    preset = presets.preset(line.preset or presets.DEFAULT_PRESET)
+    preset = presets.preset(line.value("preset") or presets.DEFAULT_PRESET)
     # Tyro reports these typos and exits, before any weights are downloaded.
     if line.unknown:
         run_tyro(line.unknown, preset)
@@ -102,12 +102,11 @@ def _parse[A: _Arguments](command: type[A], prog: str, argv: Sequence[str]) -> t
     file = None if path is None else ConfigFile(local_path(Path(path)))
     defaults = _defaults(preset, line, file)
     arguments = run_tyro(line.words, file.apply(defaults) if file else defaults)
-    config = dataclasses.replace(
-        _with_local_paths(arguments.settings), init_from=defaults.init_from
-    )
+    config = _with_local_paths(arguments.settings)
+    config = dataclasses.replace(config, init_from=defaults.init_from)
     if file:
         file.check_values(config)
-    given = {*line.values, *(file.lines() if file else ())}
+    given = {*line.values, *(file.names() if file else ())}
     return dataclasses.replace(arguments, settings=config), given
 
 
@@ -124,13 +123,14 @@ def _defaults(preset: TrainConfig, line: CommandLine, file: ConfigFile | None) -
     """Returns the preset, adapted to the pretrained weights and the tokenizer that are given."""
     # The weights may be of another family than the preset, so the model's section has to wait.
     given = _with_inputs(file.apply(preset, skip=["model"]) if file else preset, line)
-    base, init_from, name = preset, given.init_from, line.preset or presets.DEFAULT_PRESET
-    if init_from is not None:
+    base, init_from, preset_name = preset, given.init_from, line.value("preset")
+    if init_from is None:
+        out = given.out or Path("runs", (preset_name or presets.DEFAULT_PRESET).lower())
+    else:
         name = f"{Path(init_from).resolve().name}-{given.peft or 'tuned'}"
-    out = given.out or Path("runs", name.lower())
-    if init_from is not None:
+        out = given.out or Path("runs", name.lower())
         init_from, pretrained = _pretrained_weights(init_from, out)
-        base = presets.fine_tuning(pretrained, preset if line.preset else None, given.peft)
+        base = presets.fine_tuning(pretrained, preset if preset_name else None, given.peft)
         if given.peft and PTuning.kind in given.peft:
             length = (file.apply(base) if file else base).model.sequence_length
             with contextlib.suppress(ValueError):  # Tyro will report a value that is no number.

@@ -1,4 +1,4 @@
-"""`jaxmp train`."""
+"""Runs `jaxmp train`."""
 
 import logging
 from collections.abc import Sequence
@@ -20,12 +20,12 @@ def run(argv: Sequence[str]) -> None:
     compilation_cache.turn_on()
 
     with interrupts.held_back():
-        from jaxmp.trainer.loop import Trainer  # Here, so that --help does not wait for Orbax.
+        from jaxmp.trainer.loop import Trainer  # This loads Orbax, which --help need not wait for.
 
-    logging.getLogger("absl").addFilter(_is_news)
+    logging.getLogger("absl").addFilter(_is_worth_logging)
     Trainer(config).run()
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads logs the traceback of a failed save, whose cause ends the run."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drops the traceback that each Orbax thread logs for a failed save. The run reports it."""
     return "_SignalingThread.run() raised" not in str(record.msg)

@@ -1,1 +1,1 @@
-"""A run's settings: their schema, presets and YAML files, and the step that they describe."""
+"""Defines a run's settings, reads them from presets and YAML files, and builds the step."""

@@ -30,7 +30,7 @@ def warmup_steps(given: int | None, end: int) -> int:
 
 
 def make_schedule(config: TrainConfig) -> optax.Schedule:
-    """The learning rate after a number of steps. The first step already moves the weights."""
+    """Returns the learning-rate schedule, shifted by one so that the first step's rate is not 0."""
     settings = config.optimizer
     end = settings.decay_steps or config.steps
     warmup = warmup_steps(settings.warmup_steps, end)
@@ -71,11 +71,11 @@ def with_loss_scale(config: TrainConfig, state: State) -> State:
         return state
     scale, dynamic = config.loss_scale, DynamicLossScale()
     if scale == "dynamic":
-        # A scale above what a dynamic one could have reached by now is an earlier static one.
-        rises = min(int(state.optimizer.count) // dynamic.window, 64)
-        scale = min(float(stored.scale), dynamic.initial * dynamic.factor**rises)
-    placed = stored._replace(scale=jax.device_put(np.float32(scale), stored.scale.sharding))
-    return state._replace(optimizer=state.optimizer._replace(loss_scale=placed))
+        # A stored scale above what dynamic scaling could have reached was static, so cap it.
+        growths = min(int(state.optimizer.count) // dynamic.window, 64)
+        scale = min(float(stored.scale), dynamic.initial * dynamic.factor**growths)
+    loss_scale = stored._replace(scale=jax.device_put(np.float32(scale), stored.scale.sharding))
+    return state._replace(optimizer=state.optimizer._replace(loss_scale=loss_scale))
 
 
 def make_model(config: TrainConfig) -> LanguageModel:
@@ -85,7 +85,7 @@ def make_model(config: TrainConfig) -> LanguageModel:
 
 
 def make_step(config: TrainConfig, mesh: Any, model: LanguageModel | None = None) -> TrainStep:
-    """For a plan, `mesh` and `model` may be abstract."""
+    """Returns the training step. The planner passes an abstract `mesh` and `model`."""
     step = make_train_step(
         functools.partial(make_model, config) if model is None else model,
         make_optimizer(config),
@@ -105,7 +105,7 @@ def make_step(config: TrainConfig, mesh: Any, model: LanguageModel | None = None
 
 
 def _check_host_memory(needed: int) -> None:
-    """A GPU that runs out says so, but a host ends the process without a word."""
+    """Fails early, because a host that runs out of memory kills the process with no message."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > memory:
         raise ValueError(

@@ -258,23 +258,23 @@ class TrainConfig:
         for name, section in vars(self).items():
             if dataclasses.is_dataclass(section):
                 check_ranges(section, f"{name}.", label=flag)
-        mesh, param_dtype = self.mesh, self.policy.param_dtype
+        mesh, is_fp16 = self.mesh, self.policy.param_dtype == "float16"
         self.cluster.check()
         self.model.check(mesh.tensor)
         check_arrays(self.model, self.global_batch, mesh.tensor)
         self._check_peft()
-        self.stages()
-        for length in self.model.lengths if mesh.sequence_parallel else ():
-            check_sequence_length(length, mesh.tensor)
+        self.stages()  # This raises if the layers cannot be divided among the stages.
+        if mesh.sequence_parallel:
+            for length in self.model.lengths:
+                check_sequence_length(length, mesh.tensor)
         if mesh.data is not None:
             self.microbatches(mesh.data)
-        master = self.optimizer.master
-        if param_dtype == "float16" and master in ("remainder", "none"):
+        if is_fp16 and (master := self.optimizer.master) in ("remainder", "none"):
             raise ValueError(
                 f"{self.precision} cannot train with --optimizer.master {master}: fp16 parameters "
                 "need an fp32 copy. Use --optimizer.master full, or --precision bf16-O2."
             )
-        if param_dtype == "float16" and self.loss_scale is None:
+        if is_fp16 and self.loss_scale is None:
             raise ValueError(
                 f"{self.precision} loses small gradients without a loss scale. Set "
                 "--optimizer.loss-scale (optimizer.loss_scale) to dynamic or a number."

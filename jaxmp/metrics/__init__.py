@@ -1,1 +1,1 @@
-"""Where a run's metrics go: a JSONL file, the console, TensorBoard, plots and profiles."""
+"""Logs a run to a JSONL file, the console and TensorBoard, and plots and profiles it."""

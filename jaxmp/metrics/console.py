@@ -1,4 +1,4 @@
-"""What a run shows: a progress bar on a terminal, and plain lines anywhere."""
+"""Shows a run's progress, with a bar on a terminal and with plain lines in a log file."""
 
 import contextlib
 import os
@@ -11,11 +11,11 @@ from rich.text import Text
 
 from jaxmp.utils.unprintable import printable
 
-_PLAIN_LINES = 20
+_LINES_WITHOUT_BAR = 20
 
 
-class _Output:
-    """Standard output, whose loss must not cost a run the steps since its last checkpoint."""
+class _SafeStdout:
+    """Switches to /dev/null if standard output fails, so that the run loses no unsaved steps."""
 
     def __init__(self) -> None:
         self._stream = sys.stdout
@@ -30,19 +30,19 @@ class _Output:
         except OSError as error:
             with open(os.devnull, "wb") as nothing:
                 os.dup2(nothing.fileno(), self._stream.fileno())
-            if not isinstance(error, BrokenPipeError):  # As after `| head`, or `| tee` and Ctrl-C.
+            if not isinstance(error, BrokenPipeError):  # That is normal after `| head`.
                 _warn(f"Could not write the output: {error.strerror}. The work goes on without it.")
 
 
 class _Console(Console):
-    """A console that no path or sample can drive with control characters of its own."""
+    """Replaces control characters, so that no file name or sample can drive the terminal."""
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)
 
 
 def plain_console(*, quiet: bool = False) -> Console:
-    file: Any = _Output()
+    file: Any = _SafeStdout()
     return _Console(
         file=file, highlight=False, markup=False, emoji=False, soft_wrap=True, quiet=quiet
     )
@@ -50,13 +50,13 @@ def plain_console(*, quiet: bool = False) -> Console:
 
 def _warn(text: str) -> None:
     with contextlib.suppress(OSError):
-        # Not through the bar's proxy of sys.stderr, which would lead back to standard output.
+        # The progress bar replaces sys.stderr with a proxy that writes to standard output.
         stream = getattr(sys.stderr, "rich_proxied_file", sys.stderr)
         print(f"jaxmp: warning: {printable(text)}", file=stream)
 
 
 class Report:
-    """A context manager, within which the bar is shown."""
+    """Prints a run's messages and steps. As a context manager, it shows the progress bar."""
 
     def __init__(self, steps: int, *, quiet: bool) -> None:
         self._console = plain_console(quiet=quiet)
@@ -96,8 +96,8 @@ class Report:
                 f"{name}  skipped: the gradient is not finite (loss {row['loss']:.3f}, "
                 f"loss scale {row['loss_scale']:g})"
             )
-        is_due = not self._console.is_terminal and step % max(self._steps // _PLAIN_LINES, 1) == 0
+        interval = max(self._steps // _LINES_WITHOUT_BAR, 1)
         if "val_loss" in row:
             self.say(f"{name}  {status}  validation loss {row['val_loss']:.3f}")
-        elif step == 1 or is_due:
+        elif step == 1 or (step % interval == 0 and not self._console.is_terminal):
             self.say(f"{name}  {status}")

@@ -1,4 +1,4 @@
-"""A run's `metrics.jsonl`: one line for each step."""
+"""Reads and writes a run's `metrics.jsonl`, which has one JSON object per step."""
 
 import io
 import json
@@ -17,43 +17,45 @@ type Row = dict[str, Any]
 
 
 def append(path: Path, row: Row) -> None:
-    """JSON has no infinity or NaN, so those become null."""
+    """Appends a row. JSON has no infinity or NaN, so those are written as null."""
     finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
     with atomic_io.writing(path), path.open("a") as file:
         file.write(json.dumps(finite) + "\n")
 
 
 def read(path: Path) -> list[Row]:
-    rows, others = scan(path)
-    warn_of(path, others)
+    rows, bad_lines = scan(path)
+    warn_of_bad_lines(path, bad_lines)
     return rows
 
 
 def scan(path: Path) -> tuple[list[Row], list[int]]:
-    """The rows, and the numbers of the other lines, but for a last one that is not finished."""
-    rows, others = [], []
+    """Returns the rows and the numbers of the unreadable lines. An unfinished line is ignored."""
+    rows, bad_lines = [], []
     for number, line in enumerate(io.StringIO(_decode(path.read_bytes()), newline=None), 1):
         if (row := _parse(line := line.lstrip("\ufeff"))) is not None:
             rows.append(row)
         elif line.strip() and line.endswith("\n"):
-            others.append(number)
-    return rows, others
+            bad_lines.append(number)
+    return rows, bad_lines
 
 
-def warn_of(path: Path, others: list[int]) -> None:
-    if others:
-        count = f" It is the first of {len(others):,} such lines." * (len(others) > 1)
-        message = f"{path}, line {others[0]} is no step's metrics, and is left out.{count}"
+def warn_of_bad_lines(path: Path, bad_lines: list[int]) -> None:
+    if bad_lines:
+        message = f"{path}, line {bad_lines[0]} is no step's metrics, and is left out."
+        if len(bad_lines) > 1:
+            message += f" It is the first of {len(bad_lines):,} such lines."
         warnings.warn(message, stacklevel=3)
 
 
 def is_sound(row: Row) -> bool:
-    """Whether the step was applied and left a finite validation loss, so that it may be saved."""
+    """Returns whether the step may be saved: it was not skipped, and any `val_loss` is finite."""
     validation = row.get("val_loss", 0)
     return not row.get("skipped") and validation is not None and math.isfinite(validation)
 
 
 def cut_after(path: Path, step: int) -> None:
+    """Drops the rows after `step`, which a run that resumes from there will write again."""
     rows = [row for row in read(path) if row["step"] <= step] if path.exists() else []
     if len(rows) < step:
         warnings.warn(
@@ -64,7 +66,7 @@ def cut_after(path: Path, step: int) -> None:
 
 
 def _decode(raw: bytes) -> str:
-    """An editor may have saved it. A bad byte, as after a power cut, must cost only its line."""
+    """Decodes any UTF that an editor may have saved. A corrupt byte spoils only its own line."""
     wide = (x for x in _WIDE_ENCODINGS if raw.startswith(("\ufeff".encode(x), '{"'.encode(x))))
     return raw.decode(next(wide, "utf-8"), "replace")
 

@@ -1,4 +1,4 @@
-"""Draws the metrics of runs."""
+"""Plots the metrics of runs with Matplotlib."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,13 +13,12 @@ from jaxmp.utils.unprintable import escaped
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_WIDEST_LINEAR = 100
-"""The ratio of two losses beyond which a linear scale would flatten the lower."""
+_MAX_LINEAR_RATIO = 100  # Losses that span more than this ratio get a log scale.
 _TITLES = {
     "loss": "Loss (dots: validation)",
     "grad_norm": "Gradient norm",
     "loss_scale": "Loss scale (crosses: skipped steps)",
-    "tokens_per_second": "Throughput, tokens a second",
+    "tokens_per_second": "Throughput, tokens per second",
 }
 
 
@@ -29,21 +28,22 @@ def read_runs(paths: Sequence[Path]) -> dict[str, list[Row]]:
         file = path / jsonl.NAME if path.is_dir() else path
         if not file.is_file():
             raise FileNotFoundError(f"There is no {file}. Give the --out folder of a run.")
-        rows, others = jsonl.scan(file)
-        if not rows and (others or file.name != jsonl.NAME):
+        rows, bad_lines = jsonl.scan(file)
+        if not rows and (bad_lines or file.name != jsonl.NAME):
             raise ValueError(
                 f'{file} is not the metrics of a run: no line is a JSON object with a "step". '
                 f"Give the --out folder of a run, or the {jsonl.NAME} that it wrote."
             )
         if not rows:
             raise ValueError(f"{file} holds no step yet. Draw it once the run has begun.")
-        jsonl.warn_of(file, others)
+        jsonl.warn_of_bad_lines(file, bad_lines)
         runs[str(path)] = rows
     return runs
 
 
 def draw(runs: Mapping[str, list[Row]], smooth: int | None = None) -> "Figure":
-    from matplotlib.figure import Figure  # Without pyplot, it needs no display.
+    """Returns a panel per metric, with a line per run that is averaged over `smooth` steps."""
+    from matplotlib.figure import Figure  # Unlike pyplot, this needs no display.
 
     smooth = smooth or max(max(map(len, runs.values())) // 100, 1)
     figure = Figure(figsize=(11, 7), layout="constrained")
@@ -56,9 +56,9 @@ def draw(runs: Mapping[str, list[Row]], smooth: int | None = None) -> "Figure":
                 panel.plot(steps, values, color=color, alpha=0.2, linewidth=0.6)
                 values = _moving_mean(values, smooth)
             panel.plot(steps, values, color=color, marker="." if len(rows) == 1 else "")
-        held_out, skipped = _column(rows, "val_loss"), _column(rows, "skipped") > 0
-        known = np.isfinite(held_out)
-        panels["loss"].scatter(steps[known], held_out[known], 20, color, edgecolors="k", zorder=3)
+        val_loss, skipped = _column(rows, "val_loss"), _column(rows, "skipped") > 0
+        known = np.isfinite(val_loss)
+        panels["loss"].scatter(steps[known], val_loss[known], 20, color, edgecolors="k", zorder=3)
         scales = _column(rows, "loss_scale")[skipped]
         panels["loss_scale"].scatter(steps[skipped], scales, 30, color, marker="x")
     for name, panel in panels.items():
@@ -69,10 +69,11 @@ def draw(runs: Mapping[str, list[Row]], smooth: int | None = None) -> "Figure":
             panels[name].set_yscale("log", base=base)
     losses = np.concatenate([_column(x, n) for x in runs.values() for n in ("loss", "val_loss")])
     losses = losses[np.isfinite(losses) & (losses > 0)]
-    if losses.size and losses.max() > _WIDEST_LINEAR * losses.min():
+    if losses.size and losses.max() > _MAX_LINEAR_RATIO * losses.min():
         panels["loss"].set_yscale("log")
     panels["tokens_per_second"].set_ylim(bottom=0)
-    figure.supxlabel("step" + f" (lines: means over {smooth} steps)" * (smooth > 1), fontsize=10)
+    x_label = f"step (lines: means over {smooth} steps)" if smooth > 1 else "step"
+    figure.supxlabel(x_label, fontsize=10)
     # The names are set afterwards, because older Matplotlibs drop one that starts with "_".
     lines, blanks = panels["loss_scale"].lines, ["run" for _ in runs]
     legend = figure.legend(lines, blanks, loc="outside upper left", ncols=3, frameon=False)
@@ -82,20 +83,23 @@ def draw(runs: Mapping[str, list[Row]], smooth: int | None = None) -> "Figure":
 
 
 def _column(rows: list[Row], name: str) -> np.ndarray:
-    """NaN where it is null or absent, which leaves a gap."""
+    """Returns one metric, with NaN where it is null or absent, which leaves a gap in its line."""
     values = (row.get(name) for row in rows)
     return np.array([x if isinstance(x, int | float) else np.nan for x in values], float)
 
 
 def _moving_mean(values: np.ndarray, window: int) -> np.ndarray:
-    """Of the finite ones among the last `window`."""
+    """Returns the mean of the finite values among the last `window`, at each finite value."""
     known = np.isfinite(values)
     sums, counts = (_moving_sum(x, window) for x in (np.where(known, values, 0), known))
     return np.where(known, sums / np.maximum(counts, 1), np.nan)
 
 
 def _moving_sum(values: np.ndarray, window: int) -> np.ndarray:
-    """By blocks: in differences of one running sum, a huge loss would drown all later ones."""
+    """Returns the sums of the last `window` values, each as one block's tail plus the next's head.
+
+    Differences of one running sum would be simpler, but one huge loss would swamp all later ones.
+    """
     window = min(window, len(values))
     blocks = np.pad(values, (0, -len(values) % window)).reshape(-1, window)
     sums = blocks.cumsum(axis=1)

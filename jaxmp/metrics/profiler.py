@@ -4,21 +4,23 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import jax
 
-_WARM_UP, _TRACED = 5, 3
+_WARM_UP_STEPS, _TRACED_STEPS = 5, 3
 
 
-class Tracer:
-    """A context manager for a run of `steps`. With no `folder` it does nothing."""
+class Tracer(contextlib.AbstractContextManager["Tracer"]):
+    """Profiles a few of `steps` into `folder`, or does nothing if `folder` is None."""
 
     def __init__(self, folder: Path | None, steps: range, say: Callable[[str], None]) -> None:
         self._folder, self._say, self._is_on = folder or Path(), say, False
-        if jax.process_count() > 1:  # The files are named by their host alone.
+        if jax.process_count() > 1:  # JAX names the files by host, so processes would collide.
             self._folder /= f"process-{jax.process_index()}"
-        self._steps = steps[: _WARM_UP + _TRACED][-_TRACED:] if folder else range(0)
+        self._steps = (
+            steps[: _WARM_UP_STEPS + _TRACED_STEPS][-_TRACED_STEPS:] if folder else range(0)
+        )
         try:
             if self._steps:  # JAX's profiler cannot be started again once it has failed to write.
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -27,16 +29,13 @@ class Tracer:
             self._steps = range(0)
         self.last_step = max(self._steps, default=None)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         if self._is_on:
             self.finish()
 
     @contextlib.contextmanager
     def marking(self, step: int, state: Any) -> Iterator[None]:
-        """For the launch of `step`, which follows `state`."""
+        """Wraps the dispatch of `step`. The trace starts once the input `state` is ready."""
         if step not in self._steps:
             yield
             return
@@ -50,16 +49,14 @@ class Tracer:
             yield
 
     def finish(self) -> None:
-        """Call it once `last_step` has ended. A lost trace is not worth the run's unsaved steps."""
+        """Writes the trace once `last_step` has ended. A failure warns, and the run goes on."""
         self._is_on = False
         try:
             jax.profiler.stop_trace()
         except (OSError, jax.errors.JaxRuntimeError) as error:
             self._warn(error)
         else:
-            self._say(
-                f"A trace of steps {self._steps[0]} to {self._steps[-1]} is in {self._folder}"
-            )
+            self._say(f"A trace of steps {self._steps[0]} to {self.last_step} is in {self._folder}")
 
     def _warn(self, error: Exception) -> None:
         text = f"Could not write the trace to {self._folder}: {error}. The run goes on."

@@ -1,4 +1,4 @@
-"""Mirrors a run's metrics for TensorBoard."""
+"""Writes a run's metrics as a TensorBoard event file."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ _EVENTS = "events.out.tfevents."
 
 
 class TensorBoardLog:
-    """Starts a new file in `folder` with the `earlier` rows, so that it holds each step once."""
+    """Replaces the events in `folder` with the `earlier` rows, so that no step appears twice."""
 
     def __init__(self, folder: Path, earlier: Iterable[Row]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -26,14 +26,14 @@ class TensorBoardLog:
             folder.mkdir(exist_ok=True)
             older = list(folder.glob(f"{_EVENTS}*.jaxmp"))
             for events in older:
-                # An open TensorBoard stops for good at a file that was deleted, but not at this.
+                # A running TensorBoard stops updating if a file is deleted, so empty it instead.
                 os.truncate(events, 0)
-            # It goes through the files in the order of their names.
+            # TensorBoard reads the files in name order, so the new one must sort last.
             times = (int(x.suffixes[-2][1:]) + 1 for x in older if x.suffixes[-2][1:].isdecimal())
             path = folder / f"{_EVENTS}{max([int(time.time()), *times])}.jaxmp"
-            # Not EventFileWriter, whose thread answers a full disk with a traceback.
+            # EventFileWriter's thread would print a traceback on a full disk.
             self._writer = RecordWriter(path.open("wb"))
-            # Every start but the first that it meets makes it forget the steps that it has read.
+            # A START event makes TensorBoard forget earlier steps, but it ignores the first one.
             start = Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START))
             for event in (Event(wall_time=time.time(), file_version="brain.Event:2"), start, start):
                 self._writer.write(event.SerializeToString())

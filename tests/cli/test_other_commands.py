@@ -30,7 +30,7 @@ def test_t5_learns_pairs_and_its_export_answers_and_trains_on(pairs, tmp_path, c
     assert run(f"generate {first} --prompt blue") == run(f"generate {export} --prompt two") == 0
     assert capsys.readouterr().out.splitlines()[1:] == ["blau", "zwei"]
 
-    # With no rate, the next run's masters stay those of the first, bit for bit.
+    # At learning rate 0, the second run keeps the first's master weights, bit for bit.
     second = tmp_path / "second"
     flags = f"--data {pairs} --steps 1 --optimizer.learning-rate 0 --init-from {export}"
     assert run(f"{T5} {flags} --out {second}") == 0
@@ -52,7 +52,7 @@ def test_a_gpt_on_bytes_learns_where_an_output_ends(pairs, tmp_path, capsys):
     assert capsys.readouterr().out.endswith("\nyesja\n")
 
 
-def test_another_tokenizer_than_the_first_weights_gets_a_warning():
+def test_another_tokenizer_than_the_pretrained_weights_gets_a_warning():
     config = parse_train(f"--init-from {FIXTURES}/run-v2 --tokenizer bytes".split())
     with pytest.warns(UserWarning, match="those of bytes mean other text"):
         check_tokenizer(config, jaxmp.load_tokenizer("bytes"))
@@ -63,7 +63,7 @@ def test_a_run_of_format_1_exports_its_masters_and_generates(tmp_path, capsys):
     assert run(f"export {FIXTURES}/run-v1 {tmp_path}") == 0
     stored = ocp.load((FIXTURES / "run-v1/checkpoints/4").resolve())
     for path, x in jaxmp.open_pretrained(tmp_path).weights().items():
-        halves = (stored[".".join((home, *path))] for home in ("params", "optimizer.remainder"))
+        halves = (stored[".".join((prefix, *path))] for prefix in ("params", "optimizer.remainder"))
         assert_same_bits(np.ascontiguousarray(x), jaxmp.join(*halves))
     capsys.readouterr()
     for source in (FIXTURES / "run-v1", tmp_path):
@@ -74,14 +74,13 @@ def test_a_run_of_format_1_exports_its_masters_and_generates(tmp_path, capsys):
 
 
 def test_a_run_of_format_2_continues_with_its_own_noise(tmp_path, capsys):
-    """Made by this command with --steps 2. Never make it again: users have such runs."""
+    """This command made the fixture, with --steps 2. Never remake it: users have such runs."""
     out = shutil.copytree(FIXTURES / "run-v2", tmp_path / "run")
     command = f"train bert-tiny --config {FIXTURES}/tiny.yaml --model.vocab-size 304 --out {out}"
     command += f" --data {FIXTURES}/text.txt --tokenizer {out}/tokenizer --steps 4"
     assert run(command) == 0
-    np.testing.assert_allclose(
-        losses(out), [6.379, 6.381, 6.4386, 6.3753], rtol=2e-3
-    )  # Of a whole run.
+    uninterrupted = [6.379, 6.381, 6.4386, 6.3753]
+    np.testing.assert_allclose(losses(out), uninterrupted, rtol=2e-3)
     assert run(f"generate {out} --prompt a") == 2
     assert "A BERT does not generate" in capsys.readouterr().err
     assert run(command.replace("bert-tiny", "gpt-tiny")) == 2
@@ -98,7 +97,7 @@ def test_a_gpt_trains_on_the_tokens_of_an_unnamed_tokenizer(tmp_path, capsys):
     assert "unnamed tokenizer" in capsys.readouterr().err
 
 
-def test_the_first_weights_and_the_tokenizer_set_the_models_defaults():
+def test_the_pretrained_weights_and_the_tokenizer_set_the_models_defaults():
     config = parse_train(f"--init-from {PEERS}/t5-gated --model.dropout 0.1".split())
     assert (config.model.decoder_layers, config.model.gated, config.model.dropout) == (1, True, 0.1)
     assert (config.optimizer.learning_rate, config.out.name) == (3e-4, "t5-gated-tuned")

@@ -53,7 +53,7 @@ def test_a_word_that_is_both_a_preset_and_a_path_is_refused(tmp_path, monkeypatc
     ("flags", "message"),
     [
         ("--model.vocab-size 3000000000", "--model.vocab-size must be at most 2,147,483,647"),
-        ("--model.vocab-size 2147483647", "padded .* is 2,147,483,648"),
+        ("--model.vocab-size 2147483647", "padded .* must be at most .*, not 2147483648"),
         ("--model.max-positions 3000000000", "--model.max-positions must be at most"),
         ("--model.end-tokens 1 3000000000", "--model.end-tokens must be at most"),
         ("--model.hidden 1073741824", "--model.hidden must be at most"),

@@ -1,4 +1,4 @@
-"""Config files as people save and type them, and as nobody should."""
+"""Config files in the forms that people save and type, and malformed ones."""
 
 import dataclasses
 import os
@@ -112,7 +112,7 @@ def test_values_are_exact(changes, text, expected):
         ("steps\u200b: 1", r"U.200B \(zero width space\)"),
         ("st\u0435ps: 1", r"U.0435 \(cyrillic small letter ie\)"),
         ("model: {checkpointing: n\u043ene}", "must be one of .* U.043E"),
-        ("out: $HOME/runs/a", "Variables are not expanded here.*~/"),
+        ("out: $HOME/runs/a", "Variables are not expanded.*~/"),
         ("data: [a, 'b/${USER}']", "Variables are not expanded"),
         ("out: ~no-such-user/a", "no user's home"),
         ("steps:\xa01\nout: a", "Line 2 has a no-break space"),
@@ -120,6 +120,7 @@ def test_values_are_exact(changes, text, expected):
         ("\xa0\xa0data: 2", "indented with U.00A0"),
         ("out: “runs/a”", "quotes are curly"),
         ('out: "C:\\runs\\mine"', "in single quotes"),
+        ('out: "C:\\Users"', "in single quotes"),
         ("optimizer: {lr: 1}", r"Did you mean learning_rate\?"),
         ("steps: 1\x1a", "control character U.001A"),
         ("---\nsteps: 1", "a single document"),
@@ -170,6 +171,7 @@ def test_a_colon_with_no_space_is_named_with_its_line(changes, text, line):
         ("model: {dropout: 10}", "2: model.dropout must be", "--model.dropout=0"),
         ("model: {layers: 0}", "2: model.layers must be", "--model.layers=1"),
         ("cluster: {coordinator: a}", "2: cluster.coordinator must be", "--coordinator=a:1"),
+        ("lora: {rank: 0}", "2: lora.rank must be at least 1", "--lora.rank=8"),
         ("precision: bf16", "2: Unknown precision 'bf16'", "--precision=fp32"),
     ],
 )
