@@ -7,10 +7,9 @@ import pytest
 
 from helpers import PEERS
 from jaxmp.cli.settings import parse_plan, parse_train
-from jaxmp.config.presets import PRESETS
-from jaxmp.config.schema import TrainConfig
 from jaxmp.models import GPTConfig
 from jaxmp.models.families import FAMILIES
+from jaxmp.models.family import Family
 from jaxmp.utils.ranges import Count
 
 
@@ -25,9 +24,8 @@ class WindowedConfig(GPTConfig):
 
 @pytest.fixture
 def windowed(monkeypatch):
-    family = dataclasses.replace(FAMILIES["gpt"], config=WindowedConfig)
+    family = Family(WindowedConfig, presets={"windowed-tiny": {"model": WindowedConfig()}})
     monkeypatch.setitem(FAMILIES, "windowed", family)
-    monkeypatch.setitem(PRESETS, "windowed-tiny", lambda: TrainConfig(model=WindowedConfig()))
 
 
 @pytest.mark.usefixtures("windowed")
