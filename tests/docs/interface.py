@@ -55,17 +55,25 @@ def _help(*arguments):
 
 
 @functools.cache
-def commands():
-    """The flags of each, for any model family."""
+def flag_choices():
+    """Returns each command's flags, for any model family, with the words that each one lists."""
     found = {}
     for command in re.findall(r"^  (\w+)  ", _help(), re.MULTILINE):
         text = _help(command)
         if "--model." in text:
             text += _help(command, "t5-tiny") + _help(command, "bert-tiny")
         # A flag's own line starts with it, after the frame. Other lines only mention it.
-        lines = re.findall(r"^. ((?:-h, )?--[\w.-]+(?:, --[\w.-]+)?)", text, re.MULTILINE)
-        found[command] = set(flags_in(" ".join(lines)))
+        pattern = r"^. ((?:-h, )?--[\w.-]+(?:, --[\w.-]+)?)(?: {(.*?)})?"
+        found[command] = {
+            flag: set(choices.split(",")) - {""}
+            for names, choices in re.findall(pattern, text, re.MULTILINE)
+            for flag in flags_in(names)
+        }
     return found
+
+
+def commands():
+    return {command: set(flags) for command, flags in flag_choices().items()}
 
 
 def flags_in(text):
