@@ -46,7 +46,7 @@ def prefix_of(path: Path) -> Path | None:
 
 
 def prefix_in_folder(path: Path) -> Path | None:
-    """Works like `prefix_of`, but passes over a folder's unrelated .bin and .idx files."""
+    """Works like `prefix_of`, but skips a folder's unrelated .bin and .idx files."""
     if (prefix := _without_suffix(path)) is None or not path.is_file():
         return None
     files = files_of(prefix)

@@ -62,7 +62,7 @@ def batch_types(config: TrainConfig) -> dict[str, jax.ShapeDtypeStruct]:
 
 def _task(config: TrainConfig) -> Task:
     """Returns the task for plain text, since a plan reads no data."""
-    corpus: Any = _BlankCorpus()
+    corpus: Any = np.broadcast_to(np.int32(0), 2**40)  # These zeros take no memory.
     architecture = config.model.architecture
     return task_class(architecture, "text")(config, corpus, ByteTokenizer().fit(architecture))
 
@@ -79,11 +79,3 @@ def _abstract_tracing(config: TrainConfig) -> Iterator[None]:
 def _model(config: TrainConfig) -> Any:
     with _abstract_tracing(config), tracing_on(abstract_mesh(tensor=config.mesh.tensor)):
         return nnx.eval_shape(_task(config).make_model)
-
-
-class _BlankCorpus:
-    def __len__(self) -> int:
-        return 2**40
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        return np.zeros(span.stop - span.start, np.int32)

@@ -6,7 +6,7 @@ from typing import Any
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data import objectives
 from jaxmp.data.objectives import Objective
-from jaxmp.data.records import PAIR_FIELDS, TEXT_FIELDS
+from jaxmp.data.records import PAIR_FIELDS
 from jaxmp.tasks.sample import sample_text
 from jaxmp.tasks.task import Evaluate, Task
 
@@ -31,8 +31,6 @@ class _PairsTask(Task):
 
 
 class NextTokenTask(_DecoderTask):
-    fields = TEXT_FIELDS
-
     def objective(self) -> Objective:
         return objectives.NextToken(self.corpus, self.config.text_lengths[0])
 
@@ -43,13 +41,9 @@ class DecoderPairsTask(_PairsTask, _DecoderTask):
 
 
 class SpanCorruptionTask(Task):
-    """The model's config must have the decoder's `start_token`."""
-
-    fields = TEXT_FIELDS
-
     def objective(self) -> Objective:
         assert self.tokenizer is not None
-        model: Any = self.config.model
+        model: Any = self.config.model  # An encoder-decoder's config has a `start_token`.
         return objectives.SpanCorruption(
             self.corpus,
             self.config.text_lengths,
@@ -62,19 +56,15 @@ class SpanCorruptionTask(Task):
 
 
 class EncoderDecoderPairsTask(_PairsTask):
-    """The model's config must have the decoder's `start_token`."""
-
     def objective(self) -> Objective:
-        model: Any = self.config.model
+        model: Any = self.config.model  # An encoder-decoder's config has a `start_token`.
         return objectives.EncoderDecoderPairs(
             self.corpus, self.config.text_lengths, start=model.start_token, **_ending(self)
         )
 
 
 class MaskedTokensTask(Task):
-    """It also teaches sentence order if the model's config has `sentence_order` set."""
-
-    fields = TEXT_FIELDS
+    """Teaches masked tokens, and sentence order if the model's config sets `sentence_order`."""
 
     def objective(self) -> Objective:
         assert self.tokenizer is not None

@@ -13,7 +13,7 @@ from jaxmp.config import build
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data.corpus import Corpus
 from jaxmp.data.objectives import Objective
-from jaxmp.data.records import FieldSet
+from jaxmp.data.records import TEXT_FIELDS, FieldSet
 from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.models.base import Batch, LanguageModel
 
@@ -25,11 +25,11 @@ type Evaluate = Callable[..., tuple[Any, jax.Array]]
 class Task(abc.ABC):
     """Holds a run's records, objective, head and metrics.
 
-    A subclass sets `fields`, defines `objective`, and gets a line in `registry.TASKS`. By default
-    it trains the model's own LM head and reports the validation loss.
+    A subclass defines `objective`, and gets a line in `registry.TASKS`. By default it reads plain
+    text, trains the model's own LM head, and reports the validation loss.
     """
 
-    fields: ClassVar[Sequence[FieldSet]]
+    fields: ClassVar[Sequence[FieldSet]] = TEXT_FIELDS
     """A JSON Lines record must have one of these sets of fields."""
 
     config: TrainConfig

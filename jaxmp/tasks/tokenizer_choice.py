@@ -21,7 +21,8 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
     A run that resumes uses its stored copy, unless it is given another vocabulary. The result is
     None for token ids that another program wrote, on which a decoder can train all the same.
     """
-    record = run_record.find(config.out) if config.out and _resumes(config) else None
+    resumes = run_record.has_checkpoint(config.out)
+    record = run_record.find(config.out) if config.out and resumes else None
     if record is None or record.tokens_by is None or record.tokens_by["identity"] == BYTES:
         return _given_tokenizer(config, sources)
     try:
@@ -47,10 +48,6 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
                 )
     tokenizer_copy.restore_endings(copy, record.folder / run_record.TOKENIZER, given)
     return copy.fit(config.model.architecture)
-
-
-def _resumes(config: TrainConfig) -> bool:
-    return run_record.has_checkpoint(config.out)
 
 
 def _given_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
@@ -88,7 +85,8 @@ def _pretrained_tokenizer(config: TrainConfig) -> Tokenizer | None:
     """Returns the tokenizer of --init-from. A run that resumes has a copy, and reads that."""
     if config.init_from is None:
         return None
-    return load_tokenizer(config.out if config.out and _resumes(config) else config.init_from)
+    resumes = run_record.has_checkpoint(config.out)
+    return load_tokenizer(config.out if config.out and resumes else config.init_from)
 
 
 def fitted_model(config: TrainConfig, tokenizer: Tokenizer | None) -> ModelConfig:

@@ -93,7 +93,7 @@ class Trainer:
         self, state: State, batches: Prefetcher[Any], checkpoints: Checkpoints, stop: StopRequest
     ) -> tuple[State, str | None]:
         """Returns the last state and, if the run has failed without saving it, the reason."""
-        config, meter = self._config, Meter(self._config, state)
+        config, setup, meter = self._config, self._setup, Meter(self._config, state)
         steps = range(int(state.step) + 1, config.steps + 1)
         traces = self._folder.path / "profile" if config.profile else None
         unlogged, failure, save_is_due = None, None, False
@@ -121,11 +121,15 @@ class Trainer:
                 if validates:
                     row |= self._validate(state)
                 self._log(row)
-                if is_last and (failure := self._find_failure(state, batch, row)):
-                    break
+                if is_last:
+                    failure = failed_run.find_failure(setup, self._divergence, state, batch, row)
+                    if failure:
+                        break
+                    if warning := self._divergence.warning(row):
+                        self._report.warn(warning)
                 # A save waits for a sound step, so a diverged run keeps its good checkpoints.
                 if is_last or stops or (save_is_due and jsonl.is_sound(row)):
-                    self._setup.save(state, checkpoints)
+                    setup.save(state, checkpoints)
                     save_is_due = False
                 meter.restart_clock()
                 if stops:
@@ -151,12 +155,6 @@ class Trainer:
             self._tensorboard.add(row)
         self._report.step(row)
         self._divergence.check(row)
-
-    def _find_failure(self, state: State, batch: Any, row: jsonl.Row) -> str | None:
-        failure = failed_run.find_failure(self._setup, self._divergence, state, batch, row)
-        if not failure and (warning := self._divergence.warning(row)):
-            self._report.warn(warning)
-        return failure
 
     def _end_finished_run(self, steps: int) -> None:
         if not self._divergence.updates:

@@ -19,7 +19,7 @@ from jaxmp.trainer.run_folder import RunFolder
 @pytest.mark.parametrize("flags", ["", "--precision fp16-O2 --mesh.data 2 --micro-batch 1"])
 def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys, flags):
     flags += " --steps 10 --checkpoint-every 3"
-    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     assert train(whole, flags) == 0
     log = RunFolder.log
 
@@ -30,12 +30,12 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys, flags
 
     with monkeypatch.context() as patch:
         patch.setattr(RunFolder, "log", interrupt)
-        assert train(parts, flags) == 130
-    assert train(parts, flags) == 0
+        assert train(resumed, flags) == 130
+    assert train(resumed, flags) == 0
     assert "Resuming after step 6" in capsys.readouterr().out
-    assert rows(parts) == rows(whole)
-    assert_same_bits(*(ocp.load(out / "checkpoints/10") for out in (parts, whole)))
-    assert sorted(path.name for path in (parts / "checkpoints").iterdir()) == ["10", "9"]
+    assert rows(resumed) == rows(whole)
+    assert_same_bits(*(ocp.load(out / "checkpoints/10") for out in (resumed, whole)))
+    assert sorted(path.name for path in (resumed / "checkpoints").iterdir()) == ["10", "9"]
 
     found = rows(whole, drop=())
     names = {
@@ -68,7 +68,7 @@ def test_a_stored_run_opens_whole_and_continues_on_another_mesh(old_run, capsys)
     )
     assert "--mesh.data was 1 and is now 2" in capsys.readouterr().out
     assert rows(old_run)[:4] == stored
-    # An uninterrupted run on one device; bf16 sums round differently on this mesh.
+    # These losses come from an uninterrupted run on one device, whose bf16 sums round differently.
     np.testing.assert_allclose(
         [row["loss"] for row in rows(old_run)[4:]], [4.8797, 4.6412, 4.5816], rtol=2e-3
     )
@@ -77,7 +77,7 @@ def test_a_stored_run_opens_whole_and_continues_on_another_mesh(old_run, capsys)
 
 
 def test_a_run_of_format_3_continues_with_its_own_masks(tmp_path):
-    """Made by this command with --steps 2. Never make it again: users have such runs."""
+    """This command made the fixture, with --steps 2. Never remake it: users have such runs."""
     out = Path(shutil.copytree(FIXTURES / "run-v3", tmp_path / "run"))
     flags = "--precision fp32 --optimizer.decay-steps 4 --optimizer.warmup-steps 1 --steps 4"
     assert train(out, flags) == 0

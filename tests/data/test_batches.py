@@ -50,7 +50,7 @@ def test_the_shuffle_is_even():
     firsts = [permutation(5, 0, epoch, "computed")(np.arange(2)) for epoch in range(2000)]
     _, counts = np.unique(firsts, axis=0, return_counts=True)
     assert len(counts) == 20
-    assert ((counts - 100) ** 2 / 100).sum() < 44  # Chi-squared's 99.9% at 19 degrees of freedom.
+    assert ((counts - 100) ** 2 / 100).sum() < 44  # Chi-squared, 19 degrees of freedom, p = 0.001.
     order = permutation(10**5, 0, 0, "computed")(np.arange(10**5))
     assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.01
 
@@ -80,11 +80,11 @@ def test_the_spans_fill_the_gaps_of_the_input(lengths, sentinels):
     assert list(spans) == list(range(999, 999 - len(spans), -1))
     restored = np.concatenate([spans.get(x, [x]) for x in inputs])
     assert restored.tolist() == list(range(1000 + len(restored), 1000 + 2 * len(restored)))
-    if lengths == (512, 128):  # The sizes in T5's own code.
+    if lengths == (512, 128):  # These are the sizes in T5's own code.
         assert (len(restored), len(inputs) + 1, len(outputs) + 1) == (568, 512, 114)
 
 
-def test_noise_is_new_in_each_epoch_and_the_same_for_any_share_of_a_batch():
+def test_spans_are_new_in_each_epoch_and_the_same_for_any_rows_of_a_batch():
     batches = Batches(corruption((5000, 600)), size=2, val_fraction=0, seed=0)
     first, second = batches.training(0)["targets"], batches.training(0, np.array([1]))["targets"]
     assert (first[1] == second[0]).all()

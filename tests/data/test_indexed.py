@@ -18,7 +18,7 @@ from jaxmp.data.corpus import open_corpus
 from jaxmp.data.objectives import NextToken
 from jaxmp.data.sources import find_sources
 
-# As megatron-core's builder got them.
+# These are the documents that megatron-core's builder was given.
 DOCUMENTS = {
     "megatron-uint16": [[[1, 2, 3]], [[4, 5]]],
     "megatron-int32": [[[70000, 1], [2]], [[]], [[3, 4, 5, 6]]],
@@ -137,7 +137,7 @@ def test_changed_tokens_are_refused_and_fingerprints_stay(tmp_path, count):
     ["a" * 2**17, "a" * 1100, '{"text": "a"}\n' * 60],
     ids=["while writing", "in the last buffer", "in the index"],
 )
-def test_a_failed_write_names_its_place_and_the_fix(tmp_path, monkeypatch, capsys, text):
+def test_a_failed_write_names_its_path_and_the_fix(tmp_path, monkeypatch, capsys, text):
     (source := tmp_path / "in").write_text(text)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -161,7 +161,7 @@ def test_a_source_that_cannot_be_read_is_no_failed_write(tmp_path, capsys):
 
 
 def test_stored_prepared_pairs_open_and_a_newer_format_is_refused(tmp_path):
-    """Made in format 1 by `jaxmp prepare`. Never make it again: users have such files."""
+    """`jaxmp prepare` wrote the fixture in format 1. Never remake it: users have such files."""
     folder = Path(shutil.copytree(PEERS.parent / "prepared-v1", tmp_path / "data"))
     corpus = corpus_of(folder)
     pairs = [[bytes(x.tolist()) for x in corpus.pair(n)] for n in range(corpus.pairs)]
@@ -177,7 +177,7 @@ def test_batches_of_a_large_corpus_take_no_memory_for_its_size(tmp_path):
         writer.tokens = 2**31 - 1
         writer.end_sequence()
         with (tmp_path / "a.bin").open("wb") as file:
-            file.truncate(writer.tokens)  # Sparse, so it takes no room.
+            file.truncate(writer.tokens)  # The file is sparse, so it takes no room.
         writer.finish()
 
     def mapped():

@@ -1,4 +1,4 @@
-"""Corpora and model folders as people save them, through the commands."""
+"""The commands read corpora and model folders as people save them."""
 
 # ruff: noqa: RUF001
 
@@ -23,7 +23,7 @@ from jaxmp.data.sources import find_sources
 from jaxmp.utils import hub, json_text
 
 TEXT = "naïve\n\nПривет, 日本語 😀\nمی\u200cخواهم\n"
-FILES = {  # What each holds, and its sequences.
+FILES = {  # Each file has its content and the sequences that it gives.
     "a.txt": (TEXT, [TEXT]),
     "a.jsonl": ('\n{"text": "é 語"}\n \n\n{"n": 1e-4, "text": "б"}\n', ["é 語\n", "б\n"]),
     "pairs": ('{"input": "é", "output": "語"}\n\n{"output": "b", "input": "a"}', [*"é語ab"]),
@@ -32,7 +32,7 @@ FILES = {  # What each holds, and its sequences.
 
 @pytest.fixture
 def prepare(tmp_path, capsys):
-    """Runs `jaxmp prepare` on a file or its folder. Gives the sequences, or else the error."""
+    """Runs `jaxmp prepare` on a file or its folder. Returns the sequences or the error."""
     (folder := tmp_path / "in").mkdir()
 
     def command(name, content, *flags, in_folder=False):
@@ -154,7 +154,7 @@ def test_a_huge_record_and_a_gzip_bomb_are_not_read_whole(
 ):
     path, start, part = tmp_path / name, b'\n{"text": "' * (".jsonl" in name), b"a " * 2**19
     with path.open("wb") as file:
-        if name.endswith(".gz"):  # Of 4 GiB.
+        if name.endswith(".gz"):  # It unpacks to 4 GiB.
             file.write(gzip.compress(start) + gzip.compress(part) * 4096)
         else:
             file.writelines([start, *[part] * 65])
@@ -204,7 +204,7 @@ def test_an_empty_or_short_corpus_is_named(tmp_path, refusal, name, content, mes
 
 
 @pytest.mark.parametrize("bad", [256, -1])
-def test_one_bad_token_between_the_sampled_pieces_is_found(tmp_path, refusal, monkeypatch, bad):
+def test_one_bad_token_between_the_sampled_chunks_is_found(tmp_path, refusal, monkeypatch, bad):
     tokens = np.ones(2**23, np.int32)
     tokens[5000] = bad
     write_dataset(tmp_path / "a", tokens, 2**17)

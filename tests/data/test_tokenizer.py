@@ -33,7 +33,7 @@ def test_a_fitted_tokenizer_is_saved_with_its_ids(tmp_path, name, architecture):
         assert ours.encode("a<extra_id_1>") == [*ours.encode("a"), ours.sentinels[1]]
 
 
-def test_a_tokenizer_from_another_family_keeps_nothing_of_its_framing(tmp_path):
+def test_a_tokenizer_of_another_architecture_keeps_nothing_of_its_framing(tmp_path):
     assert (
         load_tokenizer("bytes").fit("encoder").fit("encoder-decoder").end
         == load_tokenizer("bytes").fit("encoder-decoder").end

@@ -34,7 +34,7 @@ DATASETS = datasets()
 
 
 def encode(documents, code):
-    """From the format's description, without our writer."""
+    """Encodes a dataset from the format's description, without our writer."""
     sequences = [sequence for document in documents for sequence in document]
     stored = [struct.pack(f"<{len(x)}{CODES[code]}", *x) for x in sequences]
     offsets = [0, *itertools.accumulate(map(len, stored))][:-1]
@@ -47,7 +47,7 @@ def encode(documents, code):
 
 def read(files):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(indexed, "_CHUNK", 4)  # So that these small indexes take several.
+        patch.setattr(indexed, "_CHUNK", 4)  # These small indexes then span several chunks.
         for suffix, raw in files.items():
             Path(folder, f"a{suffix}").write_bytes(raw)
         open_corpus(find_sources([Path(folder)]), None, vocab_size=VOCABULARY)

@@ -1,13 +1,15 @@
-"""What a run does with its tokenizer, from the first batch to the export."""
+"""A run uses its tokenizer's special tokens, from the first batch to the export."""
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import jaxmp
 from commands import FIXTURES, run, tiny_run, train
+from jaxmp.checkpoint import tokenizer_copy
 from jaxmp.cli.settings import parse_train
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.sources import find_sources
@@ -160,6 +162,10 @@ def test_a_grown_run_resumes_and_exports_with_its_tokenizer(tmp_path, capsys):
     assert train(out, f"{flags} --steps 1") == 0
     assert f"embedding grows from {size - 1} to {size} ids" in capsys.readouterr().out
     shutil.rmtree(base)
+    config = parse_train(tiny_run(out, flags))
+    with mock.patch.object(tokenizer_copy, "read", wraps=tokenizer_copy.read) as read:
+        assert open_task(config).tokenizer.size == size
+    assert read.call_count == 1
     assert train(out, f"{flags} --steps 2") == run(f"export {out} {export}") == 0
     config = json.loads((export / "config.json").read_text())
     assert (config["vocab_size"], config["bos_token_id"], config["eos_token_id"]) == (size, 1, END)
