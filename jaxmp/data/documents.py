@@ -53,7 +53,7 @@ class Documents:
         for kind, files in (("binary", self._binary), ("empty", self._empty_files)):
             if files:
                 remarks.append(f"Left out {len(files):,} {kind} file(s), such as {files[0]}")
-        # Plain text is a surprise among records, or if it looks like JSON.
+        # Plain text deserves a remark if it lies among records, or looks like JSON.
         if plain := (self._plain if self._records_seen else self._plain_json):
             remarks.append(f"Read {len(plain):,} file(s) as plain text, such as {plain[0]}")
         return remarks
@@ -71,7 +71,7 @@ class Documents:
                 continue
             blocks = itertools.chain([start], blocks)
             if not start:
-                if is_explicit:  # Folders of source code hold many empty files.
+                if is_explicit:  # Others get no remark: source folders hold many empty files.
                     self._empty_files.append(path)
             elif self._holds_records(path, start):
                 yield from self._records(path, blocks)

@@ -71,11 +71,11 @@ class IndexedDataset:
         return self._column("<i4", _HEADER.size, self.sequences)
 
     def chunks(self, *, sampled: bool) -> Iterator[tuple[int, np.ndarray]]:
-        """Yields (start, tokens) over all tokens, or if `sampled` over 16 MiB, evenly spaced."""
+        """Yields (start, tokens) for the entire file, or for 1024 spaced chunks if `sampled`."""
         return _chunks(self._tokens, self.dtype, sampled=sampled)
 
     def check_tokens(self) -> None:
-        """Compares the tokens with the notes' SHA-256. Of a large file, only samples are read."""
+        """Compares the tokens with the notes' SHA-256. A large file is only sampled."""
         noted = self.notes.get("sampled_sha256" if self._is_large else "sha256")
         if noted is not None and noted != self._sampled_digest:
             raise ValueError(
@@ -104,7 +104,7 @@ class IndexedDataset:
             raise self._damaged(f"it does not hold the pairs that {self.files.notes.name} names")
 
     def fingerprint(self) -> str:
-        """Returns the tokens' SHA-256. For a large file it is the notes', or that of samples."""
+        """Returns the tokens' SHA-256. A large file takes it from its notes, or is sampled."""
         if "sha256" in self.notes and self._is_large:
             return self.notes["sha256"]
         return self._sampled_digest
@@ -198,7 +198,7 @@ class Writer:
 
     def __exit__(self, *_: object) -> None:
         for file in (self._out, *self._columns):
-            with contextlib.suppress(OSError):  # Only unfinished files have something to write.
+            with contextlib.suppress(OSError):  # Only an abandoned dataset has data left to flush.
                 file.close()
 
     def add(self, tokens: np.ndarray) -> None:

@@ -68,7 +68,7 @@ def _given_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
             except FileNotFoundError as error:
                 raise FileNotFoundError(
                     f"{prefix} was prepared with the tokenizer {writer['name']}, which is out of "
-                    f"reach. Give its new place with --tokenizer. ({error})"
+                    f"reach. Give its new location with --tokenizer. ({error})"
                 ) from None
     chunks = chunks_to_check(indexed.open_datasets(sources.prefixes), BYTE_VOCABULARY)
     if config.init_from is None and all(ids.max() < BYTE_VOCABULARY for *_, ids in chunks):

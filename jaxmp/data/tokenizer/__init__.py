@@ -1,4 +1,4 @@
-"""Tokenizers: raw bytes, and Hugging Face's, read so that they give AutoTokenizer's ids."""
+"""A tokenizer is either raw bytes, or Hugging Face's, read so as to give AutoTokenizer's ids."""
 
 from jaxmp.data.tokenizer.base import BYTES, ByteTokenizer, NoTokenizerError, Tokenizer
 

@@ -233,7 +233,7 @@ class ByteTokenizer(Tokenizer):
         self.size = BYTE_VOCABULARY
 
     def fit(self, architecture: str) -> Self:
-        """Starts afresh: runs store no special ids, so only the architecture may decide them."""
+        """Replaces the special tokens. Runs store none, so the architecture alone decides them."""
         self._added, self._roles, self.size = {}, {}, BYTE_VOCABULARY
         return super().fit(architecture)
 

@@ -85,7 +85,7 @@ def _class_of(
     *,
     is_named: bool,
 ) -> TokenizerClass:
-    """Returns the class that reads `files`. If none can, a file that `is_named` is generic."""
+    """Returns the class that reads `files`. If none can, a file given by name is generic."""
     names = tuple(file.name for file in files)
     older = {BERT.files: BERT, GPT2.files: GPT2}.get(names)
     is_default_file = older is not None or names == (TOKENIZER_FILE,)

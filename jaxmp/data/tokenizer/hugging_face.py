@@ -18,7 +18,7 @@ _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """Its `backend` must already hold every token that `settings` names."""
+    """Runs `backend`, which must already hold every token that `settings` names."""
 
     def __init__(
         self, name: str, backend: Any, settings: dict[str, Any], cls: TokenizerClass
@@ -33,7 +33,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.size = max(backend.get_vocab().values()) + 1
         self._roles = {role: settings[role] for role in ROLE_TOKENS if settings.get(role)}
         guessed = tuple(ROLE_TOKENS)  # A bare tokenizer.json has only its tokens' names to go by.
-        if self._roles:  # Then only the end is guessed, which training needs.
+        if self._roles:  # With any role given, we guess only the end token, which training needs.
             guessed = () if "eos_token" in self._roles else ("eos_token", "sep_token")
         for role in guessed:
             if role not in self._roles and (token := self._usual_token(role)):

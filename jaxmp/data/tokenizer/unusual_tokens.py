@@ -17,7 +17,7 @@ _REMARKS = {
 
 
 class UnusualTokens:
-    """Takes each document's tokens, without its end token. `counts` goes into a dataset's notes."""
+    """Counts such documents for a dataset's notes. Give it each document without its end token."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._kinds = dict.fromkeys(tokenizer.special_ids, _SPECIAL)
