@@ -1,4 +1,4 @@
-"""Stand-ins for GPUs, through which a machine without one traces and lowers programs for them.
+"""Provides stand-in GPUs, so that a machine without one can trace and lower programs for them.
 
 Mosaic GPU and JAX's cuDNN call read the same stand-in, so their own checks of the architecture and
 of shared memory apply.

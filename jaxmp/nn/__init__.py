@@ -1,4 +1,4 @@
-"""Flax NNX layers that carry a Policy and a tensor-parallel layout."""
+"""These Flax NNX layers carry a precision `Policy` and a tensor-parallel layout."""
 
 from jaxmp.nn.attention import CrossAttention, SelfAttention
 from jaxmp.nn.block import TransformerBlock

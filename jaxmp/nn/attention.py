@@ -1,4 +1,4 @@
-"""Multi-head attention layers, whose heads are sharded over the tensor axis."""
+"""Defines the multi-head attention layers, whose heads are sharded over the tensor axis."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def check_heads(heads: int, ranks: int) -> None:
 
 
 class Attention(nnx.Module):
-    """The base class of `SelfAttention`, which describes the options, and `CrossAttention`."""
+    """Holds what `SelfAttention`, which describes the options, and `CrossAttention` share."""
 
     def __init__(
         self,

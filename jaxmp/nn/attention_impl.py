@@ -1,4 +1,4 @@
-"""Scaled dot-product attention in cuDNN and in XLA, and the choice between the two.
+"""Computes scaled dot-product attention in cuDNN or in XLA, and chooses between the two.
 
 cuDNN's fused (flash) attention never stores the matrix of scores, so it runs wherever it supports
 the GPU, the dtype and the shapes. XLA computes every other case, and the reason is recorded for the

@@ -1,4 +1,4 @@
-"""The one value that describes an attention call's mask and positions."""
+"""Defines the one value that describes an attention call's mask and positions."""
 
 from typing import NamedTuple, Self
 
@@ -15,10 +15,10 @@ class AttentionInputs(NamedTuple):
     argument on the layers in between. At most one of `key_lengths` and `key_mask` is set.
 
     Attributes:
-        key_lengths: (batch,), each sample's number of tokens. cuDNN skips the padding after them.
-        key_mask: (batch, keys), true or 1 at tokens and 0 at padding.
-        position_bias: (local heads, queries, keys), which is added to the scores.
-        cache: the key-value cache during generation. Attention updates it in place.
+        key_lengths: (batch,) counts each sample's tokens. cuDNN skips the padding after them.
+        key_mask: (batch, keys) is true or 1 at tokens, and 0 at padding.
+        position_bias: (local heads, queries, keys) is added to the scores.
+        cache: holds earlier keys and values during generation. Attention updates it in place.
     """
 
     key_lengths: jax.Array | None = None

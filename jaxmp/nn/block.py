@@ -1,4 +1,4 @@
-"""A transformer block made of given modules, and the standard block that builds its own."""
+"""Defines a transformer block made of given modules, and the standard one that builds its own."""
 
 import functools
 from collections.abc import Callable

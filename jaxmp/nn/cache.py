@@ -1,4 +1,4 @@
-"""The keys and values that a block keeps while a model generates."""
+"""Defines the key-value cache that a block keeps while a model generates."""
 
 import dataclasses
 
@@ -12,19 +12,22 @@ type KeysAndValues = tuple[jax.Array, jax.Array]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Cache:
-    """Room for `capacity` positions. The block's layers change it in place."""
+    """Holds one block's keys and values for up to `capacity` tokens. Attention changes it in place.
+
+    `own` has self-attention's, of which the first `length` are filled. `source` has
+    cross-attention's, which are computed once.
+    """
 
     capacity: int = dataclasses.field(metadata={"static": True})
     length: jax.Array | int = 0
     own: KeysAndValues | None = None
     source: KeysAndValues | None = None
-    """Cross-attention's, which are computed once."""
 
     def append(self, key: jax.Array, value: jax.Array) -> KeysAndValues:
-        """All keys and values, with zeros where there are none yet."""
+        """Adds new tokens, and returns all `capacity` keys and values, with zeros after them."""
         if self.own is None:
-            room = ((0, 0), (0, self.capacity - key.shape[1]), (0, 0), (0, 0))
-            self.own = jnp.pad(key, room), jnp.pad(value, room)
+            padding = ((0, 0), (0, self.capacity - key.shape[1]), (0, 0), (0, 0))
+            self.own = jnp.pad(key, padding), jnp.pad(value, padding)
         else:
             self.own = jax.tree.map(
                 lambda old, new: lax.dynamic_update_slice_in_dim(old, new, self.length, 1),

@@ -1,7 +1,13 @@
-"""Dropout whose masks depend on the sample and the position, not on the mesh or the microbatch.
+"""Implements dropout whose masks do not depend on the mesh or on the microbatch size.
 
-Layers take `keys`, one for each sample, or None for no dropout. A caller folds a different number
-into them for each layer that it calls. A position's key seeds a quick hash of each feature.
+Layers take `keys`: one JAX random key per sample, or None for no dropout. A caller folds a
+different number into them for each layer that it calls. Each token then derives two 32-bit seeds
+from its sample's key and its global position, and an element is kept if a hash of those seeds and
+its global feature index reaches `rate * 2**32`. No step refers to a device, so every sharding gives
+the same mask, without the per-rank generator states that Megatron tracks.
+
+The hash is three multiplications and two xor-shifts with MurmurHash3's constants. That is far
+cheaper than JAX's generator, so the backward pass computes the mask again instead of storing it.
 """
 
 import functools
@@ -17,8 +23,8 @@ from jaxmp.mesh import TENSOR, manual_index, manual_size
 from jaxmp.parallel.collectives import is_sequence_parallel, local_shard
 from jaxmp.utils.ranges import RATE
 
+# Runs that began in checkpoint format 1 or 2 keep the slower "drawn" masks, from JAX's generator.
 type Masks = Literal["hashed", "drawn"]
-"""Runs that began in format 1 or 2 draw every element from the key, which is slower."""
 
 _masks = jax.make_user_context("hashed")
 
@@ -28,22 +34,22 @@ def use_masks(masks: Masks) -> AbstractContextManager[None]:
 
 
 def sample_keys(key: jax.Array, samples: jax.Array) -> jax.Array:
-    """One key for each of `samples`, the samples' numbers in the global batch."""
+    """Returns one key for each of `samples`, which are indices into the global batch."""
     return jax.vmap(jax.random.fold_in, (None, 0))(key, samples)
 
 
 def fold_keys(keys: jax.Array | None, site: jax.typing.ArrayLike) -> jax.Array | None:
-    """New `keys` for one `site` of dropout, a number that no other site has. None stays None."""
+    """Returns new `keys` for a dropout `site`, a number that no other site has. None stays None."""
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
 
 
 def dropout(
     x: jax.Array, rate: float, keys: jax.Array | None, *, split: int | None = None
 ) -> jax.Array:
-    """Drops elements of `x`, of shape (samples, positions, ...), and scales up the rest.
+    """Drops elements of `x`, of shape (batch, sequence, ...), and scales up the rest.
 
-    `keys` come from `sample_keys`, one for each sample. With None, `x` is returned as it is.
-    Between a column and a row layer, `split` names the dimension that the tensor ranks divide.
+    `keys` come from `sample_keys`, one per sample. With None, `x` is returned as it is.
+    Between a column and a row layer, `split` names the dimension that the tensor axis shards.
     """
     RATE.check("rate", rate, "The dropout rate")
     if keys is None or rate == 0:
@@ -58,20 +64,20 @@ def dropout(
     def seeds_of(key: jax.Array) -> jax.Array:
         return jax.vmap(lambda k: jax.random.bits(k, (2,), jnp.uint32))(sample_keys(key, positions))
 
-    # Or XLA runs the keys' costly generator again for every element.
+    # Without the barrier, XLA runs JAX's costly generator again for every element.
     seeds = lax.optimization_barrier(jax.vmap(seeds_of)(keys))
     features = jnp.zeros(x.shape[2:], jnp.uint32)
     for d, length in enumerate(x.shape[2:], 2):
         ranks, rank = (manual_size(TENSOR), manual_index(TENSOR)) if d == dim else (1, 0)
-        own = lax.broadcasted_iota(jnp.uint32, features.shape, d - 2) + jnp.uint32(rank * length)
-        features = features * (length * ranks) + own
+        local = lax.broadcasted_iota(jnp.uint32, features.shape, d - 2)
+        index = local + jnp.uint32(rank * length)
+        features = features * (length * ranks) + index
     return _drop(rate, x, seeds, features)
 
 
-# The backward pass makes the mask again, which is quicker than to store it.
 @functools.partial(jax.checkpoint, static_argnums=0)
 def _drop(rate: float, x: jax.Array, seeds: jax.Array, features: jax.Array) -> jax.Array:
-    """`seeds` are (samples, positions, 2), and `features` numbers the elements of a position."""
+    """Hashes `seeds`, (batch, sequence, 2), with the global feature indices, and masks `x`."""
     first, second = (lax.expand_dims(seeds[..., i], range(2, x.ndim)) for i in range(2))
     bits = features[None, None] * np.uint32(0x9E3779B9) + first
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B) + second
@@ -82,13 +88,13 @@ def _drop(rate: float, x: jax.Array, seeds: jax.Array, features: jax.Array) -> j
 def _drawn_mask(
     x: jax.Array, rate: float, keys: jax.Array, positions: jax.Array, dim: int | None
 ) -> jax.Array:
-    whole = [n * manual_size(TENSOR) if d == dim else n for d, n in enumerate(x.shape)][2:]
-    draw = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, whole))
+    shape = [n * manual_size(TENSOR) if d == dim else n for d, n in enumerate(x.shape)][2:]
+    draw = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, shape))
     mask = jax.vmap(lambda key: draw(sample_keys(key, positions)))(keys)
     return local_shard(mask, dim) if dim is not None and dim > 1 else mask
 
 
 def _scaled_where(mask: jax.Array, x: jax.Array, rate: float) -> jax.Array:
-    # In fp32: 1 / 0.9 rounded to bf16 would shrink every activation by 0.16%.
+    # This is fp32 because 1 / 0.9 rounded to bf16 would shrink every activation by 0.16%.
     scaled = (x.astype(jnp.float32) / (1 - rate)).astype(x.dtype)
     return jnp.where(mask, scaled, 0)

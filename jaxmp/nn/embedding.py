@@ -1,4 +1,4 @@
-"""An embedding table, which can also serve as the output head."""
+"""Defines the embedding layer, which can also serve as the LM head."""
 
 import functools
 from typing import Any
@@ -19,9 +19,10 @@ from jaxmp.policy import Policy
 
 
 class Embedding(nnx.Module):
-    """A table of `size` rows, padded with zeros to a multiple of `pad_to` for fast products.
+    """Embeds `size` token ids, with zero rows up to a multiple of `pad_to` for fast matmuls.
 
-    With `split=True` each tensor rank holds some of the rows. `bias` is added to the logits.
+    With `split=True` the vocabulary is sharded over the tensor axis, as in Megatron's
+    `VocabParallelEmbedding`. With `bias`, `logits` adds one.
     """
 
     def __init__(
@@ -46,25 +47,27 @@ class Embedding(nnx.Module):
         self.bias = nnx.data(initializers.constant(0, (rows,), policy, dim) if bias else None)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        """The rows `ids`, in fp32 for the caller to sum and round. An id out of range gives NaN."""
+        """Looks up `ids`, in fp32 for the caller to sum and round. An id out of range gives NaN."""
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise TypeError(f"Token ids must be integers, not {ids.dtype}. Cast them to int32.")
-        ids = jnp.asarray(ids, jnp.int32)
-        rank = manual_index(TENSOR) if self.split else 0
-        local_ids = (gather_positions(ids) if self.split else ids) - rank * self.weight.shape[0]
-        table, sink = self.weight.operands(beside=local_ids)
-        rows = _look_up(sink.dtype, local_ids, table, sink)
-        rows = leave_tensor_region(rows) if self.split else rows
-        return jnp.where(((ids >= 0) & (ids < self.size))[..., None], rows, jnp.nan)
+        with jax.named_scope("embedding"):
+            ids = jnp.asarray(ids, jnp.int32)
+            rank = manual_index(TENSOR) if self.split else 0
+            local_ids = (gather_positions(ids) if self.split else ids) - rank * self.weight.shape[0]
+            weight, sink = self.weight.operands(beside=local_ids)
+            rows = _look_up(sink.dtype, local_ids, weight, sink)
+            rows = leave_tensor_region(rows) if self.split else rows
+            return jnp.where(((ids >= 0) & (ids < self.size))[..., None], rows, jnp.nan)
 
     def logits(self, x: jax.Array) -> jax.Array:
-        """`x @ table.T`: padding included. If split, this rank's columns."""
-        x = enter_tensor_region(x) if self.split else x
-        logits = matmuls.matmul(x, self.weight, self.policy, transpose=True)
-        return logits if self.bias is None else matmuls.add_bias(logits, self.bias)
+        """Returns `x @ weight.T` with the padding's columns. If split, it returns this rank's."""
+        with jax.named_scope("lm_head"):
+            x = enter_tensor_region(x) if self.split else x
+            logits = matmuls.matmul(x, self.weight, self.policy, transpose=True)
+            return logits if self.bias is None else matmuls.add_bias(logits, self.bias)
 
     def whole_logits(self, logits: jax.Array) -> jax.Array:
-        """All ranks' columns of `logits`, without the padding."""
+        """Gathers all tensor ranks' columns of `logits`, and removes the padding."""
         logits = gather_columns(logits) if self.split else logits
         *rows, columns = matmuls.spec_of(logits)
         if columns is not None:
@@ -73,7 +76,7 @@ class Embedding(nnx.Module):
 
 
 def unpadded_rows(model: nnx.Module) -> dict[tuple[str, ...], int]:
-    """The rows that count, for each parameter whose padding may differ from mesh to mesh."""
+    """Returns the vocabulary size of each parameter whose padding may differ between meshes."""
     return {
         (*map(str, path), name): node.size
         for path, node in nnx.iter_graph(model)
@@ -84,25 +87,27 @@ def unpadded_rows(model: nnx.Module) -> dict[tuple[str, ...], int]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _look_up(sink_dtype: jnp.dtype, ids: jax.Array, table: jax.Array, sink: jax.Array) -> jax.Array:
-    """Gives zeros for rows that another rank holds."""
-    sharding = matmuls.sharded(table, (*matmuls.spec_of(ids), None))
-    rows = table.at[ids].get(
+def _look_up(
+    sink_dtype: jnp.dtype, ids: jax.Array, weight: jax.Array, sink: jax.Array
+) -> jax.Array:
+    """Gathers rows, with zeros for those on another rank. Their gradient is summed in fp32."""
+    sharding = matmuls.sharded(weight, (*matmuls.spec_of(ids), None))
+    rows = weight.at[ids].get(
         mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding
     )
     return rows.astype(jnp.float32)
 
 
-def _forward(sink_dtype: jnp.dtype, ids: jax.Array, table: jax.Array, sink: jax.Array) -> Any:
-    return _look_up(sink_dtype, ids, table, sink), (ids, table)
+def _forward(sink_dtype: jnp.dtype, ids: jax.Array, weight: jax.Array, sink: jax.Array) -> Any:
+    return _look_up(sink_dtype, ids, weight, sink), (ids, weight)
 
 
 def _backward(sink_dtype: jnp.dtype, saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> Any:
-    ids, table = saved
-    sharding = matmuls.sharded(table, matmuls.spec_of(table))
-    rows = jnp.zeros_like(table, jnp.float32).at[ids]
-    total = rows.add(grad, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
-    return None, None, total.astype(sink_dtype)
+    ids, weight = saved
+    sharding = matmuls.sharded(weight, matmuls.spec_of(weight))
+    rows = jnp.zeros_like(weight, jnp.float32).at[ids]
+    summed = rows.add(grad, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
+    return None, None, summed.astype(sink_dtype)
 
 
 _look_up.defvjp(_forward, _backward)

@@ -20,7 +20,7 @@ def normal(
     tensor_dim: int | None = None,
     drawn_rows: int | None = None,
 ) -> Weight:
-    """Any rows after `drawn_rows` are zero."""
+    """Draws a normally distributed weight. Any rows after the first `drawn_rows` are zero."""
     rows = shape[0] if drawn_rows is None else drawn_rows
     value = _draw(key, std, rows, shape, jnp.dtype(policy.param_dtype), _spec(shape, tensor_dim))
     return Weight(value, grad_dtype=policy.grad_dtype, tensor_dim=tensor_dim)
@@ -39,7 +39,7 @@ def constant(
 def _draw(
     key: jax.Array, std: float, rows: int, shape: tuple[int, ...], dtype: jnp.dtype, spec: P | None
 ) -> jax.Array:
-    # Drawn in fp32, so that every recipe starts from the same weights, up to its rounding.
+    # Drawing in fp32 starts every precision recipe from the same weights, up to its rounding.
     value = (jax.random.normal(key, shape, jnp.float32, out_sharding=spec) * std).astype(dtype)
     if rows == shape[0]:
         return value

@@ -1,4 +1,4 @@
-"""The linear layer, whole or split over the tensor axis."""
+"""Defines the linear layer, which is replicated, column-parallel or row-parallel."""
 
 from collections.abc import Sequence
 from typing import Literal, Self
@@ -15,33 +15,32 @@ from jaxmp.parallel.collectives import (
 )
 from jaxmp.policy import Policy
 
-LINEAR_OUTPUT = "linear_output"
-"""The name by which selective checkpointing keeps a linear layer's output."""
-
+LINEAR_OUTPUT = "linear_output"  # Selective checkpointing keeps the arrays of this name.
+# For each `split`, the dimensions of the weight and of the bias that the tensor axis shards.
 _TENSOR_DIMS = {None: (None, None), "column": (1, 0), "row": (0, None)}
 
 
 class LinearAdapter(nnx.Module):
-    """Changes what a linear layer takes, or what it returns."""
+    """Changes a linear layer's input or output, as LoRA and IA3 do."""
 
     def before(self, x: jax.Array) -> jax.Array:
-        """Asked of any but a column layer, whose input other layers may share."""
+        """Returns the new input. Column layers skip this, because they may share their input."""
         return x
 
     @classmethod
     def after(
         cls, adapters: Sequence[Self], x: jax.Array, ys: Sequence[jax.Array], keys: jax.Array | None
     ) -> list[jax.Array]:
-        """The layers of `adapters` made `ys`, all from `x`."""
+        """Returns the new outputs of the layers of `adapters`, which computed `ys` from one `x`."""
         raise NotImplementedError
 
 
 class Linear(nnx.Module):
-    """`x @ weight + bias`, from (..., inputs) to (..., outputs) in the compute dtype.
+    """Computes `x @ weight + bias`, from (..., inputs) to (..., outputs) in the compute dtype.
 
-    With `split="column"` each tensor rank holds and returns some of the outputs. With
-    `split="row"` each takes some of the inputs, and the ranks sum their results.
-    `keys` are for the dropout of its `adapter`, which `jaxmp.peft` sets.
+    `split` chooses Megatron's tensor parallelism. With "column" each rank holds and returns a shard
+    of the outputs. With "row" each takes a shard of the inputs, and the ranks sum their results.
+    `keys` are dropout keys for the `adapter` that `jaxmp.peft` may set.
     """
 
     def __init__(
@@ -72,15 +71,15 @@ class Linear(nnx.Module):
         if self.split == "column":
             return project_columns(x, self, keys=keys)[0]
         x = x if self.adapter is None else self.adapter.before(x)
-        again, x = matmuls.fan_out(x, 2) if self.adapter else (x, x)
+        adapter_input, x = matmuls.fan_out(x, 2) if self.adapter else (x, x)
         y = matmuls.matmul(x, self.weight, self.policy)
         y = leave_tensor_region(y) if self.split == "row" else y
-        return _finish([self], again, [y], keys)[0]
+        return _finish([self], adapter_input, [y], keys)[0]
 
 
-def finish_row(layer: Linear, product: jax.Array) -> jax.Array:
-    """What a row layer with no adapter returns, from this rank's `product`."""
-    return _finish([layer], product, [leave_tensor_region(product)], None)[0]
+def finish_row(layer: Linear, partial_output: jax.Array) -> jax.Array:
+    """Sums a row layer's matmul over the tensor ranks, and adds the bias. It takes no adapter."""
+    return _finish([layer], partial_output, [leave_tensor_region(partial_output)], None)[0]
 
 
 def project_columns(
@@ -89,12 +88,12 @@ def project_columns(
     """Applies several column layers to `x`, with the communication of one."""
     if others := [layer.split for layer in layers if layer.split != "column"]:
         raise ValueError(f'project_columns takes layers with split="column", not {others[0]!r}.')
-    x, again = matmuls.fan_out(x, 2) if any(layer.adapter for layer in layers) else (x, x)
-    return _finish(layers, again, column_products(x, layers), keys)
+    x, adapter_input = matmuls.fan_out(x, 2) if any(layer.adapter for layer in layers) else (x, x)
+    return _finish(layers, adapter_input, column_matmuls(x, layers), keys)
 
 
-def column_products(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
-    """Without the layers' biases and adapters."""
+def column_matmuls(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
+    """Multiplies `x` by each column layer's weight, without its bias or its adapter."""
 
     def multiply(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
         inputs = matmuls.fan_out(enter_tensor_region(x), len(layers))
@@ -103,7 +102,7 @@ def column_products(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
             for x, layer in zip(inputs, layers, strict=True)
         ]
 
-    # Keeps this rank's positions for the backward pass, which gathers the others again.
+    # The checkpoint saves only this rank's shard of the sequence. The backward pass gathers again.
     return (jax.checkpoint(multiply) if is_sequence_parallel() else multiply)(x, layers)
 
 
@@ -116,6 +115,7 @@ def _finish(
         for number, (layer, y) in enumerate(zip(layers, results, strict=True))
     }
     if adapters := {n: layer.adapter for n, layer in enumerate(layers) if layer.adapter}:
-        own = list(adapters.values())
-        ys.update(zip(adapters, own[0].after(own, x, [ys[n] for n in adapters], keys), strict=True))
+        group = list(adapters.values())
+        adapted = group[0].after(group, x, [ys[n] for n in adapters], keys)
+        ys.update(zip(adapters, adapted, strict=True))
     return [checkpoint_name(y, LINEAR_OUTPUT) for y in ys.values()]

@@ -1,4 +1,8 @@
-"""Cross entropy over a padded vocabulary that may be split over the tensor axis."""
+"""Computes cross entropy over a padded vocabulary that may be sharded over the tensor axis.
+
+As in Megatron's vocab-parallel cross entropy, the logits are never gathered. The ranks exchange
+three numbers per token: the largest logit, the sum of exponentials, and the target's logit.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -14,7 +18,7 @@ from jaxmp.parallel.collectives import tensor_max, tensor_sum, with_reduced_grad
 def cross_entropy(
     logits: jax.Array, targets: jax.Array, vocab_size: int | None = None, *, split: bool = False
 ) -> jax.Array:
-    """Each token's loss in fp32, from `logits` (..., vocabulary) and integer `targets` (...).
+    """Returns each token's fp32 loss, from `logits` (..., vocabulary) and integer `targets` (...).
 
     Columns from `vocab_size` on are padding. With `split`, `logits` are this tensor rank's
     columns, as a split layer gives them. A target outside the vocabulary gives an infinite loss.
@@ -30,9 +34,9 @@ def cross_entropy(
     if vocab_size is None:
         vocab_size = logits.shape[-1] * (manual_size(TENSOR) if split else 1)
     targets = jnp.asarray(targets, jnp.int32)
-    known = (targets >= 0) & (targets < vocab_size)
+    in_vocabulary = (targets >= 0) & (targets < vocab_size)
     losses = _cross_entropy(Vocabulary(vocab_size, split), logits, targets)
-    return jnp.where(known, with_reduced_gradient(losses) if split else losses, jnp.inf)
+    return jnp.where(in_vocabulary, with_reduced_gradient(losses) if split else losses, jnp.inf)
 
 
 class Vocabulary(NamedTuple):
@@ -43,7 +47,7 @@ class Vocabulary(NamedTuple):
 def losses_and_dlogits(
     vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array, factors: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Each token's loss, and the gradient of `factors` times the losses."""
+    """Returns each token's loss, and the gradient of `factors` times the losses."""
     losses, saved = _forward(vocabulary, logits, targets)
     return losses, _backward(vocabulary, saved, factors)[0]
 
@@ -54,31 +58,31 @@ def _cross_entropy(vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array
     return _forward(vocabulary, logits, targets)[0]
 
 
-def _widen(
+def _fp32_logits(
     vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """fp32 logits with the padding at minus infinity, and where the targets are."""
+    """Returns the logits in fp32 with the padding at minus infinity, and a mask of the targets."""
     width = logits.shape[-1]
     first = manual_index(TENSOR) * width if vocabulary.split else 0
     columns = lax.broadcast_to_rank(jnp.arange(width) + first, logits.ndim)
-    wide = jnp.where(columns < vocabulary.size, logits.astype(jnp.float32), -jnp.inf)
-    return wide, columns == targets[..., None]
+    logits32 = jnp.where(columns < vocabulary.size, logits.astype(jnp.float32), -jnp.inf)
+    return logits32, columns == targets[..., None]
 
 
 def _forward(vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array) -> Any:
-    wide, is_target = _widen(vocabulary, logits, targets)
-    peak = tensor_max(wide.max(-1)) if vocabulary.split else wide.max(-1)
-    sums = jnp.exp(wide - peak[..., None]).sum(-1), jnp.where(is_target, wide, 0).sum(-1)
-    total, target_logit = tensor_sum(jnp.stack(sums)) if vocabulary.split else sums
-    log_total = jnp.log(total) + peak
-    return log_total - target_logit, (logits, targets, log_total)
+    logits32, is_target = _fp32_logits(vocabulary, logits, targets)
+    maximum = tensor_max(logits32.max(-1)) if vocabulary.split else logits32.max(-1)
+    sums = jnp.exp(logits32 - maximum[..., None]).sum(-1), jnp.where(is_target, logits32, 0).sum(-1)
+    sum_exp, target_logit = tensor_sum(jnp.stack(sums)) if vocabulary.split else sums
+    logsumexp = jnp.log(sum_exp) + maximum
+    return logsumexp - target_logit, (logits, targets, logsumexp)
 
 
 def _backward(vocabulary: Vocabulary, saved: Any, grad: jax.Array) -> tuple[jax.Array, None]:
-    logits, targets, log_total = saved
-    wide, is_target = _widen(vocabulary, logits, targets)
-    slope = jnp.exp(wide - log_total[..., None]) - is_target.astype(jnp.float32)
-    return (slope * grad[..., None]).astype(logits.dtype), None
+    logits, targets, logsumexp = saved
+    logits32, is_target = _fp32_logits(vocabulary, logits, targets)
+    dlogits = jnp.exp(logits32 - logsumexp[..., None]) - is_target.astype(jnp.float32)
+    return (dlogits * grad[..., None]).astype(logits.dtype), None
 
 
 _cross_entropy.defvjp(_forward, _backward)

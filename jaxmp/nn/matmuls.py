@@ -1,4 +1,10 @@
-"""Matrix products and bias sums that compute a weight's gradient directly in the gradient dtype."""
+"""Defines matmuls and bias additions that compute a weight's gradient in the gradient dtype.
+
+JAX would round the gradient of a bf16 weight to bf16. Each operation here is therefore a
+`custom_vjp` that reads the weight's value but sends the gradient to its sink, an unread argument
+that may have a wider dtype (see `jaxmp.parallel.weight`). It plays the role of Megatron's
+`main_grad`.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -18,24 +24,19 @@ from jaxmp.policy import Policy
 def matmul(
     x: jax.Array, weight: LayerVariable, policy: Policy, *, transpose: bool = False
 ) -> jax.Array:
-    """`x @ weight`, or `x @ weight.T`, in the compute dtype with fp32 accumulation."""
-    return _product(
-        x,
-        *weight.operands(beside=x),
-        None if weight.is_frozen else policy.grad_dtype,
-        policy,
-        transpose,
-    )
+    """Returns `x @ weight`, or `x @ weight.T`, in the compute dtype with fp32 accumulation."""
+    grad_dtype = None if weight.is_frozen else policy.grad_dtype
+    return _flat_matmul(x, *weight.operands(beside=x), grad_dtype, policy, transpose)
 
 
 def joint_matmul(x: jax.Array, weights: Sequence[Weight], policy: Policy) -> list[jax.Array]:
-    """`x @ weight` for each of a few narrow, whole `weights`, in one pass over `x`."""
+    """Returns `x @ weight` for each of a few narrow, replicated weights, in one pass over `x`."""
     values, sinks = zip(*(weight.operands(beside=x) for weight in weights), strict=True)
-    joint = _product(x, jnp.hstack(values), jnp.hstack(sinks), policy.grad_dtype, policy, False)
+    joint = _flat_matmul(x, jnp.hstack(values), jnp.hstack(sinks), policy.grad_dtype, policy, False)
     return list(lax.split(joint, [value.shape[1] for value in values], x.ndim - 1))
 
 
-def _product(
+def _flat_matmul(
     x: jax.Array,
     value: jax.Array,
     sink: jax.Array,
@@ -47,23 +48,22 @@ def _product(
         raise ValueError(
             f"This layer takes {value.shape[transpose]} features, but got the shape {x.shape}."
         )
-    # As a matrix, or XLA transposes activations to bring the batch dimensions together.
-    rows = mark_varying(x.astype(policy.compute_dtype), varying_axes(value)).reshape(
-        -1, x.shape[-1]
-    )
-    kind = _Product(int(transpose), spec_of(rows), grad_dtype, sink.dtype)
-    product = _matmul(kind, rows, value, sink)
-    spec = (*spec_of(x)[:-1], spec_of(product)[-1])
-    return lax.reshape(product, (*x.shape[:-1], product.shape[-1]), out_sharding=sharded(x, spec))
+    x = x.astype(policy.compute_dtype)
+    # Given more than two dimensions, XLA would transpose activations to join the batch axes.
+    rows = mark_varying(x, varying_axes(value)).reshape(-1, x.shape[-1])
+    static = _Static(int(transpose), spec_of(rows), grad_dtype, sink.dtype)
+    y = _matmul(static, rows, value, sink)
+    spec = (*spec_of(x)[:-1], spec_of(y)[-1])
+    return lax.reshape(y, (*x.shape[:-1], y.shape[-1]), out_sharding=sharded(x, spec))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def fan_out(x: jax.Array, count: int) -> tuple[jax.Array, ...]:
-    """`x` for each of `count` products, whose gradients are then summed within the products."""
+    """Returns `x` for each of `count` matmuls, so that XLA sums their gradients within them."""
     return (x,) * count
 
 
-# XLA folds a sum into a product only if that is its first term, and holds no sum yet.
+# XLA fuses an addition into a matmul only if the matmul is its first operand and has none yet.
 fan_out.defvjp(
     lambda x, count: ((x,) * count, None),
     lambda _, __, grads: (functools.reduce(lambda total, grad: grad + total, grads),),
@@ -71,17 +71,17 @@ fan_out.defvjp(
 
 
 def add_bias(x: jax.Array, bias: LayerVariable) -> jax.Array:
-    """`x + bias` in the dtype of `x`. The bias's gradient is summed in fp32."""
+    """Returns `x + bias` in the dtype of `x`. The bias's gradient is summed in fp32."""
     return _add_bias(x, bias.read(jnp.float32, beside=x))
 
 
 def scale_features(x: jax.Array, factors: jax.Array) -> jax.Array:
-    """`x * factors` in the dtype of `x`. The product and the factors' gradient are fp32."""
+    """Returns `x * factors` in the dtype of `x`. It computes in fp32, also for the gradients."""
     return _scale(x, lax.broadcast_to_rank(factors, x.ndim))
 
 
 def precision(dtype: Any) -> lax.Precision | None:
-    """Keeps fp32 products in fp32, where a GPU would round their operands to TF32."""
+    """Keeps fp32 matmuls in fp32, where a GPU would round their operands to TF32."""
     return lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
@@ -90,23 +90,22 @@ def spec_of(x: jax.Array) -> tuple[Any, ...]:
 
 
 def sharded(like: jax.Array, spec: tuple[Any, ...]) -> NamedSharding | None:
-    """The `out_sharding` that Explicit axes ask for where it is ambiguous."""
+    """Returns the `out_sharding` that ambiguous operations need on Explicit axes, or else None."""
     mesh = jax.typeof(like).sharding.mesh
     return NamedSharding(mesh, P(*spec)) if mesh.explicit_axes else None
 
 
-class _Product(NamedTuple):
+class _Static(NamedTuple):
     weight_axis: int
     x_spec: tuple[Any, ...]
-    grad_dtype: jnp.dtype | None
-    """None for a frozen weight, whose input is then not kept for the backward pass."""
+    grad_dtype: jnp.dtype | None  # It is None for a frozen weight, whose input is then not saved.
     sink_dtype: jnp.dtype
 
 
 def contract(
     a: jax.Array, a_axis: int, b: jax.Array, b_axis: int, dtype: Any, spec: Any = None
 ) -> jax.Array:
-    """The product of two matrices along the given axes, summed in fp32."""
+    """Multiplies two matrices along the given axes, accumulating in fp32, and returns `dtype`."""
     spec = spec or (spec_of(a)[1 - a_axis], spec_of(b)[1 - b_axis])
     return lax.dot_general(
         a,
@@ -119,23 +118,23 @@ def contract(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _matmul(kind: _Product, x: jax.Array, value: jax.Array, sink: jax.Array) -> jax.Array:
-    return contract(x, 1, value.astype(x.dtype), kind.weight_axis, x.dtype)
+def _matmul(static: _Static, x: jax.Array, value: jax.Array, sink: jax.Array) -> jax.Array:
+    return contract(x, 1, value.astype(x.dtype), static.weight_axis, x.dtype)
 
 
-def _matmul_forward(kind: _Product, x: jax.Array, value: jax.Array, sink: jax.Array) -> Any:
-    return _matmul(kind, x, value, sink), (None if kind.grad_dtype is None else x, value)
+def _matmul_forward(static: _Static, x: jax.Array, value: jax.Array, sink: jax.Array) -> Any:
+    return _matmul(static, x, value, sink), (None if static.grad_dtype is None else x, value)
 
 
-def _matmul_backward(kind: _Product, saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> Any:
+def _matmul_backward(static: _Static, saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> Any:
     x, value = saved
     dtype = grad.dtype
-    x_grad = contract(grad, 1, value.astype(dtype), 1 - kind.weight_axis, dtype, kind.x_spec)
-    if kind.grad_dtype is None:
+    x_grad = contract(grad, 1, value.astype(dtype), 1 - static.weight_axis, dtype, static.x_spec)
+    if static.grad_dtype is None:
         return x_grad, None, None
-    left, right = (grad, x) if kind.weight_axis else (x, grad)
-    weight_grad = contract(left, 0, right, 0, kind.grad_dtype, spec_of(value))
-    return x_grad, None, weight_grad.astype(kind.sink_dtype)
+    left, right = (grad, x) if static.weight_axis else (x, grad)
+    weight_grad = contract(left, 0, right, 0, static.grad_dtype, spec_of(value))
+    return x_grad, None, weight_grad.astype(static.sink_dtype)
 
 
 _matmul.defvjp(_matmul_forward, _matmul_backward)
@@ -160,8 +159,8 @@ def _scale(x: jax.Array, factors: jax.Array) -> jax.Array:
 
 def _scale_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> Any:
     x, factors = saved
-    terms = grad.astype(jnp.float32) * x.astype(jnp.float32)
-    return _scale(grad, factors), terms.sum(tuple(range(x.ndim - 1)), keepdims=True)
+    per_token = grad.astype(jnp.float32) * x.astype(jnp.float32)
+    return _scale(grad, factors), per_token.sum(tuple(range(x.ndim - 1)), keepdims=True)
 
 
 _scale.defvjp(lambda x, factors: (_scale(x, factors), (x, factors)), _scale_backward)

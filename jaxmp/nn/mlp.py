@@ -1,4 +1,4 @@
-"""The feed-forward half of a transformer block."""
+"""Defines the feed-forward sublayer of a transformer block."""
 
 import functools
 from typing import Any
@@ -16,13 +16,13 @@ from jaxmp_kernels.activation import FUNCTIONS, Activation
 
 
 class MLP(nnx.Module):
-    """`down(activation(up(x)))`, or if `gated`, `down(activation(gate(x)) * up(x))`.
+    """Computes `down(activation(up(x)))`, or if `gated`, `down(activation(gate(x)) * up(x))`.
 
-    It takes and returns (..., hidden), and the tensor ranks divide the `inner` features between.
-    `init_std` is that of the initial `up` and `gate`, and `output_std` that of `down`.
+    It takes and returns (..., hidden), and shards the `inner` features over the tensor axis.
+    `init_std` is the initial standard deviation of `up` and `gate`, and `output_std` of `down`.
 
-    The activation is computed in fp32, and `dropout` follows it. With `fuse` it runs within the
-    products where a kernel can do that, and the first product is never stored.
+    The activation is computed in fp32, and `dropout` follows it. With `fuse` it runs inside the
+    matmuls wherever a kernel can do that, and the output of `up` is never stored.
     """
 
     def __init__(
@@ -56,11 +56,12 @@ class MLP(nnx.Module):
         )
 
     def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
-        if can_fuse(x, self.up, self.down, self._unsupported(training=keys is not None)):
-            return fused_mlp(x, self.up, self.down, self.activation)
-        layers = [self.up] if self.gate is None else [self.gate, self.up]
-        inner = activate(self.activation, *project_columns(x, *layers, keys=keys))
-        return self.down(dropout(inner, self.dropout, keys, split=-1), keys)
+        with jax.named_scope("mlp"):
+            if can_fuse(x, self.up, self.down, self._unsupported(training=keys is not None)):
+                return fused_mlp(x, self.up, self.down, self.activation)
+            layers = [self.up] if self.gate is None else [self.gate, self.up]
+            inner = activate(self.activation, *project_columns(x, *layers, keys=keys))
+            return self.down(dropout(inner, self.dropout, keys, split=-1), keys)
 
     def _unsupported(self, *, training: bool) -> str | None:
         """Says which of this MLP's settings the fused kernel lacks, if any."""
@@ -74,8 +75,8 @@ class MLP(nnx.Module):
 
 
 def _activate(name: Activation, x: jax.Array, factor: jax.Array | None = None) -> jax.Array:
-    wide = FUNCTIONS[name](x.astype(jnp.float32))
-    return (wide if factor is None else wide * factor.astype(jnp.float32)).astype(x.dtype)
+    y = FUNCTIONS[name](x.astype(jnp.float32))
+    return (y if factor is None else y * factor.astype(jnp.float32)).astype(x.dtype)
 
 
 def _backward(name: Activation, inputs: Any, grad: jax.Array) -> Any:

@@ -1,4 +1,4 @@
-"""Layer normalization, and its form without a mean or a bias."""
+"""Defines LayerNorm and RMSNorm, which share one pair of kernels."""
 
 import functools
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from jaxmp_kernels.layer_norm import normalize, normalize_backward
 
 
 class LayerNorm(nnx.Module):
-    """`(x - mean) / sqrt(variance + eps) * scale + bias` over the last dimension, in fp32.
+    """Computes `(x - mean) / sqrt(variance + eps) * scale + bias` over the last dimension, in fp32.
 
     `norm(x, dtype)` returns `dtype`, by default the compute dtype.
     """
@@ -28,11 +28,11 @@ class LayerNorm(nnx.Module):
         self.bias = initializers.constant(0, (features,), policy)
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-        return _apply(self, x, dtype)[0]
+        return norm_and_residual(self, x, dtype=dtype, residual=False)[0]
 
 
 class RMSNorm(nnx.Module):
-    """`x / sqrt(mean(x**2) + eps) * scale` over the last dimension, in `LayerNorm`'s dtypes."""
+    """Computes `x / sqrt(mean(x**2) + eps) * scale`, with the axis and dtypes of `LayerNorm`."""
 
     def __init__(self, features: int, *, policy: Policy, eps: float = 1e-6) -> None:
         self.policy = policy
@@ -40,83 +40,86 @@ class RMSNorm(nnx.Module):
         self.scale = initializers.constant(1, (features,), policy)
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-        return _apply(self, x, dtype)[0]
+        return norm_and_residual(self, x, dtype=dtype, residual=False)[0]
 
 
-def norm_and_residual(
-    norm: LayerNorm | RMSNorm, x: jax.Array, offset: Weight | None = None, *, copy: bool = False
-) -> tuple[jax.Array, jax.Array]:
-    """`norm(x)`, and `x` for a residual connection. One kernel then joins their gradients.
-
-    `offset` gets the gradient that it would have if it were added to the second result.
-    """
-    return _apply(norm, x, None, offset, bypass=True, copy=copy)
-
-
-class _Norm(NamedTuple):
+class _Static(NamedTuple):
     eps: float
     dtype: jnp.dtype
     is_frozen: bool
-    sums_bypass: bool
-    bypass: bool
+    sum_residual: bool
+    residual: bool
     copy: bool
     implementation: Implementation
 
 
-def _apply(
+def norm_and_residual(
     norm: LayerNorm | RMSNorm,
     x: jax.Array,
-    dtype: DTypeLike | None,
-    offset: Weight | None = None,
+    last_bias: Weight | None = None,
     *,
-    bypass: bool = False,
+    dtype: DTypeLike | None = None,
+    residual: bool = True,
     copy: bool = False,
-) -> Any:
+) -> tuple[jax.Array, Any]:
+    """Returns `norm(x, dtype)` and, if `residual`, `x` again. One kernel adds their gradients.
+
+    `last_bias` gets the gradient that it would have if it were added to the second result.
+    With `copy` the kernel writes that result to a new buffer.
+    """
     if x.shape[-1:] != norm.scale.shape:
         raise ValueError(
             f"This norm takes {norm.scale.shape[0]} features, but got the shape {x.shape}."
         )
     weights = norm.scale, norm.bias if isinstance(norm, LayerNorm) else None
-    kind = _Norm(
+    static = _Static(
         norm.eps,
         jnp.dtype(norm.policy.compute_dtype if dtype is None else dtype),
         is_frozen=all(weight is None or weight.is_frozen for weight in weights),
-        sums_bypass=offset is not None,
-        bypass=bypass,
+        sum_residual=last_bias is not None,
+        residual=residual,
         copy=copy,
         implementation=kernels.implementation(),
     )
-    # The kernels widen the values themselves, which spares a launch for each.
-    values = [None if w is None else w.operands(beside=x)[0] for w in weights]
-    sinks = [None if w is None else w.read(jnp.float32, beside=x) for w in (*weights, offset)]
-    return _normalize(kind, x, values, sinks)
+    with jax.named_scope("norm"):
+        # The kernels cast the weights to fp32 themselves, which saves a launch for each.
+        values = [None if w is None else w.operands(beside=x)[0] for w in weights]
+        sinks = [None if w is None else w.read(jnp.float32, x) for w in (*weights, last_bias)]
+        return _normalize(static, x, values, sinks)
 
 
 # The derivative is written out so that the backward pass keeps `x`, not fp32 intermediates.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _normalize(kind: _Norm, x: jax.Array, weights: Any, sinks: Any) -> Any:
-    return _forward(kind._replace(copy=False), x, weights, sinks)[0]
+def _normalize(static: _Static, x: jax.Array, weights: Any, sinks: Any) -> Any:
+    return _forward(static._replace(copy=False), x, weights, sinks)[0]
 
 
-def _forward(kind: _Norm, x: jax.Array, weights: Any, _: Any) -> Any:
+def _forward(static: _Static, x: jax.Array, weights: Any, _: Any) -> Any:
     scale, bias = weights
     y, statistics, copy = normalize(
-        x, scale, bias, kind.eps, kind.dtype, copy=kind.copy, implementation=kind.implementation
+        x,
+        scale,
+        bias,
+        static.eps,
+        static.dtype,
+        copy=static.copy,
+        implementation=static.implementation,
     )
-    return (y, copy if kind.copy else x if kind.bypass else None), (x, scale, statistics)
+    residual = copy if static.copy else x
+    return (y, residual if static.residual else None), (x, scale, statistics)
 
 
-def _backward(kind: _Norm, saved: Any, grads: Any) -> Any:
-    (x, scale, statistics), (grad, bypass_grad) = saved, grads
+def _backward(static: _Static, saved: Any, grads: Any) -> Any:
+    (x, scale, statistics), (grad, residual_grad) = saved, grads
     x_grad, *sums = normalize_backward(
         x,
         scale,
         statistics,
         grad,
-        bypass_grad,
-        weights=not kind.is_frozen,
-        sum_bypass=kind.sums_bypass,
-        implementation=kind.implementation,
+        residual_grad,
+        weights=not static.is_frozen,
+        sum_residual=static.sum_residual,
+        implementation=static.implementation,
     )
     return x_grad, None, sums
 

@@ -1,4 +1,4 @@
-"""T5's bias of attention scores by the distance between two positions."""
+"""Defines T5's relative position bias, which is added to attention scores."""
 
 import math
 
@@ -10,12 +10,13 @@ from jax import lax
 
 from jaxmp.nn import initializers
 from jaxmp.policy import Policy
+from jaxmp.utils.ranges import Range
 
 
 class RelativePositionBias(nnx.Module):
-    """One number for each head and bucket of distances. Each tensor rank holds its own heads'.
+    """Learns one bias per head and bucket of query-key distances. The tensor axis shards the heads.
 
-    Half of the buckets hold one distance each. The others widen evenly in the logarithm, up to
+    Half of the buckets hold one distance each. The others grow logarithmically, up to
     `max_distance`. Unless `causal`, each direction gets half of all buckets.
     """
 
@@ -36,21 +37,21 @@ class RelativePositionBias(nnx.Module):
         self.weight = initializers.normal(rngs.params(), (buckets, heads), init_std, policy, 1)
 
     def __call__(self, queries: int, keys: int, first: jax.Array | int = 0) -> jax.Array:
-        """(heads, queries, keys) in fp32. `first` is the first query's position among the keys."""
+        """Returns (local heads, queries, keys) in fp32. `first` is the first query's position."""
         # The matrix is constant along its diagonals. Looking up each element instead would make
         # the gradient a scatter of millions of numbers into a few dozen.
         width = queries + keys - 1
         offsets = jnp.arange(1 - queries, keys + 1) - first
-        chosen = jax.nn.one_hot(self._buckets_of(offsets), self.buckets, dtype=jnp.float32)
-        table = self.weight.read(jnp.float32)
-        diagonals = jnp.einsum("bh,db->hd", table, chosen, precision=lax.Precision.HIGHEST)
-        # Rows that are one shorter than the period each start one place further back.
+        one_hot = jax.nn.one_hot(self._buckets_of(offsets), self.buckets, dtype=jnp.float32)
+        weight = self.weight.read(jnp.float32)
+        diagonals = jnp.einsum("bh,db->hd", weight, one_hot, precision=lax.Precision.HIGHEST)
+        # Cutting the repeated diagonals into rows that are one shorter shifts each row by one.
         repeated = diagonals[:, None].repeat(queries, 1).reshape(len(diagonals), -1)
         rows = repeated[:, : queries * width].reshape(-1, queries, width)
         return rows[..., queries - 1 :]
 
     def _buckets_of(self, offsets: jax.Array) -> jax.Array:
-        """`offsets` are the keys' positions less the query's."""
+        """Returns the bucket of each offset, which is a key's position minus the query's."""
         each_way = self.buckets if self.causal else self.buckets // 2
         distances = jnp.maximum(-offsets, 0) if self.causal else jnp.abs(offsets)
         table = jnp.asarray(_bucket_table(each_way, self.max_distance))
@@ -59,18 +60,18 @@ class RelativePositionBias(nnx.Module):
 
 
 def check_buckets(buckets: int, max_distance: int) -> None:
-    if buckets < 4 or max_distance <= buckets // 2:
-        raise ValueError(
-            "A relative position bias needs at least 4 buckets, and a largest distance above half "
-            f"their number, not {buckets} and {max_distance}."
-        )
+    Range(at_least=4).check("buckets", buckets, "The number of position buckets")
+    Range(above=buckets // 2).check(
+        "max_distance", max_distance, f"With {buckets} buckets, the largest distance"
+    )
 
 
 def _bucket_table(buckets: int, max_distance: int) -> np.ndarray:
-    """In fp32 on the host: a distance on a border must fall where it did for pretrained weights."""
+    """Returns the bucket of each distance up to `max_distance`."""
+    # This is fp32 on the host, so that a distance on a boundary falls as it did in pretraining.
     exact, distances = buckets // 2, np.arange(max_distance + 1)
     ratios = (np.maximum(distances, exact) / exact).astype(np.float32)
     logs = np.log(ratios, dtype=np.float64).astype(np.float32)
     steps = logs / np.float32(math.log(max_distance / exact)) * np.float32(buckets - exact)
-    wide = np.minimum(exact + steps.astype(np.int32), buckets - 1)
-    return np.where(distances < exact, distances, wide).astype(np.int32)
+    far = np.minimum(exact + steps.astype(np.int32), buckets - 1)
+    return np.where(distances < exact, distances, far).astype(np.int32)

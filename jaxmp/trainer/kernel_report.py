@@ -11,7 +11,8 @@ from jaxmp.nn.attention_impl import CUDNN
 from jaxmp.utils.trees import PyTree
 from jaxmp_kernels import adam, backend, choices, layer_norm, matmul, softmax
 
-_SWITCHES = {
+# The flag that turns each kernel off.
+_FLAGS = {
     CUDNN.name: "--model.attention xla",
     layer_norm.KERNEL.name: "--no-kernels",
     matmul.KERNEL.name: "--no-kernels",
@@ -44,13 +45,14 @@ def libraries(found: choices.Choices | None) -> str:
 
 
 def lines(found: choices.Choices | None) -> Iterator[str]:
+    """Yields a line that lists the kernels in use, and one with the reason for each other."""
     if found is None:
-        *others, last = _SWITCHES
+        *others, last = _FLAGS
         yield f"Fused kernels: none. Those for {', '.join(others)} and {last} need an NVIDIA GPU."
         return
     yield f"Fused kernels: {', '.join(found.used) or 'none'}"
     for name, reason in found.reasons.items():
         what = f"part of {name}" if name in found.used else name
-        if reason == backend.TURNED_OFF and name in _SWITCHES:
-            reason = f"{reason} by {_SWITCHES[name]}"
+        if reason == backend.TURNED_OFF and name in _FLAGS:
+            reason = f"{reason} by {_FLAGS[name]}"
         yield f"Not fused: {what}. The kernel {reason}."

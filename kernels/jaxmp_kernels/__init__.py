@@ -1,4 +1,4 @@
-"""Pallas Mosaic GPU kernels, each beside its `jax.numpy` reference. They know arrays only."""
+"""Holds Pallas Mosaic GPU kernels, each beside its XLA reference. They know only arrays."""
 
 from jaxmp_kernels.accumulate import accumulate
 from jaxmp_kernels.adam import AdamLeaf, AdamRule, AdamScalars, adam_step

@@ -1,7 +1,9 @@
-"""An MLP's bias and activation as epilogues of its products, forward and backward.
+"""Fuses an MLP's bias and activation into its matmuls, forward and backward.
 
-The forward pass stores the activation's slope in place of its input, so that the backward pass
-only multiplies. All arithmetic is fp32, on products that have not been rounded.
+An epilogue runs on a tile of a matmul's fp32 accumulator while that is still in registers, which
+saves writing the tile to memory and reading it back. The forward epilogue adds the bias, applies
+the activation, and stores the activation's derivative where an unfused MLP would store its input.
+The backward epilogue then only multiplies by that derivative and sums the bias's gradient.
 """
 
 import functools
@@ -31,37 +33,37 @@ def matmul_activation(
     bias: jax.Array | None,
     activation: Activation,
     *,
-    slopes: bool = True,
+    derivative: bool = True,
     implementation: backend.Implementation = None,
 ) -> list[jax.Array]:
-    """`activation(x @ weight + bias)` and, if `slopes`, its derivative, in the dtype of `x`.
+    """Returns `activation(x @ weight + bias)` and, if asked, its derivative, in the dtype of `x`.
 
-    ReLU's result shows its slope, and comes twice.
+    For ReLU the result is returned twice, because its sign gives the derivative.
     """
-    stores_slopes = slopes and activation != "relu"
-    results = backend.dispatch(
+    results = 2 if derivative and activation != "relu" else 1
+    outputs = backend.dispatch(
         matmul.KERNEL,
         implementation,
-        functools.partial(_forward_pallas, activation, stores_slopes),
-        functools.partial(_forward_reference, activation, stores_slopes),
+        functools.partial(_forward_pallas, activation, results),
+        functools.partial(_forward_reference, activation, results),
         x,
         weight,
         bias,
         unsupported=matmul.unsupported(len(x), weight.shape, x.dtype),
     )
-    return [results[0], results[-1]] if slopes else results
+    return [outputs[0], outputs[-1]] if derivative else outputs
 
 
 def matmul_activation_backward(
     grad: jax.Array,
     weight: jax.Array,
-    slopes: jax.Array,
+    derivative: jax.Array,
     activation: Activation,
     *,
     column_sums: bool = True,
     implementation: backend.Implementation = None,
 ) -> list[jax.Array]:
-    """`(grad @ weight.T) * slopes` and, if `column_sums`, those in fp32: the bias's gradient."""
+    """Returns `(grad @ weight.T) * derivative` and, if asked, its fp32 column sums for the bias."""
     return backend.dispatch(
         matmul.KERNEL,
         implementation,
@@ -69,74 +71,75 @@ def matmul_activation_backward(
         functools.partial(_backward_reference, activation, column_sums),
         grad,
         weight,
-        slopes,
+        derivative,
         unsupported=matmul.unsupported(len(grad), weight.shape, grad.dtype),
     )
 
 
 def _forward_reference(
-    activation: Activation, slopes: bool, x: jax.Array, weight: jax.Array, bias: jax.Array | None
+    activation: Activation, results: int, x: jax.Array, weight: jax.Array, bias: jax.Array | None
 ) -> list[jax.Array]:
-    wide = jnp.dot(x, weight, preferred_element_type=jnp.float32)
-    wide = wide if bias is None else wide + bias.astype(jnp.float32)[None]
-    pair = jax.jvp(FUNCTIONS[activation], (wide,), (jnp.ones_like(wide),))
-    return [y.astype(x.dtype) for y in pair[: 1 + slopes]]
+    y = jnp.dot(x, weight, preferred_element_type=jnp.float32)
+    y = y if bias is None else y + bias.astype(jnp.float32)[None]
+    pair = jax.jvp(FUNCTIONS[activation], (y,), (jnp.ones_like(y),))
+    return [result.astype(x.dtype) for result in pair[:results]]
 
 
-def _sloped(activation: Activation, wide: jax.Array, slopes: jax.Array) -> list[jax.Array]:
-    slopes = slopes.astype(jnp.float32)
-    return [jnp.where(slopes > 0, wide, 0) if activation == "relu" else wide * slopes]
+def _times_derivative(
+    activation: Activation, y: jax.Array, derivative: jax.Array
+) -> list[jax.Array]:
+    derivative = derivative.astype(jnp.float32)
+    return [jnp.where(derivative > 0, y, 0) if activation == "relu" else y * derivative]
 
 
 def _backward_reference(
-    activation: Activation, column_sums: bool, grad: jax.Array, weight: jax.Array, slopes: jax.Array
+    activation: Activation, sums: bool, grad: jax.Array, weight: jax.Array, derivative: jax.Array
 ) -> list[jax.Array]:
-    [wide] = _sloped(
-        activation, jnp.dot(grad, weight.T, preferred_element_type=jnp.float32), slopes
-    )
-    return [wide.astype(grad.dtype)] + [wide.sum(0)] * column_sums
+    y = jnp.dot(grad, weight.T, preferred_element_type=jnp.float32)
+    [y] = _times_derivative(activation, y, derivative)
+    return [y.astype(grad.dtype), y.sum(0)] if sums else [y.astype(grad.dtype)]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _forward_pallas(
-    activation: Activation, slopes: bool, x: jax.Array, weight: jax.Array, bias: jax.Array | None
+    activation: Activation, results: int, x: jax.Array, weight: jax.Array, bias: jax.Array | None
 ) -> list[jax.Array]:
-    def epilogue(wide: jax.Array, _: None) -> list[jax.Array]:
-        return list(_WITH_SLOPE[activation](wide))[: 1 + slopes]
+    def epilogue(y: jax.Array, _: None) -> list[jax.Array]:
+        return list(_WITH_DERIVATIVE[activation](y))[:results]
 
-    return matmul.product(x, weight, epilogue, name="activation", results=1 + slopes, bias=bias)
+    return matmul.with_epilogue(x, weight, epilogue, name="activation", results=results, bias=bias)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _backward_pallas(
-    activation: Activation, column_sums: bool, grad: jax.Array, weight: jax.Array, slopes: jax.Array
+    activation: Activation, sums: bool, grad: jax.Array, weight: jax.Array, derivative: jax.Array
 ) -> list[jax.Array]:
-    return matmul.product(
+    return matmul.with_epilogue(
         grad,
         weight,
-        functools.partial(_sloped, activation),
+        functools.partial(_times_derivative, activation),
         name="activation_backward",
         transpose=True,
-        operand=slopes,
-        column_sums=column_sums,
+        operand=derivative,
+        column_sums=sums,
     )
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:
-    """Two instructions, where a division takes ten."""
+    """Returns `1 / x` in two instructions, where a division takes ten."""
     return jnp.square(lax.rsqrt(x))
 
 
 def _times_sigmoid(
-    x: jax.Array, exponent: jax.Array, steepness: jax.Array
+    x: jax.Array, exponent: jax.Array, x_du_dx: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """`x * sigmoid(u)` and its slope, from `exponent = -u / ln 2` and `steepness = x * du/dx`."""
+    """Returns `x * sigmoid(u)` and its derivative, given `exponent = -u / ln 2`."""
     sigmoid = _reciprocal(1 + jnp.exp2(exponent))
-    return x * sigmoid, sigmoid * (1 + steepness * (1 - sigmoid))
+    return x * sigmoid, sigmoid * (1 + x_du_dx * (1 - sigmoid))
 
 
 def _gelu_tanh(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # As a sigmoid: the GPU's quick tanh has only 11 bits.
+    # It is written as a sigmoid, because the GPU's fast tanh has only 11 bits.
     linear = 2 * math.sqrt(2 / math.pi)
     cubic, square, base = 0.044715 * linear, x * x, -1 / math.log(2)
     exponent = x * (square * (cubic * base) + linear * base)
@@ -144,17 +147,17 @@ def _gelu_tanh(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _gelu(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # Abramowitz and Stegun's 26.2.17, within 8e-8. It shares its exponential with the slope.
+    # Abramowitz and Stegun's 26.2.17 is within 8e-8, and shares its exp with the derivative.
     density = jnp.exp2(x * x * (-0.5 / math.log(2)) - math.log2(2 * math.pi) / 2)
     t = _reciprocal(1 + 0.2316419 * jnp.abs(x))
     series = 1.330274429 * t
     for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
         series = (series + coefficient) * t
-    below = jnp.where(x < 0, density * series, 1 - density * series)
-    return x * below, below + x * density
+    cdf = jnp.where(x < 0, density * series, 1 - density * series)
+    return x * cdf, cdf + x * density
 
 
-_WITH_SLOPE: dict[str, Callable[[jax.Array], tuple[jax.Array, ...]]] = {
+_WITH_DERIVATIVE: dict[str, Callable[[jax.Array], tuple[jax.Array, ...]]] = {
     "gelu-tanh": _gelu_tanh,
     "gelu": _gelu,
     "relu": lambda x: (jnp.where(x <= 0, 0, x),),

@@ -1,4 +1,11 @@
-"""The Adam step in one pass over each leaf. All arithmetic is fp32, whatever is stored."""
+"""Computes the Adam step in one pass over each leaf, as Apex's FusedAdam does.
+
+The step is bound by memory bandwidth, so each array is read and written once, in its storage
+format, and all arithmetic is fp32 in registers. `AdamRule` states the step once: the Pallas kernel
+calls it on tiles, and the XLA reference on entire arrays. The rule also controls which
+multiplications a compiler may fuse with an addition. A fused multiply-add rounds differently and
+compilers choose it by shape, so results would otherwise depend on how ZeRO shards a leaf.
+"""
 
 import dataclasses
 import functools
@@ -25,7 +32,7 @@ _NOT_IN_TILES = (
 
 
 class AdamLeaf(NamedTuple):
-    """What a step rewrites: arrays of one shape, with at most one of `remainder` and `master`."""
+    """Holds one parameter and its optimizer state, with at most one of `remainder` and `master`."""
 
     param: jax.Array
     mu: Moment
@@ -34,47 +41,54 @@ class AdamLeaf(NamedTuple):
     master: jax.Array | None = None
 
     @property
-    def is_exact(self) -> bool:
+    def has_fp32_moments(self) -> bool:
         return values_of(self.mu).dtype == values_of(self.nu).dtype == jnp.float32
 
 
 class AdamScalars(NamedTuple):
-    """The numbers that may change from step to step without compiling again."""
+    """Holds the numbers that may change from step to step without a new compilation.
+
+    Attributes:
+        one_minus_b1, one_minus_b2: are separate, so that the caller subtracts before rounding.
+        mu_weight, grad_weight: give the update's numerator, which is `mu_weight * mu`, plus
+            `grad_weight * grad` with Nesterov momentum.
+        nu_weight: is the bias correction of `nu`.
+        grad_scale: is the clipping factor divided by the loss scale.
+        skip: leaves every array unchanged, bit for bit, unless it is zero.
+        seed: is an integer below 2^24 for the stochastic rounding of 16- and 8-bit moments.
+    """
 
     learning_rate: jax.typing.ArrayLike
     weight_decay: jax.typing.ArrayLike
     b1: jax.typing.ArrayLike
     b2: jax.typing.ArrayLike
     one_minus_b1: jax.typing.ArrayLike
-    """Apart from `b1`, so that the caller can subtract before rounding to fp32."""
     one_minus_b2: jax.typing.ArrayLike
     eps: jax.typing.ArrayLike
     eps_root: jax.typing.ArrayLike
     mu_weight: jax.typing.ArrayLike
-    """The step's numerator is `mu_weight * mu`, plus `grad_weight * grad` with Nesterov."""
     grad_weight: jax.typing.ArrayLike
     nu_weight: jax.typing.ArrayLike
-    """The bias correction of `nu`."""
     grad_scale: jax.typing.ArrayLike
-    """The clip factor over the loss scale."""
     skip: jax.typing.ArrayLike
-    """If not zero, every array keeps its bits."""
     seed: jax.typing.ArrayLike
-    """A whole number below 2^24 that picks the rounding of compact moments."""
 
 
 @dataclasses.dataclass(frozen=True)
 class AdamRule:
-    """The elementwise step. The kernel calls it on tiles and the reference on whole arrays."""
+    """Computes the elementwise Adam step. Its fields are static options.
+
+    Attributes:
+        fp32_deltas: replaces an fp32 parameter by its change, which Optax calls an update.
+        approximate: saves the instructions that settle the last bit, which compact moments lose.
+        skips: applies the scalar `skip`. Without it the caller must.
+    """
 
     nesterov: bool = False
     decoupled: bool = True
     fp32_deltas: bool = False
-    """Replace an fp32 parameter by its change, which is what Optax calls an update."""
     approximate: bool = False
-    """Spare the instructions that settle the last bit, which compact moments would lose anyway."""
     skips: bool = True
-    """If false, the caller sees to `skip`."""
 
     def __call__(
         self,
@@ -82,39 +96,41 @@ class AdamRule:
         gradient: Gradient,
         scalars: Sequence[jax.Array],
         tile: tiles.Tile,
-        term: Callable[..., jax.Array] = lambda product: product,
+        unfused: Callable[..., jax.Array] = lambda product: product,
     ) -> tuple[AdamLeaf, jax.Array]:
         """Returns the new leaf, and the squares of the gradient after `grad_scale`.
 
-        Every product that is added to something passes through `term`, which keeps its value.
+        The result of each multiplication that feeds an addition passes through `unfused`, an
+        identity with which the CPU prevents a fused multiply-add.
         """
-        s, rounded = AdamScalars(*scalars), (lambda x: x) if self.approximate else _rounded
+        s = AdamScalars(*scalars)
+        rounded = (lambda x: x) if self.approximate else _rounded
         weight = read_master(leaf.param, leaf.remainder, leaf.master)
         grad = widen(gradient) * s.grad_scale
         squares = grad * grad
         if not self.decoupled:
-            grad = term(rounded(grad)) + term(s.weight_decay * weight)
+            grad = unfused(rounded(grad)) + unfused(s.weight_decay * weight)
         mu = read_moment(leaf.mu, tile.blocks, signed=True)
         nu = read_moment(leaf.nu, tile.blocks, signed=False)
-        mu = term(s.b1 * mu) + term(rounded(s.one_minus_b1 * grad))
-        nu = term(s.b2 * nu) + term(rounded(s.one_minus_b2 * (grad * grad)))
+        mu = unfused(s.b1 * mu) + unfused(rounded(s.one_minus_b1 * grad))
+        nu = unfused(s.b2 * nu) + unfused(rounded(s.one_minus_b2 * (grad * grad)))
         numerator = mu * s.mu_weight
         if self.nesterov:
-            numerator = term(numerator) + term(rounded(grad * s.grad_weight))
-        denominator = jnp.sqrt(term(nu * s.nu_weight) + s.eps_root) + s.eps
+            numerator = unfused(numerator) + unfused(rounded(grad * s.grad_weight))
+        denominator = jnp.sqrt(unfused(nu * s.nu_weight) + s.eps_root) + s.eps
         if self.approximate:  # Pallas has no approximate division.
             root = lax.rsqrt(denominator)
             direction = numerator * root * root
         else:
             direction = numerator / denominator
         if self.decoupled:
-            direction = direction + term(s.weight_decay * weight)
+            direction = direction + unfused(s.weight_decay * weight)
 
         def unless_skipped(before: Any, after: jax.Array) -> jax.Array:
-            return _choose(jnp.not_equal(s.skip, 0), before, after) if self.skips else after
+            return _select(jnp.not_equal(s.skip, 0), before, after) if self.skips else after
 
-        # Rounded, so that the sum below equals that of optax.apply_updates.
-        delta = unless_skipped(_NO_CHANGE, term(_rounded(direction * (0.0 - s.learning_rate))))
+        # The update is rounded first, so that the sum below equals that of optax.apply_updates.
+        delta = unless_skipped(_NO_CHANGE, unfused(_rounded(direction * (0.0 - s.learning_rate))))
         param, remainder, master = write_master(
             weight + delta, leaf.param, leaf.remainder, leaf.master
         )
@@ -129,7 +145,7 @@ class AdamRule:
         return new, squares
 
 
-def _choose(skip: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
+def _select(skip: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
     if after.dtype == jnp.int8:  # Mosaic has only bitwise operations on bytes.
         return after ^ ((after ^ before) & jnp.where(skip, -1, 0).astype(jnp.int8))
     return jnp.where(skip, before, after)
@@ -138,8 +154,7 @@ def _choose(skip: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
 def _rounded(product: jax.typing.ArrayLike) -> jax.Array:
     """Keeps `product` out of a fused multiply-add.
 
-    Of two products in a sum, a compiler fuses either, by the array's shape. The result would then
-    depend on the mesh.
+    In `a * b + c * d` a compiler may fuse either multiplication, depending on the array's shape.
     """
     return jnp.where(product == 0, _NO_CHANGE, product)
 
@@ -147,8 +162,8 @@ def _rounded(product: jax.typing.ArrayLike) -> jax.Array:
 def _unfused_on_cpu(product: jax.Array) -> jax.Array:
     """Keeps `product` out of a CPU's fused multiply-add, for which `_rounded` is not enough.
 
-    With AVX-512, LLVM sees through a choice of -0.0, and fuses even a lone product only for some
-    shapes. It does not see through a choice of NaN.
+    With AVX-512, LLVM removes a select of -0.0, and fuses even a single multiplication only for
+    some shapes. It keeps a select of NaN.
     """
     return lax.platform_dependent(
         product, cpu=lambda x: jnp.where(jnp.isnan(x), jnp.nan, x), default=lambda x: x
@@ -158,7 +173,7 @@ def _unfused_on_cpu(product: jax.Array) -> jax.Array:
 def read_master(
     param: jax.Array, remainder: jax.Array | None, master: jax.Array | None
 ) -> jax.Array:
-    """The fp32 weight, from whichever form holds it."""
+    """Returns the fp32 master weight, from whichever storage format holds it."""
     if remainder is not None:
         return join(param, remainder)
     return param.astype(jnp.float32) if master is None else master
@@ -167,12 +182,12 @@ def read_master(
 def write_master(
     weight: jax.Array, param: jax.Array, remainder: jax.Array | None, master: jax.Array | None
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
-    """Puts fp32 `weight` into the form that `param`, `remainder` and `master` have."""
+    """Returns fp32 `weight` in the storage format that `param`, `remainder` and `master` have."""
     if remainder is not None:
         return *split(weight), None
     if master is None:
         return weight.astype(param.dtype), None, None
-    # Rounding as `split` does lets full masters and remainders see the same gradients.
+    # Rounding as `split` does gives the same bf16 weights with fp32 masters as with remainders.
     rounded = split(weight).high if param.dtype == jnp.bfloat16 else weight.astype(param.dtype)
     return rounded, None, weight
 
@@ -189,8 +204,8 @@ def adam_step(
     """Steps every leaf. Under a jit that donates the leaves, no array is copied.
 
     Returns the new leaves and, if `sum_squares`, the squared norm of the scaled gradients, which
-    the kernel takes in the same pass. A scaled leaf that the kernel's tiles do not cover, as when
-    its rows end in part of a block, takes the reference.
+    the kernel takes in the same pass. XLA steps any leaf with block-scaled moments that the
+    kernel's tiles do not cover, as when its rows end in an incomplete block.
     """
     packed = jnp.stack([jnp.asarray(x).astype(jnp.float32) for x in scalars])
     return backend.dispatch(
@@ -205,35 +220,36 @@ def adam_step(
 
 
 def _adam_pallas(
-    rule: AdamRule, measure: bool, leaves: list[AdamLeaf], grads: list[Gradient], scalars: jax.Array
+    rule: AdamRule, sums: bool, leaves: list[AdamLeaf], grads: list[Gradient], scalars: jax.Array
 ) -> tuple[list[AdamLeaf], jax.Array | None]:
-    compact = not all(leaf.is_exact for leaf in leaves)
-    # Choosing by element would hold the old values in registers, which compact moments lack.
-    by_tile = compact and not rule.fp32_deltas
-    own = [i for i, leaf in enumerate(leaves) if tiles.fits(leaf)]
+    compact = not all(leaf.has_fp32_moments for leaf in leaves)
+    # Skipping by element keeps the old values in registers, and compact moments leave none spare.
+    skip_by_tile = compact and not rule.fp32_deltas
+    tiled = [i for i, leaf in enumerate(leaves) if tiles.fits(leaf)]
     stepped, partial_sums = map_in_place(
-        dataclasses.replace(rule, approximate=compact, skips=not by_tile),
-        [leaves[i] for i in own],
-        [grads[i] for i in own],
+        dataclasses.replace(rule, approximate=compact, skips=not skip_by_tile),
+        [leaves[i] for i in tiled],
+        [grads[i] for i in tiled],
         scalars,
-        sums=measure,
+        sums=sums,
         approximate=compact,
-        skip=AdamScalars._fields.index("skip") if by_tile else None,
+        skip=AdamScalars._fields.index("skip") if skip_by_tile else None,
     )
-    results = dict(zip(own, stepped, strict=True))
+    results = dict(zip(tiled, stepped, strict=True))
     if others := [i for i in range(len(leaves)) if i not in results]:
         choices.note(KERNEL, _NOT_IN_TILES)
         stepped, squares = _adam_reference(
-            rule, measure, [leaves[i] for i in others], [grads[i] for i in others], scalars
+            rule, sums, [leaves[i] for i in others], [grads[i] for i in others], scalars
         )
         results.update(zip(others, stepped, strict=True))
-        partial_sums += [] if squares is None else [squares]
-    total = gradient_norm.total(partial_sums) if measure else None
+        if squares is not None:
+            partial_sums.append(squares)
+    total = gradient_norm.total(partial_sums) if sums else None
     return [results[i] for i in sorted(results)], total
 
 
 def _adam_reference(
-    rule: AdamRule, measure: bool, leaves: list[AdamLeaf], grads: list[Gradient], scalars: jax.Array
+    rule: AdamRule, sums: bool, leaves: list[AdamLeaf], grads: list[Gradient], scalars: jax.Array
 ) -> tuple[list[AdamLeaf], jax.Array | None]:
     # XLA merges fusions that share a vector operand. That saves small leaves a launch each, but
     # slows large ones, which therefore get scalars that XLA can take apart.
@@ -242,7 +258,7 @@ def _adam_reference(
         _step_leaf(rule, leaf, grad, shared if leaf.param.size < tiling.SMALL else scalars)
         for leaf, grad in zip(leaves, grads, strict=True)
     ]
-    if not measure:
+    if not sums:
         return leaves, None
     return leaves, gradient_norm.sum_squares(grads, AdamScalars(*scalars).grad_scale)
 

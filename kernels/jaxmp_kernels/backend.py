@@ -26,7 +26,7 @@ _UNKNOWN_SHARDING = (
 
 
 class Mode(NamedTuple):
-    """The trace-time switch for all kernels. It is part of the key of JAX's trace caches."""
+    """Switches all kernels at trace time. It is part of the key of JAX's trace caches."""
 
     layer_kernels: bool = True
     interpret: bool = False

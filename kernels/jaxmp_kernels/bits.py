@@ -1,4 +1,4 @@
-"""An fp32 number's bits, as int32."""
+"""Converts between fp32 numbers and their bits, as int32."""
 
 import jax
 import jax.numpy as jnp
@@ -6,13 +6,12 @@ from jax import lax
 
 SIGN = -0x80000000
 MAGNITUDE = 0x7FFFFFFF
-INFINITY = 0x7F800000
-"""Also the exponent's mask."""
+INFINITY = 0x7F800000  # It is also the exponent's mask.
 QUIET_NAN = 0x7FC00000
 
 
 def float_bits(x: jax.Array) -> jax.Array:
-    """The int32 bits of fp32 `x`, with every NaN replaced by one that survives a rounding carry."""
+    """Returns the bits of fp32 `x`, with every NaN replaced by one that stays NaN when rounded."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
     return jnp.where((bits & MAGNITUDE) > INFINITY, jnp.int32(QUIET_NAN), bits)
 
@@ -22,5 +21,5 @@ def from_bits(bits: jax.Array) -> jax.Array:
 
 
 def upper_half(bits: jax.Array) -> jax.Array:
-    """The bf16 array held in the upper 16 of int32 `bits`."""
+    """Returns the bf16 array that is held in the upper half of int32 `bits`."""
     return lax.bitcast_convert_type((bits >> 16).astype(jnp.int16), jnp.bfloat16)

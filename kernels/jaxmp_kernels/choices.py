@@ -9,12 +9,15 @@ from jaxmp_kernels.hardware import Kernel
 
 
 class Choices:
-    """A kernel that serves only some of its calls is in both `used` and `reasons`."""
+    """Lists the kernels in use, and the first reason why XLA does each other's work.
+
+    A reason completes the sentence "The kernel ...". A kernel that serves only some of its calls is
+    in both `used` and `reasons`.
+    """
 
     def __init__(self) -> None:
         self.used: list[str] = []
         self.reasons: dict[str, str] = {}
-        """The first reason why XLA does a kernel's work, in words that follow "The kernel"."""
 
 
 # It is part of the key of JAX's trace caches, so no cached trace can hide a choice.

@@ -1,4 +1,9 @@
-"""Runs an elementwise rule over many arrays in place, as a Mosaic GPU kernel."""
+"""Runs an elementwise rule over many arrays in place, as a Mosaic GPU kernel.
+
+This is the counterpart of Apex's `multi_tensor_apply`. One launch serves several arrays, and each
+thread block finds from its index which tile of which array is its own. `tiling` plans the launches
+and tiles, and `tiles` loads and stores them.
+"""
 
 import functools
 import itertools
@@ -16,11 +21,6 @@ from jaxmp_kernels.launch import as_kernel
 from jaxmp_kernels.primitives import require_cuda, retype, varying_type
 
 type Rule = Callable[[Any, Any, Sequence[jax.Array], tiles.Tile], tuple[Any, Any]]
-"""`rule(state, operand, scalars, tile) -> (new state, summand or None)`, hashable.
-
-`state` and `operand` are pytrees of arrays of one shape. A `ScaledArray` in `state` must pass
-`tiles.fits`.
-"""
 
 
 def map_in_place[T](
@@ -33,16 +33,19 @@ def map_in_place[T](
     approximate: bool = False,
     skip: int | None = None,
 ) -> tuple[list[T], list[jax.Array]]:
-    """Returns every new state and, if `sums`, vectors that add up to the total of the summands.
+    """Applies the hashable `rule(state, operand, scalars, tile) -> (new state, summand or None)`.
 
-    If `approximate`, roots may be a few units off in the last place. With `skip`, states are
+    Each state and its operand are pytrees of arrays of one shape, and must pass `tiles.fits`.
+    It returns the new states and, if `sums`, vectors that add up to the total of the summands.
+
+    If `approximate`, square roots may be a few units off in the last place. With `skip`, states are
     written only if `scalars[skip]` is zero.
     """
     results, partial_sums = list(states), []
-    filled = [i for i, state in enumerate(states) if jax.tree.leaves(state)[0].size]
-    kinds = [_kind((states[i], operands[i])) for i in filled]
-    for launch in tiling.launches(kinds):
-        members = [filled[i] for i in launch]
+    nonempty = [i for i, state in enumerate(states) if jax.tree.leaves(state)[0].size]
+    signatures = [_signature((states[i], operands[i])) for i in nonempty]
+    for launch in tiling.launches(signatures):
+        members = [nonempty[i] for i in launch]
         arguments = [states[i] for i in members], [operands[i] for i in members], scalars
         new_states, partial_sum = _launch(rule, sums, approximate, skip, *arguments)
         partial_sums += partial_sum
@@ -51,7 +54,7 @@ def map_in_place[T](
     return results, partial_sums
 
 
-def _kind(tree: Any) -> tuple[Any, ...]:
+def _signature(tree: Any) -> tuple[Any, ...]:
     leaves, structure = jax.tree.flatten(tree)
     return structure, *map(jax.typeof, leaves)
 
@@ -68,15 +71,15 @@ def _launch(
     scalars: jax.Array,
 ) -> tuple[list[Any], list[jax.Array]]:
     varying = varying_type(jax.tree.leaves((states, operands, scalars)))
-    kinds = list(map(tiles.kind_for, states))
+    tile_types = list(map(tiles.tile_type, states))
     flat_states, flat_operands = (
-        [kind.flatten(tree) for kind, tree in zip(kinds, trees, strict=True)]
+        [tile_type.flatten(tree) for tile_type, tree in zip(tile_types, trees, strict=True)]
         for trees in (states, operands)
     )
     flat_states, flat_operands, scalars = jax.tree.map(
         lambda x: retype(x, ManualAxisType()), (flat_states, flat_operands, require_cuda(scalars))
     )
-    # Or XLA may pass a slice as a pointer into its array, less aligned than Mosaic demands.
+    # Without the barrier, XLA may pass a slice as a pointer that lacks Mosaic's alignment.
     flat_states, flat_operands = lax.optimization_barrier((flat_states, flat_operands))
     state_refs = jax.tree.map(jax.new_ref, flat_states)
     work = [
@@ -93,7 +96,7 @@ def _launch(
         def on_tile(block: jax.Array, action: Any, low: int = 0, high: int = len(work)) -> None:
             """Finds `block`'s span in `work[low:high]` and calls `action(tile, refs)`.
 
-            By bisection: a chain of tests costs registers, and up to 8% of the speed.
+            It bisects, because a chain of tests costs registers and up to 8% of the speed.
             """
             if high - low > 1:
                 middle = (low + high) // 2
@@ -101,10 +104,10 @@ def _launch(
                 lower, upper = (functools.partial(on_tile, block, action, *r) for r in halves)
                 return lax.cond(block < first_blocks[middle], lower, upper)
             leaf, span = work[low]
-            tile = kinds[leaf](span, block - first_blocks[low])
+            tile = tile_types[leaf](span, block - first_blocks[low])
             action(tile, (state_refs[leaf], operand_refs[leaf]))
 
-        def run(tile: tiles.Run, refs: tuple[Any, Any]) -> None:
+        def run(tile: tiles.FlatTile, refs: tuple[Any, Any]) -> None:
             state, operand = tile.load(refs)
             state, summand = rule(state, operand, values, tile)
 
@@ -115,7 +118,7 @@ def _launch(
             for ref in sum_refs:
                 ref[block] = tile.total(summand)
 
-        if tiles.Rows in kinds and not backend.mode().interpret:
+        if tiles.ScaledTile in tile_types and not backend.mode().interpret:
             ahead = block + tiling.PREFETCH_AHEAD
 
             @pl.when(ahead < blocks)

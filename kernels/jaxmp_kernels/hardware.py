@@ -1,4 +1,4 @@
-"""The device that a program is traced for, and what a kernel needs of it.
+"""Describes the device that a program is traced for, and what a kernel needs of it.
 
 A kernel is chosen while tracing, before JAX knows where the program will run. So the mesh decides:
 `jax.set_mesh`, a `shard_map` or an operand's sharding names the kind of its devices. Without a mesh
@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import jax
 
 KIB = 1024
+# Mosaic GPU takes this much beside a kernel's own buffers, for reductions and barriers.
 RESERVED_SHARED_MEMORY = 3 * KIB
-"""Mosaic GPU takes this much beside a kernel's own buffers, for reductions and barriers."""
 
 type Capability = tuple[int, int]
 
 
 class Device(NamedTuple):
+    """Describes a device. Only an NVIDIA GPU attached to this process has a `capability`."""
+
     name: str
     capability: Capability | None = None
-    """The compute capability of an NVIDIA GPU that is attached to this process."""
-    shared_memory: int = 0
-    """The most bytes that one thread block may ask for."""
+    shared_memory: int = 0  # One thread block may ask for this many bytes.
     multiprocessors: int = 0
 
     def __str__(self) -> str:
@@ -31,26 +31,29 @@ class Device(NamedTuple):
         return f"{self.name} (compute capability {_dotted(self.capability)})"
 
 
+# Mosaic GPU assumes this device when it lowers for CUDA on a machine without a GPU.
 H100 = Device("NVIDIA H100", (9, 0), 227 * KIB, 132)
-"""Mosaic GPU assumes this device when it lowers for CUDA on a machine without a GPU."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A fused kernel's name for users, and the GPUs that it compiles for."""
+    """Gives a fused kernel's name for users, and the compute capabilities that it compiles for.
+
+    One of its thread blocks asks for `shared_memory` bytes. A kernel that is `in_layer` may be
+    traced under `vmap` and `grad`, unlike the optimizer's, and needs every mesh axis to be manual.
+    """
 
     name: str
     oldest: Capability
     newest: Capability | None = None
     shared_memory: int = 0
-    """The bytes that one of its thread blocks asks for."""
     shared_memory_holds: str = "its tiles"
     in_layer: bool = False
 
     def unmet_need(self, device: Device) -> str | None:
         """Says what `device` lacks, in words that follow "The kernel", or returns None."""
-        own = device.capability
-        if own is None or not self.oldest <= own <= (self.newest or own):
+        found = device.capability
+        if found is None or not self.oldest <= found <= (self.newest or found):
             return f"needs an NVIDIA GPU of compute capability {self._range}, not {device}"
         if self.shared_memory > device.shared_memory:
             return (

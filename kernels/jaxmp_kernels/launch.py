@@ -18,7 +18,7 @@ _INTERPRETED_MULTIPROCESSORS = 2
 
 
 def store(ref: Any, value: jax.Array) -> None:
-    """To global memory, however narrow. From JAX 0.12 on, an assignment wants whole sectors."""
+    """Stores to global memory at any width. From JAX 0.12 on, an assignment needs full sectors."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, value, optimized=False)
     else:
@@ -26,7 +26,7 @@ def store(ref: Any, value: jax.Array) -> None:
 
 
 def multiprocessors() -> int:
-    """Sets the size of a persistent grid, and so only the speed."""
+    """Returns the GPU's number of multiprocessors, which sets the size of a persistent grid."""
     if backend.mode().interpret:
         return _INTERPRETED_MULTIPROCESSORS
     return backend.target().multiprocessors or hardware.H100.multiprocessors
@@ -40,7 +40,7 @@ def as_kernel(
     approximate: bool,
     **options: Any,
 ) -> Callable[..., list[jax.Array]]:
-    """`plgpu.kernel`, which takes the `options`, on the GPU or in the interpreter."""
+    """Returns `plgpu.kernel(body, **options)` for the GPU, or for the interpreter in that mode."""
     return plgpu.kernel(
         body,
         out_type=list(outputs),
@@ -65,12 +65,12 @@ def launch(
 ) -> list[jax.Array]:
     """Runs `body(input refs, *output refs, *scratch)`. `options` are those of `plgpu.kernel`.
 
-    The ref of `overwritten` is the first argument, and its new value the last result.
+    With `overwritten`, its ref comes before those arguments, and its new value is the last result.
     """
     leaves, structure = jax.tree.flatten((inputs, overwritten))
     varying = varying_type(leaves)
     leaves = [retype(require_cuda(x), ManualAxisType()) for x in leaves]
-    # Or XLA may pass a slice as a pointer into its array, less aligned than Mosaic demands.
+    # Without the barrier, XLA may pass a slice as a pointer that lacks Mosaic's alignment.
     inputs, overwritten = jax.tree.unflatten(structure, list(map(lax.optimization_barrier, leaves)))
 
     def run(*refs: Any) -> list[jax.Array]:
@@ -83,7 +83,7 @@ def launch(
 
     if overwritten is None:
         results = run()
-    else:  # Not with jax.new_ref, whose effect cannot pass through custom_vmap.
-        blanks = [jnp.zeros(kind.shape, kind.dtype) for kind in outputs]
+    else:  # jax.new_ref would not do, because its effect cannot pass through custom_vmap.
+        blanks = [jnp.zeros(x.shape, x.dtype) for x in outputs]
         results = pl.run_state(run_in_place)([*blanks, overwritten])
     return [retype(x, varying) for x in results]

@@ -1,4 +1,11 @@
-"""Layer and RMS normalization, each pass in one reading of its arrays. The arithmetic is fp32."""
+"""Computes LayerNorm and RMSNorm, forward and backward, reading each array once per pass.
+
+The backward pass needs sums along rows, for the gradient of `x`, and down columns, for those of the
+weights. XLA takes two kernels for that. Here a thread block holds a few complete rows, and its
+threads divide the columns, so each thread keeps its column sums in registers while the block loops
+over tiles. XLA then adds the blocks' partial sums. The kernel and the reference share their
+formulas, which are all fp32, and differ in how they broadcast (`_Tile` and `_Rows`).
+"""
 
 import functools
 import itertools
@@ -17,12 +24,11 @@ from jaxmp_kernels.tiling import THREADS
 KERNEL = hardware.Kernel(
     "norms", (9, 0), shared_memory=hardware.RESERVED_SHARED_MEMORY, in_layer=True
 )
-_WIDEST = 4096
-"""Features up to which a row and its column sums fit in a block's registers."""
+_MAX_FEATURES = 4096  # Up to here, a row and its column sums fit in a block's registers.
 
 
 class Statistics(NamedTuple):
-    """fp32, one number a row."""
+    """Holds one fp32 number per row. RMSNorm has no `mean`."""
 
     mean: jax.Array | None
     inverse_std: jax.Array
@@ -38,11 +44,10 @@ class NormGradients(NamedTuple):
     x: jax.Array
     scale: jax.Array | None
     bias: jax.Array | None
-    bypass_sum: jax.Array | None
+    residual_sum: jax.Array | None
 
 
-type _Wanted = tuple[bool, bool, bool]
-"""Which of the sums in NormGradients."""
+type _Wanted = tuple[bool, bool, bool]  # It says which of the three sums in NormGradients to take.
 
 
 def normalize(
@@ -55,16 +60,16 @@ def normalize(
     copy: bool = False,
     implementation: backend.Implementation = None,
 ) -> Normalized:
-    """Normalizes the last dimension of `x`. Without a `bias`, the mean stays in too.
+    """Normalizes the last dimension of `x`. Without a `bias` it is RMSNorm.
 
-    With `copy` the same pass writes `x` again, for a product that adds to it in place.
+    With `copy` the same pass writes a copy of `x`, for a matmul that adds to it in place.
     """
     settings = eps, jnp.dtype(dtype), copy
     return backend.dispatch(
         KERNEL,
         implementation,
         functools.partial(_forward_pallas, *settings),
-        functools.partial(_forward, _WholeRows(), *settings),
+        functools.partial(_forward, _Rows(), *settings),
         x,
         scale,
         bias,
@@ -77,18 +82,18 @@ def normalize_backward(
     scale: jax.Array,
     statistics: Statistics,
     grad: jax.Array,
-    bypass_grad: jax.Array | None = None,
+    residual_grad: jax.Array | None = None,
     *,
     weights: bool = True,
-    sum_bypass: bool = False,
+    sum_residual: bool = False,
     implementation: backend.Implementation = None,
 ) -> NormGradients:
-    """The gradients of `normalize`. Those of the scale and bias, if `weights`, are fp32.
+    """Returns the gradient of `x` and, if `weights`, those of the scale and the bias in fp32.
 
-    `bypass_grad` came to `x` by a residual connection. It is added before the one rounding.
-    With `sum_bypass` its columns are summed too, for the branch's last bias.
+    `residual_grad` reached `x` by a residual connection, and is added before the one rounding.
+    With `sum_residual` its columns are summed too, for the sublayer's last bias.
     """
-    wanted = weights, weights and statistics.mean is not None, sum_bypass
+    wanted = weights, weights and statistics.mean is not None, sum_residual
     return backend.dispatch(
         KERNEL,
         implementation,
@@ -98,49 +103,49 @@ def normalize_backward(
         scale,
         statistics,
         grad,
-        bypass_grad,
+        residual_grad,
         unsupported=_unsupported(x),
     )
 
 
 def _unsupported(x: jax.Array) -> str | None:
     *rows, width = x.shape
-    if width % THREADS or width > _WIDEST or math.prod(rows) % 8 or not x.size:
+    if width % THREADS or width > _MAX_FEATURES or math.prod(rows) % 8 or not x.size:
         return (
-            f"needs a multiple of 8 rows, and a multiple of {THREADS} features up to {_WIDEST}, "
-            f"not {x.shape}"
+            f"needs a multiple of 8 rows, and a multiple of {THREADS} features up to "
+            f"{_MAX_FEATURES}, not {x.shape}"
         )
     return None
 
 
-class _WholeRows:
-    """Spreads a number a row, or a number a column, over the shape of `like`."""
+class _Rows:
+    """Broadcasts one number per row, or one per column, against `like`."""
 
-    def each_row(self, values: jax.Array, like: jax.Array) -> jax.Array:
+    def per_row(self, values: jax.Array, like: jax.Array) -> jax.Array:
         return values[..., None]
 
-    def each_column(self, values: jax.Array, like: jax.Array) -> jax.Array:
+    def per_column(self, values: jax.Array, like: jax.Array) -> jax.Array:
         return lax.broadcast_to_rank(values.astype(jnp.float32), like.ndim)
 
 
-class _Tile(_WholeRows):
-    """A few rows, whose columns a block's threads divide. Sums down a column stay in a thread."""
+class _Tile(_Rows):
+    """Loads and broadcasts a few rows, in a layout that divides the columns among the threads."""
 
     def __init__(self, x: jax.Array) -> None:
         self.width = x.shape[-1]
         rows = x.size // self.width
-        self.rows = 4 if self.width * x.dtype.itemsize <= _WIDEST else 2
+        self.rows = 4 if self.width * x.dtype.itemsize <= _MAX_FEATURES else 2
         self.count = rows // self.rows
         vector = math.gcd(self.width // THREADS, 8)
         tiling = plgpu.Tiling(((1, THREADS * vector), (32 * vector,), (vector,)))
         self.layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
-    def each_row(self, values: jax.Array, like: jax.Array) -> jax.Array:
+    def per_row(self, values: jax.Array, like: jax.Array) -> jax.Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(values, like.shape, (0,)), self.layout)
 
-    def each_column(self, values: jax.Array, like: jax.Array) -> jax.Array:
-        spread = lax.broadcast_in_dim(values.astype(jnp.float32), like.shape, (1,))
-        return plgpu.layout_cast(spread, self.layout)
+    def per_column(self, values: jax.Array, like: jax.Array) -> jax.Array:
+        columns = lax.broadcast_in_dim(values.astype(jnp.float32), like.shape, (1,))
+        return plgpu.layout_cast(columns, self.layout)
 
     def window(self, ref: Any, number: jax.Array) -> Any:
         return ref.at[pl.ds(number * self.rows, self.rows)]
@@ -161,13 +166,13 @@ def _mean(x: jax.Array) -> jax.Array:
     return x.sum(-1) * (1 / x.shape[-1])
 
 
-def _centered(rows: _WholeRows, x: jax.Array, mean: jax.Array | None) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return wide if mean is None else wide - rows.each_row(mean, x)
+def _centered(rows: _Rows, x: jax.Array, mean: jax.Array | None) -> jax.Array:
+    x32 = x.astype(jnp.float32)
+    return x32 if mean is None else x32 - rows.per_row(mean, x)
 
 
 def _forward(
-    rows: _WholeRows,
+    rows: _Rows,
     eps: float,
     dtype: Any,
     copy: bool,
@@ -178,44 +183,46 @@ def _forward(
     mean = None if bias is None else _mean(x.astype(jnp.float32))
     centered = _centered(rows, x, mean)
     inverse_std = lax.rsqrt(_mean(centered * centered) + eps)
-    y = centered * rows.each_row(inverse_std, x) * rows.each_column(scale, x)
-    y = y if bias is None else y + rows.each_column(bias, x)
+    y = centered * rows.per_row(inverse_std, x) * rows.per_column(scale, x)
+    y = y if bias is None else y + rows.per_column(bias, x)
     return Normalized(y.astype(dtype), Statistics(mean, inverse_std), x if copy else None)
 
 
-def _normal(rows: _WholeRows, x: jax.Array, statistics: Statistics) -> jax.Array:
-    return _centered(rows, x, statistics.mean) * rows.each_row(statistics.inverse_std, x)
+def _x_hat(rows: _Rows, x: jax.Array, statistics: Statistics) -> jax.Array:
+    return _centered(rows, x, statistics.mean) * rows.per_row(statistics.inverse_std, x)
 
 
-def _terms(
-    rows: _WholeRows,
+def _summands(
+    rows: _Rows,
     wanted: _Wanted,
     x: jax.Array,
     statistics: Statistics,
     grad: jax.Array,
-    bypass_grad: Any,
+    residual_grad: Any,
 ) -> list[jax.Array]:
-    """What the `wanted` gradients are the column sums of."""
-    terms = grad.astype(jnp.float32) * _normal(rows, x, statistics), grad, bypass_grad
-    return [term.astype(jnp.float32) for term in itertools.compress(terms, wanted)]
+    """Returns the arrays whose column sums are the `wanted` gradients."""
+    summands = grad.astype(jnp.float32) * _x_hat(rows, x, statistics), grad, residual_grad
+    return [summand.astype(jnp.float32) for summand in itertools.compress(summands, wanted)]
 
 
 def _x_grad(
-    rows: _WholeRows,
+    rows: _Rows,
     x: jax.Array,
     scale: jax.Array,
     statistics: Statistics,
     grad: jax.Array,
-    bypass_grad: jax.Array | None,
+    residual_grad: jax.Array | None,
 ) -> jax.Array:
-    normal = _normal(rows, x, statistics)
-    scaled = grad.astype(jnp.float32) * rows.each_column(scale, x)
-    level = scaled if statistics.mean is None else scaled - rows.each_row(_mean(scaled), x)
-    across = level - normal * rows.each_row(_mean(scaled * normal), x)
-    total = across * rows.each_row(statistics.inverse_std, x)
-    return (total if bypass_grad is None else total + bypass_grad.astype(jnp.float32)).astype(
-        x.dtype
-    )
+    x_hat = _x_hat(rows, x, statistics)
+    x_hat_grad = grad.astype(jnp.float32) * rows.per_column(scale, x)
+    x_grad = x_hat_grad
+    if statistics.mean is not None:
+        x_grad -= rows.per_row(_mean(x_hat_grad), x)
+    x_grad -= x_hat * rows.per_row(_mean(x_hat_grad * x_hat), x)
+    x_grad *= rows.per_row(statistics.inverse_std, x)
+    if residual_grad is not None:
+        x_grad += residual_grad.astype(jnp.float32)
+    return x_grad.astype(x.dtype)
 
 
 def _gradients(wanted: _Wanted, x_grad: jax.Array, sums: list[jax.Array]) -> NormGradients:
@@ -229,15 +236,15 @@ def _backward_reference(
     scale: jax.Array,
     statistics: Statistics,
     grad: jax.Array,
-    bypass_grad: jax.Array | None,
+    residual_grad: jax.Array | None,
 ) -> NormGradients:
-    rows = _WholeRows()
-    terms = _terms(rows, wanted, x, statistics, grad, bypass_grad)
-    if sums := [term.sum(tuple(range(x.ndim - 1))) for term in terms]:
+    rows = _Rows()
+    summands = _summands(rows, wanted, x, statistics, grad, residual_grad)
+    if sums := [summand.sum(tuple(range(x.ndim - 1))) for summand in summands]:
         # Sums along rows and along columns are two kernels. With a barrier between them, each
-        # reads the 16-bit arrays; without, XLA hands fp32 products from one to the other.
+        # reads the 16-bit arrays; without, XLA passes fp32 arrays from one to the other.
         x, grad, sums = lax.optimization_barrier((x, grad, sums))
-    return _gradients(wanted, _x_grad(rows, x, scale, statistics, grad, bypass_grad), sums)
+    return _gradients(wanted, _x_grad(rows, x, scale, statistics, grad, residual_grad), sums)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -253,20 +260,18 @@ def _forward_pallas(
         for ref, value in zip(outputs, results, strict=True):
             launch.store(tile.window(ref, number), value)
 
-    def types(x: jax.Array) -> Normalized:
-        whole = functools.partial(_forward, _WholeRows(), eps, dtype, copy)
-        return jax.eval_shape(whole, x, scale, bias)
-
+    reference = functools.partial(_forward, _Rows(), eps, dtype, copy)
     matrix = x.reshape(-1, tile.width)
+    outputs = jax.eval_shape(reference, matrix, scale, bias)
     results = launch.launch(
         kernel,
         (matrix, scale, bias),
-        [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in jax.tree.leaves(types(matrix))],
+        [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in jax.tree.leaves(outputs)],
         name="norm",
         grid=(tile.count,),
         grid_names=("tile",),
     )
-    likes, structure = jax.tree.flatten(types(x))
+    likes, structure = jax.tree.flatten(jax.eval_shape(reference, x, scale, bias))
     return jax.tree.unflatten(structure, map(jnp.reshape, results, map(jnp.shape, likes)))
 
 
@@ -277,10 +282,10 @@ def _backward_pallas(
     scale: jax.Array,
     statistics: Statistics,
     grad: jax.Array,
-    bypass_grad: jax.Array | None,
+    residual_grad: jax.Array | None,
 ) -> NormGradients:
     tile = _Tile(x)
-    # As many as have room for their registers at once.
+    # The grid is persistent: it has as many blocks as the registers can hold at once.
     blocks = min(tile.count, min(max(3072 // tile.width, 2), 4) * launch.multiprocessors())
     sum_count = sum(wanted)
 
@@ -288,26 +293,27 @@ def _backward_pallas(
         block, (scale_ref, *by_row) = lax.axis_index("block"), inputs
         scale = tile.load_columns(scale_ref)
 
-        def step(turn: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            number = turn * blocks + block
-            statistics, (x, grad, bypass_grad) = tile.load(by_row, number)
-            x_grad = _x_grad(tile, x, scale, statistics, grad, bypass_grad)
+        def step(iteration: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+            number = iteration * blocks + block
+            statistics, (x, grad, residual_grad) = tile.load(by_row, number)
+            x_grad = _x_grad(tile, x, scale, statistics, grad, residual_grad)
             launch.store(tile.window(x_grad_ref, number), x_grad)
-            terms = _terms(tile, wanted, x, statistics, grad, bypass_grad)
-            return [total + term.sum(0) for total, term in zip(sums, terms, strict=True)]
+            summands = _summands(tile, wanted, x, statistics, grad, residual_grad)
+            return [total + summand.sum(0) for total, summand in zip(sums, summands, strict=True)]
 
         zeros = plgpu.layout_cast(jnp.zeros(tile.width, jnp.float32), tile.layout.reduce(0))
-        turns = lax.div(tile.count - block + blocks - 1, blocks)
-        for number, total in enumerate(lax.fori_loop(0, turns, step, [zeros] * sum_count)):
+        iterations = lax.div(tile.count - block + blocks - 1, blocks)
+        for number, total in enumerate(lax.fori_loop(0, iterations, step, [zeros] * sum_count)):
             launch.store(sum_refs[0].at[block, pl.ds(number * tile.width, tile.width)], total)
 
-    matrices = jax.tree.map(lambda a: a.reshape(-1, tile.width), (x, grad, bypass_grad))
-    types = [jax.ShapeDtypeStruct(matrices[0].shape, x.dtype)]
-    types += [jax.ShapeDtypeStruct((blocks, sum_count * tile.width), jnp.float32)] * any(wanted)
+    matrices = jax.tree.map(lambda a: a.reshape(-1, tile.width), (x, grad, residual_grad))
+    outputs = [jax.ShapeDtypeStruct(matrices[0].shape, x.dtype)]
+    if any(wanted):
+        outputs.append(jax.ShapeDtypeStruct((blocks, sum_count * tile.width), jnp.float32))
     x_grad, *partial_sums = launch.launch(
         kernel,
         (scale, jax.tree.map(jnp.ravel, statistics), matrices),
-        types,
+        outputs,
         name="norm_backward",
         grid=(blocks,),
         grid_names=("block",),

@@ -1,8 +1,10 @@
-"""A 16-bit matrix product for Hopper, whose tiles go through an epilogue before they are stored.
+"""Multiplies 16-bit matrices on Hopper, and runs an epilogue on each tile before storing it.
 
-A block stays on its multiprocessor and has three warpgroups. One only loads. The other two take
-tiles in turn, so that one's epilogue runs while the other has the tensor cores. Two partner blocks
-take tiles of the same columns, and share the loads of the right operand.
+The kernel is persistent and warp-specialized, like CUTLASS's ping-pong GEMM. Each thread block
+stays on its multiprocessor and has three warpgroups. The producer loads operands into ring buffers
+in shared memory. Two consumers take output tiles in turn, so that one's epilogue runs while the
+other has the tensor cores. The two partner blocks of a cluster take tiles of the same columns, and
+share the loads of the right operand by multicast.
 """
 
 import dataclasses
@@ -19,44 +21,40 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxmp_kernels import hardware, launch
 
 TILE = 128
-PIECE = 64
-"""An epilogue works on squares of this side. It is also the depth of one step of the product."""
-_WORKERS = 2
-_PARTNERS = 2
+SUBTILE = 64  # An epilogue takes squares of this side. It is also the depth of one step along K.
+_CONSUMERS = 2
+_CLUSTER = 2
 _STAGES = 5
-_STAYS_IN_L2 = 16 * 2**20
-_PIECES = [(row, column) for row in range(0, TILE, PIECE) for column in range(0, TILE, PIECE)]
+_FITS_IN_L2 = 16 * 2**20
+_SUBTILES = [(row, column) for row in range(0, TILE, SUBTILE) for column in range(0, TILE, SUBTILE)]
 _LAYOUT = plgpu.Layout.WGMMA
-_A_ROW = _LAYOUT.reduce(0)
-_SWIZZLED = (plgpu.TilingTransform((8, PIECE)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
-_BUFFERS = 2 * (2 * _STAGES * TILE * PIECE + _WORKERS * TILE * TILE)
-"""The bytes of both operands' rings and of each worker's tile."""
+_ROW_LAYOUT = _LAYOUT.reduce(0)
+_SWIZZLED = (plgpu.TilingTransform((8, SUBTILE)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
+# Shared memory holds both operands' rings, and one output tile for each consumer.
+_BUFFER_BYTES = 2 * (2 * _STAGES * TILE * SUBTILE + _CONSUMERS * TILE * TILE)
 
 # Only Hopper has the wgmma instruction.
 KERNEL = hardware.Kernel(
-    "the MLP", (9, 0), (9, 0), _BUFFERS + hardware.RESERVED_SHARED_MEMORY, in_layer=True
+    "the MLP", (9, 0), (9, 0), _BUFFER_BYTES + hardware.RESERVED_SHARED_MEMORY, in_layer=True
 )
 
+# It maps a subtile of the fp32 `a @ b + bias`, and one of `operand`, to subtiles of the results.
 type Epilogue = Callable[[jax.Array, Any], Sequence[jax.Array]]
-"""From a piece of the fp32 product, bias included, and of `operand`, to pieces of the results."""
 
 
 def unsupported(rows: int, weight_shape: tuple[int, ...], dtype: Any) -> str | None:
     if jnp.dtype(dtype).itemsize != 2:
         return f"needs a 16-bit dtype, not {jnp.dtype(dtype)}"
-    if (
-        rows % (_PARTNERS * TILE)
-        or any(n % TILE for n in weight_shape)
-        or 0 in (rows, *weight_shape)
-    ):
+    is_empty = 0 in (rows, *weight_shape)
+    if is_empty or rows % (_CLUSTER * TILE) or any(n % TILE for n in weight_shape):
         return (
-            f"needs a multiple of {_PARTNERS * TILE} rows and of {TILE} features, not {rows} rows "
+            f"needs a multiple of {_CLUSTER * TILE} rows and of {TILE} features, not {rows} rows "
             f"and a weight of shape {weight_shape}"
         )
     return None
 
 
-def product(
+def with_epilogue(
     a: jax.Array,
     b: jax.Array,
     epilogue: Epilogue,
@@ -68,18 +66,18 @@ def product(
     operand: jax.Array | None = None,
     column_sums: bool = False,
 ) -> list[jax.Array]:
-    """The `results` of `epilogue` on `a @ b`, or `a @ b.T`, in the dtype of `a`.
+    """Returns the `results` arrays that `epilogue` makes of `a @ b`, or `a @ b.T`, in `a`'s dtype.
 
-    `operand` has the product's shape, and goes with one result. With `column_sums`, the fp32 sums
-    down the first result's columns follow.
+    `operand` has the shape of `a @ b`, and needs `results=1`. With `column_sums`, the first
+    result's column sums follow in fp32.
     """
     (rows, depth), columns = a.shape, b.shape[0 if transpose else 1]
-    grid = rows // (TILE * _PARTNERS), columns // TILE
+    grid = rows // (TILE * _CLUSTER), columns // TILE
     plan = _Plan(
         grid,
-        clusters=min(grid[0] * grid[1], launch.multiprocessors() // _PARTNERS),
-        steps=depth // PIECE,
-        band=1 if b.size * b.dtype.itemsize <= _STAYS_IN_L2 else 8,
+        clusters=min(grid[0] * grid[1], launch.multiprocessors() // _CLUSTER),
+        k_steps=depth // SUBTILE,
+        band=1 if b.size * b.dtype.itemsize <= _FITS_IN_L2 else 8,
         transpose=transpose,
         epilogue=epilogue,
     )
@@ -90,31 +88,32 @@ def product(
     def buffers(*shape: int) -> Any:
         return plgpu.SMEM(shape, a.dtype, transforms=_SWIZZLED)
 
-    types = [jax.ShapeDtypeStruct((rows, columns), a.dtype)] * results
-    types += [jax.ShapeDtypeStruct((rows // TILE, columns), jnp.float32)] * column_sums
-    found = launch.launch(
+    out_types = [jax.ShapeDtypeStruct((rows, columns), a.dtype) for _ in range(results)]
+    if column_sums:
+        out_types.append(jax.ShapeDtypeStruct((rows // TILE, columns), jnp.float32))
+    outputs = launch.launch(
         kernel,
         _Inputs(a, b, bias, operand),
-        types,
+        out_types,
         name=name,
         grid=(plan.clusters,),
         grid_names=("cluster",),
-        cluster=(_PARTNERS,),
+        cluster=(_CLUSTER,),
         cluster_names=("partner",),
-        num_threads=_WORKERS + 1,
+        num_threads=_CONSUMERS + 1,
         thread_name="warpgroup",
         scratch_types={
-            "a_ring": buffers(_STAGES, TILE, PIECE),
-            "b_ring": buffers(_STAGES, *((TILE, PIECE) if transpose else (PIECE, TILE))),
-            "pieces": buffers(_WORKERS, len(_PIECES), PIECE, PIECE),
-            # For each worker its own, since a waiter must see every phase of a barrier.
-            "filled": plgpu.Barrier(num_arrivals=2, num_barriers=_WORKERS * _STAGES),
+            "a_ring": buffers(_STAGES, TILE, SUBTILE),
+            "b_ring": buffers(_STAGES, *((TILE, SUBTILE) if transpose else (SUBTILE, TILE))),
+            "subtiles": buffers(_CONSUMERS, len(_SUBTILES), SUBTILE, SUBTILE),
+            # Each consumer has its own, because a waiter must see every phase of a barrier.
+            "filled": plgpu.Barrier(num_arrivals=2, num_barriers=_CONSUMERS * _STAGES),
             "freed": plgpu.ClusterBarrier(collective_axes=("partner",), num_barriers=_STAGES),
-            "has_operand": plgpu.Barrier(num_arrivals=len(_PIECES), num_barriers=_WORKERS),
-            "may_sum": plgpu.Barrier(num_barriers=_WORKERS),
+            "has_operand": plgpu.Barrier(num_arrivals=len(_SUBTILES), num_barriers=_CONSUMERS),
+            "may_sum": plgpu.Barrier(num_barriers=_CONSUMERS),
         },
     )
-    return [*found[:results], *(sums.sum(0) for sums in found[results:])]
+    return [*outputs[:results], *(sums.sum(0) for sums in outputs[results:])]
 
 
 class _Inputs(NamedTuple):
@@ -125,19 +124,17 @@ class _Inputs(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    grid: tuple[int, int]
-    """Pairs of tiles down, and tiles across."""
+    grid: tuple[int, int]  # It counts pairs of tiles down the output, and tiles across.
     clusters: int
-    steps: int
-    band: int
-    """The grid is walked in bands of this many rows, each of which reads all of `b`."""
+    k_steps: int
+    band: int  # The grid is walked in bands of this many rows, each of which reads all of `b`.
     transpose: bool
     epilogue: Epilogue
 
 
 @dataclasses.dataclass
 class _Block:
-    """One block's program. A turn is one of its tiles."""
+    """Holds one thread block's program and buffers. The block computes one output tile per turn."""
 
     plan: _Plan
     inputs: _Inputs
@@ -145,7 +142,7 @@ class _Block:
     sums: Sequence[Any]
     a_ring: Any
     b_ring: Any
-    pieces: Any
+    subtiles: Any
     filled: Any
     freed: Any
     has_operand: Any
@@ -158,100 +155,100 @@ class _Block:
         self.turns = lax.div(down * across - self.cluster + clusters - 1, clusters)
 
     def run(self) -> None:
-        @pl.when(self.group == _WORKERS)
+        @pl.when(self.group == _CONSUMERS)
         def _() -> None:
             plgpu.set_max_registers(40, action="decrease")
-            pl.loop(0, self.turns)(self._load)
-            # The partner still signals to this block's barriers, so it may not end before.
-            used = jnp.minimum(self.turns * self.plan.steps, _STAGES)
+            pl.loop(0, self.turns)(self._produce)
+            # The partner still signals to this block's barriers, so this block must wait for it.
+            used = jnp.minimum(self.turns * self.plan.k_steps, _STAGES)
             pl.loop(0, used)(lambda slot: plgpu.barrier_wait(self.freed.at[slot]))
 
-        @pl.when(self.group < _WORKERS)
+        @pl.when(self.group < _CONSUMERS)
         def _() -> None:
             plgpu.set_max_registers(232, action="increase")
-            own_turns = lax.div(self.turns - self.group + _WORKERS - 1, _WORKERS)
-            pl.loop(0, own_turns)(lambda i: self._work(i * _WORKERS + self.group))
+            consumer_turns = lax.div(self.turns - self.group + _CONSUMERS - 1, _CONSUMERS)
+            pl.loop(0, consumer_turns)(lambda i: self._consume(i * _CONSUMERS + self.group))
             plgpu.wait_smem_to_gmem(0)
 
-    def _corner(self, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
-        place = turn * self.plan.clusters + self.cluster
-        row, column = plgpu.planar_snake(place, self.plan.grid, 0, self.plan.band)
-        return (row * _PARTNERS + self.partner) * TILE, column * TILE
+    def _tile_origin(self, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
+        index = turn * self.plan.clusters + self.cluster
+        row, column = plgpu.planar_snake(index, self.plan.grid, 0, self.plan.band)
+        return (row * _CLUSTER + self.partner) * TILE, column * TILE
 
     def _slot(self, turn: jax.Array, step: Any) -> jax.Array:
-        return lax.rem(turn * self.plan.steps + step, _STAGES)
+        return lax.rem(turn * self.plan.k_steps + step, _STAGES)
 
-    def _load(self, turn: jax.Array) -> None:
-        (row, column), (a, b, *_) = self._corner(turn), self.inputs
+    def _produce(self, turn: jax.Array) -> None:
+        (row, column), (a, b, *_) = self._tile_origin(turn), self.inputs
 
-        @pl.loop(0, self.plan.steps)
+        @pl.loop(0, self.plan.k_steps)
         def load_step(step: jax.Array) -> None:
-            slot, was_used = self._slot(turn, step), turn * self.plan.steps + step >= _STAGES
+            slot, was_used = self._slot(turn, step), turn * self.plan.k_steps + step >= _STAGES
             pl.when(was_used)(lambda: plgpu.barrier_wait(self.freed.at[slot]))
-            filled = self.filled.at[lax.rem(turn, _WORKERS) * _STAGES + slot]
-            along, across = pl.ds(step * PIECE, PIECE), pl.ds(column, TILE)
-            plgpu.copy_gmem_to_smem(a.at[pl.ds(row, TILE), along], self.a_ring.at[slot], filled)
-            part = b.at[across, along] if self.plan.transpose else b.at[along, across]
-            plgpu.copy_gmem_to_smem(part, self.b_ring.at[slot], filled, collective_axes="partner")
+            filled = self.filled.at[lax.rem(turn, _CONSUMERS) * _STAGES + slot]
+            k_range, across = pl.ds(step * SUBTILE, SUBTILE), pl.ds(column, TILE)
+            plgpu.copy_gmem_to_smem(a.at[pl.ds(row, TILE), k_range], self.a_ring.at[slot], filled)
+            b_tile = b.at[across, k_range] if self.plan.transpose else b.at[k_range, across]
+            plgpu.copy_gmem_to_smem(b_tile, self.b_ring.at[slot], filled, collective_axes="partner")
 
-    def _multiply(self, turn: jax.Array, total: Any) -> jax.Array:
+    def _multiply(self, turn: jax.Array, acc: Any) -> jax.Array:
         def free(step: Any) -> None:
             plgpu.barrier_arrive(self.freed.at[self._slot(turn, step)])
 
-        @pl.loop(0, self.plan.steps)
+        @pl.loop(0, self.plan.k_steps)
         def multiply_step(step: jax.Array) -> None:
             slot = self._slot(turn, step)
             plgpu.barrier_wait(self.filled.at[self.group * _STAGES + slot])
             left, right = self.a_ring.at[slot], self.b_ring.at[slot]
-            plgpu.wgmma(total, left, right.transpose((1, 0)) if self.plan.transpose else right)
+            plgpu.wgmma(acc, left, right.transpose((1, 0)) if self.plan.transpose else right)
             plgpu.wgmma_wait(1)
             pl.when(step > 0)(lambda: free(step - 1))
 
-        tile = total[...]
-        free(self.plan.steps - 1)
+        tile = acc[...]
+        free(self.plan.k_steps - 1)
         return tile
 
-    def _work(self, turn: jax.Array) -> None:
-        (row, column), (*_, bias, operand) = self._corner(turn), self.inputs
-        windows = [(pl.ds(row + r, PIECE), pl.ds(column + c, PIECE)) for r, c in _PIECES]
-        pieces, has_operand = self.pieces.at[self.group], self.has_operand.at[self.group]
+    def _consume(self, turn: jax.Array) -> None:
+        (row, column), (*_, bias, operand) = self._tile_origin(turn), self.inputs
+        windows = [(pl.ds(row + r, SUBTILE), pl.ds(column + c, SUBTILE)) for r, c in _SUBTILES]
+        subtiles, has_operand = self.subtiles.at[self.group], self.has_operand.at[self.group]
         if operand is not None:
-            # It arrives during the product, in the place from which the result will leave.
+            # The operand arrives during the matmul, in the buffer from which the result will leave.
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             for number, window in enumerate(windows):
-                plgpu.copy_gmem_to_smem(operand.at[window], pieces.at[number], has_operand)
+                plgpu.copy_gmem_to_smem(operand.at[window], subtiles.at[number], has_operand)
         biases = {
-            c: plgpu.load(bias.at[pl.ds(column + c, PIECE)], layout=_A_ROW, optimized=False)
-            for c in (range(0, TILE, PIECE) if bias is not None else ())
+            c: plgpu.load(bias.at[pl.ds(column + c, SUBTILE)], layout=_ROW_LAYOUT, optimized=False)
+            for c in (range(0, TILE, SUBTILE) if bias is not None else ())
         }
         multiply = functools.partial(self._multiply, turn)
         tile = pl.run_scoped(multiply, plgpu.ACC((TILE, TILE), jnp.float32))
         if operand is not None:
             plgpu.barrier_wait(has_operand)
         by_column: dict[int, jax.Array] = {}
-        for number, ((r, c), window) in enumerate(zip(_PIECES, windows, strict=True)):
-            x = tile[r : r + PIECE, c : c + PIECE]
+        for number, ((r, c), window) in enumerate(zip(_SUBTILES, windows, strict=True)):
+            x = tile[r : r + SUBTILE, c : c + SUBTILE]
             if biases:
-                spread = lax.broadcast_in_dim(biases[c].astype(jnp.float32), x.shape, (1,))
-                x += plgpu.layout_cast(spread, _LAYOUT)
-            given = None if operand is None else plgpu.load(pieces.at[number], layout=_LAYOUT)
-            values = self.plan.epilogue(x, given)
+                bias_rows = lax.broadcast_in_dim(biases[c].astype(jnp.float32), x.shape, (1,))
+                x += plgpu.layout_cast(bias_rows, _LAYOUT)
+            loaded = None if operand is None else plgpu.load(subtiles.at[number], layout=_LAYOUT)
+            values = self.plan.epilogue(x, loaded)
             self._store(number, window, values)
             by_column[c] = by_column[c] + values[0] if c in by_column else values[0]
         for sums in self.sums:
-            # Mosaic gives both workers the same scratch memory for a sum, so they take turns.
+            # Mosaic gives both consumers the same scratch memory for a sum, so they take turns.
             pl.when(turn > 0)(lambda: plgpu.barrier_wait(self.may_sum.at[self.group]))
-            for c, terms in by_column.items():
-                launch.store(sums.at[lax.div(row, TILE), pl.ds(column + c, PIECE)], terms.sum(0))
+            for c, rows in by_column.items():
+                launch.store(sums.at[lax.div(row, TILE), pl.ds(column + c, SUBTILE)], rows.sum(0))
             is_awaited = turn + 1 < self.turns
             pl.when(is_awaited)(lambda: plgpu.barrier_arrive(self.may_sum.at[1 - self.group]))
 
     def _store(self, number: int, window: Any, values: Sequence[jax.Array]) -> None:
-        slots = [(number * len(values) + i) % len(_PIECES) for i in range(len(values))]
+        slots = [(number * len(values) + i) % len(_SUBTILES) for i in range(len(values))]
         if self.inputs.operand is None:
-            plgpu.wait_smem_to_gmem(len(_PIECES) - len(values), wait_read_only=True)
+            plgpu.wait_smem_to_gmem(len(_SUBTILES) - len(values), wait_read_only=True)
         for slot, value in zip(slots, values, strict=True):
-            self.pieces[self.group, slot] = value.astype(self.pieces.dtype)
+            self.subtiles[self.group, slot] = value.astype(self.subtiles.dtype)
         plgpu.commit_smem()
         for slot, result in zip(slots, self.results, strict=True):
-            plgpu.copy_smem_to_gmem(self.pieces.at[self.group, slot], result.at[window])
+            plgpu.copy_smem_to_gmem(self.subtiles.at[self.group, slot], result.at[window])

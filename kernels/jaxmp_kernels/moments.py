@@ -1,4 +1,4 @@
-"""Reads and writes one of Adam's moments, in whichever form it is stored."""
+"""Reads and writes one of Adam's moments, whatever its storage format."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from jaxmp_kernels.scaled import Blocks, Moment, ScaledArray
 
 
 def read_moment(moment: Moment, blocks: Blocks, *, signed: bool) -> jax.Array:
-    """In fp32. The first moment is `signed`, and the second is not."""
+    """Returns the moment in fp32. The first moment is `signed`, and the second is not."""
     if isinstance(moment, ScaledArray):
         return scaled.decode(moment, blocks, signed=signed)
     return moment.astype(jnp.float32)
@@ -25,7 +25,7 @@ def write_moment(
     *,
     signed: bool,
 ) -> Moment:
-    """Stores fp32 `x` with values of `dtype`. Rounding to nearest would stall a slow average."""
+    """Stores fp32 `x` in `dtype`, rounding stochastically so that a slow average keeps moving."""
     if dtype == jnp.float32:
         return x
     noise = rounding.noise(positions(), 2 * jnp.asarray(seed, jnp.int32) + int(signed))

@@ -1,4 +1,4 @@
-"""Two identity operations that JAX lacks. Both vanish when they are lowered."""
+"""Defines two identity operations that JAX lacks. Both vanish when they are lowered."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ def retype(x: jax.Array, axis_type: ManualAxisType) -> jax.Array:
 
 
 def varying_type(arrays: Sequence[jax.Array]) -> ManualAxisType:
-    """That of a result which depends on all of `arrays`."""
+    """Returns the manual axes over which a result of all of `arrays` varies."""
     return ManualAxisType(varying=frozenset().union(*(jax.typeof(x).mat.varying for x in arrays)))
 
 

@@ -1,6 +1,13 @@
-"""An fp32 number stored as its nearest bf16 and a signed 16-bit remainder.
+"""Stores an fp32 number exactly as its nearest bf16 and a signed 16-bit remainder.
 
-Everything here is integer arithmetic, because XLA on GPU may drop an fp32-bf16-fp32 round trip.
+A bf16 is the upper half of an fp32. So a bf16 parameter needs only 16 more bits to be its own fp32
+master weight, where a separate master takes 32. Apex's distributed Adam calls this
+`store_param_remainders`. The upper half is rounded to nearest, because the model computes with it,
+and the remainder is then negative whenever it was rounded away from zero:
+
+    bits(x) == (bits(high) << 16) + remainder
+
+Everything here is integer arithmetic, because XLA on a GPU may drop a cast to bf16 and back.
 The same functions run inside the kernels.
 """
 
@@ -14,12 +21,14 @@ from jaxmp_kernels.bits import INFINITY, MAGNITUDE, float_bits, from_bits, upper
 
 
 class SplitArray(NamedTuple):
-    """The two halves of an fp32 array."""
+    """Holds an fp32 array as two halves.
+
+    `high` is the nearest bf16, with ties away from zero. `remainder` is the int16 distance from it,
+    in units of the last fp32 place.
+    """
 
     high: jax.Array
-    """bf16: the nearest value, with ties away from zero."""
     remainder: jax.Array
-    """int16: the signed distance from `high`, in units of the last fp32 place."""
 
 
 type Gradient = jax.Array | SplitArray
@@ -71,7 +80,7 @@ def _join(high: jax.Array, remainder: jax.Array) -> jax.Array:
 
 
 def widen(x: Gradient) -> jax.Array:
-    """The fp32 value of an array or of a pair."""
+    """Returns the fp32 value of an array or of a pair."""
     return join(*x) if isinstance(x, SplitArray) else x.astype(jnp.float32)
 
 

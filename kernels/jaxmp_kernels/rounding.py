@@ -1,4 +1,9 @@
-"""Stochastic rounding, from an element's position and a seed."""
+"""Rounds stochastically, with noise that is computed from an element's index and a seed.
+
+Adding uniform noise to the bits that are about to be cut off rounds up with a probability equal to
+their fraction, so the result has no bias. Rounding to nearest would instead lose every change of
+less than half a unit, such as `0.001 * nu` in bf16.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +11,7 @@ from jax import lax
 
 from jaxmp_kernels.bits import float_bits, upper_half
 
-_GOLDEN = -0x61C88647  # 2^32 over the golden ratio.
+_GOLDEN = -0x61C88647  # This is 2^32 over the golden ratio, as an int32.
 
 
 def mix(x: jax.Array) -> jax.Array:
@@ -17,7 +22,7 @@ def mix(x: jax.Array) -> jax.Array:
 
 
 def noise(positions: jax.Array, seed: jax.Array) -> jax.Array:
-    """int32 whose high bits are independent from seed to seed, and even over the positions.
+    """Returns int32 whose high bits are independent between seeds, and uniform over `positions`.
 
     Only the seed is hashed, so an element costs one instruction.
     """

@@ -1,13 +1,16 @@
-"""fp32 arrays stored as fp16 or int8, with a 16-bit scale for each block of 32 elements.
+"""Stores Adam's moments as fp16 or int8, with a 16-bit scale for each block of 32 elements.
 
-Both codes cut bits off the fp32 pattern. So the numbers that they hold lie on a grid that does not
-move with the scale, rounding has no bias, and a scale has all of fp32's range. The same functions
-run inside the kernels.
+Moments span far more orders of magnitude than fp16 or int8 can, but neighbouring elements are
+alike, so each block gets its own scale, as in the 8-bit optimizers of Dettmers et al. Here both
+formats shift low bits off the fp32 bit pattern. The values that they can hold therefore lie on a
+grid that does not move with the scale, stochastic rounding has no bias, and a scale has all of
+fp32's range. The same functions run inside the kernels.
 
-fp16: the scale is the upper half of a power of two, by which the values are multiplied.
-int8: the values count equal steps through the fp32 patterns, up to a top. The scale is the upper
-half of that top. Its last three bits give the step: the finest that reaches the block's least
-magnitude, from a 1024th of an octave to an eighth.
+- In fp16, the values are multiplied by a power of two, whose upper 16 bits are the scale.
+- In int8, the values count equal steps through the fp32 bit patterns, which is nearly a logarithmic
+  code. The steps end at the block's largest magnitude, rounded up, whose upper bits are the scale.
+  The scale's last three bits give the step: the finest, from a 1024th of an octave to an eighth,
+  that still reaches down to the block's smallest magnitude.
 """
 
 from typing import NamedTuple, Protocol
@@ -20,38 +23,38 @@ from jax.typing import DTypeLike
 from jaxmp_kernels.bits import INFINITY, MAGNITUDE, QUIET_NAN, SIGN, from_bits
 
 BLOCK = 32
-_FINEST, _COARSEST = 13, 20  # Bits that int8 cuts off.
+_FINEST, _COARSEST = 13, 20  # These bound the number of bits that int8 shifts off.
 _LEAST_NORMAL, _FP16_LEAST_NORMAL = 0x800000, 0x400
-_FP16_CUT, _FP16_BIAS = 13, 15
-_FP16_TOP = 14  # The exponent of a block's largest value, which rounding may raise by one.
+_FP16_SHIFT, _FP16_BIAS = 13, 15
+_FP16_TOP = 14  # A block's largest value gets this exponent, which rounding may raise by one.
 
 
 class ScaledArray(NamedTuple):
-    """A moment in fp16 or int8. `jaxmp.moments` reads it."""
+    """Holds a moment in fp16 or int8. `jaxmp.moments` decodes it.
+
+    `values` has the parameter's shape. `scales` has one int16 bit pattern for each block of the
+    last dimension, whose last block may be incomplete.
+    """
 
     values: jax.Array
-    """Of the parameter's shape."""
     scales: jax.Array
-    """int16 bit patterns, one for each 32 elements of the last dimension and one for any rest."""
 
 
 type Moment = jax.Array | ScaledArray
 
 
 class Blocks(Protocol):
-    """Moves between the elements of an array and its blocks."""
+    """Reduces an int32 array to one number per block, and broadcasts such numbers back."""
 
-    def largest(self, x: jax.Array) -> jax.Array:
-        """Of each block of int32 `x`."""
+    def largest(self, x: jax.Array) -> jax.Array: ...
 
     def least(self, x: jax.Array) -> jax.Array: ...
 
-    def spread(self, x: jax.Array) -> jax.Array:
-        """Gives each element its block's number."""
+    def spread(self, x: jax.Array) -> jax.Array: ...
 
 
 class RowBlocks(NamedTuple):
-    """The blocks of whole rows of `length` elements."""
+    """Implements `Blocks` in XLA, for rows of `length` elements."""
 
     length: int
 
@@ -64,8 +67,8 @@ class RowBlocks(NamedTuple):
         return ~self.largest(~x)
 
     def spread(self, x: jax.Array) -> jax.Array:
-        wide = lax.broadcast_in_dim(x, (*x.shape, BLOCK), range(x.ndim))
-        return wide.reshape(*x.shape[:-1], -1)[..., : self.length]
+        repeated = lax.broadcast_in_dim(x, (*x.shape, BLOCK), range(x.ndim))
+        return repeated.reshape(*x.shape[:-1], -1)[..., : self.length]
 
 
 def is_scaled(node: object) -> bool:
@@ -81,14 +84,14 @@ def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def decode(x: ScaledArray, blocks: Blocks, *, signed: bool) -> jax.Array:
-    """The fp32 array. Values and scales of zero stand for zeros."""
+    """Returns the fp32 array. Values and scales of zero stand for zeros."""
     scales = x.scales.astype(jnp.int32)
     if x.values.dtype == jnp.float16:
         return x.values.astype(jnp.float32) * blocks.spread(from_bits(scales << 16))
-    bottom, cut = _grid(scales, signed)
+    bottom, shift = _grid(scales, signed)
     code = x.values.astype(jnp.int32)
     steps = code & _steps(signed)
-    bits = blocks.spread(bottom) + steps * blocks.spread(1 << cut)
+    bits = blocks.spread(bottom) + steps * blocks.spread(1 << shift)
     return from_bits(jnp.where(steps == 0, 0, bits) | (code & SIGN) if signed else bits)
 
 
@@ -97,19 +100,21 @@ def encode(
 ) -> ScaledArray:
     """Rounds fp32 `x` to a neighbour, without bias, by the high bits of int32 `noise`.
 
-    What is too small for its block becomes zero if `signed`, and otherwise the least number that
-    the block holds. Either way Adam's step shrinks, and never grows.
+    A value too small for its block becomes zero if `signed`, and otherwise the least number
+    that the block holds. Either way Adam's step shrinks, and never grows.
     """
     bits = lax.bitcast_convert_type(x, jnp.int32)
-    size = jnp.minimum(bits & MAGNITUDE, QUIET_NAN)
-    largest = blocks.largest(size)
+    magnitude = jnp.minimum(bits & MAGNITUDE, QUIET_NAN)
+    largest = blocks.largest(magnitude)
     if dtype == jnp.float16:
         power = jnp.maximum((largest & INFINITY) - (_FP16_TOP << 23), _LEAST_NORMAL)
-        zero = power - (_FP16_BIAS << 23)  # Where fp16's exponent would be 0.
-        code = (size - blocks.spread(zero) + _high_bits(noise, 32 - _FP16_CUT)) >> _FP16_CUT
+        zero = power - (_FP16_BIAS << 23)  # Here fp16's exponent would be 0.
+        code = (
+            magnitude - blocks.spread(zero) + _high_bits(noise, 32 - _FP16_SHIFT)
+        ) >> _FP16_SHIFT
         if signed:
-            is_lost = (code < _FP16_LEAST_NORMAL) | (size < _LEAST_NORMAL)
-            code = jnp.where(is_lost, 0, code) | ((bits >> 16) & 0x8000)
+            underflows = (code < _FP16_LEAST_NORMAL) | (magnitude < _LEAST_NORMAL)
+            code = jnp.where(underflows, 0, code) | ((bits >> 16) & 0x8000)
         else:
             code = jnp.maximum(code, _FP16_LEAST_NORMAL)
         values = lax.bitcast_convert_type(code.astype(jnp.int16), jnp.float16)
@@ -117,13 +122,13 @@ def encode(
         return ScaledArray(values, scales.astype(jnp.int16))
 
     top = (largest + (2**_COARSEST - 1)) & -(2**_COARSEST)
-    span = top - blocks.least(size)
-    # A 32nd more, since 7 or 8 bits count a little fewer steps than a power of two.
-    cut = 32 - _steps(signed).bit_length() - lax.clz(span + (span >> 5))
-    scales = (top >> 16) | (jnp.minimum(jnp.maximum(cut, _FINEST), _COARSEST) - _FINEST)
-    bottom, cut = _grid(scales, signed)
-    above = size - blocks.spread(bottom) + _high_bits(noise, blocks.spread(32 - cut))
-    code = jnp.maximum(above, 0) >> blocks.spread(cut)
+    span = top - blocks.least(magnitude)
+    # The span grows by a 32nd, because 7 or 8 bits count one step fewer than a power of two.
+    shift = 32 - _steps(signed).bit_length() - lax.clz(span + (span >> 5))
+    scales = (top >> 16) | (jnp.minimum(jnp.maximum(shift, _FINEST), _COARSEST) - _FINEST)
+    bottom, shift = _grid(scales, signed)
+    above = magnitude - blocks.spread(bottom) + _high_bits(noise, blocks.spread(32 - shift))
+    code = jnp.maximum(above, 0) >> blocks.spread(shift)
     code = code | ((bits >> 24) & 0x80) if signed else code
     return ScaledArray(code.astype(jnp.int8), scales.astype(jnp.int16))
 
@@ -133,9 +138,9 @@ def _steps(signed: bool) -> int:
 
 
 def _grid(scales: jax.Array, signed: bool) -> tuple[jax.Array, jax.Array]:
-    """The fp32 pattern at which int8's steps start, and the logarithm of a step."""
-    cut = (scales & 7) + _FINEST
-    return jnp.maximum(((scales & ~7) << 16) - (_steps(signed) << cut), 0), cut
+    """Returns the fp32 bit pattern at which int8's steps start, and the log2 of a step."""
+    shift = (scales & 7) + _FINEST
+    return jnp.maximum(((scales & ~7) << 16) - (_steps(signed) << shift), 0), shift
 
 
 def _high_bits(noise: jax.Array, dropped: jax.Array | int) -> jax.Array:

@@ -1,4 +1,9 @@
-"""Cross entropy and its gradient in one reading of the logits, which the gradient replaces."""
+"""Computes cross entropy and its gradient in one read of the logits, which the dlogits overwrite.
+
+A thread block copies one token's row of logits into shared memory. It passes over that copy three
+times: for the maximum, for the sum of exponentials, and to write `softmax - one_hot(target)`. So
+global memory is read and written once, but the vocabulary must fit in shared memory.
+"""
 
 import dataclasses
 import functools
@@ -19,10 +24,8 @@ from jaxmp_kernels.tiling import THREADS
 KERNEL = hardware.Kernel(
     "cross entropy", (9, 0), shared_memory=hardware.RESERVED_SHARED_MEMORY, in_layer=True
 )
-"""It also needs room for one row of logits."""
 _VECTOR = 8
-_RUN = 4096
-"""Columns that a loop takes at once."""
+_CHUNK = 4096  # One iteration of a loop takes this many columns.
 
 
 def losses_and_dlogits(
@@ -33,9 +36,9 @@ def losses_and_dlogits(
     *,
     implementation: backend.Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each row's loss, and the gradient of `factors` times the losses, in the logits' dtype.
+    """Returns each row's loss, and the gradient of `factors` times the losses in the logits' dtype.
 
-    `logits` are (rows, columns), and padding from `vocab_size` on. The arithmetic is fp32.
+    `logits` are (rows, columns), with padding from column `vocab_size` on. The arithmetic is fp32.
     Every target must be below `vocab_size`.
     """
     columns, unsupported = logits.shape[1], None
@@ -62,12 +65,12 @@ def _reference(
     vocab_size: int, logits: jax.Array, targets: jax.Array, factors: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     columns = jnp.arange(logits.shape[1])[None]
-    wide = jnp.where(columns < vocab_size, logits.astype(jnp.float32), -jnp.inf)
-    is_target, peak = columns == targets[:, None], wide.max(1)
-    log_total = jnp.log(jnp.exp(wide - peak[:, None]).sum(1)) + peak
-    slopes = jnp.exp(wide - log_total[:, None]) - is_target.astype(jnp.float32)
-    losses = log_total - jnp.where(is_target, wide, 0).sum(1)
-    return losses, (slopes * factors[:, None]).astype(logits.dtype)
+    x = jnp.where(columns < vocab_size, logits.astype(jnp.float32), -jnp.inf)
+    is_target, maximum = columns == targets[:, None], x.max(1)
+    logsumexp = jnp.log(jnp.exp(x - maximum[:, None]).sum(1)) + maximum
+    dlogits = jnp.exp(x - logsumexp[:, None]) - is_target.astype(jnp.float32)
+    losses = logsumexp - jnp.where(is_target, x, 0).sum(1)
+    return losses, (dlogits * factors[:, None]).astype(logits.dtype)
 
 
 def _layout(width: int) -> Any:
@@ -79,10 +82,9 @@ def _pallas(
     vocab_size: int, logits: jax.Array, targets: jax.Array, factors: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     rows, columns = logits.shape
-    run = _RUN
-    runs = vocab_size // run
-    # After the loop over runs without padding: what wide vectors can cover, and the rest.
-    edges = sorted({runs * run, columns - columns % (THREADS * _VECTOR), columns})
+    chunks = vocab_size // _CHUNK
+    # A loop covers the chunks without padding. One tail then takes full vectors, and one the rest.
+    edges = sorted({chunks * _CHUNK, columns - columns % (THREADS * _VECTOR), columns})
     tails = [(start, stop - start) for start, stop in itertools.pairwise(edges)]
 
     def kernel(logits_ref: Any, inputs: Any, loss_ref: Any, row_ref: Any, arrived: Any) -> None:
@@ -95,39 +97,40 @@ def _pallas(
 
         def read(start: Any, width: int) -> jax.Array:
             window, layout = row_ref.at[pl.ds(start, width)], _layout(width)
-            wide = plgpu.load(window, layout=layout, optimized=False).astype(jnp.float32)
+            x = plgpu.load(window, layout=layout, optimized=False).astype(jnp.float32)
             if not isinstance(start, int) or start + width <= vocab_size:
-                return wide
-            places = plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=layout)
-            return jnp.where(places < vocab_size - start, wide, -jnp.inf)
+                return x
+            indices = plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=layout)
+            return jnp.where(indices < vocab_size - start, x, -jnp.inf)
 
-        def over_the_row(term: Callable[..., Any], join: Any, reduce: Any, first: float) -> Any:
-            parts = [reduce(term(read(*tail))) for tail in tails]
-            if runs:
-                firsts = plgpu.layout_cast(jnp.full(run, first, jnp.float32), _layout(run))
+        def reduce_row(f: Callable[..., Any], combine: Any, reduce: Any, identity: float) -> Any:
+            """Reduces `f(row)`. `combine` is the elementwise form of `reduce`."""
+            partials = [reduce(f(read(*tail))) for tail in tails]
+            if chunks:
+                start = plgpu.layout_cast(jnp.full(_CHUNK, identity, jnp.float32), _layout(_CHUNK))
                 lanes = lax.fori_loop(
-                    0, runs, lambda i, x: join(x, term(read(i * run, run))), firsts
+                    0, chunks, lambda i, x: combine(x, f(read(i * _CHUNK, _CHUNK))), start
                 )
-                parts.append(reduce(lanes))
-            return functools.reduce(join, parts)
+                partials.append(reduce(lanes))
+            return functools.reduce(combine, partials)
 
-        peak = over_the_row(lambda x: x, jnp.maximum, jnp.max, -math.inf)
-        total = over_the_row(lambda x: jnp.exp(x - peak), jnp.add, jnp.sum, 0.0)
-        share = factor / total
+        maximum = reduce_row(lambda x: x, jnp.maximum, jnp.max, -math.inf)
+        sum_exp = reduce_row(lambda x: jnp.exp(x - maximum), jnp.add, jnp.sum, 0.0)
+        scale = factor / sum_exp
 
         def write(start: Any, width: int) -> None:
-            slopes = jnp.exp(read(start, width) - peak) * share
-            logits_ref[row, pl.ds(start, width)] = slopes.astype(logits.dtype)
+            dlogits = jnp.exp(read(start, width) - maximum) * scale
+            logits_ref[row, pl.ds(start, width)] = dlogits.astype(logits.dtype)
 
-        if runs:
-            pl.loop(0, runs)(lambda i: write(i * run, run))
+        if chunks:
+            pl.loop(0, chunks)(lambda i: write(i * _CHUNK, _CHUNK))
         for tail in tails:
             write(*tail)
-        below_peak = row_ref[target].astype(jnp.float32) - peak
-        logits_ref[row, target] = (jnp.exp(below_peak) * share - factor).astype(logits.dtype)
-        loss_ref[row] = jnp.log(total) - below_peak
+        shifted = row_ref[target].astype(jnp.float32) - maximum
+        logits_ref[row, target] = (jnp.exp(shifted) * scale - factor).astype(logits.dtype)
+        loss_ref[row] = jnp.log(sum_exp) - shifted
 
-    losses, slopes = launch.launch(
+    losses, dlogits = launch.launch(
         kernel,
         (targets, factors),
         [jax.ShapeDtypeStruct((rows,), jnp.float32)],
@@ -137,4 +140,4 @@ def _pallas(
         grid_names=("row",),
         scratch_types=[plgpu.SMEM((columns,), logits.dtype), plgpu.Barrier()],
     )
-    return losses, slopes
+    return losses, dlogits

@@ -1,4 +1,4 @@
-"""The part of a leaf that one thread block loads, steps and stores."""
+"""Defines the tiles of an array that one thread block of `map_in_place` loads and stores."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import llvm
 
-from jaxmp_kernels import backend, rounding, tiling
+from jaxmp_kernels import backend, launch, rounding, tiling
 from jaxmp_kernels.scaled import BLOCK, Blocks, RowBlocks, ScaledArray, is_scaled
 
 _WARPS, _VECTOR = 4, 8
@@ -21,19 +21,19 @@ _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write")
 
 
 class Tile(Protocol):
-    """What a rule knows of the elements that it is given."""
+    """Tells an elementwise rule where its elements are in their array."""
 
     @property
     def blocks(self) -> Blocks:
-        """Only where there are scaled arrays."""
+        """Returns the reductions over the blocks of block-scaled moments."""
 
     def positions(self) -> jax.Array:
-        """Numbers the elements."""
+        """Returns each element's index, from which stochastic rounding computes its noise."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Whole:
-    """All of an array, as a reference takes it."""
+    """Treats an entire array as one tile, as the XLA reference does."""
 
     like: jax.Array
 
@@ -46,8 +46,8 @@ class Whole:
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
-    """Tile `number` of `span`, in flat arrays."""
+class FlatTile:
+    """Loads and stores tile `number` of `span`, in flattened arrays."""
 
     span: tiling.Span
     number: jax.Array
@@ -61,7 +61,7 @@ class Run:
         return RowBlocks(self.span.width)
 
     def prefetch(self, refs: Any) -> None:
-        """Plain arrays stream at the memory's full rate without."""
+        """Does nothing, because unscaled arrays reach the full memory bandwidth as they are."""
 
     def load(self, refs: Any) -> Any:
         return jax.tree.map(self._load, refs)
@@ -92,12 +92,12 @@ class Run:
 
     def _window(self, ref: Any) -> Any:
         span = self.span
-        part = self.number if span.width == 1 else pl.ds(self.number * span.width, span.width)
-        return ref.at[span.start : span.stop].at[part]
+        window = self.number if span.width == 1 else pl.ds(self.number * span.width, span.width)
+        return ref.at[span.start : span.stop].at[window]
 
 
-class Rows(Run):
-    """A tile with a row for each block of scaled arrays. A row lies within a few lanes."""
+class ScaledTile(FlatTile):
+    """Lays a tile out with one row per block of 32, so that a block lies within four lanes."""
 
     @staticmethod
     def flatten(tree: Any) -> Any:
@@ -122,7 +122,7 @@ class Rows(Run):
         return plgpu.layout_cast(lax.broadcast_in_dim(x, self._shape, (0,)), self._layout)
 
     def prefetch(self, refs: Any) -> None:
-        """Into the L2 cache. A step takes so many registers that too few loads are in flight."""
+        """Prefetches into L2. The rule takes so many registers that too few loads are in flight."""
         windows = [self._window(ref) for ref in jax.tree.leaves(refs)]
 
         # plgpu.async_prefetch would need a TMA descriptor for every array.
@@ -140,7 +140,7 @@ class Rows(Run):
     def load(self, refs: Any) -> Any:
         loaded = super().load(refs)
         if not backend.mode().interpret:
-            # Or the assembler moves each load to its first use, and they wait in turn.
+            # Without the barrier, the assembler moves each load to its first use, serializing them.
             plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
         return loaded
 
@@ -149,10 +149,9 @@ class Rows(Run):
         return plgpu.load(self._window(ref), layout=layout, optimized=False)
 
     def store(self, ref: Any, value: jax.Array) -> None:
-        if hasattr(plgpu, "store") and not backend.mode().interpret:
-            # JAX 0.12 must be told that stores of 2 and of 32 bytes a thread are meant.
-            return plgpu.store(self._window(ref), value, optimized=False)
-        return super().store(ref, value)
+        if backend.mode().interpret:
+            return super().store(ref, value)
+        return launch.store(self._window(ref), value)
 
     def total(self, x: jax.Array) -> jax.Array:
         return x.sum(1).sum()
@@ -179,11 +178,11 @@ class Rows(Run):
         return ref.at[span.start // BLOCK : span.stop // BLOCK].at[pl.ds(self.number * rows, rows)]
 
 
-def kind_for(state: Any) -> type[Run]:
-    return Rows if any(map(is_scaled, jax.tree.leaves(state, is_scaled))) else Run
+def tile_type(state: Any) -> type[FlatTile]:
+    return ScaledTile if any(map(is_scaled, jax.tree.leaves(state, is_scaled))) else FlatTile
 
 
 def fits(state: Any) -> bool:
-    """Whether tiles cover `state`. Scaled arrays need whole blocks, and whole tiles of them."""
-    shape, size = (first := jax.tree.leaves(state)[0]).shape, first.size
-    return kind_for(state) is Run or (shape[-1] % BLOCK == 0 and size % tiling.TILE == 0)
+    """Returns whether tiles can cover `state`. Scaled arrays need complete blocks and tiles."""
+    x = jax.tree.leaves(state)[0]
+    return tile_type(state) is FlatTile or (x.shape[-1] % BLOCK == 0 and x.size % tiling.TILE == 0)

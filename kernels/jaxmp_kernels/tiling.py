@@ -1,4 +1,4 @@
-"""Divides arrays of any size among kernel launches and thread blocks. No JAX in here."""
+"""Divides arrays of any size among kernel launches and thread blocks. It needs no JAX."""
 
 import math
 from collections import defaultdict
@@ -9,15 +9,14 @@ THREADS = 128
 TILE = 1024
 VECTOR = 4
 _LEAVES_PER_LAUNCH = 24
-_LAUNCH_COST = 0.5  # How many more leaves are worth compiling to save a launch.
-PREFETCH_AHEAD = 512
-"""Tiles. With many more, the cache drops them before their turn."""
+_LAUNCH_COST = 0.5  # Saving a launch is worth compiling this many more leaves.
+PREFETCH_AHEAD = 512  # This counts tiles. With many more, L2 evicts them before they are used.
 SMALL = 64 * TILE
 _LONGEST_SPAN = 2**30  # Offsets within a span are int32.
 
 
 class Span(NamedTuple):
-    """`tiles` runs of `width` elements from `start` on; one thread block takes each."""
+    """Covers `tiles` tiles of `width` elements from `start` on. One thread block takes each."""
 
     start: int
     tiles: int
@@ -29,12 +28,12 @@ class Span(NamedTuple):
 
     @property
     def vector(self) -> int:
-        """Elements that a thread moves in one access."""
+        """Returns the number of elements that a thread moves in one access."""
         return math.gcd(self.width // THREADS, VECTOR)
 
 
 def spans(size: int) -> list[Span]:
-    """Covers `size` elements exactly: with full blocks, then narrow ones, then single elements."""
+    """Covers `size` elements exactly: with full tiles, then narrow ones, then single elements."""
     widths = [TILE, THREADS, 1]
     if size < SMALL and size % THREADS == 0:
         widths = [math.gcd(size, TILE)]  # One span is less code, and speed hardly counts here.
@@ -46,29 +45,29 @@ def spans(size: int) -> list[Span]:
     return result
 
 
-def launches(kinds: Sequence[Hashable]) -> list[list[int]]:
-    """Groups the positions of `kinds` into launches, most of which hold the same kinds.
+def launches(signatures: Sequence[Hashable]) -> list[list[int]]:
+    """Groups the indices of leaves into launches, most of which get the same shapes and dtypes.
 
     A launch for every leaf idles the GPU between small leaves, and one launch for all takes long
-    to compile. Equal launches compile once, so a transformer gets about one a layer.
+    to compile. Equal launches compile once, so a transformer gets about one launch per layer.
     """
-    by_kind: dict[Hashable, list[int]] = defaultdict(list)
-    for position, kind in enumerate(kinds):
-        by_kind[kind].append(position)
-    groups = list(by_kind.values())
+    by_signature: dict[Hashable, list[int]] = defaultdict(list)
+    for index, signature in enumerate(signatures):
+        by_signature[signature].append(index)
+    groups = list(by_signature.values())
 
     def cost(rounds: int) -> float:
         leaves_to_compile = sum(sum(divmod(len(group), rounds)) for group in groups)
         return leaves_to_compile + _LAUNCH_COST * rounds
 
     rounds = min(range(1, max(map(len, groups), default=1) + 1), key=cost)
-    dealt: list[list[int]] = [[] for _ in range(rounds + 1)]
+    assigned: list[list[int]] = [[] for _ in range(rounds + 1)]
     for group in groups:
         even = len(group) // rounds * rounds
-        for rank, position in enumerate(group):
-            dealt[rank % rounds if rank < even else rounds].append(position)
+        for rank, index in enumerate(group):
+            assigned[rank % rounds if rank < even else rounds].append(index)
     return [
-        hand[first : first + _LEAVES_PER_LAUNCH]
-        for hand in dealt
-        for first in range(0, len(hand), _LEAVES_PER_LAUNCH)
+        launch[first : first + _LEAVES_PER_LAUNCH]
+        for launch in assigned
+        for first in range(0, len(launch), _LEAVES_PER_LAUNCH)
     ]

@@ -1,4 +1,4 @@
-"""A quick subset of benchmarks/all_bit_patterns.py, and proof that its judges can object."""
+"""Runs a quick subset of benchmarks/all_bit_patterns.py, and shows that its checks can fail."""
 
 import jax
 import jax.numpy as jnp

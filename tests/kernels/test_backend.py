@@ -1,4 +1,4 @@
-"""How the entry points of the one kernel mode nest, and what each makes `dispatch` choose."""
+"""Checks how the kernel mode's entry points nest, and what each makes `dispatch` choose."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""One suite for the XLA reference, the interpreted kernel and the kernel on a GPU."""
+"""Checks the Adam and accumulation kernels: in XLA, in the interpreter, and on a GPU."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ from jaxmp_kernels import (
 from jaxmp_kernels.adam import read_master
 from jaxmp_kernels.remainder import widen
 
-# Full blocks, narrow blocks and single elements; a small even leaf; a scalar; an empty leaf.
+# The ragged leaf needs a full tile, a narrow tile and single elements.
 SHAPES = {"ragged": (1155,), "even": (3, 256), "scalar": (), "empty": (0, 3)}
 SCALARS = AdamScalars(
     learning_rate=0.01,
@@ -41,7 +41,7 @@ SCALARS = AdamScalars(
     skip=False,
     seed=7,
 )
-FORMS = [
+FORMATS = [
     ("remainder", bf16, bf16, AdamRule()),
     ("remainder", bf16, "pair", AdamRule(nesterov=True)),
     ("full", f16, f16, AdamRule(decoupled=False)),
@@ -61,14 +61,14 @@ def shapes(request, implementation):
     return SHAPES | {"large": (1031, 1033), "odd": (7, 3)} if on_gpu else SHAPES
 
 
-def make_leaves(form, dtype, shapes=SHAPES, moments=f32):
+def make_leaves(master, dtype, shapes=SHAPES, moments=f32):
     weights, mus, roots = (random_tree(shapes, f32, seed).values() for seed in range(3))
     leaves = []
     for weight, mu, root in zip(weights, mus, roots, strict=True):
         leaf = AdamLeaf(weight.astype(dtype), mu.astype(moments), (root**2).astype(moments))
-        if form == "remainder":
+        if master == "remainder":
             leaf = leaf._replace(param=split(weight).high, remainder=split(weight).remainder)
-        leaves.append(leaf._replace(master=weight) if form == "full" else leaf)
+        leaves.append(leaf._replace(master=weight) if master == "full" else leaf)
     return leaves
 
 
@@ -86,9 +86,9 @@ def step(leaves, grads, implementation, scalars=SCALARS, rule=AdamRule()):
     return jax.jit(functools.partial(adam_step, **options))(leaves, grads, scalars)
 
 
-@pytest.mark.parametrize(("form", "dtype", "grad_dtype", "rule"), FORMS)
-def test_adam_matches_float64(implementation, shapes, form, dtype, grad_dtype, rule):
-    leaves, grads, s = make_leaves(form, dtype, shapes), make_grads(grad_dtype, shapes), SCALARS
+@pytest.mark.parametrize(("master", "dtype", "grad_dtype", "rule"), FORMATS)
+def test_adam_matches_float64(implementation, shapes, master, dtype, grad_dtype, rule):
+    leaves, grads, s = make_leaves(master, dtype, shapes), make_grads(grad_dtype, shapes), SCALARS
     stepped, squares = step(leaves, grads, implementation, rule=rule)
     expected_squares = 0
     for old, grad, new in zip(leaves, grads, stepped, strict=True):
@@ -101,7 +101,7 @@ def test_adam_matches_float64(implementation, shapes, form, dtype, grad_dtype, r
         direction = numerator / (np.sqrt(s.nu_weight * nu + s.eps_root) + s.eps)
         w = w - s.learning_rate * (direction + rule.decoupled * s.weight_decay * w)
         assert_close((weight_of(new), new.mu, new.nu), (w, mu, nu), 4e-7)
-        if form == "full":
+        if master == "full":
             assert_same_bits(new.param, np.asarray(new.master).astype(dtype))
     assert_close(squares, expected_squares, 1e-6)
 
@@ -138,22 +138,22 @@ def test_bf16_moments_round_to_a_neighbour_without_bias(implementation):
 @pytest.mark.parametrize("dtype", [f32, bf16, f16])
 def test_accumulation_equals_fp32_bit_for_bit(implementation, shapes, dtype):
     expected = [np.asarray(x) for x in make_grads(f32, shapes)]
-    totals = list(map(split, expected))
+    accumulators = list(map(split, expected))
     add = jax.jit(functools.partial(accumulate, implementation=implementation))
     for seed in range(2):
         grads = make_grads(dtype, shapes, seed)
-        totals = add(totals, grads)
+        accumulators = add(accumulators, grads)
         expected = [x + np.asarray(g).astype(f32) for x, g in zip(expected, grads, strict=True)]
-    assert_same_bits([join(*total) for total in totals], expected)
+    assert_same_bits([join(*accumulator) for accumulator in accumulators], expected)
 
 
 def lowered_for_cuda(function, *args):
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize(("form", "dtype", "grad_dtype", "rule"), FORMS)
-def test_adam_lowers_for_cuda_in_place(form, dtype, grad_dtype, rule):
-    leaves = make_leaves(form, dtype, moments=bf16 if form == "none" else f32)
+@pytest.mark.parametrize(("master", "dtype", "grad_dtype", "rule"), FORMATS)
+def test_adam_lowers_for_cuda_in_place(master, dtype, grad_dtype, rule):
+    leaves = make_leaves(master, dtype, moments=bf16 if master == "none" else f32)
     function = functools.partial(step, implementation="pallas", rule=rule)
     text = lowered_for_cuda(function, leaves, make_grads(grad_dtype))
     assert text.count("custom_call @mosaic_gpu") == 1

@@ -1,4 +1,4 @@
-"""The layers' kernels against float64: the XLA reference, the interpreter, and a GPU."""
+"""Checks the layers' kernels against float64: in XLA, in the interpreter, and on a GPU."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ gpu = pytest.mark.gpu
 
 
 def cases(cheap, large):
-    """Every case through XLA and on a GPU, and only the `cheap` ones in the interpreter."""
+    """Runs every case on a GPU, and only the `cheap` ones in XLA and in the interpreter."""
     ways = [("xla", cheap, ()), ("interpreted", cheap, ()), ("gpu", cheap + large, gpu)]
     return [pytest.param(way, *case, marks=marks) for way, some, marks in ways for case in some]
 
@@ -41,7 +41,7 @@ def assert_rounded(actual, expected, dtype, floor=1e-6):
 
 
 @pytest.mark.parametrize(
-    ("way", "shape", "dtype", "centered", "bypass"),
+    ("way", "shape", "dtype", "centered", "residual"),
     cases(
         [((2, 4, 768), bf16, True, True), ((8, 128), f32, False, False)],
         [
@@ -52,14 +52,14 @@ def assert_rounded(actual, expected, dtype, floor=1e-6):
         ],
     ),
 )
-def test_norms_and_their_gradients(way, shape, dtype, centered, bypass):
+def test_norms_and_their_gradients(way, shape, dtype, centered, residual):
     x, grad, other = random_tree(dict.fromkeys("abc", shape), dtype).values()
     scale, bias = random_tree(dict.fromkeys("ab", shape[-1:]), f32, 1).values()
-    inputs = x + 3, scale, bias if centered else None, grad, other if bypass else None
+    inputs = x + 3, scale, bias if centered else None, grad, other if residual else None
 
     def both(x, scale, bias, grad, other, **options):
         y, statistics, copy = normalize(x, scale, bias, 1e-3, dtype, copy=True, **options)
-        options |= {"sum_bypass": bypass}
+        options |= {"sum_residual": residual}
         return y, copy, normalize_backward(x, scale, statistics, grad, other, **options)
 
     y, copy, grads = call(way, both, *inputs)
@@ -70,10 +70,10 @@ def test_norms_and_their_gradients(way, shape, dtype, centered, bypass):
     assert_rounded(y, x / std * scale + (bias if centered else 0), dtype)
     direct = grad * scale / std - x * (grad * scale * x).mean(-1, keepdims=True) / std**3
     direct -= centered * direct.mean(-1, keepdims=True)
-    assert_rounded(grads.x, direct + (other if bypass else 0), dtype)
+    assert_rounded(grads.x, direct + (other if residual else 0), dtype)
     rows = tuple(range(x.ndim - 1))
     sums = (grad * x / std).sum(rows), grad.sum(rows) if centered else None
-    assert_close(grads[1:], (*sums, other.sum(rows) if bypass else None), 2e-6)
+    assert_close(grads[1:], (*sums, other.sum(rows) if residual else None), 2e-6)
 
 
 @pytest.mark.parametrize(
@@ -83,20 +83,20 @@ def test_norms_and_their_gradients(way, shape, dtype, centered, bypass):
         [((300, 50304), 50257, bf16), ((64, 32128), 32100, f16), ((9, 114688), 110000, bf16)],
     ),
 )
-def test_cross_entropy_and_its_slopes(way, shape, vocabulary, dtype):
+def test_cross_entropy_and_its_dlogits(way, shape, vocabulary, dtype):
     logits = (100 + random_tree({"x": shape}, f32, scale=3)["x"]).astype(dtype)
     logits = logits.at[:, vocabulary:].set(jnp.nan)
     rows = np.arange(shape[0])
     targets = jnp.asarray(np.linspace(0, vocabulary - 1, shape[0]), jnp.int32)
     factors = jnp.asarray((rows + 1) % 3 * 1024, f32)
     function = functools.partial(losses_and_dlogits, vocab_size=vocabulary)
-    losses, slopes = call(way, function, logits, targets, factors)
+    losses, dlogits = call(way, function, logits, targets, factors)
     expected = np.zeros(shape)
     expected[:, :vocabulary] = np.exp(as_float64(logits)[:, :vocabulary] - 100)
     expected /= expected.sum(1, keepdims=True)
     np.testing.assert_allclose(losses, -np.log(expected[rows, targets]), atol=2e-5)
     expected[rows, targets] -= 1
-    assert_rounded(slopes, expected * as_float64(factors)[:, None], dtype, floor=2e-7)
+    assert_rounded(dlogits, expected * as_float64(factors)[:, None], dtype, floor=2e-7)
 
 
 def sigmoid(x):
@@ -122,7 +122,7 @@ ACTIVATIONS = {
         ],
     ),
 )
-def test_products_with_an_activation_and_with_its_slope(way, sizes, activation, dtype, biased):
+def test_matmuls_with_an_activation_and_with_its_derivative(way, sizes, activation, dtype, biased):
     rows, outer, inner = sizes
     x, grad = random_tree(dict.fromkeys("ab", (rows, outer)), dtype).values()
     weights = {"up": (outer, inner), "down": (inner, outer)}
@@ -130,17 +130,21 @@ def test_products_with_an_activation_and_with_its_slope(way, sizes, activation, 
     bias = random_tree({"bias": (inner,)}, f32, 2)["bias"].at[0].set(-200) if biased else None
 
     def both(x, up, bias, grad, down, **options):
-        y, slopes = matmul_activation(x, up, bias, activation, **options)
-        return y, slopes, *matmul_activation_backward(grad, down, slopes, activation, **options)
+        y, derivative = matmul_activation(x, up, bias, activation, **options)
+        return (
+            y,
+            derivative,
+            *matmul_activation_backward(grad, down, derivative, activation, **options),
+        )
 
-    y, slopes, inner_grad, bias_grad = call(way, both, x, up, bias, grad, down)
+    y, derivative, inner_grad, bias_grad = call(way, both, x, up, bias, grad, down)
     x, up, bias, grad, down = as_float64((x, up, bias, grad, down))
     function, wide = ACTIVATIONS[activation], x @ up + (bias if biased else 0)
     assert_rounded(y, function(wide), dtype, floor=4e-6)
     differences = (function(wide + 1e-6) - function(wide - 1e-6)) / 2e-6
-    slopes = (slopes > 0).astype(dtype) if activation == "relu" else slopes
-    assert_rounded(slopes, differences, dtype, floor=2e-5)
-    expected = grad @ down.T * as_float64(slopes)
+    derivative = (derivative > 0).astype(dtype) if activation == "relu" else derivative
+    assert_rounded(derivative, differences, dtype, floor=2e-5)
+    expected = grad @ down.T * as_float64(derivative)
     assert_rounded(inner_grad, expected, dtype, floor=4e-6)
     assert_close(bias_grad, expected.sum(0), 1e-5)
 
@@ -154,14 +158,14 @@ def every_kernel(x, weight, row, column, targets):
     y, statistics, _ = normalize(x, column, column, 1e-5, x.dtype, copy=True, **options)
     rms = normalize_backward(x, column, Statistics(None, row), y, weights=False, **options)
     y = normalize_backward(x, column, statistics, y, rms.x, **options)
-    inner, slopes = matmul_activation(y.x, weight, column, "gelu", **options)
-    logits, sums = matmul_activation_backward(inner, weight, slopes, "gelu", **options)
+    inner, derivative = matmul_activation(y.x, weight, column, "gelu", **options)
+    logits, sums = matmul_activation_backward(inner, weight, derivative, "gelu", **options)
     return y, sums, losses_and_dlogits(logits, targets, row, 700, **options)
 
 
 def test_the_kernels_lower_for_cuda():
-    types = shaped(bf16, 512, 768), shaped(bf16, 768, 768), shaped(f32, 512), shaped(f32, 768)
-    traced = jax.jit(every_kernel).trace(*types, shaped(jnp.int32, 512))
+    inputs = shaped(bf16, 512, 768), shaped(bf16, 768, 768), shaped(f32, 512), shaped(f32, 768)
+    traced = jax.jit(every_kernel).trace(*inputs, shaped(jnp.int32, 512))
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("mosaic_gpu_v2") == 6
 
 

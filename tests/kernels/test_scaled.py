@@ -1,4 +1,4 @@
-"""The fp16 and int8 codes, and the Adam kernel on them."""
+"""Checks the block-scaled fp16 and int8 formats, and the Adam kernel on them."""
 
 import contextlib
 import functools
@@ -30,8 +30,8 @@ def widened(moment, signed):
     return read_moment(moment, Whole(jax.tree.leaves(moment)[0]).blocks, signed=signed)
 
 
-def spread_out(shape, seed, signed=True):
-    """Magnitudes within a factor of 50, so that every code holds them."""
+def random_values(shape, seed, signed=True):
+    """Returns magnitudes within a factor of 50, so that every format can hold them."""
     generator = np.random.default_rng(seed)
     sign = generator.choice([-1, 1] if signed else [1], shape)
     return (sign * 50 ** generator.uniform(-1, 0, shape)).astype("f4")
@@ -40,7 +40,7 @@ def spread_out(shape, seed, signed=True):
 @pytest.mark.parametrize("signed", [True, False])
 @pytest.mark.parametrize("dtype", [f16, i8])
 def test_codes_round_to_a_neighbour_without_bias_at_any_size(dtype, signed):
-    x = spread_out((8, 45), 0, signed) * f32(10.0 ** np.arange(-35, 36, 10))[:, None]
+    x = random_values((8, 45), 0, signed) * f32(10.0 ** np.arange(-35, 36, 10))[:, None]
     x = np.array(x)
     x[0, 32:] = 0
     x[1] = x[1, 0] * np.linspace(1, 1.5, 45)
@@ -59,7 +59,7 @@ def test_codes_round_to_a_neighbour_without_bias_at_any_size(dtype, signed):
 
 
 def test_the_stored_bits_keep_their_meaning():
-    """Worked out by hand. Checkpoints hold these codes."""
+    """Checkpoints hold these codes. The expected ones follow from the format's definition."""
     x = f32([[1.0, -0.75, 0.5]])
     # An octave in 64 steps cuts 17 bits, which is 13 + 4.
     assert_same_bits(stored(x, i8, True), (i8([[127, 95 - 128, 63]]), np.int16([[0x3F84]])))
@@ -80,11 +80,11 @@ def test_what_is_not_finite_stays_so_within_its_block(dtype):
 def make_leaves(shapes, mu_dtype, nu_dtype):
     leaves = []
     for shape in shapes:
-        high, remainder = split(spread_out(shape, 0))
-        mu = stored(spread_out(shape, 1), mu_dtype, True)
-        nu = stored(spread_out(shape, 2, False), nu_dtype, False)
+        high, remainder = split(random_values(shape, 0))
+        mu = stored(random_values(shape, 1), mu_dtype, True)
+        nu = stored(random_values(shape, 2, False), nu_dtype, False)
         leaves.append(AdamLeaf(high, mu, nu, remainder))
-    return leaves, [spread_out(shape, 3).astype(bf16) for shape in shapes]
+    return leaves, [random_values(shape, 3).astype(bf16) for shape in shapes]
 
 
 def stepper(implementation, rule=AdamRule()):
@@ -102,7 +102,9 @@ def stepper(implementation, rule=AdamRule()):
 )
 def test_the_kernel_matches_float64_and_the_reference(where, mu_dtype, nu_dtype):
     # Tiles cover the first, and not the second. A large leaf is prefetched.
-    shapes = [(2, 1024), (8, 45)][: 1 + (mu_dtype == i8)] + [(1031, 1024)] * (where == "gpu")
+    shapes = [(2, 1024), (8, 45)] if mu_dtype == i8 else [(2, 1024)]
+    if where == "gpu":
+        shapes.append((1031, 1024))
     (leaves, grads), s, step = make_leaves(shapes, mu_dtype, nu_dtype), SCALARS, stepper("pallas")
     with interpret_mode() if where == "interpreted" else contextlib.nullcontext():
         stepped, squares = step(leaves, grads, s)
@@ -122,8 +124,13 @@ def test_the_kernel_matches_float64_and_the_reference(where, mu_dtype, nu_dtype)
         np.testing.assert_allclose(found[0], mu, SPACING[mu_dtype], 2**-15)
         np.testing.assert_allclose(found[1], nu, SPACING[nu_dtype])
         # The same noise gives the same code, unless a last bit of fp32 tips it.
-        for own, theirs in zip(*map(jax.tree.leaves, (new[1:3], reference[1:3])), strict=True):
-            assert own.dtype == f32 or np.mean(np.asarray(own) != np.asarray(theirs)) < 2e-3
+        for kernel_codes, codes in zip(
+            *map(jax.tree.leaves, (new[1:3], reference[1:3])), strict=True
+        ):
+            assert (
+                kernel_codes.dtype == f32
+                or np.mean(np.asarray(kernel_codes) != np.asarray(codes)) < 2e-3
+            )
 
 
 @pytest.mark.parametrize(("mu_dtype", "nu_dtype", "deltas"), [(i8, f16, True), (f32, i8, False)])

@@ -12,14 +12,14 @@ def test_spans_cover_every_element_once(size):
     assert all(span.start % span.vector == 0 for span in spans if span.width > 1)
 
 
-@pytest.mark.parametrize("kinds", [[], ["a"], ["a"] * 100, list(range(70))])
-def test_every_leaf_is_in_one_launch(kinds):
-    launches = tiling.launches(kinds)
-    assert sorted(i for launch in launches for i in launch) == list(range(len(kinds)))
+@pytest.mark.parametrize("signatures", [[], ["a"], ["a"] * 100, list(range(70))])
+def test_every_leaf_is_in_one_launch(signatures):
+    launches = tiling.launches(signatures)
+    assert sorted(i for launch in launches for i in launch) == list(range(len(signatures)))
     assert all(0 < len(launch) <= 24 for launch in launches)
 
 
 def test_a_transformers_layers_share_one_kernel():
-    kinds = ["tokens", "positions"] + ["norm", "norm", "qkv", "out", "up", "down"] * 12
-    launches = [tuple(kinds[i] for i in launch) for launch in tiling.launches(kinds)]
+    signatures = ["tokens", "positions"] + ["norm", "norm", "qkv", "out", "up", "down"] * 12
+    launches = [tuple(signatures[i] for i in launch) for launch in tiling.launches(signatures)]
     assert (len(launches), len(set(launches))) == (13, 2)

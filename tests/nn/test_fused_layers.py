@@ -1,4 +1,4 @@
-"""How the layers use their kernels. On a CPU, each kernel's reference stands in its place."""
+"""Checks how the layers use their kernels. On a CPU, each kernel's reference stands in for it."""
 
 import jax
 import jax.numpy as jnp

@@ -83,11 +83,11 @@ def test_checkpointing_changes_what_is_kept_and_not_the_gradient():
 @pytest.mark.parametrize("fp32_residual", [True, False])
 def test_the_residual_streams_dtype(fp32_residual):
     model = make_model("bf16-O2", fp32_residual=fp32_residual)
-    stream = jax.eval_shape(lambda: model.blocks[0](model.begin(BATCH)))
-    assert stream.dtype == ("float32" if fp32_residual else "bfloat16")
+    hidden = jax.eval_shape(lambda: model.blocks[0](model.begin(BATCH)))
+    assert hidden.dtype == ("float32" if fp32_residual else "bfloat16")
     jaxpr = jax.make_jaxpr(GPT.__call__)(model, BATCH["ids"]).jaxpr
-    products = [e for e in equations(jaxpr) if e.primitive.name == "dot_general"]
-    assert {str(x.aval.dtype) for e in products for x in e.invars} == {"bfloat16"}
+    matmuls = [e for e in equations(jaxpr) if e.primitive.name == "dot_general"]
+    assert {str(x.aval.dtype) for e in matmuls for x in e.invars} == {"bfloat16"}
 
 
 def test_masked_tokens_do_not_count():

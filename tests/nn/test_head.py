@@ -11,7 +11,7 @@ from jaxmp.nn import head
 from tiny_models import make_batch, make_model, mean_loss
 
 
-def make_table(size, features, precision="fp32"):
+def make_head(size, features, precision="fp32"):
     policy = Policy.from_name(precision)
     return nn.Embedding(size, features, policy=policy, rngs=nnx.Rngs(0), pad_to=128, bias=True)
 
@@ -19,47 +19,49 @@ def make_table(size, features, precision="fp32"):
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_uneven_chunks_give_the_loss_and_gradients_of_float64(on_gpu, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 128 * 128)
-    table, x = make_table(100, 16), random_tree({"x": (3, 100, 16)}, f32, scale=20)["x"]
-    table.bias[...] = random_tree({"bias": (128,)}, f32)["bias"]
-    counts = np.arange(300).reshape(3, 100) % 7 > 0
-    targets = np.where(counts, np.arange(100), -100)
+    embedding, x = make_head(100, 16), random_tree({"x": (3, 100, 16)}, f32, scale=20)["x"]
+    embedding.bias[...] = random_tree({"bias": (128,)}, f32)["bias"]
+    mask = np.arange(300).reshape(3, 100) % 7 > 0
+    targets = np.where(mask, np.arange(100), -100)
 
-    def loss(table, x):
-        return 3 * nn.head_loss(table, x, targets, counts)
+    def loss(embedding, x):
+        return 3 * nn.head_loss(embedding, x, targets, mask)
 
-    value, (grads, x_grad) = jax.jit(jax.value_and_grad(loss, (0, 1)))(table, x)
-    rows, weight, bias = as_float64((x, table.weight[...], table.bias[...]))
-    odds = np.exp(rows @ weight.T + bias) * (np.arange(128) < 100)
-    odds /= odds.sum(-1, keepdims=True)
+    value, (grads, x_grad) = jax.jit(jax.value_and_grad(loss, (0, 1)))(embedding, x)
+    rows, weight, bias = as_float64((x, embedding.weight[...], embedding.bias[...]))
+    softmax = np.exp(rows @ weight.T + bias) * (np.arange(128) < 100)
+    softmax /= softmax.sum(-1, keepdims=True)
     is_target = np.arange(128) == targets[..., None]
-    slopes = 3 * (odds - is_target) * counts[..., None]
-    assert_close((value, jax.jit(loss)(table, x)), (-3 * np.log(odds[is_target]).sum(),) * 2, 1e-6)
-    expected = slopes @ weight, np.einsum("spv,spf->vf", slopes, rows), slopes.sum((0, 1))
+    dlogits = 3 * (softmax - is_target) * mask[..., None]
+    assert_close(
+        (value, jax.jit(loss)(embedding, x)), (-3 * np.log(softmax[is_target]).sum(),) * 2, 1e-6
+    )
+    expected = dlogits @ weight, np.einsum("spv,spf->vf", dlogits, rows), dlogits.sum((0, 1))
     assert_close((x_grad, grads.weight[...], grads.bias[...]), expected, 2e-6)
 
 
-def test_the_logits_are_never_whole(monkeypatch):
+def test_only_a_chunk_of_logits_exists_at_once(monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 128 * 1024)
-    arguments = make_table(1024, 8), jnp.zeros((512, 8)), jnp.zeros(512, jnp.int32)
+    arguments = make_head(1024, 8), jnp.zeros((512, 8)), jnp.zeros(512, jnp.int32)
     text = jax.jit(jax.grad(nn.head_loss, (0, 1))).lower(*arguments).as_text()
     assert "<128x1024x" in text
     assert "<512x1024x" not in text
 
 
 def test_fp16_keeps_the_gradient_of_an_unlikely_token():
-    table = make_table(2, 1, "fp16-O2")
-    table.weight[...] = table.weight[...].at[:2, 0].set(f16([0, -20]))
-    loss = lambda table, b: nn.head_loss(table, b["x"], b["targets"])  # noqa: E731
-    _, grads = jaxmp.value_and_grad(loss)(table, {"x": f16([[1]]), "targets": jnp.int32([0])})
+    embedding = make_head(2, 1, "fp16-O2")
+    embedding.weight[...] = embedding.weight[...].at[:2, 0].set(f16([0, -20]))
+    loss = lambda embedding, b: nn.head_loss(embedding, b["x"], b["targets"])  # noqa: E731
+    _, grads = jaxmp.value_and_grad(loss)(embedding, {"x": f16([[1]]), "targets": jnp.int32([0])})
     assert grads.weight[1, 0] == pytest.approx(np.exp(-20), rel=0.01)  # fp16 ends at 6e-8.
 
 
 def test_a_target_outside_the_vocabulary_gives_infinity_unless_it_is_masked():
-    table, x, targets = make_table(5, 2), jnp.zeros((2, 2)), jnp.int32([4, 5])
-    assert nn.head_loss(table, x, targets) == np.inf
-    assert nn.head_loss(table, x, targets, jnp.array([1, 0])) == pytest.approx(np.log(5))
+    embedding, x, targets = make_head(5, 2), jnp.zeros((2, 2)), jnp.int32([4, 5])
+    assert nn.head_loss(embedding, x, targets) == np.inf
+    assert nn.head_loss(embedding, x, targets, jnp.array([1, 0])) == pytest.approx(np.log(5))
     with pytest.raises(ValueError, match=r"need targets of shape \(2,\)"):
-        nn.head_loss(table, x, targets[:1])
+        nn.head_loss(embedding, x, targets[:1])
 
 
 @pytest.mark.parametrize(

@@ -48,9 +48,9 @@ def test_a_policy_applies_to_a_users_model(recipe):
 @pytest.mark.parametrize(("grad_dtype", "error"), [(f32, 1e-6), (f16, 2**-11), (bf16, 2**-8)])
 def test_weight_gradients_are_computed_in_the_gradient_dtype(on_gpu, grad_dtype, error):
     layer = nn.Linear(24, 16, policy=Policy(bf16, bf16, grad_dtype), rngs=nnx.Rngs(0))
-    batch = random_tree({"x": (64, 24), "slope": (64, 16)}, bf16)
+    batch = random_tree({"x": (64, 24), "cotangent": (64, 16)}, bf16)
     differentiate = jaxmp.value_and_grad(
-        lambda layer, b: (layer(b["x"]).astype(f32) * b["slope"]).sum(),
+        lambda layer, b: (layer(b["x"]).astype(f32) * b["cotangent"]).sum(),
         microbatches=2 if grad_dtype == f32 else 1,
         average=False,
     )
@@ -58,19 +58,26 @@ def test_weight_gradients_are_computed_in_the_gradient_dtype(on_gpu, grad_dtype,
     exact = as_float64(batch)
     assert grads.weight.dtype == grads.bias.dtype == grad_dtype
     assert_close(
-        (grads.weight, grads.bias), (exact["x"].T @ exact["slope"], exact["slope"].sum(0)), error
+        (grads.weight, grads.bias),
+        (exact["x"].T @ exact["cotangent"], exact["cotangent"].sum(0)),
+        error,
     )
 
 
 def test_a_frequent_tokens_gradient_does_not_stick():
-    table = nn.Embedding(3, 2, policy=Policy(bf16, bf16, bf16), rngs=nnx.Rngs(0))
-    grads = jax.grad(lambda table: table(jnp.ones(512, jnp.int32)).sum())(table)
+    embedding = nn.Embedding(3, 2, policy=Policy(bf16, bf16, bf16), rngs=nnx.Rngs(0))
+    grads = jax.grad(lambda embedding: embedding(jnp.ones(512, jnp.int32)).sum())(embedding)
     assert grads.weight[...].tolist() == [[0, 0], [512, 512], [0, 0]]
 
 
 def test_ids_outside_the_vocabulary_do_not_pass_unseen():
-    table = nn.Embedding(5, 2, policy=Policy(), rngs=nnx.Rngs(0), pad_to=8)
-    assert jnp.isnan(table(jnp.int32([-1, 4, 5, 8]))[:, 0]).tolist() == [True, False, True, True]
+    embedding = nn.Embedding(5, 2, policy=Policy(), rngs=nnx.Rngs(0), pad_to=8)
+    assert jnp.isnan(embedding(jnp.int32([-1, 4, 5, 8]))[:, 0]).tolist() == [
+        True,
+        False,
+        True,
+        True,
+    ]
     losses = nn.cross_entropy(jnp.zeros((3, 8), bf16), jnp.int32([4, 5, -1]), vocab_size=5)
     np.testing.assert_allclose(losses, [np.log(5), np.inf, np.inf], rtol=1e-6)
 
@@ -82,12 +89,12 @@ def test_norm_statistics_are_fp32():
 
 def test_dropout_depends_on_the_sample_and_the_position_alone():
     keys, ones = nn.sample_keys(jax.random.key(0), jnp.arange(4)), jnp.ones((4, 6, 512))
-    whole = nn.dropout(ones, 0.25, keys)
-    assert_close(np.unique(whole), np.array([0, 4 / 3]), 1e-6)
-    assert (whole == 0).mean() == pytest.approx(0.25, abs=0.015)
-    assert len(np.unique(np.reshape(whole, (24, -1)), axis=0)) == 24
-    assert_same_bits(nn.dropout(ones[2:, :3], 0.25, keys[2:]), whole[2:, :3])
-    assert (nn.dropout(ones, 0.25, nn.fold_keys(keys, 1)) != whole).any()
+    full = nn.dropout(ones, 0.25, keys)
+    assert_close(np.unique(full), np.array([0, 4 / 3]), 1e-6)
+    assert (full == 0).mean() == pytest.approx(0.25, abs=0.015)
+    assert len(np.unique(np.reshape(full, (24, -1)), axis=0)) == 24
+    assert_same_bits(nn.dropout(ones[2:, :3], 0.25, keys[2:]), full[2:, :3])
+    assert (nn.dropout(ones, 0.25, nn.fold_keys(keys, 1)) != full).any()
     assert nn.dropout(ones, 0.25, None) is ones
 
 

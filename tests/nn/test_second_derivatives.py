@@ -23,11 +23,11 @@ def test_a_gradient_penalty_is_refused(grad, inner):
 
 
 def test_a_hessian_of_the_loss_is_refused():
-    def slope(model):
+    def weight_grad(model):
         return jax.grad(mean_loss)(model, make_batch()).blocks[0].mlp.up.weight[...].sum()
 
     with pytest.raises(TypeError, match=REFUSAL):
-        jax.eval_shape(jax.grad(slope), make_model())
+        jax.eval_shape(jax.grad(weight_grad), make_model())
 
 
 def test_a_second_derivative_with_respect_to_the_input_is_plain_jaxs():

@@ -1,4 +1,4 @@
-"""`split` and `join` against float64 arithmetic on the values, where they work on the bits."""
+"""Checks `split` and `join`, which work on bits, against float64 arithmetic on the values."""
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ split, join = jax.jit(jaxmp.split), jax.jit(jaxmp.join)
 
 
 def bits(count):
-    """Any value, but often one at which a carry starts or stops."""
+    """Draws any value, but often one at which a carry starts or stops."""
     top = 2**count - 1
     edges = [0, 1, top // 2, top // 2 + 1, top // 2 + 2, top - 1, top]
     return st.lists(st.integers(0, top), min_size=3, max_size=3).map(lambda drawn: edges + drawn)
@@ -21,7 +21,7 @@ def bits(count):
 
 @st.composite
 def patterns(draw):
-    """Every combination of some signs, exponents, bf16 fractions and lower halves."""
+    """Draws every combination of some signs, exponents, bf16 fractions and lower halves."""
     fields = np.meshgrid([0, 1], draw(bits(8)), draw(bits(7)), draw(bits(16)))
     return np.tensordot([2**31, 2**23, 2**16, 1], fields, 1).ravel().astype(np.uint32)
 

@@ -1,4 +1,4 @@
-"""Which kernels a step takes on each GPU, and what a run says about that."""
+"""Checks which kernels a step takes on each GPU, and what a run says about that."""
 
 import dataclasses
 import functools
@@ -41,13 +41,13 @@ BY_GPU = {
     "10.0": ALL - {"the MLP"},
     "12.0": ALL - {"the MLP"},
 }
-WIDE_AND_SPLIT = {"norms", "cross entropy"}
+WIDE_AND_SHARDED = {"norms", "cross entropy"}
 LACKING = {
     "gpt2-124m": set(),
     "gpt-1.3b": set(),
-    "gpt3-175b": WIDE_AND_SPLIT,
+    "gpt3-175b": WIDE_AND_SHARDED,
     "t5-220m": set(),
-    "t5-41b": WIDE_AND_SPLIT | {"the MLP"},
+    "t5-41b": WIDE_AND_SHARDED | {"the MLP"},
     "bert-base": set(),
 }
 SIZES = {"hidden": 128, "heads": 2, "sequence_length": 64, "pad_vocab_to": 128}
@@ -181,7 +181,7 @@ def test_which_transformations_keep_the_kernels():
     model, batch = make_model("bf16-O2", attention="xla", **SIZES), make_batch(8, 0, 64)
     narrow = make_model("bf16-O2", attention="xla", **SIZES | {"hidden": 96})
     gradient, pair = jax.jit(jax.grad(mean_loss)), jax.tree.map(lambda x: np.stack([x, x]), batch)
-    slope, x = (
+    input_grad, x = (
         jax.grad(lambda x: model.blocks[0].mlp(x).sum().astype("float32")),
         np.ones((4, 64, 128), "f"),
     )
@@ -191,7 +191,7 @@ def test_which_transformations_keep_the_kernels():
         assert gpus.kernels_in(jax.jit(mean_loss).trace(model, batch)) == {"norm", "activation"}
         assert not gpus.kernels_in(jax.jit(jax.vmap(gradient, (None, 0))).trace(model, pair))
         with pytest.raises(TypeError, match=r"no second derivative.*use_kernels"):
-            jax.make_jaxpr(jax.grad(lambda x: slope(x).sum()))(x)
+            jax.make_jaxpr(jax.grad(lambda x: input_grad(x).sum()))(x)
         assert gpus.kernels_in(gradient.trace(narrow, batch)) == {"cross_entropy"}
 
         with jax.sharding.use_abstract_mesh(
