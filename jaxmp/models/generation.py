@@ -6,7 +6,7 @@ returns the first logits, caches with room for `count` tokens, and a `Decode` fu
 """
 
 import functools
-import itertools
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +17,8 @@ from jax import lax
 
 from jaxmp.models.base import LanguageModel
 from jaxmp.models.sampling import Sampler
-from jaxmp.nn.prompt import reading_tables, refresh_tables
+from jaxmp.nn.derived import reading_derived
+from jaxmp.nn.prompt import refresh_tables
 from jaxmp.utils.ranges import INT32_MAX, Range
 
 DEFAULT_TOKENS = 50
@@ -82,7 +83,7 @@ def generate(
     count = _token_count(model, max(map(len, rows)), max_tokens)
 
     refresh_tables(model)
-    with reading_tables():
+    with reading_derived():
         found = _run(model, *_padded(model, rows), jax.random.key(seed), count, sampler, ends)
     tokens, lengths, is_finite = jax.device_get(found)
     if not is_finite:
@@ -134,8 +135,7 @@ def _end_tokens(
 def _text_after(tokenizer: TextCodec, before: list[int], new: list[int]) -> str:
     """Decodes `new` in context, because alone it would lose the space before its first word."""
     whole = tokenizer.decode([*before, *new])
-    pairs = zip(tokenizer.decode(before), whole, strict=False)
-    return whole[len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))) :]
+    return whole.removeprefix(os.path.commonprefix([tokenizer.decode(before), whole]))
 
 
 def _as_ids(model: LanguageModel, prompt: Any, tokenizer: TextCodec | None) -> np.ndarray:
