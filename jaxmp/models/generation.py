@@ -6,7 +6,7 @@ returns the first logits, caches with room for `count` tokens, and a `Decode` fu
 """
 
 import functools
-import os
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -135,7 +135,9 @@ def _end_tokens(
 def _text_after(tokenizer: TextCodec, before: list[int], new: list[int]) -> str:
     """Decodes `new` in context, because alone it would lose the space before its first word."""
     whole = tokenizer.decode([*before, *new])
-    return whole.removeprefix(os.path.commonprefix([tokenizer.decode(before), whole]))
+    pairs = zip(tokenizer.decode(before), whole, strict=False)
+    common = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return whole[common:]
 
 
 def _as_ids(model: LanguageModel, prompt: Any, tokenizer: TextCodec | None) -> np.ndarray:
