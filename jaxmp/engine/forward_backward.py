@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmp.engine import no_pipeline
-from jaxmp.engine.grad_reducer import Reducer, ReduceSpec
+from jaxmp.engine.overlap import Reducer, ReduceSpec
 from jaxmp.engine.pipeline.runner import Pipeline
 from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.engine.segments import Arrays, Call, trace_chain

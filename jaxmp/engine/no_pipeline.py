@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmp.engine.grad_reducer import Reducer, Totals, finished_by
+from jaxmp.engine.overlap import Reducer, Totals, finished_by
 from jaxmp.engine.segments import Arrays, Call
 from jaxmp.utils.trees import KeyPath, PyTree
 

@@ -17,9 +17,9 @@ from jaxmp.engine import init as creation
 from jaxmp.engine.abstract_params import abstract_params
 from jaxmp.engine.forward_backward import Passes, Stored
 from jaxmp.engine.frozen import FrozenPlan
-from jaxmp.engine.grad_reducer import ReduceSpec
 from jaxmp.engine.init import ModelSource
 from jaxmp.engine.model_checks import check_model, check_same_model, check_same_weights
+from jaxmp.engine.overlap import ReduceSpec
 from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.engine.split_model import Chain, Measure, Template

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmp.engine.grad_reducer import Reducer, Totals, finished_by
+from jaxmp.engine.overlap import Reducer, Totals, finished_by
 from jaxmp.engine.pipeline.schedule import IDLE, Table, one_forward_one_backward
 from jaxmp.engine.pipeline.stash import Ring, Stash
 from jaxmp.engine.segments import Arrays, Call, zeros
