@@ -56,7 +56,6 @@ CASES = {
     "interleaved": Case(pipeline=2, options={"microbatches": 3, "virtual_stages": 2}),
     "odd-data": Case(data=3, options={"microbatches": 2}),
     "4-stages": Case(data=2, pipeline=4, options={"microbatches": 3}),
-    "2x2x2": Case(2, 2, 2, {"microbatches": 2}),
     "2x2x2-interleaved-sequence": Case(2, 2, 2, EVERYTHING),
     "t5-2x2x2-interleaved-sequence": Case(2, 2, 2, EVERYTHING | {"split_rank": 3}, T5),
     "bert-2x2x2-sequence": Case(2, 2, 2, EVERYTHING | {"virtual_stages": 1}, BERT),
@@ -64,8 +63,9 @@ CASES = {
     "tuned-t5-tensor-pipeline": Case(1, 2, 2, {"microbatches": 2}, TUNED_T5),
 }
 GPU_CASES = CASES | {
+    "2x2x2": Case(2, 2, 2, {"microbatches": 2}),
     "2x2x2-bf16": Case(2, 2, 2, EVERYTHING, FUSED),
-    # Microbatches of 256 tokens, which the MLP's kernels need.
+    # The MLP's kernels need microbatches of 256 tokens.
     "sequence-bf16": Case(1, 2, 1, {"microbatches": 3, "sequence_parallel": True}, FUSED),
     "pipeline-bf16": Case(1, 1, 2, {"microbatches": 3}, FUSED),
 }
@@ -79,40 +79,41 @@ def make_step(case):
 
 
 def run(case, folder):
-    """Leaves the first step's checkpoint, and every step's loss and norm, in `folder`."""
+    """Leaves the first checkpoint, and every loss and norm, in `folder`. Returns the step."""
     step, rows = make_step(case), []
-    state, positions = step.init(), case.model.get("sequence_length", 8)
+    state, length = step.init(), case.model.get("sequence_length", 8)
     with jaxmp.Checkpoints(folder / "checkpoints", step) as checkpoints:
         for number in range(STEPS):
-            batch = make_batch(seed=number % 3, positions=positions, family=case.family)
-            share = step.read_batch(12, lambda rows, b=batch: {k: x[rows] for k, x in b.items()})
-            state, metrics = step(state, share)
+            batch = make_batch(seed=number % 3, positions=length, family=case.family)
+            sharded = step.read_batch(12, lambda rows, b=batch: {k: x[rows] for k, x in b.items()})
+            state, metrics = step(state, sharded)
             rows.append([float(metrics.loss), float(metrics.grad_norm)])
             if number == 0:
                 checkpoints.save(state)
-    record = {"rows": rows, "evaluation": float(step.evaluate(state, share)[0].sum())}
+    record = {"rows": rows, "evaluation": float(step.evaluate(state, sharded)[0].sum())}
     if case.model is FUSED:
-        text = step.lower(state, share).compile().as_text()
+        text = step.lower(state, sharded).compile().as_text()
         record["kernels"] = [name for name in ("cudnn$fmha", "mosaic_gpu") if name in text]
     if jax.process_index() == 0:
         (folder / "record.json").write_text(json.dumps(record))
+    return step
 
 
-def differences(case, folder, one_device):
-    """The largest relative errors of the losses, and of any parameter's first gradient."""
-    step = make_step(Case(model=case.model))
+def read(folder, step):
+    """Returns the losses and first gradients of the run in `folder`, restored for `step`."""
+    with jaxmp.Checkpoints(folder / "checkpoints", step) as checkpoints:
+        moments = trees.by_path(checkpoints.restore().optimizer.mu)
+    record = json.loads((folder / "record.json").read_text())
+    losses, norms = np.array(record["rows"]).T
+    assert losses[-1] < 0.9 * losses[0]
+    # After one step the moment is the clipped gradient times 1 - b1.
+    grads = {path: np.asarray(x, "f8") * norms[0] for path, x in moments.items()}
+    return np.array([*losses, record["evaluation"]]), grads
 
-    def read(folder):
-        with jaxmp.Checkpoints(folder / "checkpoints", step) as checkpoints:
-            moments = trees.by_path(checkpoints.restore().optimizer.mu)
-        record = json.loads((folder / "record.json").read_text())
-        losses, norms = np.array(record["rows"]).T
-        assert losses[-1] < 0.9 * losses[0]
-        # After one step the moment is the clipped gradient times 1 - b1.
-        grads = {path: np.asarray(x, "f8") * norms[0] for path, x in moments.items()}
-        return np.array([*losses, record["evaluation"]]), grads
 
-    (losses, grads), (expected_losses, expected) = read(folder), read(one_device)
+def differences(found, reference):
+    """Returns the largest relative errors of the losses, and of any parameter's first gradient."""
+    (losses, grads), (expected_losses, expected) = found, reference
     errors = [
         # The key's bias has a gradient of zero, so it is measured by the key's weight.
         np.abs(x - expected[path]).max()

@@ -1,8 +1,9 @@
 """Applies any Optax transformation within the training step.
 
-A jaxmp optimizer on its own steps in place. In a chain, its update of a 16-bit parameter is the
-difference between two 16-bit values, which is right only if it reaches the parameter unchanged. So
-a chain that might change it runs on the fp32 master weights, and the step stores the result.
+A jaxmp optimizer on its own updates the parameters in place, through `tx.step`. Inside an Optax
+chain it has to return updates. Its update of a 16-bit parameter is the difference between the new
+and the old 16-bit value, which is right only if the rest of the chain leaves it unchanged. So a
+chain that might change it runs on the fp32 master weights, and the step stores the result.
 """
 
 import functools
@@ -25,7 +26,7 @@ from jaxmp_kernels import SplitArray, sum_squares
 from jaxmp_kernels.remainder import widen
 
 
-class Applied(NamedTuple):
+class UpdateResult(NamedTuple):
     params: PyTree
     optimizer: PyTree
     grad_norm: jax.Array
@@ -36,14 +37,8 @@ def loss_scale(optimizer: PyTree) -> jax.Array:
     return stats(optimizer).loss_scale if find_states(optimizer) else jnp.float32(1)
 
 
-def gradient_specs(params: PyTree, *, scatter: bool) -> PyTree:
-    leaves = trees.by_path(params)
-    layout = layouts.plan(leaves, DATA if scatter else None, None)
-    return trees.rebuild(params, dict(zip(leaves, layout.state_specs, strict=True)))
-
-
 class Updater:
-    """Makes and steps the state of `tx`, for parameters and gradients of these abstract types."""
+    """Creates and updates the state of `tx`, given abstract gradients and parameters."""
 
     def __init__(self, tx: optax.GradientTransformation, grads: PyTree, params: PyTree) -> None:
         self._tx, self._members, self._on_masters = tx, chains.Members(), False
@@ -59,20 +54,20 @@ class Updater:
             return state
         # Optax gives its state the parameters' dtype, so the rest of the chain starts from fp32.
         with chains.called_by(chains.Caller(keeps_masters=True)):
-            wide = self._tx.init(jax.tree.map(widen, params))
+            fp32_state = self._tx.init(jax.tree.map(widen, params))
         return jax.tree.map(
-            lambda node, wide_node: node if is_state(node) else wide_node,
+            lambda node, fp32_node: node if is_state(node) else fp32_node,
             state,
-            wide,
+            fp32_state,
             is_leaf=is_state,
         )
 
-    def apply(self, grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> Applied:
-        """Takes the step. `grads` are multiplied by the loss scale."""
+    def apply(self, grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> UpdateResult:
+        """Takes one optimizer step. `grads` come multiplied by the loss scale."""
         if isinstance(self._tx, Optimizer):
             with chains.called_by(chains.Caller(is_train_step=True)):
                 new_params, new = self._tx.step(grads, optimizer, params, value=loss)
-            return Applied(new_params, new, new.grad_norm, new.skipped > optimizer.skipped)
+            return UpdateResult(new_params, new, new.grad_norm, new.skipped > optimizer.skipped)
 
         grads = self._plain_gradients(grads, optimizer, params)
         step = functools.partial(self._run_chain, optax.apply_updates, grads, loss)
@@ -85,16 +80,16 @@ class Updater:
             skip = skipping.must_skip(optimizer, new, grad_norm)
             new = skipping.undo_if(skip, optimizer, new, grad_norm, self._members)
             new_params = clipping.unless_skipped(skip, params, new_params)
-        return Applied(new_params, new, grad_norm, skip)
+        return UpdateResult(new_params, new, grad_norm, skip)
 
-    def types_after_a_step(self, grads: PyTree, optimizer: PyTree, params: PyTree) -> PyTree:
-        """Optax starts moments in the parameters' dtype, and widens them at the first step."""
+    def abstract_after_a_step(self, grads: PyTree, optimizer: PyTree, params: PyTree) -> PyTree:
+        """Returns the state's final dtypes: Optax widens 16-bit moments during the first step."""
         if isinstance(self._tx, Optimizer):
             return optimizer
         return jax.eval_shape(self.apply, grads, optimizer, params, np.float32(0)).optimizer
 
     def _plain_gradients(self, grads: PyTree, optimizer: PyTree, params: PyTree) -> PyTree:
-        """The chain's other transformations know neither pairs nor loss scales."""
+        """Joins SplitArrays and divides the loss scale out, because Optax knows neither."""
         leaves = {
             path: widen(x) if self._on_masters or isinstance(x, SplitArray) else x
             for path, x in trees.by_path(grads).items()
@@ -135,8 +130,10 @@ class Updater:
     def _works_on_16_bits(self, grads: PyTree, optimizer: PyTree, params: PyTree) -> bool:
         """Returns whether the chain is right on the parameters as they are, which costs less."""
         leaves = trees.by_path(params)
-        narrow = {path for path, x in leaves.items() if x.dtype != jnp.float32}
-        ours = [path for state in find_states(optimizer) for path in _covered(state) & narrow]
+        half_precision = {path for path, x in leaves.items() if x.dtype != jnp.float32}
+        ours = [
+            path for state in find_states(optimizer) for path in _covered(state) & half_precision
+        ]
         if len(ours) > len(set(ours)):
             return False  # One of our optimizers takes another's updates as its gradients.
 
@@ -156,7 +153,7 @@ class Updater:
 
 
 def is_sharded(optimizer: PyTree) -> bool:
-    """Whether a jaxmp optimizer in this abstract state shards it over the data axis."""
+    """Returns whether a jaxmp optimizer in this abstract state uses ZeRO on the data axis."""
     arrays = jax.tree.leaves(find_states(optimizer))
     return any(DATA in layouts.as_axes(entry) for x in arrays for entry in x.sharding.spec)
 

@@ -1,7 +1,8 @@
-"""Tells one base model from another by its weights, as a run holds them, on any mesh.
+"""Identifies a base model by a hash of its weights that is the same on any mesh.
 
-Devices hash each row where it lies, and the host hashes the rows. It guards against mistakes, not
-against forgery. Checkpoints store the result, so it must never change.
+A row's hash is an int32 sum, which no sharding can change, so the devices compute it in place. The
+host then takes the SHA-256 of the row hashes. That catches mistakes, not forgery. Checkpoints store
+the result, so the method must never change.
 """
 
 import hashlib
@@ -21,27 +22,26 @@ from jaxmp_kernels.rounding import mix
 
 
 def of_weights(weights: Weights, dtype: Any) -> str:
-    """Of stored weights that a run rounded to `dtype`."""
+    """Returns the fingerprint that host weights have once a run has rounded them to `dtype`."""
     with jax.set_mesh(None):
-        return of_sums(
-            {p: row_sums(cast(cast(x, np.float32, p), dtype, p)) for p, x in weights.items()}
-        )
+        hashes = {p: hash_rows(cast(cast(x, np.float32, p), dtype, p)) for p, x in weights.items()}
+    return of_row_hashes(hashes)
 
 
-def of_sums(sums: Mapping[KeyPath, np.ndarray]) -> str:
+def of_row_hashes(hashes: Mapping[KeyPath, np.ndarray]) -> str:
     digest = hashlib.sha256()
-    for path in sorted(sums):
-        digest.update(".".join(path).encode() + sums[path].astype("<i4").tobytes())
+    for path in sorted(hashes):
+        digest.update(".".join(path).encode() + hashes[path].astype("<i4").tobytes())
     return digest.hexdigest()
 
 
-def row_sums(x: Any) -> np.ndarray:
+def hash_rows(x: Any) -> np.ndarray:
     sharding = getattr(x, "sharding", None)
-    whole = NamedSharding(sharding.mesh, P()) if isinstance(sharding, NamedSharding) else None
-    return np.asarray(jax.jit(_row_sums, out_shardings=whole)(x))
+    replicated = NamedSharding(sharding.mesh, P()) if isinstance(sharding, NamedSharding) else None
+    return np.asarray(jax.jit(_hash_rows, out_shardings=replicated)(x))
 
 
-def _row_sums(x: jax.Array) -> jax.Array:
+def _hash_rows(x: jax.Array) -> jax.Array:
     x = jnp.atleast_1d(x)
     bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}")).astype(jnp.int32)
     columns = jnp.arange(x.size // len(x), dtype=jnp.int32).reshape(1, *x.shape[1:])

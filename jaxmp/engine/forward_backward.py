@@ -1,4 +1,4 @@
-"""What each device runs in a step or an evaluation, within one fully manual `shard_map`."""
+"""The program that each device runs inside the step's one fully manual `shard_map`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,69 +9,69 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmp.engine import no_pipeline
-from jaxmp.engine.overlap import Reducer, ReduceSpec
+from jaxmp.engine.overlap import BackwardPass
 from jaxmp.engine.pipeline.runner import Pipeline
 from jaxmp.engine.pipeline.stacks import Stacks
-from jaxmp.engine.segments import Arrays, Call, trace_chain
-from jaxmp.engine.split_model import Chain, Measure
+from jaxmp.engine.segments import Segment, trace_segments
+from jaxmp.engine.split_model import Measure, SplitModel
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
 from jaxmp.nn import sample_keys
-from jaxmp.parallel.accumulation import split_batch
+from jaxmp.parallel.accumulation import Arrays, leading_size, select, split_batch
+from jaxmp.parallel.reducer import ReduceSpec
 from jaxmp.utils.trees import KeyPath, PyTree
-
-type Stored = tuple[PyTree, PyTree]
-"""The parameters that train, and the frozen ones."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Passes:
-    chain: Chain
+class ForwardBackward:
+    """Its methods take `stored`, a pair of the trained and the frozen parameters' stored trees."""
+
+    model: SplitModel
     stacks: Stacks
-    frozen: Stacks
-    layers: Sequence[range]
-    """Of each stage."""
+    frozen_stacks: Stacks
+    stage_blocks: Sequence[range]
     reduce_specs: Mapping[KeyPath, ReduceSpec]
 
     def gradients(
-        self, microbatches: int, stored: Stored, batch: PyTree, key: jax.Array, scale: jax.Array
+        self, microbatches: int, stored: PyTree, batch: PyTree, key: jax.Array, scale: jax.Array
     ) -> tuple[jax.Array, PyTree]:
-        """The mean loss over the global batch, and this device's part of its scaled gradient."""
-        rows = len(jax.tree.leaves(batch)[0])
+        """Returns the global batch's mean loss, and this device's shard of its scaled gradient."""
+        rows = leading_size(batch)
         keys = sample_keys(key, lax.axis_index(DATA) * rows + jnp.arange(rows))
         params, batches = self._local(stored), split_batch((batch, keys), microbatches)
-        count = self._count(batches[0]).astype(jnp.float32)
-        # Each tensor rank computes the whole loss, so each takes a share of it.
+        count = self._token_count(batches[0]).astype(jnp.float32)
+        # Every tensor rank computes the same loss, and takes an equal share: see collectives.py.
         divisor = jnp.where(count == 0, 1, count) * manual_size(TENSOR)
-        calls, outputs = self._trace(params, batches)
-        reducer = Reducer(params, self.reduce_specs)
+        segments, outputs = self._trace(params, batches)
+        backward = BackwardPass(params, self.reduce_specs)
         if manual_size(PIPELINE) > 1:
-            pipeline = Pipeline(calls, outputs, self.layers, params, batches)
-            loss, totals = pipeline.differentiate(reducer, scale / divisor)
+            pipeline = Pipeline(segments, outputs, self.stage_blocks, params, batches)
+            grads, loss = pipeline.differentiate(backward, scale / divisor)
         else:
-            loss, totals = no_pipeline.differentiate(calls, reducer, batches, scale / divisor)
+            grads, loss = no_pipeline.differentiate(segments, backward, batches, scale / divisor)
         loss = (lax.psum(loss, (PIPELINE, DATA, TENSOR)) / divisor).sum()
-        return loss, self.stacks.from_local(reducer.results(totals))
+        return loss, self.stacks.from_local(backward.finalize(grads))
 
     def evaluate(
-        self, microbatches: int, measure: Measure | None, stored: Stored, batch: PyTree
+        self, microbatches: int, measure: Measure | None, stored: PyTree, batch: PyTree
     ) -> tuple[Any, jax.Array]:
         params, batches = self._local(stored), split_batch((batch, None), microbatches)
-        calls, outputs = self._trace(params, batches, measure)
+        segments, outputs = self._trace(params, batches, measure)
         if manual_size(PIPELINE) > 1:
-            total = Pipeline(calls, outputs, self.layers, params, batches).evaluate()
+            total = Pipeline(segments, outputs, self.stage_blocks, params, batches).evaluate()
         else:
-            total = no_pipeline.evaluate(calls, params, batches)
-        return lax.psum(total, (PIPELINE, DATA)), self._count(batches[0])
+            total = no_pipeline.evaluate(segments, params, batches)
+        return lax.psum(total, (PIPELINE, DATA)), self._token_count(batches[0])
 
     def _trace(
         self, params: Arrays, batches: PyTree, measure: Measure | None = None
-    ) -> tuple[list[Call], list[PyTree]]:
-        split = self.stacks.split_by_tensor_rank | self.frozen.split_by_tensor_rank
-        calls = self.chain.calls(self.stacks.homes | self.frozen.homes, measure)
-        return trace_chain(calls, params, self.reduce_specs, split, batches)
+    ) -> tuple[list[Segment], list[PyTree]]:
+        trained, frozen = self.stacks, self.frozen_stacks
+        segments = self.model.segments(trained.stacked_paths | frozen.stacked_paths, measure)
+        sharded = trained.tensor_sharded | frozen.tensor_sharded
+        return trace_segments(segments, params, self.reduce_specs, sharded, select(batches, 0))
 
-    def _local(self, stored: Stored) -> Arrays:
-        return self.stacks.local(stored[0]) | self.frozen.local(stored[1])
+    def _local(self, stored: PyTree) -> Arrays:
+        return self.stacks.to_local(stored[0]) | self.frozen_stacks.to_local(stored[1])
 
-    def _count(self, batches: PyTree) -> jax.Array:
-        return lax.psum(jax.vmap(self.chain.count)(batches).sum(0), DATA)
+    def _token_count(self, batches: PyTree) -> jax.Array:
+        return lax.psum(jax.vmap(self.model.count)(batches).sum(0), DATA)

@@ -1,4 +1,4 @@
-"""A model's frozen weights within the training step: the base, and its inference tables."""
+"""The frozen variables of a training step: the base model's weights, and derived values."""
 
 from collections.abc import Mapping
 
@@ -8,10 +8,9 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmp.engine import fingerprint, hooks
-from jaxmp.engine.abstract_params import abstract_params
-from jaxmp.engine.init import Maker, overriding
+from jaxmp.engine.abstract_params import AbstractModule, abstract_params
+from jaxmp.engine.init import Loader, overriding
 from jaxmp.engine.pipeline.stacks import Stacks
-from jaxmp.engine.split_model import Template
 from jaxmp.engine.state import State
 from jaxmp.nn.derived import deriving_modules
 from jaxmp.nn.embedding import unpadded_rows
@@ -21,46 +20,47 @@ from jaxmp.utils.trees import KeyPath, PyTree
 
 
 class FrozenPlan:
-    """They lie on the mesh as parameters do. `stages` is as `Stacks` takes it."""
+    """Shards and stacks the `Frozen` variables as parameters are. `Stacks` explains `stages`."""
 
     def __init__(self, model: nnx.Module, stages: Mapping[KeyPath, int], mesh: Mesh) -> None:
-        types = abstract_params(model, mesh, Frozen) or None
-        self.stacks = Stacks(types, stages, dict.fromkeys(trees.by_path(types)), mesh)
-        modules = dict(deriving_modules(model))
-        self._deriving = {path: Template(module) for path, module in modules.items()}
-        self._mesh, self._rows = mesh, unpadded_rows(model)
+        self.stacks = Stacks(abstract_params(model, mesh, Frozen) or None, stages, {}, mesh)
         self.methods = hooks.describe_methods(model)
-        self.tables = [(*path, name) for path, x in modules.items() for name in x.derived]
-        self.base_paths = trees.by_path(types).keys() - self.tables
+        modules = dict(deriving_modules(model))
+        self.derived_paths = [(*path, name) for path, x in modules.items() for name in x.derived]
+        self.tables = self.derived_paths
+        self.base_paths = self.stacks.logical_leaves.keys() - self.derived_paths
+        self._deriving = {path: AbstractModule(module) for path, module in modules.items()}
+        self._unpadded_rows = unpadded_rows(model)
 
-    def build_base(self, make: Maker) -> PyTree:
-        """The stored tree, with zeros for the tables."""
-        types = trees.by_path(self.stacks.logical)
+    def build_base(self, load: Loader) -> PyTree:
+        """Returns the stored tree, with zeros for the derived values."""
 
         def zeros(path: KeyPath) -> np.ndarray:
-            return np.zeros(types[path].shape, types[path].dtype)
+            like = self.stacks.logical_leaves[path]
+            return np.zeros(like.shape, like.dtype)
 
-        return self.stacks.build(overriding(make, self.tables, zeros))
+        return self.stacks.build(overriding(load, self.derived_paths, zeros))
 
     def refreshed(self, state: State) -> PyTree:
-        """`state.frozen`, with the tables that its parameters give."""
+        """Returns `state.frozen`, with its derived values computed from the current parameters."""
         if not self._deriving:
             return state.frozen
         leaves = trees.by_path(state.frozen) | trees.by_path(state.params)
-        for home, template in self._deriving.items():
-            own = {p[len(home) :]: x for p, x in leaves.items() if p[: len(home)] == home}
-            with jax.set_mesh(self._mesh):
-                (module := template.filled(own)).refresh()
-            leaves |= {(*home, name): getattr(module, name).get_value() for name in module.derived}
+        for root, abstract in self._deriving.items():
+            values = {p[len(root) :]: x for p, x in leaves.items() if p[: len(root)] == root}
+            with jax.set_mesh(self.stacks.mesh):
+                module = abstract.with_values(values)
+                module.refresh()
+            leaves |= {(*root, name): getattr(module, name).get_value() for name in module.derived}
         return trees.rebuild(state.frozen, leaves)
 
     def identity(self, frozen: PyTree) -> str | None:
-        """The fingerprint of the base, if there is one."""
-        leaves = trees.by_path(frozen)
-        with jax.set_mesh(self._mesh):
-            sums = {p: fingerprint.row_sums(x) for p, x in leaves.items() if p not in self.tables}
+        """Returns the base model's fingerprint, or None if nothing is frozen."""
+        base = {p: x for p, x in trees.by_path(frozen).items() if p not in self.derived_paths}
+        with jax.set_mesh(self.stacks.mesh):
+            hashes = {path: fingerprint.hash_rows(x) for path, x in base.items()}
         for stack, paths in self.stacks.members.items():
-            pieces = zip(paths, np.split(sums.pop(stack), len(paths)), strict=True)
-            sums |= {path: piece for path, piece in pieces if path}
-        unpadded = {path: x[: self._rows.get(path)] for path, x in sums.items()}
-        return fingerprint.of_sums(unpadded) if sums else None
+            members = zip(paths, np.split(hashes.pop(stack), len(paths)), strict=True)
+            hashes |= {path: rows for path, rows in members if path}
+        unpadded = {path: rows[: self._unpadded_rows.get(path)] for path, rows in hashes.items()}
+        return fingerprint.of_row_hashes(unpadded) if hashes else None

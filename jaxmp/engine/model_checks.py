@@ -1,4 +1,4 @@
-"""Refuses a model that does not fit the training step or the mesh."""
+"""Refuses models that the training step cannot run, or cannot take its initial weights from."""
 
 import warnings
 from collections.abc import Collection
@@ -9,14 +9,14 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmp.engine import hooks
-from jaxmp.engine.split_model import is_staged
+from jaxmp.engine.split_model import why_not_split
 from jaxmp.mesh import PIPELINE, TENSOR
 from jaxmp.nn import StagedModel
 from jaxmp.parallel.weight import Frozen
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath
 
-_MIX_POSITIONS = (
+_MIXING_TOKENS = (
     nnx.MultiHeadAttention,
     nnx.Conv,
     nnx.ConvTranspose,
@@ -28,10 +28,11 @@ _MIX_POSITIONS = (
 
 def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
     name = type(model).__name__
-    staged = is_staged(model)
+    unsplit_reason = why_not_split(model)
+    staged = unsplit_reason is None
     for method in ("begin", "finish", "count") if staged else ("loss", "count"):
-        own = getattr(type(model), method, None)
-        if not callable(own) or (method != "loss" and own is getattr(StagedModel, method)):
+        defined = getattr(type(model), method, None)
+        if not callable(defined) or (method != "loss" and defined is getattr(StagedModel, method)):
             raise TypeError(
                 f"{name} has no method {method!r}. Make it a jaxmp.nn.StagedModel with begin, "
                 "finish and count, or write your own step with jaxmp.value_and_grad."
@@ -40,19 +41,20 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
         raise TypeError(f"{name} must keep its layers in self.blocks, an nnx.List.")
     if not staged and (mesh.shape[PIPELINE] > 1 or sequence_parallel):
         raise TypeError(
-            f"A pipeline and sequence parallelism run a model block by block. Make {name} a "
-            "jaxmp.nn.StagedModel that overrides begin, run_block or finish, not loss or stream."
+            "Pipeline and sequence parallelism run a model block by block, but "
+            f"{unsplit_reason}. Make it a jaxmp.nn.StagedModel that overrides begin, run_block or "
+            "finish, not loss or stream."
         )
     if others := list(trees.by_path(nnx.state(model, nnx.Not((nnx.Param, Frozen))))):
         raise ValueError(
             f"make_train_step carries only nnx.Param variables, but the model also has "
-            f"{trees.name(others[0])}. Compute constant tables where they are used, and take "
+            f"{trees.name(others[0])}. Compute constants where they are used, and take "
             "dropout from jaxmp.nn. For other state, write a step with jaxmp.value_and_grad."
         )
     for path, node in nnx.iter_graph(model.blocks) if sequence_parallel else ():
-        if isinstance(node, _MIX_POSITIONS) and mesh.shape[TENSOR] > 1:
+        if isinstance(node, _MIXING_TOKENS) and mesh.shape[TENSOR] > 1:
             warnings.warn(
-                f"Block {path[0]} has an nnx.{type(node).__name__}, which mixes positions. Under "
+                f"Block {path[0]} has an nnx.{type(node).__name__}, which mixes tokens. Under "
                 "sequence parallelism it is wrong unless its input comes from "
                 "jaxmp.nn.gather_positions or a column layer.",
                 stacklevel=3,
@@ -61,22 +63,22 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
     hooks.check_mesh(model, mesh)
 
 
-def check_same_model(given: nnx.Module, own: nnx.Module) -> None:
-    """Refuses the weights of `given` for a step that was made from `own`."""
-    theirs, ours = map(hooks.describe_methods, (given, own))
+def check_same_model(given: nnx.Module, expected: nnx.Module) -> None:
+    """Raises unless `given` can supply the weights of a step that was made from `expected`."""
+    theirs, ours = map(hooks.describe_methods, (given, expected))
     if theirs != ours:
         raise ValueError(
             f"The model has the adapters {theirs}, but the step was made with {ours}. Call "
             "peft.apply or peft.merge before make_train_step, and start from that model."
         )
-    check_same_weights(given, own)
+    check_same_weights(given, expected)
 
 
 def check_same_weights(
-    given: nnx.Module, own: nnx.Module, paths: Collection[KeyPath] | None = None
+    given: nnx.Module, expected: nnx.Module, paths: Collection[KeyPath] | None = None
 ) -> None:
-    """In shape and dtype, at `paths` or else everywhere."""
-    theirs, ours = _weight_types(given), _weight_types(own)
+    """Raises if the models' weights differ in shape or dtype, at `paths` or else anywhere."""
+    theirs, ours = _describe_weights(given), _describe_weights(expected)
     for path in sorted(theirs.keys() | ours.keys() if paths is None else paths):
         if theirs.get(path) != ours.get(path):
             raise ValueError(
@@ -85,6 +87,6 @@ def check_same_weights(
             )
 
 
-def _weight_types(model: nnx.Module) -> dict[KeyPath, str]:
-    types = {path: jax.typeof(x) for path, x in trees.by_path(nnx.state(model)).items()}
-    return {path: f"{x.dtype}{list(x.shape)}" for path, x in types.items()}
+def _describe_weights(model: nnx.Module) -> dict[KeyPath, str]:
+    leaves = {path: jax.typeof(x) for path, x in trees.by_path(nnx.state(model)).items()}
+    return {path: f"{x.dtype}{list(x.shape)}" for path, x in leaves.items()}

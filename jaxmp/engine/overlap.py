@@ -1,199 +1,141 @@
-"""A step's gradients: added up over microbatches, then reduced in buckets as they are finished."""
+"""Runs the backward pass, and overlaps the data axis's gradient reductions with it.
+
+This is Megatron's `--overlap-grad-reduce`. In the last microbatch, a block's gradients are final
+once its backward pass is done, so they can be reduced while the block before it computes:
+
+    compute   backward 3 | backward 2 | backward 1 | backward 0, embedding
+    network              | reduce 3   | reduce 2   | reduce 1            | reduce the tail
+
+Left alone, XLA would put off all weight gradients, and so all reductions, until the end. An
+`optimization_barrier` at each | holds this order. `parallel/reducer.py` makes the collectives.
+"""
 
 import dataclasses
-import math
-from collections import defaultdict
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmp.engine.segments import Arrays, Call, Pullback
+from jaxmp.engine.segments import Pullback, Segment
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
-from jaxmp.optim.layout import Axes, LeafLayout
-from jaxmp.parallel.accumulation import Storage, add, as_array, store
+from jaxmp.parallel import accumulation, reducer
+from jaxmp.parallel.accumulation import Accumulators, Arrays, Storage
+from jaxmp.parallel.reducer import ReduceSpec
 from jaxmp.utils.trees import KeyPath, PyTree
-from jaxmp_kernels.remainder import Gradient
 
-_TRAVELS_ALONE = 32 * 2**20
-"""Bytes from which an array fills the links by itself, and is not copied into a bucket."""
 _EARLY_SHARE = 0.6
-"""Of a stage's last gradients: a block's MLP, or the embedding."""
+"""This share of the tail is reduced first. It is about a block's MLP, or the embedding."""
 
 
-class ReduceSpec(NamedTuple):
-    """The way of one parameter's gradient."""
+class GradBuffers(NamedTuple):
+    """A reduced gradient replaces its accumulator, unless it has another shape or dtype."""
 
-    storage: Storage
-    dtype: jnp.dtype
-    """In which it is sent and returned."""
-    layout: LeafLayout
-
-
-class Totals(NamedTuple):
-    running: dict[KeyPath, Gradient]
+    accumulators: Accumulators
     reduced: Arrays
-    """Those that do not fit in the place of their running total."""
+
+    def latest(self) -> Accumulators:
+        return self.accumulators | self.reduced
 
 
 @dataclasses.dataclass(frozen=True)
-class Reducer:
-    """Runs on each device, with all axes manual."""
+class BackwardPass:
+    """Accumulates and reduces the gradients of one device's `params`, with all axes manual."""
 
     params: Arrays
-    reduce_specs: Mapping[KeyPath, ReduceSpec]
+    specs: Mapping[KeyPath, ReduceSpec]
 
-    def zeros(self) -> Totals:
-        """Running totals for a loop to carry."""
-        return Totals(
-            {
-                path: store(jnp.zeros_like(self.params[path]), route.storage)
-                for path, route in self.reduce_specs.items()
-            },
-            {},
-        )
+    @functools.cached_property
+    def storage(self) -> dict[KeyPath, Storage]:
+        return {path: spec.storage for path, spec in self.specs.items()}
 
-    def with_room_to_reduce(self, totals: Totals) -> Totals:
-        """For a loop in which gradients are reduced."""
-        paths = [path for path in self.reduce_specs if not self._reduces_in_place(path)]
-        return totals._replace(reduced={path: self._zero_result(path) for path in paths})
+    def buffers(self, accumulators: Accumulators) -> GradBuffers:
+        """Adds a buffer for each reduced gradient that cannot replace its accumulator."""
+        paths = [p for p in self.specs if p in accumulators and not self._reduces_in_place(p)]
+        return GradBuffers(accumulators, {path: self._zero_gradient(path) for path in paths})
 
-    def backward(
+    def run(
         self,
-        calls: Sequence[Call],
+        segments: Sequence[Segment],
         pullbacks: Sequence[Pullback],
         grad: PyTree,
-        totals: Totals,
-        finished: Collection[KeyPath] = (),
-    ) -> tuple[PyTree, Totals]:
-        """Takes `grad` back through `calls`, and adds the parameters' gradients to `totals`.
+        buffers: GradBuffers,
+        final: Collection[KeyPath] = (),
+    ) -> tuple[PyTree, GradBuffers]:
+        """Takes `grad` back through `segments`, and accumulates the parameters' gradients.
 
-        Each of `finished` is reduced after its last use, while the call before that runs.
+        Those in `final` get nothing more in this step, so each is reduced after its last segment.
         """
-        running, reduced = dict(totals.running), dict(totals.reduced)
-        last_use = {
-            path: index
-            for index, call in reversed(list(enumerate(calls)))
-            for path in call.learned_paths
-            if path in finished
-        }
+        accumulators, reduced = dict(buffers.accumulators), dict(buffers.reduced)
+        backwards = list(enumerate(segments))[::-1]
+        last_use = {p: i for i, segment in backwards for p in segment.trained_paths if p in final}
         done: Arrays = {}
-        under_way: Arrays = {}
+        in_flight: Arrays = {}
         tail: list[KeyPath] = []
-        # An embedding has no products to hide a reduction behind, so its block's wait for it.
-        tail_calls = 2 if calls[0].makes_stream else 1
-        for index, call in reversed(list(enumerate(calls))):
-            grads, grad = call.backward(pullbacks[index], grad)
-            new = self._added(running, grads)
-            due = [path for path in new if last_use.get(path) == index]
-            # Without barriers XLA leaves all weight gradients, and their reductions, to the end.
-            if finished and index >= tail_calls:
-                grad, new, under_way = lax.optimization_barrier((grad, new, under_way))
-                done |= under_way
-                under_way = self._over_data({path: new[path] for path in due})
-            elif finished:
-                grad, under_way = lax.optimization_barrier((grad, under_way))
-                tail += due
-            running |= new
-        done |= under_way | self._over_data_last({path: running[path] for path in tail})
+        # An embedding has no matmul to overlap a reduction with, so block 0 joins it in the tail.
+        tail_segments = 2 if segments[0].is_first else 1
+        for index, segment in backwards:
+            grads, grad = segment.backward(pullbacks[index], grad)
+            sums = accumulation.add(accumulators, grads, self.storage)
+            ready = [path for path in sums if last_use.get(path) == index]
+            if final and index >= tail_segments:
+                grad, sums, in_flight = lax.optimization_barrier((grad, sums, in_flight))
+                done |= in_flight
+                in_flight = self._reduce({path: sums[path] for path in ready})
+            elif final:
+                grad, in_flight = lax.optimization_barrier((grad, in_flight))
+                tail += ready
+            accumulators |= sums
+        done |= in_flight | self._reduce_tail({path: accumulators[path] for path in tail})
         for path, x in done.items():
-            (running if self._reduces_in_place(path) else reduced)[path] = x
-        return grad, Totals(running, reduced)
+            (accumulators if self._reduces_in_place(path) else reduced)[path] = x
+        return grad, GradBuffers(accumulators, reduced)
 
-    def results(self, totals: Totals) -> Arrays:
-        """The gradients, from totals that are reduced over the data axis, if there is one."""
-        found = totals.running | totals.reduced
-        results = {
-            path: as_array(found[path], route.dtype) if path in found else self._zero_result(path)
-            for path, route in self.reduce_specs.items()
+    def finalize(self, grads: Accumulators) -> Arrays:
+        """Sums the partial gradients of parameters that the pipeline or tensor ranks replicate.
+
+        `grads` are already reduced over the data axis. A parameter that they lack gets zeros.
+        """
+        arrays = {
+            path: reducer.as_array(grads[path], dtype)
+            if path in grads
+            else self._zero_gradient(path)
+            for path, (_, dtype, _) in self.specs.items()
         }
-        # A parameter that is whole on an axis has a term of its gradient on each of its ranks.
-        by_axes: dict[Axes, Arrays] = defaultdict(dict)
-        for path, x in results.items():
-            divided = self.reduce_specs[path].layout.param_axes
-            axes = tuple(a for a in (PIPELINE, TENSOR) if a not in divided and manual_size(a) > 1)
-            by_axes[axes][path] = x
-        for axes, arrays in by_axes.items():
-            results |= _all_reduce(arrays, axes) if axes else {}
-        return results
+        axes = tuple(axis for axis in (PIPELINE, TENSOR) if manual_size(axis) > 1)
+        return reducer.reduce(arrays, self.specs, axes)
 
-    def _added(self, running: Mapping[KeyPath, Gradient], grads: Arrays) -> dict[KeyPath, Gradient]:
-        begun = [path for path in grads if path in running]
-        sums = add([running[p] for p in begun], [grads[p] for p in begun], None)
-        firsts = {
-            path: store(grad, self.reduce_specs[path].storage)
-            for path, grad in grads.items()
-            if path not in running
-        }
-        return firsts | dict(zip(begun, sums, strict=True))
+    def _reduce(self, accumulators: Accumulators) -> Arrays:
+        return reducer.reduce(accumulators, self.specs, (DATA,))
 
-    def _over_data_last(self, totals: Mapping[KeyPath, Gradient]) -> Arrays:
-        """No pass follows. So the largest go first, while the others' products run."""
-        sizes = {path: self.params[path].size for path in totals}
-        early: dict[KeyPath, Gradient] = {}
+    def _reduce_tail(self, tail: Accumulators) -> Arrays:
+        """No segment follows, so the largest gradients overlap with the others' matmuls."""
+        sizes = {path: self.params[path].size for path in tail}
+        early: Accumulators = {}
         room = _EARLY_SHARE * sum(sizes.values())
         for path in sorted(sizes, key=lambda path: -sizes[path]):
             if room > 0:
-                early[path], room = totals[path], room - sizes[path]
-        late = {path: x for path, x in totals.items() if path not in early}
-        done, late = lax.optimization_barrier((self._over_data(early), late))
-        return done | self._over_data(late)
-
-    def _over_data(self, totals: Mapping[KeyPath, Gradient]) -> Arrays:
-        sent = {
-            path: as_array(total, self.reduce_specs[path].dtype) for path, total in totals.items()
-        }
-        layouts = {path: self.reduce_specs[path].layout for path in sent}
-        scattered = {path: x for path, x in sent.items() if layouts[path].zero_axes}
-        results = _all_reduce({p: x for p, x in sent.items() if p not in scattered}, (DATA,))
-        for bucket in _buckets(scattered):
-            rows = [_row_for_each_rank(sent[path], layouts[path]) for path in bucket]
-            own = lax.psum_scatter(jnp.concatenate(rows, 1), DATA)
-            shapes = {path: layouts[path].shard_shape(sent[path].shape) for path in bucket}
-            results |= _unpack(own, shapes)
-        return results
+                early[path], room = tail[path], room - sizes[path]
+        late = {path: x for path, x in tail.items() if path not in early}
+        done, late = lax.optimization_barrier((self._reduce(early), late))
+        return done | self._reduce(late)
 
     def _reduces_in_place(self, path: KeyPath) -> bool:
-        storage, dtype, layout = self.reduce_specs[path]
+        storage, dtype, layout = self.specs[path]
         return not layout.zero_axes and not isinstance(storage, str) and storage == dtype
 
-    def _zero_result(self, path: KeyPath) -> jax.Array:
-        route = self.reduce_specs[path]
-        return jnp.zeros(route.layout.shard_shape(self.params[path].shape), route.dtype)
+    def _zero_gradient(self, path: KeyPath) -> jax.Array:
+        _, dtype, layout = self.specs[path]
+        return jnp.zeros(layout.shard_shape(self.params[path].shape), dtype)
 
 
-def finished_by(calls: Iterable[Call], earlier: Iterable[Call] = ()) -> frozenset[KeyPath]:
-    """What the last backward pass through `calls` finishes, if that through `earlier` is to come.
+def final_paths(segments: Iterable[Segment], to_come: Iterable[Segment] = ()) -> frozenset[KeyPath]:
+    """Returns the gradients to reduce during the last microbatch's pass through `segments`.
 
-    With one data rank there is nothing to reduce, so nothing counts.
+    It leaves out those that the segments `to_come` still add to. One data rank reduces none.
     """
-    paths = {path for call in calls for path in call.learned_paths}
-    paths -= {path for call in earlier for path in call.learned_paths}
+    paths = {path for segment in segments for path in segment.trained_paths}
+    paths -= {path for segment in to_come for path in segment.trained_paths}
     return frozenset(paths if manual_size(DATA) > 1 else ())
-
-
-def _buckets(arrays: Arrays) -> list[list[KeyPath]]:
-    buckets: dict[Any, list[KeyPath]] = defaultdict(list)
-    for path, x in arrays.items():
-        buckets[path if x.size * x.dtype.itemsize >= _TRAVELS_ALONE else x.dtype].append(path)
-    return list(buckets.values())
-
-
-def _all_reduce(arrays: Arrays, axes: Axes) -> Arrays:
-    results: Arrays = {}
-    for bucket in _buckets(arrays):
-        total = lax.psum(jnp.concatenate([arrays[path].ravel() for path in bucket]), axes)
-        results |= _unpack(total, {path: arrays[path].shape for path in bucket})
-    return results
-
-
-def _row_for_each_rank(x: jax.Array, layout: LeafLayout) -> jax.Array:
-    cut = x.reshape(*x.shape[: layout.dim], layout.num_shards, -1)
-    return jnp.moveaxis(cut, layout.dim, 0).reshape(layout.num_shards, -1)
-
-
-def _unpack(flat: jax.Array, shapes: Mapping[KeyPath, tuple[int, ...]]) -> Arrays:
-    pieces = lax.split(flat, [math.prod(shape) for shape in shapes.values()])
-    return {path: x.reshape(shapes[path]) for path, x in zip(shapes, pieces, strict=True)}

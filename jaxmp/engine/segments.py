@@ -1,7 +1,9 @@
-"""A model as a chain of parts, each differentiated on its own.
+"""A model as a sequence of segments, each with its own `jax.vjp`.
 
-The first part makes the stream from a microbatch, the blocks change it, and the last part turns
-it into the loss. Parts that are alike, as most blocks are, are traced once.
+The first segment turns a microbatch into hidden states, each block is one more, and the last
+returns the loss. One `jax.grad` of the whole model would leave the order of the backward pass to
+XLA. With a pullback per segment, a pipeline can run a backward pass long after its forward pass,
+and a gradient's reduction can start as soon as its segment is done.
 """
 
 import dataclasses
@@ -13,129 +15,128 @@ import jax.numpy as jnp
 
 from jaxmp.engine.jaxpr.dataflow import differs_by_tensor_rank
 from jaxmp.mesh import TENSOR, manual_size
-from jaxmp.parallel.weight import Routed
+from jaxmp.parallel.accumulation import Arrays
+from jaxmp.parallel.weight import WithSink
 from jaxmp.policy import is_float
 from jaxmp.utils.trees import KeyPath, PyTree
 
-type Arrays = dict[KeyPath, jax.Array]
 type Pullback = Any
-"""What `jax.vjp` returns: a pytree of residuals that can be called."""
+"""`jax.vjp` returns this: a callable pytree whose leaves are the residuals."""
 
 
-class Part:
-    """`function(parameters, stream, microbatch, number) -> stream`; `number` is its place.
+class SegmentFunction:
+    """Jits `function(params, hidden, microbatch, index)`, so identical blocks are traced once.
 
-    `sinks` has the gradient dtype of each parameter that is a Weight.
+    `index` is the segment's place in the model, and `sink_dtypes` has an entry for each Weight.
     """
 
-    def __init__(self, function: Callable[..., PyTree], sinks: Mapping[KeyPath, jnp.dtype]) -> None:
-        self._function, self._sinks = function, sinks
+    def __init__(
+        self, function: Callable[..., PyTree], sink_dtypes: Mapping[KeyPath, jnp.dtype]
+    ) -> None:
+        self._function, self._sink_dtypes = function, sink_dtypes
         self.apply = jax.jit(function)
-        self.forward = jax.jit(self._forward, static_argnums=0)
+        self.vjp = jax.jit(self._vjp, static_argnums=0)
 
-    def _forward(
-        self, learned: tuple[KeyPath, ...], values: Arrays, stream: PyTree, *rest: Any
+    def _vjp(
+        self, trained: tuple[KeyPath, ...], values: Arrays, hidden: PyTree, *rest: Any
     ) -> tuple[PyTree, Pullback]:
-        def run(primals: Arrays, stream: PyTree) -> PyTree:
-            parameters = {
-                name: Routed(values[name], primal) if name in self._sinks else primal
-                for name, primal in primals.items()
-            }
-            return self._function(values | parameters, stream, *rest)
+        dtypes = {name: self._sink_dtypes[name] for name in trained if name in self._sink_dtypes}
+        sinks = {name: jnp.zeros_like(values[name], dtype) for name, dtype in dtypes.items()}
 
-        primals = {
-            name: jnp.zeros_like(values[name], self._sinks[name])
-            if name in self._sinks
-            else values[name]
-            for name in learned
-        }
-        return jax.vjp(run, primals, stream)
+        def run(primals: Arrays, hidden: PyTree) -> PyTree:
+            weights = {name: WithSink(values[name], primals[name]) for name in sinks}
+            return self._function(values | primals | weights, hidden, *rest)
+
+        return jax.vjp(run, {name: values[name] for name in trained} | sinks, hidden)
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
-    """A part at one place in the chain."""
+class Segment:
+    """Binds a function to the parameters of one place in the model.
 
-    part: Part
-    paths: tuple[tuple[KeyPath, KeyPath], ...]
-    """Each of the part's parameter names, with the path of the array that it stands for."""
-    learned: tuple[KeyPath, ...] = ()
-    """The names that get a gradient. `trace_chain` finds them."""
-    makes_stream: bool = False
-    """Whether it is the first of the chain, and takes no stream."""
+    Attributes:
+        names: pairs each of the function's parameter names with the path of its stored array.
+        trained: lists the names that get a gradient. `trace_segments` finds them.
+        is_first: is true for the segment that takes no hidden states.
+    """
+
+    function: SegmentFunction
+    names: tuple[tuple[KeyPath, KeyPath], ...]
+    trained: tuple[KeyPath, ...] = ()
+    is_first: bool = False
 
     @property
-    def learned_paths(self) -> list[KeyPath]:
-        paths = dict(self.paths)
-        return [paths[name] for name in self.learned]
+    def trained_paths(self) -> list[KeyPath]:
+        paths = dict(self.names)
+        return [paths[name] for name in self.trained]
 
     def values(self, params: Arrays) -> Arrays:
-        return {name: params[path] for name, path in self.paths}
+        return {name: params[path] for name, path in self.names}
 
-    def apply(self, params: Arrays, stream: PyTree, microbatch: PyTree, number: Any) -> PyTree:
-        return self.part.apply(self.values(params), stream, microbatch, jnp.int32(number))
+    @jax.named_scope("forward")
+    def apply(self, params: Arrays, hidden: PyTree, microbatch: PyTree, index: Any) -> PyTree:
+        return self.function.apply(self.values(params), hidden, microbatch, jnp.int32(index))
 
+    @jax.named_scope("forward")
     def forward(
-        self, params: Arrays, stream: PyTree, microbatch: PyTree, number: Any
+        self, params: Arrays, hidden: PyTree, microbatch: PyTree, index: Any
     ) -> tuple[PyTree, Pullback]:
         values = self.values(params)
-        return self.part.forward(self.learned, values, stream, microbatch, jnp.int32(number))
+        return self.function.vjp(self.trained, values, hidden, microbatch, jnp.int32(index))
 
-    def backward(self, pullback: Pullback, grad: PyTree) -> tuple[Arrays, PyTree]:
-        """The gradients of the parameters, by path, and of the stream."""
-        grads, stream_grad = _pull(pullback, grad)
-        by_path: Arrays = {}
-        for name, path in zip(self.learned, self.learned_paths, strict=True):
-            by_path[path] = by_path[path] + grads[name] if path in by_path else grads[name]
-        return by_path, stream_grad
+    @jax.named_scope("backward")
+    def backward(self, pullback: Pullback, output_grad: PyTree) -> tuple[Arrays, PyTree]:
+        """Returns the gradients of the parameters, by stored path, and of the hidden states."""
+        by_name, hidden_grad = _pull_back(pullback, output_grad)
+        grads: Arrays = {}
+        for name, path in zip(self.trained, self.trained_paths, strict=True):
+            grads[path] = grads[path] + by_name[name] if path in grads else by_name[name]
+        return grads, hidden_grad
 
 
 @jax.jit
-def _pull(pullback: Pullback, grad: PyTree) -> PyTree:
+def _pull_back(pullback: Pullback, grad: PyTree) -> PyTree:
     return pullback(grad)
 
 
-def trace_chain(
-    calls: Sequence[Call],
+def trace_segments(
+    segments: Sequence[Segment],
     params: Arrays,
     trainable: Collection[KeyPath],
-    split: Collection[KeyPath],
-    batches: PyTree,
-) -> tuple[list[Call], list[PyTree]]:
-    """Finds which `trainable` parameters each call reads, and the types of what it returns.
+    tensor_sharded: Collection[KeyPath],
+    microbatch: PyTree,
+) -> tuple[list[Segment], list[PyTree]]:
+    """Returns the segments with the `trainable` parameters they read, and their abstract outputs.
 
-    `split` are the parameters that the tensor axis divides.
+    It raises if the last output depends on a tensor shard that no collective has combined.
     """
-    traced: list[Call] = []
-    outputs, stream = [], None
+    traced: list[Segment] = []
+    outputs, hidden = [], None
     differs: list[bool] = []
-    microbatch = jax.tree.map(lambda x: x[0], batches)
-    for call in calls:
-        values = call.values(params)
-        trace = call.part.apply.trace(values, stream, microbatch, jnp.int32(0))
-        jaxpr = trace.jaxpr
-        operands = [x for equation in jaxpr.eqns for x in equation.invars] + list(jaxpr.outvars)
-        used = set(map(id, operands))
-        inputs = zip(sorted(values), jaxpr.invars, strict=False)  # The parameters come first.
-        wanted = {name for name, path in call.paths if path in trainable and is_float(params[path])}
-        learned = [name for name, x in inputs if id(x) in used and name in wanted]
-        traced.append(Call(call.part, call.paths, tuple(learned), makes_stream=not traced))
-        outputs.append(jax.tree.map(_type, trace.out_info))
-        stream = zeros(outputs[-1])
-        marks = [path in split for _, path in sorted(call.paths)] + differs
+    for segment in segments:
+        values = segment.values(params)
+        trace = segment.function.apply.trace(values, hidden, microbatch, jnp.int32(0))
+        jaxpr, names = trace.jaxpr, sorted(segment.names)  # These are the jaxpr's first inputs.
+        used = {id(x) for equation in jaxpr.eqns for x in equation.invars}
+        used.update(map(id, jaxpr.outvars))
+        trained = tuple(
+            name
+            for (name, path), x in zip(names, jaxpr.invars, strict=False)
+            if id(x) in used and path in trainable and is_float(params[path])
+        )
+        traced.append(dataclasses.replace(segment, trained=trained, is_first=not traced))
+        outputs.append(trace.out_info)
+        hidden = zeros(trace.out_info)
+        marks = [path in tensor_sharded for _, path in names] + differs
         differs = differs_by_tensor_rank(jaxpr, marks + [False] * (len(jaxpr.invars) - len(marks)))
     if any(differs) and manual_size(TENSOR) > 1:
         raise ValueError(
             "The model's loss or measure differs among the tensor ranks: it uses a split layer's "
-            "outputs or weights, of which each rank has only a part. Use jaxmp.nn's "
+            "outputs or weights, of which each rank has only a shard. Use jaxmp.nn's "
             "cross_entropy(..., split=True), gather_columns or tensor_sum."
         )
     return traced, outputs
 
 
-def zeros(types: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types)
-
-
-def _type(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+def zeros(abstract: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), abstract)

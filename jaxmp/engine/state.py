@@ -1,4 +1,4 @@
-"""The training state: where it lies on the mesh, and how an optimizer gets at it."""
+"""The training state, its shardings, and the form in which the optimizer sees the parameters."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.engine import apply_optimizer
+from jaxmp.engine.pipeline import reshard
 from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.mesh import tracing_on
 from jaxmp.optim.base import for_stacked
@@ -19,28 +20,27 @@ from jaxmp.utils.trees import KeyPath, PyTree
 
 
 class TrainState(NamedTuple):
-    step: jax.Array
-    """Batches seen, skipped ones included."""
-    params: PyTree
-    """Nested dictionaries of arrays, as the model's attributes are nested.
+    """`step` counts the batches seen, also skipped ones. `params` is nested as the model is.
 
-    With a pipeline the blocks are stacked. `TrainStep.unstack` takes them apart.
+    With a pipeline the blocks' parameters are stacked, and `TrainStep.unstack` takes them apart.
     """
+
+    step: jax.Array
+    params: PyTree
     optimizer: PyTree
 
     @property
     def frozen(self) -> None:
-        """The whole model is trained."""
+        """Nothing is frozen, because the whole model is trained."""
 
 
 class TunedState(NamedTuple):
-    """The `TrainState` of a model with adapters, which are its `params`."""
+    """With adapters, `params` holds those, and `frozen` the base model, which no step writes to."""
 
     step: jax.Array
     params: PyTree
     optimizer: PyTree
     frozen: PyTree
-    """The base, in the form of `params`. No step writes to it."""
 
 
 type State = TrainState | TunedState
@@ -52,10 +52,10 @@ def with_frozen(state: State, frozen: PyTree) -> State:
 
 
 class StatePlan:
-    """`jaxmp.adamw` steps the stacks as they lie.
+    """Lays out, creates and updates the state.
 
-    Any other optimizer might take a norm over a layer, or tell layers apart by name. It gets the
-    logical tree, spread over the pipeline axis, and keeps its state in that form.
+    `jaxmp.adamw` is elementwise, so it updates a pipeline's stacks as they are stored. Any other
+    optimizer gets the logical tree from `pipeline/reshard.py`, and keeps its state in that form.
     """
 
     def __init__(
@@ -65,65 +65,62 @@ class StatePlan:
         grad_dtypes: Mapping[KeyPath, jnp.dtype],
         mesh: Mesh,
     ) -> None:
-        joined = tx
+        self._stacks, self._mesh, self._reshards = stacks, mesh, False
         if stacks.members:
-            joined = for_stacked(tx, stacks.logical, stacks.stored, stacks.homes)
-        self._spreads = joined is None
-        self._stacks, self._mesh = stacks, mesh
-        if self._spreads:
-            stacks.warn_of_undivided()
-        grads = {
-            path: x.update(dtype=grad_dtypes[path])
-            for path, x in trees.by_path(stacks.stored).items()
-        }
+            stacked_tx = for_stacked(tx, stacks.logical, stacks.stored, stacks.stacked_paths)
+            if stacked_tx is None:
+                self._reshards = True
+                reshard.warn_of_replicated(stacks)
+            else:
+                tx = stacked_tx
+        leaves = {p: x.update(dtype=grad_dtypes[p]) for p, x in stacks.stored_leaves.items()}
         with tracing_on(mesh):
-            params = self._types(self._as_seen, stacks.stored)
-            seen = self._types(self._as_seen, trees.rebuild(stacks.stored, grads))
-            self._updater = apply_optimizer.Updater(tx if joined is None else joined, seen, params)
-            optimizer = self._types(self._updater.init, params)
-            self.scatters = apply_optimizer.is_sharded(optimizer)
-            """Whether gradients are reduce-scattered."""
-            optimizer = self._updater.types_after_a_step(seen, optimizer, params)
+            params = self._eval_shape(self._for_optimizer, stacks.stored)
+            grads = self._eval_shape(self._for_optimizer, trees.rebuild(stacks.stored, leaves))
+            self._updater = apply_optimizer.Updater(tx, grads, params)
+            optimizer = self._eval_shape(self._updater.init, params)
+            self.uses_zero = apply_optimizer.is_sharded(optimizer)
+            optimizer = self._updater.abstract_after_a_step(grads, optimizer, params)
         step: Any = jax.ShapeDtypeStruct((), jnp.int32)
-        self.abstract = jax.tree.map(self._placed, TrainState(step, stacks.stored, optimizer))
+        self.abstract = jax.tree.map(self._on_mesh, TrainState(step, stacks.stored, optimizer))
 
-    def first(self, params: PyTree) -> TrainState:
-        """From the stored parameters."""
+    def init(self, params: PyTree) -> TrainState:
+        """Returns the initial state for the stored `params`."""
+        like = self.abstract.step, self.abstract.optimizer
 
-        def rest(params: PyTree) -> Any:
-            optimizer = self._updater.init(self._as_seen(params))
-            cast = jax.tree.map(_as_type, optimizer, self.abstract.optimizer)
-            return jnp.zeros((), jnp.int32), cast
+        def step_and_optimizer(params: PyTree) -> Any:
+            values = 0, self._updater.init(self._for_optimizer(params))
+            return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), values, like)
 
-        places = shardings((self.abstract.step, self.abstract.optimizer))
-        step, optimizer = jax.jit(rest, out_shardings=places)(params)
+        step, optimizer = jax.jit(step_and_optimizer, out_shardings=shardings(like))(params)
         return TrainState(step, params, optimizer)
 
-    def apply(self, state: State, grads: PyTree, loss: jax.Array) -> apply_optimizer.Applied:
-        if not self._spreads:
-            return self._updater.apply(grads, state.optimizer, state.params, loss)
-        params = self._stacks.spread(state.params)
-        done = self._updater.apply(self._stacks.spread(grads), state.optimizer, params, loss)
-        return done._replace(params=self._stacks.collect(done.params))
+    @jax.named_scope("optimizer")
+    def update(self, state: State, grads: PyTree, loss: jax.Array) -> apply_optimizer.UpdateResult:
+        params = self._for_optimizer(state.params)
+        result = self._updater.apply(self._for_optimizer(grads), state.optimizer, params, loss)
+        if self._reshards:
+            return result._replace(params=reshard.to_stored(self._stacks, result.params))
+        return result
 
-    def convert(self, move: Callable[..., PyTree], state: State, *others: Any) -> State:
-        """Applies `move` to each tree of the state that is stacked, as `jax.tree.map` would."""
+    def map_stacked(self, convert: Callable[..., PyTree], state: State, *others: Any) -> State:
+        """Applies `convert` to each of the states' stacked trees, as `jax.tree.map` would."""
         states, optimizer = (state, *others), state.optimizer
         if not self._stacks.members:
             return state
-        if not self._spreads:
-            mirrors = [name for name, x in optimizer._asdict().items() if isinstance(x, dict)]
-            moved = {name: move(*(getattr(s.optimizer, name) for s in states)) for name in mirrors}
-            optimizer = optimizer._replace(**moved)
-        return state._replace(params=move(*(s.params for s in states)), optimizer=optimizer)
+        if not self._reshards:
+            fields = [name for name, x in optimizer._asdict().items() if isinstance(x, dict)]
+            new = {name: convert(*(getattr(s.optimizer, name) for s in states)) for name in fields}
+            optimizer = optimizer._replace(**new)
+        return state._replace(params=convert(*(s.params for s in states)), optimizer=optimizer)
 
-    def _as_seen(self, stored: PyTree) -> PyTree:
-        return self._stacks.spread(stored) if self._spreads else stored
+    def _for_optimizer(self, stored: PyTree) -> PyTree:
+        return reshard.to_logical(self._stacks, stored) if self._reshards else stored
 
-    def _types(self, function: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
-        return jax.tree.map(self._placed, jax.eval_shape(function, tree))
+    def _eval_shape(self, function: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+        return jax.tree.map(self._on_mesh, jax.eval_shape(function, tree))
 
-    def _placed(self, x: Any) -> jax.ShapeDtypeStruct:
+    def _on_mesh(self, x: Any) -> jax.ShapeDtypeStruct:
         sharding = NamedSharding(self._mesh, x.sharding.spec if x.sharding else P())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
@@ -133,10 +130,6 @@ def shardings(tree: PyTree) -> PyTree:
 
 
 def bytes_per_device(tree: PyTree) -> int:
-    """Of arrays or their types."""
+    """Returns the bytes that one device holds of these arrays, which may be abstract."""
     leaves = jax.tree.leaves(tree)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def _as_type(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-    return jnp.asarray(x, like.dtype)

@@ -1,4 +1,4 @@
-"""The base of models that the training step can cut into pipeline stages."""
+"""The base class of models that the training step can split into pipeline stages."""
 
 from typing import Any
 
@@ -10,43 +10,46 @@ from jaxmp.utils.trees import PyTree
 
 
 class StagedModel(nnx.Module):
-    """A model in three parts: `begin`, each of `blocks` in turn, and `finish`.
+    """A staged model runs `begin`, then each of `blocks`, and then `finish`.
 
-    They hand on a stream: an array (samples, positions, features), or a pytree of such arrays.
-    Each part gets the microbatch and its own dropout `keys`, one for each sample or None.
-    Parameters outside `blocks` serve any part, so a table that `begin` and `finish` both use is
-    tied. The methods must not read `self.blocks`: a pipeline rank holds only its own.
+    They pass on the hidden states, `stream`: an array (batch, sequence, features) or a pytree of
+    them. Each also gets the microbatch, and its own dropout `keys`, one per sample or None. Any of
+    them may use a parameter outside `blocks`, so an embedding that `begin` and `finish` both use
+    is tied. They must not read `self.blocks`, because a pipeline rank holds only some blocks.
+
+    The training step runs these methods one by one. If a subclass overrides `loss` or `stream`,
+    the step calls `loss` instead, and refuses pipeline and sequence parallelism.
     """
 
     blocks: nnx.List[Any]
     encoder_blocks: int = 0
-    """In an encoder-decoder, how many blocks the encoder has. The decoder starts a stage."""
+    """An encoder-decoder sets the number of its encoder's blocks. The decoder starts a stage."""
 
     def begin(self, batch: PyTree, keys: jax.Array | None) -> PyTree:
-        """The stream that the first block takes."""
+        """Returns the first block's hidden states, usually the embeddings."""
         raise _missing(self, "begin(batch, keys)")
 
     def run_block(self, block: Any, stream: PyTree, batch: PyTree, keys: jax.Array | None) -> Any:
-        """The stream after `block`. Override it to pass a mask, or a parameter that all share."""
+        """Runs `block`. Override this to pass it a mask, or a parameter that all blocks share."""
         return block(stream, keys)
 
     def finish(self, stream: PyTree, batch: PyTree, keys: jax.Array | None) -> jax.Array:
-        """The loss, summed over the microbatch. Or a vector of losses, each with its own count."""
+        """Returns the microbatch's summed loss, or a vector of losses with a count for each."""
         raise _missing(self, "finish(stream, batch, keys)")
 
     def count(self, batch: PyTree) -> jax.typing.ArrayLike:
-        """How many terms `finish` sums. It must not depend on parameters."""
+        """Returns how many tokens or samples `finish` sums over. It must not read parameters."""
         raise _missing(self, "count(batch)")
 
     def stream(self, batch: PyTree, keys: jax.Array | None = None) -> PyTree:
-        """What the last block returns."""
+        """Returns the hidden states after the last block."""
         stream = self.begin(batch, fold_keys(keys, 0))
         for number, block in enumerate(self.blocks, 1):
             stream = self.run_block(block, stream, batch, fold_keys(keys, number))
         return stream
 
     def loss(self, batch: PyTree, keys: jax.Array | None = None) -> jax.Array:
-        """All the parts in order, as the training step runs them."""
+        """Returns the summed loss, exactly as the training step computes it."""
         return self.finish(self.stream(batch, keys), batch, fold_keys(keys, len(self.blocks) + 1))
 
 

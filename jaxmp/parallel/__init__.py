@@ -1,1 +1,1 @@
-"""Collectives, the accumulation and reduction of gradients, and pipelines."""
+"""Gradient accumulation and reduction, and the collectives that layers and processes need."""

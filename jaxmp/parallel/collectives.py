@@ -1,9 +1,20 @@
-"""The tensor axis's collectives. Each is the identity outside a `shard_map` over that axis.
+"""The collectives of tensor and sequence parallelism. Without a manual tensor axis they do nothing.
 
-An array that is equal on all ranks can have its gradient in two forms. In the training step each
-rank holds a term of it. That is what JAX's own derivatives give under `check_vma=False`, and it is
-right wherever a model uses a parameter. In a user's `shard_map` each rank holds all of it, which
-under `check_vma=False` takes the derivatives that are written out here.
+Take Megatron's MLP on two ranks. Both hold x, and rank i holds the columns Ai and the rows Bi:
+
+    y = gelu(x @ A0) @ B0 + gelu(x @ A1) @ B1            the + is an all-reduce
+
+Megatron keeps the full gradient of a replicated array on every rank. Each has all of dy, computes
+its own dxi, and all-reduces dx = dx0 + dx1 at the column layer's input (its operator f).
+
+The training step keeps partial gradients: the true gradient is the sum of what the ranks hold.
+Each rank starts from half the loss, and so holds some dyi. The transpose of the forward all-reduce
+is an all-reduce, dy = dy0 + dy1, and dxi then stays partial. That is also one all-reduce in each
+direction, but it is what JAX derives by itself under `check_vma=False`. So a model may use a
+replicated parameter anywhere, unmarked, and the step sums its partial gradients once at the end.
+
+A user's own `shard_map` gets full gradients, as in Megatron. JAX inserts the collectives under
+`check_vma=True`, and the `custom_vjp`s at the end of this file do so under `check_vma=False`.
 """
 
 from contextlib import AbstractContextManager
@@ -15,18 +26,18 @@ from jax import lax
 from jaxmp.mesh import TENSOR, manual_size, mark_varying, tracks_variance
 from jaxmp.utils import nearest
 
-_POSITIONS = 1
-_in_step = jax.make_user_context(False)
+_SEQUENCE_DIM = 1
+_partial_gradients = jax.make_user_context(False)
 _sequence_parallel = jax.make_user_context(False)
 
 
 def partial_gradients() -> AbstractContextManager[None]:
-    """The caller divides the loss by the tensor size, and sums unsplit parameters' gradients."""
-    return _in_step(True)
+    """Selects partial gradients. The caller must divide the loss and sum them, as above."""
+    return _partial_gradients(True)
 
 
 def sequence_parallelism(on: bool) -> AbstractContextManager[None]:
-    """Outside the tensor region, each rank holds only some of the positions."""
+    """Shards the sequence axis over the tensor ranks, outside the tensor-parallel layers."""
     return _sequence_parallel(on)
 
 
@@ -35,52 +46,52 @@ def is_sequence_parallel() -> bool:
 
 
 def sequence_shards() -> int:
-    """Among how many ranks a block's positions are divided."""
+    """Returns the number of ranks over which a block's sequence axis is sharded."""
     return manual_size(TENSOR) if is_sequence_parallel() else 1
 
 
 def enter_tensor_region(x: jax.Array) -> jax.Array:
-    """The input of work that the ranks divide, with all its positions."""
-    if manual_size(TENSOR) == 1 or _in_step.value:
+    """Prepares the input of a column-parallel layer, with its full sequence (Megatron's f)."""
+    if manual_size(TENSOR) == 1 or _partial_gradients.value:
         if is_sequence_parallel():
-            _check_has_positions(x)
+            _check_has_sequence(x)
         return gather_positions(x)
     return mark_varying(x, [TENSOR]) if tracks_variance() else _sum_backward(x)
 
 
 def leave_tensor_region(x: jax.Array) -> jax.Array:
-    """Sums the ranks' partial results. Under sequence parallelism each keeps its positions."""
+    """Sums a row-parallel layer's outputs (Megatron's g), or reduce-scatters their sequence."""
     if is_sequence_parallel():
-        _check_has_positions(x)
-        return lax.psum_scatter(x, TENSOR, scatter_dimension=_POSITIONS, tiled=True)
+        _check_has_sequence(x)
+        return lax.psum_scatter(x, TENSOR, scatter_dimension=_SEQUENCE_DIM, tiled=True)
     return tensor_sum(x)
 
 
 def gather_positions(x: jax.Array) -> jax.Array:
-    """All positions of `x`, (samples, positions, ...), for work that mixes them in a block.
+    """All-gathers the sequence axis of `x`, (batch, sequence, ...), for work that mixes tokens.
 
-    Without sequence parallelism `x` has them already.
+    Without sequence parallelism it returns `x`.
     """
     if not is_sequence_parallel():
         return x
-    _check_has_positions(x, least=2)
-    return lax.all_gather(x, TENSOR, axis=_POSITIONS, tiled=True)
+    _check_has_sequence(x, min_ndim=2)
+    return lax.all_gather(x, TENSOR, axis=_SEQUENCE_DIM, tiled=True)
 
 
 def own_positions(x: jax.Array) -> jax.Array:
-    """The inverse of `gather_positions`: the positions that this rank holds in a block."""
+    """Returns this rank's shard of the sequence axis. It is the inverse of `gather_positions`."""
     if not is_sequence_parallel():
         return x
-    _check_has_positions(x, least=2)
-    check_sequence_length(x.shape[_POSITIONS], manual_size(TENSOR))
-    return local_shard(x, _POSITIONS)
+    _check_has_sequence(x, min_ndim=2)
+    check_sequence_length(x.shape[_SEQUENCE_DIM], manual_size(TENSOR))
+    return local_shard(x, _SEQUENCE_DIM)
 
 
 def check_sequence_length(length: int, ranks: int) -> None:
     if length % ranks:
         raise ValueError(
-            f"Sequence parallelism cannot divide {length} positions among {ranks} tensor ranks. "
-            f"Use a sequence length of {nearest.multiples(length, ranks)}."
+            f"Sequence parallelism cannot divide a sequence of {length} among {ranks} tensor "
+            f"ranks. Use a sequence length of {nearest.multiples(length, ranks)}."
         )
 
 
@@ -90,43 +101,43 @@ def local_shard(x: jax.Array, dim: int) -> jax.Array:
 
 
 def tensor_sum(x: jax.Array) -> jax.Array:
-    """The sum of `x` over the tensor ranks, on each of them."""
+    """Returns the sum of `x` over the tensor ranks, on each of them."""
     if TENSOR not in jax.sharding.get_abstract_mesh().manual_axes:
         return x
     if tracks_variance():
         return lax.psum(mark_varying(x, [TENSOR]), TENSOR)
     if manual_size(TENSOR) == 1:
         return x
-    return lax.psum(x, TENSOR) if _in_step.value else _sum_forward(x)
+    return lax.psum(x, TENSOR) if _partial_gradients.value else _sum_forward(x)
 
 
 def with_reduced_gradient(x: jax.Array) -> jax.Array:
-    """For a result that is equal on all ranks, and whose own derivative needs all the gradient."""
-    return _sum_backward(x) if _in_step.value and manual_size(TENSOR) > 1 else x
+    """Marks a replicated result whose own backward rule needs the full gradient, not a partial."""
+    return _sum_backward(x) if _partial_gradients.value and manual_size(TENSOR) > 1 else x
 
 
 def gather_columns(x: jax.Array) -> jax.Array:
-    """Joins the ranks' parts of the last dimension, as a column layer or a split table gives it."""
+    """All-gathers the last dimension, which a column layer or a split LM head leaves sharded."""
     if manual_size(TENSOR) == 1:
         return x
     if tracks_variance():
         return lax.all_gather(x, TENSOR, axis=x.ndim - 1, tiled=True, to="invarying")
-    return _join_columns(x) if _in_step.value else _gather_forward(x)
+    return _all_gather_columns(x) if _partial_gradients.value else _gather_forward(x)
 
 
 def tensor_max(x: jax.Array) -> jax.Array:
     return lax.pmax(x, TENSOR) if manual_size(TENSOR) > 1 else x
 
 
-def _check_has_positions(x: jax.Array, least: int = 3) -> None:
-    if jnp.ndim(x) < least:
+def _check_has_sequence(x: jax.Array, min_ndim: int = 3) -> None:
+    if jnp.ndim(x) < min_ndim:
         raise ValueError(
-            f"Sequence parallelism divides arrays of shape (samples, positions, features), but got "
-            f"{jnp.shape(x)}. Keep those dimensions in the stream and the blocks, or turn it off."
+            f"Sequence parallelism shards arrays of shape (batch, sequence, features), but got "
+            f"{jnp.shape(x)}. Keep those dimensions in the hidden states, or turn it off."
         )
 
 
-def _join_columns(x: jax.Array) -> jax.Array:
+def _all_gather_columns(x: jax.Array) -> jax.Array:
     return lax.all_gather(x, TENSOR, axis=x.ndim - 1, tiled=True)
 
 
@@ -140,7 +151,9 @@ def _sum_forward(x: jax.Array) -> jax.Array:
     return lax.psum(x, TENSOR)
 
 
-_gather_forward = jax.custom_vjp(_join_columns)
-_gather_forward.defvjp(lambda x: (_join_columns(x), None), lambda _, grad: (local_shard(grad, -1),))
+_gather_forward = jax.custom_vjp(_all_gather_columns)
+_gather_forward.defvjp(
+    lambda x: (_all_gather_columns(x), None), lambda _, grad: (local_shard(grad, -1),)
+)
 _sum_backward.defvjp(lambda x: (x, None), lambda _, grad: (lax.psum(grad, TENSOR),))
 _sum_forward.defvjp(lambda x: (_sum_forward(x), None), lambda _, grad: (grad,))

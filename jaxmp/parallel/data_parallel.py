@@ -1,4 +1,9 @@
-"""Runs a per-device gradient function over the data axes, from outside any `shard_map`."""
+"""Opens the `shard_map`s for a `value_and_grad` that is called outside of any.
+
+The loss runs with only the data axes manual, which leaves the model's own sharding to JAX. The
+reduction follows in a second `shard_map` with all axes manual, where a ZeRO shard can be cut from a
+tensor shard. Between the two, the devices' accumulators are stacked along a new first dimension.
+"""
 
 import functools
 import itertools
@@ -13,72 +18,61 @@ from jaxmp.optim.layout import Axes, Layout, as_axes, restrict
 from jaxmp.utils.trees import PyTree
 from jaxmp_kernels.remainder import Gradient
 
-_CLOSURE_ERRORS = ("should match the aval mesh", "context mesh", "closing over inputs")
 
-
-def over_devices(
-    local: Callable[..., Any],
+def run_data_parallel(
+    accumulate: Callable[..., tuple[Any, list[Gradient]]],
     reduce: Callable[[list[Gradient]], list[Gradient]],
     layout: Layout,
     axes: Axes,
-    params: PyTree,
-    batch: PyTree,
-    args: Any,
-    scale: jax.Array,
+    inputs: tuple[PyTree, PyTree, Any, jax.Array],
 ) -> tuple[Any, list[Gradient]]:
-    """Runs `local` with only `axes` manual, which leaves the model's own sharding to JAX.
-
-    The reduction follows with all axes manual, where a shard can be cut from a shard.
-    """
-    mesh = layout.mesh
+    """Runs `accumulate(params, batch, args, scale)` on each device, and reduces its gradients."""
+    mesh, (params, batch, args, scale) = layout.mesh, inputs
     model_axes = set(mesh.axis_names) - set(axes)
-    arrays = jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, args)
 
-    def stacked(params: PyTree, batch: PyTree, arrays: Any, scale: jax.Array) -> Any:
+    def on_device(params: PyTree, batch: PyTree, arrays: Any, scale: jax.Array) -> Any:
         # Flags and other Python values stay as they are, as under jax.value_and_grad.
         merged = jax.tree.map(lambda old, new: old if new is None else new, args, arrays)
-        outputs, totals = local(params, batch, merged, scale)
-        return outputs, jax.tree.map(lambda x: x[None], totals)
+        outputs, accumulators = accumulate(params, batch, merged, scale)
+        return outputs, jax.tree.map(lambda x: x[None], accumulators)
 
-    def with_leading(x: jax.Array, leading: Axes | None) -> jax.Array:
-        """`x` with `axes` on its first dimension, or on none."""
+    def reshard(leading: Axes, x: jax.Array) -> jax.Array:
+        """Replicates `x` over the data axes, except for `leading` on its first dimension."""
         spec = restrict(jax.typeof(x).sharding.spec, model_axes)
         if leading:
             spec = P(leading + as_axes(spec[0] if spec else None), *tuple(spec)[1:])
         return jax.reshard(x, NamedSharding(mesh, restrict(spec, mesh.explicit_axes)))
 
     @jax.jit
-    def differentiate(*inputs: Any) -> Any:
+    def on_all_devices(params: PyTree, batch: PyTree, *rest: Any) -> Any:
         if mesh.explicit_axes:
-            inputs = tuple(
-                jax.tree.map(functools.partial(with_leading, leading=leading), tree)
-                for tree, leading in zip(inputs, (None, axes, None, None), strict=True)
-            )
+            params, rest = jax.tree.map(functools.partial(reshard, ()), (params, rest))
+            batch = jax.tree.map(functools.partial(reshard, axes), batch)
         return jax.shard_map(
-            stacked,
+            on_device,
             mesh=mesh,
             in_specs=(P(), P(axes), P(), P()),
             out_specs=(P(), P(axes)),
             axis_names=set(axes),
             check_vma=False,
-        )(*inputs)
+        )(params, batch, *rest)
 
-    def reduce_stacked(totals: list[Gradient]) -> list[Gradient]:
-        return reduce(jax.tree.map(lambda x: x[0], totals))
+    def reduce_stacked(stacked: list[Gradient]) -> list[Gradient]:
+        return reduce(jax.tree.map(lambda x: x[0], stacked))
 
+    arrays = jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, args)
     try:
-        outputs, totals = differentiate(params, batch, arrays, scale)
+        outputs, stacked = on_all_devices(params, batch, arrays, scale)
     except (ValueError, NotImplementedError) as error:
-        if any(text in str(error).lower() for text in _CLOSURE_ERRORS):
-            raise ValueError(
-                "loss_fn closes over an array on the mesh, which JAX cannot bring into a "
-                "shard_map. Pass it as a further argument: loss_fn(params, batch, rest), called "
-                "as f(params, batch, rest)."
-            ) from error
+        error.add_note(
+            "If loss_fn closes over an array on the mesh, JAX cannot bring it into a shard_map. "
+            "Pass it as a further argument: loss_fn(params, batch, rest), called as "
+            "f(params, batch, rest)."
+        )
         raise
-    # Within a dimension, only the axes before the first data axis can stay in place.
-    total_specs = [
+    # Within a dimension, only the axes before the first data axis still shard an accumulator.
+    specs = [
         P(axes, *(tuple(itertools.takewhile(model_axes.__contains__, as_axes(e))) for e in spec))
         for spec in layout.param_specs
     ]
-    return outputs, layout.per_device(reduce_stacked, (total_specs,), layout.state_specs)(totals)
+    return outputs, layout.per_device(reduce_stacked, (specs,), layout.state_specs)(stacked)

@@ -1,4 +1,4 @@
-"""Weights that lie on the host, and how each device gets its shard of them."""
+"""Loads weights from the host, so that each device reads only its own shard."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol, runtime_checkable
@@ -11,12 +11,12 @@ from jaxmp.utils.trees import KeyPath
 
 type Shapes = Mapping[KeyPath, tuple[int, ...]]
 type Weights = Mapping[KeyPath, np.ndarray]
-"""By the model's own paths, without the vocabulary's padding. They may be memory maps."""
+"""These have the model's paths and no vocabulary padding, and may be memory maps."""
 
 
 @runtime_checkable
 class PretrainedWeights(Protocol):
-    """What the training step needs of the result of `jaxmp.open_pretrained`."""
+    """The training step needs only this of the result of `jaxmp.open_pretrained`."""
 
     def weights_for(self, model: Any) -> Weights:
         """Returns the stored weights of `model`, or raises if it cannot take them."""
@@ -25,25 +25,25 @@ class PretrainedWeights(Protocol):
 def shard_weight(
     weights: Weights,
     path: KeyPath,
-    like: jax.ShapeDtypeStruct,
+    like: Any,
     convert: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> jax.Array:
-    """An array of the type `like`. Each device's part is read on its own, and padded with zeros.
+    """Returns the weight with the shape, dtype and sharding of `like`, padded with zero rows.
 
-    `convert` makes a part from its fp32 values, in place of a cast.
+    `convert` makes a shard from its fp32 values, in place of a cast.
     """
 
     def read(index: Any) -> np.ndarray:
-        found = weights[path][index]
-        part = np.zeros(like.sharding.shard_shape(like.shape), np.float32)
-        part[: len(found)] = cast(found, np.float32, path)
-        return cast(part, like.dtype, path) if convert is None else convert(part)
+        stored = weights[path][index]
+        shard = np.zeros(like.sharding.shard_shape(like.shape), np.float32)
+        shard[: len(stored)] = cast(stored, np.float32, path)
+        return cast(shard, like.dtype, path) if convert is None else convert(shard)
 
     return jax.make_array_from_callback(like.shape, like.sharding, read, dtype=like.dtype)
 
 
 def cast(x: np.ndarray, dtype: Any, path: Collection[str]) -> np.ndarray:
-    """Refuses what is not finite in `dtype`."""
+    """Casts the weight `x`, and raises if a value is not finite in `dtype`."""
     with np.errstate(over="ignore"):
         result = x.astype(dtype, order="C", copy=False)
     if not np.isfinite(result).all():

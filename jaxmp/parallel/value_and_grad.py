@@ -1,7 +1,6 @@
-"""`value_and_grad` over microbatches and data-parallel devices, for any model."""
+"""`value_and_grad` over microbatches and data-parallel devices, for any loss function."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,15 +13,20 @@ from jaxmp.mesh import mark_varying
 from jaxmp.optim import arguments
 from jaxmp.optim import layout as layouts
 from jaxmp.optim.layout import Axes, AxisNames, as_axes
-from jaxmp.parallel import accumulation
-from jaxmp.parallel.accumulation import Storage
-from jaxmp.parallel.data_parallel import over_devices
+from jaxmp.parallel import accumulation, reducer
+from jaxmp.parallel.accumulation import Accumulators, Arrays
+from jaxmp.parallel.data_parallel import run_data_parallel
+from jaxmp.parallel.reducer import ReduceSpec
 from jaxmp.parallel.weight import Weight, sink_dtype
 from jaxmp.utils import trees
+from jaxmp.utils.ranges import COUNT
 from jaxmp.utils.trees import KeyPath, PyTree
-from jaxmp_kernels import Implementation
+from jaxmp_kernels import Implementation, SplitArray, split
 from jaxmp_kernels.backend import check_implementation
-from jaxmp_kernels.remainder import Gradient
+from jaxmp_kernels.remainder import Gradient, widen
+
+_BUCKET_BYTES = 128 * 2**20
+"""All gradients are reduced at once, so unlimited buckets could be a second copy of them all."""
 
 
 def value_and_grad(
@@ -39,11 +43,11 @@ def value_and_grad(
     has_aux: bool = False,
     implementation: Implementation = None,
 ) -> Callable[..., tuple[Any, PyTree]]:
-    """Like `jax.value_and_grad`, for a batch that is divided among devices and microbatches.
+    """Works as `jax.value_and_grad` does, on a batch split over devices and microbatches.
 
     Returns `f(params, batch, *args, loss_scale=None) -> (loss, grads)`, to be called under
-    `jax.jit` or inside a `shard_map`. Each device adds up the gradients of its microbatches with
-    no communication, and then all reduce once. The gradients come multiplied by `loss_scale`, as
+    `jax.jit` or inside a `shard_map`. Each device accumulates its microbatches' gradients with no
+    communication, and one reduction follows. The gradients come multiplied by `loss_scale`, as
     `jaxmp.adamw` expects them; the loss does not.
 
     >>> f = value_and_grad(lambda w, x: (w * x).mean(), microbatches=2)
@@ -53,23 +57,23 @@ def value_and_grad(
     Args:
         loss_fn: `loss_fn(params, microbatch, *args)` gives the microbatch's mean loss. With a
             `data_axis`, arrays on the mesh must reach it through `args`, not through a closure.
-        microbatches: into how many parts each device divides its rows of `batch`.
-        data_axis: the mesh axis, or axes, that the batch's first dimension is divided over.
-        param_specs: the parameters' PartitionSpecs. Needed under Auto axes only.
+        microbatches: each device splits its shard of `batch` into this many.
+        data_axis: the mesh axis, or axes, over which the batch's first dimension is sharded.
+        param_specs: the parameters' PartitionSpecs, which only Auto axes need.
         scatter: shard the gradients as `adamw(shard_axis=data_axis)` shards its state. If false,
             they are sharded as the parameters are. The default is true, except inside a
-            `shard_map`, where other Optax transformations would take a shard for the whole.
+            `shard_map`, where other Optax transformations would mistake a shard for the array.
         accumulate_dtype: float32, bfloat16, float16, or "remainder" for a bf16 + int16 pair that
-            sums as float32 does. The default is a parameter's Policy's `grad_dtype`, or float32.
+            sums as float32 does. The default is the Policy's `grad_dtype`, or else float32.
         reduce_dtype: the dtype that is sent and returned; by default that of the accumulation.
             Both dtypes may be set per leaf, with a prefix tree or a function of the parameters.
-        count_fn: gives the number of terms in a microbatch, such as its unmasked tokens. `loss_fn`
-            then returns their sum, and the result is the mean over all the batch's terms.
+        count_fn: counts what a microbatch's loss sums over, such as its unmasked tokens. `loss_fn`
+            then returns the sum, and the result is the mean over the whole batch's tokens.
         average: if false, the microbatches' losses and gradients are summed.
         has_aux: `loss_fn` returns `(loss, aux)`, and so does `f`, with `aux` averaged.
         implementation: "pallas", "xla" or None, for "remainder" accumulation.
     """
-    accumulation.check_microbatches(microbatches)
+    COUNT.check("microbatches", microbatches)
     if count_fn is not None and not average:
         raise ValueError("count_fn says what to average over. Leave it out with average=False.")
     check_implementation(implementation)
@@ -78,44 +82,39 @@ def value_and_grad(
     def differentiate(
         params: PyTree, batch: PyTree, *args: Any, loss_scale: jax.typing.ArrayLike | None = None
     ) -> tuple[Any, PyTree]:
-        leaves = arguments.trainable(params)
-        specs = param_specs
-        specs = None if specs is None else trees.per_leaf(specs, params, leaves, "param_specs")
-        inside = set(axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
-        scatters = not inside if scatter is None else scatter
-        layout = layouts.plan(leaves, axes, specs, setting="data_axis", shard_state=scatters)
+        leaves, shardings = arguments.trainable(params), None
+        if param_specs is not None:
+            shardings = trees.per_leaf(param_specs, params, leaves, "param_specs")
+        is_local = set(axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+        scatters = not is_local if scatter is None else scatter
+        layout = layouts.plan(leaves, axes, shardings, setting="data_axis", shard_state=scatters)
         devices = math.prod(layout.mesh.shape[axis] for axis in axes)
-        accumulation.check_batch(batch, microbatches, 1 if inside else devices)
-        if inside and microbatches > 1:
-            accumulation.check_unsharded(batch)
-        if inside and any(set(leaf.param_axes) & set(axes) for leaf in layout.leaves):
-            raise ValueError(
-                f"Inside a shard_map, value_and_grad needs parameters that are the same on all of "
-                f"{axes}. Pass them with no cast to varying, or call it outside the shard_map."
-            )
-        storage, sent = accumulation.read_dtypes(
-            params, list(leaves), accumulate_dtype, reduce_dtype
+        accumulation.check_batch(batch, microbatches, 1 if is_local else devices)
+        if is_local:
+            _check_local_inputs(layout, axes, batch, microbatches)
+        dtypes = reducer.gradient_dtypes(params, leaves, accumulate_dtype, reduce_dtype)
+        specs = {p: ReduceSpec(*dtypes[p], x) for p, x in zip(leaves, layout.leaves, strict=True)}
+        mean_over = microbatches * devices if average and count_fn is None else 1
+        local = _LocalGradients(
+            loss_fn, count_fn, has_aux, microbatches, mean_over, axes, specs, implementation
         )
-        # A power of two scales 16-bit gradients exactly; the rest follows the reduction.
-        parts = microbatches * devices if average and count_fn is None else 1
-        divisor = 2 ** (parts - 1).bit_length()
-        job = _Job(
-            loss_fn, count_fn, has_aux, microbatches, axes, list(leaves), storage, implementation
-        )
-        local = functools.partial(job.on_device, divisor, parts)
+        # With nothing to send and no dtype asked for, a "remainder" pair is returned as it is.
+        asked = trees.per_leaf(reduce_dtype, params, leaves, "reduce_dtype")
+        sent = [path for path in leaves if axes or asked[path] is not None]
+
+        def reduce(accumulators: list[Gradient]) -> list[Gradient]:
+            grads = dict(zip(specs, accumulators, strict=True))
+            partial = {p: reducer.scatter_like_parameter(grads[p], specs[p], axes) for p in sent}
+            grads |= reducer.reduce(partial, specs, axes, _BUCKET_BYTES)
+            return [_multiply(x, local.divisor / mean_over) for x in grads.values()]
+
         scale = jnp.asarray(1 if loss_scale is None else loss_scale, jnp.float32)
-
-        def reduce(totals: list[Gradient]) -> list[Gradient]:
-            return [
-                accumulation.reduce_gradient(total, dtype, axes, leaf, divisor / parts)
-                for total, dtype, leaf in zip(totals, sent, layout.leaves, strict=True)
-            ]
-
-        if inside:
-            outputs, totals = local(params, batch, args, scale)
-            grads = reduce(totals)
+        inputs = params, batch, args, scale
+        if is_local:
+            outputs, accumulators = local(*inputs)
+            grads = reduce(accumulators)
         else:
-            outputs, grads = over_devices(local, reduce, layout, axes, params, batch, args, scale)
+            outputs, grads = run_data_parallel(local, reduce, layout, axes, inputs)
         by_path = {path: x for path, x in trees.by_path(params).items() if not jnp.size(x)}
         by_path.update(zip(leaves, grads, strict=True))
         return outputs if has_aux else outputs[0], trees.rebuild(params, by_path)
@@ -124,70 +123,99 @@ def value_and_grad(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job:
+class _LocalGradients:
+    """Runs one device's microbatches. The loss is divided by `mean_over` and the token count."""
+
     loss_fn: Callable[..., Any]
     count_fn: Callable[[PyTree], jax.typing.ArrayLike] | None
     has_aux: bool
     microbatches: int
+    mean_over: int
     axes: Axes
-    paths: list[KeyPath]
-    storage: list[Storage]
+    specs: dict[KeyPath, ReduceSpec]
     implementation: Implementation
 
-    def on_device(
-        self, divisor: int, parts: int, params: PyTree, batch: PyTree, args: Any, scale: jax.Array
+    @property
+    def divisor(self) -> int:
+        """Rounds `mean_over` up to a power of two, by which 16-bit gradients divide exactly.
+
+        Dividing before the sum keeps fp16 from overflowing. The rest is corrected afterwards.
+        """
+        return 2 ** (self.mean_over - 1).bit_length()
+
+    def __call__(
+        self, params: PyTree, batch: PyTree, args: Any, scale: jax.Array
     ) -> tuple[tuple[jax.Array, PyTree], list[Gradient]]:
-        """The global (loss, aux), and this device's term of the gradient."""
+        """Returns the global (loss, aux), and this device's partial gradients."""
         leaves, variables = trees.by_path(params), trees.variables_by_path(params)
-        # Typed as varying, or autodiff would sum over the devices in every microbatch.
-        primals = [mark_varying(jnp.asarray(leaves[path]), self.axes) for path in self.paths]
+        storage = {path: spec.storage for path, spec in self.specs.items()}
+        # Unless they are typed as varying, autodiff sums over the devices in every microbatch.
+        primals = {path: mark_varying(jnp.asarray(leaves[path]), self.axes) for path in storage}
         batches = accumulation.split_batch(batch, self.microbatches)
         count = jnp.float32(1)
         if self.count_fn is not None:
-            counts = jnp.asarray(jax.vmap(self.count_fn)(batches), jnp.float32)
-            count = self._sum(counts)
+            count = self._psum(jnp.asarray(jax.vmap(self.count_fn)(batches), jnp.float32).sum(0))
             count = jnp.where(count == 0, 1, count)
 
-        def scaled_loss(primals: list[jax.Array], microbatch: PyTree) -> tuple[jax.Array, Any]:
-            tree = trees.rebuild(params, leaves | dict(zip(self.paths, primals, strict=True)))
-            result = self.loss_fn(tree, microbatch, *args)
+        def scaled_loss(primals: Arrays, microbatch: PyTree) -> tuple[jax.Array, Any]:
+            result = self.loss_fn(trees.rebuild(params, leaves | primals), microbatch, *args)
             loss, aux = result if self.has_aux else (result, None)
-            if not hasattr(loss, "shape") or loss.shape != ():
-                shape = jax.tree.map(jnp.shape, loss)
-                raise TypeError(
-                    f"loss_fn must return one number, but returned the shape {shape}. "
-                    "Take its mean, or set has_aux=True for a pair."
-                )
-            loss = loss.astype(jnp.float32)
-            return loss * (scale / (count * divisor)), (loss, aux)
+            _check_outputs(loss, aux)
+            loss, aux = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (loss, aux))
+            return loss * (scale / (count * self.divisor)), (loss, aux)
 
-        def differentiate(microbatch: PyTree) -> tuple[PyTree, list[jax.Array]]:
-            widened = [
-                _widen_weight(primal, variables.get(path))
-                for path, primal in zip(self.paths, primals, strict=True)
-            ]
-            grads, outputs = jax.grad(scaled_loss, has_aux=True)(widened, microbatch)
-            return outputs, grads
+        def add_microbatch(accumulators: Accumulators, microbatch: PyTree) -> Any:
+            sinks = {path: _as_sink(x, variables.get(path)) for path, x in primals.items()}
+            grads, outputs = jax.grad(scaled_loss, has_aux=True)(sinks, microbatch)
+            return accumulation.add(accumulators, grads, storage, self.implementation), outputs
 
-        (losses, auxes), totals = accumulation.sum_microbatches(
-            differentiate, batches, primals, self.storage, self.implementation
-        )
-        pieces = self.microbatches * lax.axis_size(self.axes)
-        if any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(auxes)):
-            raise TypeError(
-                "aux is averaged, so it cannot hold a random key. For dropout, put a key for each "
-                "sample in the batch."
-            )
-        aux = jax.tree.map(lambda x: self._sum(x.astype(jnp.float32)) / pieces, auxes)
-        return (self._sum(losses) / (count * parts), aux), totals
+        grads, (loss, aux) = accumulation.accumulate(add_microbatch, primals, storage, batches)
+        all_microbatches = self.microbatches * lax.axis_size(self.axes)
+        aux = jax.tree.map(lambda x: self._psum(x) / all_microbatches, aux)
+        return (self._psum(loss) / (count * self.mean_over), aux), [grads[p] for p in storage]
 
-    def _sum(self, stacked: jax.Array) -> jax.Array:
-        return lax.psum(mark_varying(stacked.sum(0), self.axes), self.axes)
+    def _psum(self, x: jax.Array) -> jax.Array:
+        return lax.psum(mark_varying(x, self.axes), self.axes)
 
 
-def _widen_weight(primal: jax.Array, variable: Any) -> jax.Array:
-    """Lets a layer of `jaxmp.nn` return its gradient in the dtype that it computed it in.
+def _as_sink(value: jax.Array, variable: Any) -> jax.Array:
+    """Makes a Weight's value its own gradient sink. The layer casts it back, and XLA drops both.
 
-    The layer casts the value back, and XLA drops the two casts.
+    The training step's `WithSink` would not do here: `loss_fn` may use the tree's leaves directly,
+    as a weight penalty does, and would find a value that gets no gradient.
     """
-    return primal.astype(sink_dtype(variable)) if isinstance(variable, Weight) else primal
+    return value.astype(sink_dtype(variable)) if isinstance(variable, Weight) else value
+
+
+def _multiply(gradient: Gradient, factor: float) -> Gradient:
+    if factor == 1:
+        return gradient
+    result = widen(gradient) * factor
+    return split(result) if isinstance(gradient, SplitArray) else result.astype(gradient.dtype)
+
+
+def _check_local_inputs(layout: layouts.Layout, axes: Axes, batch: PyTree, count: int) -> None:
+    for x in jax.tree.leaves(batch):
+        if count > 1 and (axis := jax.typeof(x).sharding.spec[0]):
+            raise ValueError(
+                f"The batch is sharded over {axis!r}, so each device must split its own shard "
+                f"into microbatches. Pass data_axis={axis!r}."
+            )
+    if any(set(leaf.param_axes) & set(axes) for leaf in layout.leaves):
+        raise ValueError(
+            f"Inside a shard_map, value_and_grad needs parameters that are replicated over {axes}. "
+            "Pass them with no cast to varying, or call it outside the shard_map."
+        )
+
+
+def _check_outputs(loss: Any, aux: PyTree) -> None:
+    if getattr(loss, "shape", None) != ():
+        raise TypeError(
+            "loss_fn must return one number, but returned the shape "
+            f"{jax.tree.map(jnp.shape, loss)}. Take its mean, or set has_aux=True for a pair."
+        )
+    if any(jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(aux)):
+        raise TypeError(
+            "aux is averaged, so it cannot hold a random key. For dropout, put a key for each "
+            "sample in the batch."
+        )

@@ -1,7 +1,14 @@
-"""Parameters whose gradient may have another dtype than their value.
+"""Gradient sinks: how a bf16 weight gets an fp32 gradient.
 
-JAX gives a gradient its argument's dtype. So an operation on a Weight takes two arguments: the
-value, which it reads, and a sink, which it never reads but to which it sends the gradient.
+A matmul computes its weight gradient in fp32, and Megatron adds that to `param.main_grad`. But JAX
+gives a gradient the dtype of its argument, so that of a bf16 weight would be rounded to bf16. A
+layer's `custom_vjp` therefore takes each weight as two arguments:
+
+    forward(x, value, sink)  = x @ value                 the sink is never read
+    backward(dy)             = dx, None, x.T @ dy        the sink gets the gradient, in its dtype
+
+The training step differentiates with respect to sinks of fp32 zeros, which take no memory because
+nothing reads them. Under a plain `jax.grad` the value is its own sink.
 """
 
 import dataclasses
@@ -23,18 +30,18 @@ from jaxmp.policy import float_dtype
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Routed:
-    """What a Weight holds while the training step differentiates it."""
+class WithSink:
+    """A Weight holds this in place of its array while the training step differentiates it."""
 
     value: jax.Array
     sink: jax.Array
 
 
 class LayerVariable(nnx.Variable[Any]):
-    """What a layer of `jaxmp.nn` computes with: a `Weight`, or a `Frozen` one."""
+    """The layers of `jaxmp.nn` compute with its subclasses, `Weight` and `Frozen`."""
 
     is_frozen: ClassVar[bool] = False
-    """For policies and optimizers, which do not import Flax."""
+    """Policies and optimizers read this, because they do not import Flax."""
 
     def __init__(
         self,
@@ -50,9 +57,9 @@ class LayerVariable(nnx.Variable[Any]):
         super().__init__(value, grad_dtype=grad_dtype, tensor_dim=tensor_dim, **metadata)
 
     def operands(self, beside: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
-        """The value and the sink, for an operation with `beside`. A plain value is its own sink."""
-        held = self.get_raw_value()
-        value, sink = (held.value, held.sink) if isinstance(held, Routed) else (held, held)
+        """Returns the value and the sink, typed as varying over the same axes as `beside`."""
+        raw = self.get_raw_value()
+        value, sink = (raw.value, raw.sink) if isinstance(raw, WithSink) else (raw, raw)
         axes = () if beside is None else varying_axes(beside)
         value = mark_varying(value, axes)
         if self.is_frozen:
@@ -62,35 +69,35 @@ class LayerVariable(nnx.Variable[Any]):
         return _first_order(value, sink), sink
 
     def read(self, dtype: Any, beside: jax.Array | None = None) -> jax.Array:
-        """The value in `dtype`. Its gradient reaches the sink without passing the value's dtype."""
+        """Returns the value in `dtype`. Its gradient goes straight to the sink, unrounded."""
         value, sink = self.operands(beside)
         return _read(jnp.dtype(dtype), sink.dtype, value, sink)
 
 
 class Weight(LayerVariable, nnx.Param[Any]):
-    """The parameter type of `jaxmp.nn`.
+    """This is the `nnx.Param` of `jaxmp.nn`. Use its value through `read(dtype)`.
 
-    Its gradient is computed in `grad_dtype`, and the tensor axis divides dimension `tensor_dim`.
+    Its gradient is computed in `grad_dtype`, and the tensor axis shards dimension `tensor_dim`.
     """
 
     def get_value(self, **options: Any) -> Any:
-        held = self.get_raw_value()
-        if not isinstance(held, Routed):
+        raw = self.get_raw_value()
+        if not isinstance(raw, WithSink):
             return super().get_value(**options)
-        return self.read(held.value.dtype)[options.get("index", ...)]
+        return self.read(raw.value.dtype)[options.get("index", ...)]
 
 
 class Frozen(LayerVariable):
-    """A weight that gets no gradient and no optimizer state. It is not an `nnx.Param`.
+    """A frozen weight gets no gradient and no optimizer state, so it is not an `nnx.Param`.
 
-    `peft.apply` makes the base's weights so, and `nnx.state(model, Frozen)` selects them.
+    `peft.apply` freezes the base model's weights, and `nnx.state(model, Frozen)` selects them.
     """
 
     is_frozen = True
 
 
 def sink_dtype(weight: Weight) -> jnp.dtype:
-    """A dtype that holds the weight's gradient as its layer computed it."""
+    """Returns a dtype that holds the weight's gradient as its layer computed it."""
     dtype = weight.get_raw_value().dtype
     return dtype if weight.grad_dtype == dtype else jnp.dtype(jnp.float32)
 
@@ -101,7 +108,7 @@ def tensor_spec(tensor_dim: int | None) -> P:
 
 @jax.custom_vjp
 def _first_order(value: jax.Array, sink: jax.Array) -> jax.Array:
-    """The value. Only a second derivative sends it a gradient, which the sink would never get."""
+    """Returns `value`, and refuses a gradient for it, which only a second derivative sends."""
     return value
 
 
@@ -114,7 +121,7 @@ def _refuse_a_gradient(_: None, grad: Any) -> tuple[None, None]:
     return None, None
 
 
-# Without the sink, which a checkpointed block would otherwise keep as an array of zeros.
+# The forward rule drops the sink, which a checkpointed block would save as an array of zeros.
 _first_order.defvjp(
     lambda value, _: (_first_order(value.value, value.value), None),
     _refuse_a_gradient,

@@ -27,7 +27,7 @@ def host(tree):
 
 
 def reference_gradient(methods, precision):
-    """In fp32, on the weights as the recipe rounds them."""
+    """Returns the fp32 gradient at the weights as the recipe rounds them."""
     model = jaxmp.Policy().apply(make_model(precision, peft=methods))
     return nnx.jit(nnx.grad(mean_loss))(model, BATCH)
 
@@ -54,7 +54,7 @@ def test_a_step_with_decay_changes_the_adapters_and_nothing_else(precision, meth
 
 
 @pytest.mark.parametrize("pipeline", [1, 2])
-def test_the_base_gets_no_gradient_product_and_no_buffer(pipeline):
+def test_the_base_gets_no_gradient_matmul_and_no_buffer(pipeline):
     """Gradients are fp32, and nothing else has the shape of one of the base's bf16 matrices."""
     config = GPTConfig(2, 32, 4, sequence_length=8, vocab_size=29, pad_vocab_to=8)
 

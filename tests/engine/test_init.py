@@ -5,7 +5,7 @@ from flax import nnx
 from jax.interpreters import partial_eval
 
 from helpers import assert_same_bits
-from jaxmp.engine.init import parameter_maker
+from jaxmp.engine.init import model_loader
 
 
 def counted_keys():
@@ -27,7 +27,7 @@ def test_the_last_parameter_takes_no_more_work_than_the_first(keys, monkeypatch)
         drawn = zip("abcdefghij", keys(), strict=False)
         return nnx.Dict({name: nnx.Param(jax.random.normal(key, (16,))) for name, key in drawn})
 
-    make, expected, prune, lengths = parameter_maker(build), build(), partial_eval.dce_jaxpr, []
+    load, expected, prune, lengths = model_loader(build), build(), partial_eval.dce_jaxpr, []
 
     def counted(jaxpr, *arguments):
         lengths.append(len(jaxpr.eqns))
@@ -35,7 +35,7 @@ def test_the_last_parameter_takes_no_more_work_than_the_first(keys, monkeypatch)
 
     monkeypatch.setattr(partial_eval, "dce_jaxpr", counted)
     for name in "aj":
-        assert_same_bits(make([(name,)]), expected[name][...])
+        assert_same_bits(load([(name,)]), expected[name][...])
     assert lengths == [1, 1]
 
 
@@ -45,7 +45,7 @@ def test_a_parameter_that_was_written_in_place_has_its_last_value():
         cell[3] = jnp.float32(1)
         return nnx.Dict(w=nnx.Param(cell[...]))
 
-    assert_same_bits(parameter_maker(build)([("w",)]), jnp.eye(16)[3])
+    assert_same_bits(model_loader(build)([("w",)]), jnp.eye(16)[3])
 
 
 def test_scalars_and_arrays_from_outside_become_parameters_of_their_own():
@@ -56,7 +56,7 @@ def test_scalars_and_arrays_from_outside_become_parameters_of_their_own():
         values = {"kept": outside, "mixed": outside * total, "scalar": total, "sum": outside.sum()}
         return nnx.Dict({name: nnx.Param(x) for name, x in values.items()})
 
-    make, paths = parameter_maker(build), [("kept",), ("mixed",), ("scalar",), ("sum",)]
-    for x in make(paths):
+    load, paths = model_loader(build), [("kept",), ("mixed",), ("scalar",), ("sum",)]
+    for x in load(paths):
         x.delete()
-    assert [x.tolist() for x in make(paths)] == [[0, 1, 2], [0, 2, 4], 2, 3]
+    assert [x.tolist() for x in load(paths)] == [[0, 1, 2], [0, 2, 4], 2, 3]

@@ -10,24 +10,25 @@ from processes import free_port, run_job, sharing_one_gpu
 
 
 @pytest.fixture(scope="module")
-def one_device(tmp_path_factory):
-    """The folder of a run with a case's model."""
-    folders = {}
+def errors(tmp_path_factory):
+    """Compares a case's run with a one-device run of its model, which is made and read once."""
+    references = {}
 
-    def folder_of(case):
-        if (name := str(case.model)) not in folders:
-            folders[name] = tmp_path_factory.mktemp("one-device")
-            mesh_cases.run(Case(model=case.model), folders[name])
-        return folders[name]
+    def compare(case, folder):
+        if (name := str(case.model)) not in references:
+            one_device = tmp_path_factory.mktemp("one-device")
+            step = mesh_cases.run(Case(model=case.model), one_device)
+            references[name] = step, mesh_cases.read(one_device, step)
+        step, expected = references[name]
+        return mesh_cases.differences(mesh_cases.read(folder, step), expected)
 
-    return folder_of
+    return compare
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_twenty_steps_with_dropout_equal_one_devices(name, one_device, tmp_path):
+def test_twenty_steps_with_dropout_equal_one_devices(name, errors, tmp_path):
     mesh_cases.run(CASES[name], tmp_path)
-    reference = one_device(CASES[name])
-    loss_error, gradient_error = mesh_cases.differences(CASES[name], tmp_path, reference)
+    loss_error, gradient_error = errors(CASES[name], tmp_path)
     print(f"{name}: losses {loss_error:.1e}, gradients {gradient_error:.1e}")
     assert loss_error < 1e-4
     assert gradient_error < 1e-5
@@ -38,7 +39,7 @@ def test_twenty_steps_with_dropout_equal_one_devices(name, one_device, tmp_path)
 @pytest.mark.parametrize(
     ("processes", "family"), sorted({(case.devices, case.family) for case in GPU_CASES.values()})
 )
-def test_the_same_over_nccl(processes, family, one_device, tmp_path):
+def test_the_same_over_nccl(processes, family, errors, tmp_path):
     cases = {n: x for n, x in GPU_CASES.items() if (x.devices, x.family) == (processes, family)}
     program = [mesh_cases.__file__, tmp_path, free_port(), processes]
     codes, outputs = run_job(
@@ -48,12 +49,12 @@ def test_the_same_over_nccl(processes, family, one_device, tmp_path):
     )
     assert codes == [0] * processes, "\n".join(outputs)
     for name, case in cases.items():
-        reference, limits = one_device(case), (1e-4, 1e-5)
+        limits = 1e-4, 1e-5
         if case.model is FUSED:
             limits = 2**-5, 2**-5  # Sixteen roundings.
             record = json.loads((tmp_path / name / "record.json").read_text())
             assert record["kernels"] == ["cudnn$fmha", "mosaic_gpu"]
-        loss_error, gradient_error = mesh_cases.differences(case, tmp_path / name, reference)
+        loss_error, gradient_error = errors(case, tmp_path / name)
         print(f"{name}: losses {loss_error:.1e}, gradients {gradient_error:.1e}")
         assert loss_error < limits[0]
         assert gradient_error < limits[1]

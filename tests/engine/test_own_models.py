@@ -10,6 +10,7 @@ from flax import nnx
 import jaxmp
 from helpers import assert_close, assert_same_bits, via_updates
 from jaxmp import nn
+from jaxmp.nn.derived import DerivingModule
 from jaxmp.utils import trees
 
 POLICY = jaxmp.Policy()
@@ -24,17 +25,17 @@ class Scale(nnx.Module):
 
 
 class Tied(nn.StagedModel):
-    """A sample's gradient of `table` is its "first" from `begin` plus its "last" from `finish`."""
+    """The gradient of `embedding` is the batch's "first" from `begin` plus "last" from `finish`."""
 
     def __init__(self, size=1, layers=2):
-        self.table = nn.Weight(jnp.zeros(size))
+        self.embedding = nn.Weight(jnp.zeros(size))
         self.blocks = nnx.List(Scale() for _ in range(layers))
 
     def begin(self, batch, keys):
-        return batch["first"] * self.table[...]
+        return batch["first"] * self.embedding[...]
 
     def finish(self, stream, batch, keys):
-        return (stream + batch["last"] * self.table[...] + batch.get("loss", 0)).sum()
+        return (stream + batch["last"] * self.embedding[...] + batch.get("loss", 0)).sum()
 
     def count(self, batch):
         return batch["counts"].sum() if "counts" in batch else len(batch["first"])
@@ -45,10 +46,12 @@ def one_step(model, tx, mesh, batch, **options):
     return step(step.init(), jax.tree.map(np.float32, batch, is_leaf=lambda x: isinstance(x, list)))
 
 
-def test_a_tied_table_gets_both_stages_gradients_on_every_copy():
+def test_a_tied_embedding_gets_both_stages_gradients_on_every_copy():
     batch = {"first": [[1], [2]], "last": [[4], [8]]}
     state, _ = one_step(Tied(), optax.sgd(1.0), jaxmp.make_mesh(2, 1, 2), batch)
-    assert [shard.data.item() for shard in state.params["table"].addressable_shards] == [-7.5] * 4
+    assert [shard.data.item() for shard in state.params["embedding"].addressable_shards] == [
+        -7.5
+    ] * 4
 
 
 @pytest.mark.parametrize("stages", [1, 2])
@@ -57,7 +60,7 @@ def test_a_tied_gradient_counts_once_in_the_norm(stages):
     assert one_step(Tied(2), jaxmp.adamw(0.1, clip_norm=1), mesh, batch)[1].grad_norm == 5
 
 
-def test_the_loss_is_the_mean_over_all_terms_with_fewer_microbatches_than_stages():
+def test_the_loss_is_the_mean_over_all_tokens_with_fewer_microbatches_than_stages():
     batch = {"first": [[0]] * 3, "last": [[0]] * 3, "loss": [[4], [3], [0]], "counts": [1, 3, 0]}
     mesh = jaxmp.make_mesh(pipeline=4)
     assert one_step(Tied(1, 4), optax.sgd(0), mesh, batch, microbatches=3)[1].loss == 1.75
@@ -66,7 +69,7 @@ def test_the_loss_is_the_mean_over_all_terms_with_fewer_microbatches_than_stages
 def test_one_stages_overflow_makes_all_skip():
     tx = jaxmp.adamw(0.1, shard_axis="data", loss_scale=jaxmp.DynamicLossScale(8, hysteresis=1))
     model = Tied(2)
-    model.table[...], model.blocks[0].by[...] = jnp.ones(2), jnp.float32(0)
+    model.embedding[...], model.blocks[0].by[...] = jnp.ones(2), jnp.float32(0)
     step = jaxmp.make_train_step(model, tx, jaxmp.make_mesh(2, 1, 2))
     before = jax.device_get(state := step.init())
     # Only the first block's gradient, on the second data rank, overflows.
@@ -87,15 +90,15 @@ def test_each_rank_holds_its_own_interleaved_layers():
     mesh = jaxmp.make_mesh(pipeline=2)
     step = jaxmp.make_train_step(make, optax.sgd(0), mesh, virtual_stages=2)
     state = step.init()
-    held = [x.addressable_shards[0] for x in jax.tree.leaves(state.params["blocks"])]
-    assert sorted(shard.data.item() for shard in held) == [0, 1, 4, 5]
-    assert {shard.device for shard in held} == {mesh.devices.flat[0]}
+    shards = [x.addressable_shards[0] for x in jax.tree.leaves(state.params["blocks"])]
+    assert sorted(shard.data.item() for shard in shards) == [0, 1, 4, 5]
+    assert {shard.device for shard in shards} == {mesh.devices.flat[0]}
     assert [block.by[...] for block in step.model(state).blocks] == list(range(8))
     assert_same_bits(step.stack(jax.device_get(step.unstack(state))), state)
 
 
 class Mixer(nnx.Module):
-    """Has unsplit parameters within the tensor region and outside it, and mixes positions."""
+    """Has unsplit parameters within the tensor region and outside it, and mixes tokens."""
 
     def __init__(self, rngs, inner, shared_norm=None):
         shared = {"policy": POLICY, "rngs": rngs, "init_std": 0.3}
@@ -113,7 +116,7 @@ class Mixer(nnx.Module):
 
 
 class Uneven(nn.StagedModel):
-    """Blocks of two kinds, a norm that two of them share, and a stream of two arrays."""
+    """Has blocks of two widths, a norm that two of them share, and two arrays as hidden states."""
 
     def __init__(self):
         rngs = nnx.Rngs(0)
@@ -213,7 +216,7 @@ ADAM = {"eps": 1e-3, "weight_decay": 1.0}
             optax.adamw(0.01, mask=only_block_1, **ADAM),
         ),
     ],
-    ids=["interleaved", "a chain", "empty stages and norms by layer", "a mask that parts a stack"],
+    ids=["interleaved", "a chain", "empty stages and norms by layer", "a mask that splits a stack"],
 )
 def test_an_uneven_model_follows_plain_jax_and_optax(sizes, options, ours, theirs):
     step = jaxmp.make_train_step(Uneven, ours, jaxmp.make_mesh(*sizes), **options)
@@ -225,14 +228,51 @@ def test_an_uneven_model_follows_plain_jax_and_optax(sizes, options, ours, their
 
 def test_evaluation_takes_a_users_measure():
     def measure(model, stream, batch):
-        return {"sum": stream.sum(), "rows": len(stream), "table": model.table[...].sum()}
+        return {"sum": stream.sum(), "rows": len(stream), "embedding": model.embedding[...].sum()}
 
     model = Tied()
-    model.table[...], model.blocks[1].by[...] = jnp.ones(1), jnp.float32(3)
+    model.embedding[...], model.blocks[1].by[...] = jnp.ones(1), jnp.float32(3)
     step = jaxmp.make_train_step(model, optax.sgd(0), jaxmp.make_mesh(2, 2, 2), microbatches=4)
     batch = {"first": np.float32([[1], [2], [3], [4]])}
     found = step.evaluate(step.init(), batch, measure, microbatches=2)
-    assert found == ({"sum": 30, "rows": 4, "table": 4}, 4)
+    assert found == ({"sum": 30, "rows": 4, "embedding": 4}, 4)
+
+
+class Doubled(DerivingModule):
+    derived = ("double",)
+
+    def __init__(self):
+        self.by, self.double = nn.Weight(jnp.ones(1)), jaxmp.peft.Frozen(jnp.zeros(1))
+
+    def refresh(self):
+        self.double.set_value(2 * self.by[...])
+
+    def __call__(self):
+        return self.double[...] + 100 if self.reads_derived else 2 * self.by[...]
+
+    def check_mesh(self, mesh):
+        if mesh.shape["tensor"] > 1:
+            raise ValueError("Doubled takes no tensor axis.")
+
+
+class WithHooks(nnx.Module):
+    def __init__(self):
+        self.inner = Doubled()
+
+    def loss(self, batch, keys):
+        return (self.inner() * batch).sum()
+
+    def count(self, batch):
+        return len(batch)
+
+
+def test_any_module_can_check_the_mesh_and_derive_values_for_evaluation():
+    with pytest.raises(ValueError, match="Doubled takes no tensor axis"):
+        jaxmp.make_train_step(WithHooks(), optax.sgd(1), jaxmp.make_mesh(tensor=2))
+    step = jaxmp.make_train_step(WithHooks(), optax.sgd(1), jaxmp.make_mesh())
+    state, metrics = step(step.init(), batch := np.float32([[3]]))
+    assert metrics.loss == 2 * 1 * 3
+    assert step.evaluate(state, batch) == ((2 * (1 - 6) + 100) * 3, 1)
 
 
 class OwnOrder(Tied):
@@ -260,13 +300,13 @@ class NoSum(Tied):
 
 class Split(Tied):
     def __init__(self, block=Scale):
-        self.table = nn.Weight(jnp.zeros(2), tensor_dim=0)
+        self.embedding = nn.Weight(jnp.zeros(2), tensor_dim=0)
         self.blocks = nnx.List([block(), block()])
 
 
-def test_flaxs_layers_that_mix_positions_get_a_warning_under_sequence_parallelism():
+def test_flaxs_layers_that_mix_tokens_get_a_warning_under_sequence_parallelism():
     model, mesh = Split(lambda: nnx.Conv(1, 1, 3, rngs=nnx.Rngs(0))), jaxmp.make_mesh(tensor=2)
-    with pytest.warns(UserWarning, match="nnx.Conv, which mixes positions"):
+    with pytest.warns(UserWarning, match="nnx.Conv, which mixes tokens"):
         jaxmp.make_train_step(model, optax.sgd(1), mesh, sequence_parallel=True)
 
 
@@ -275,7 +315,7 @@ def test_a_step_leaves_the_arrays_that_a_models_function_closes_over():
 
     def make():
         model = Tied()
-        model.table = nn.Weight(pretrained)
+        model.embedding = nn.Weight(pretrained)
         return model
 
     one_step(make, optax.sgd(1), jaxmp.make_mesh(), {"first": [[1]], "last": [[2]]})
@@ -290,14 +330,14 @@ def test_an_overridden_loss_is_the_one_that_is_trained():
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (OwnOrder, {}, "not loss or stream"),
+        (OwnOrder, {}, "OwnOrder overrides loss. .* not loss or stream"),
         (nn.StagedModel, {}, "no method 'begin'"),
         (Grows, {}, r"block 0 turns float32\[1, 1\] into float32\[1, 2\]"),
         (SendsIds, {}, "only floating-point"),
         (NoSum, {}, "must be one number"),
         (Split, {}, "differs among the tensor ranks"),
-        (Tied, {"sequence_parallel": True}, "cannot divide 1 positions among 2"),
-        (Tied, {"microbatches": 0}, "whole number"),
+        (Tied, {"sequence_parallel": True}, "cannot divide a sequence of 1 among 2"),
+        (Tied, {"microbatches": 0}, "microbatches must be at least 1"),
     ],
 )
 def test_what_a_pipeline_cannot_run_is_named(model, options, message):

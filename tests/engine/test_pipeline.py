@@ -53,7 +53,7 @@ def test_each_recipe_has_the_reference_gradient(precision, grad_dtype, options, 
     )
 
 
-def test_each_device_creates_only_its_part_with_one_devices_values():
+def test_each_device_creates_only_its_shard_with_one_devices_values():
     def make():
         config = dataclasses.replace(CONFIG, layers=4)
         return GPT(config, policy=jaxmp.Policy(), rngs=nnx.Rngs(3))
@@ -72,13 +72,13 @@ def test_each_device_creates_only_its_part_with_one_devices_values():
 
 
 def test_nothing_is_recomputed_unless_asked_for():
-    def products(checkpointing):
+    def matmuls(checkpointing):
         mesh = jaxmp.make_mesh(pipeline=2)
         step = abstract_step(mesh, checkpointing=checkpointing, microbatches=4)
         return len(re.findall(r" dot\(", compiled(step).as_text()))
 
-    # A block has 8 products and the head 1. Each has two in the backward pass.
-    assert products("none") == 3 * (2 * 8 + 1) < products("full")
+    # A block has 8 matmuls and the head 1. Each has two in the backward pass.
+    assert matmuls("none") == 3 * (2 * 8 + 1) < matmuls("full")
 
 
 @pytest.mark.parametrize(

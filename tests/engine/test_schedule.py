@@ -6,13 +6,13 @@ from jaxmp.engine.pipeline.stages import divide_layers, divide_model
 
 
 def ticks_of(passes, ranks):
-    """The tick and the slot of each (stage, microbatch)."""
+    """Returns the tick and the slot of each (stage, microbatch)."""
     found = {}
     for tick, rank in zip(*np.nonzero(passes.stage != IDLE), strict=True):
-        task = passes.stage[tick, rank], passes.microbatch[tick, rank]
-        assert task[0] % ranks == rank
-        assert task not in found
-        found[task] = tick, passes.slot[tick, rank]
+        key = passes.stage[tick, rank], passes.microbatch[tick, rank]
+        assert key[0] % ranks == rank
+        assert key not in found
+        found[key] = tick, passes.slot[tick, rank]
     return found
 
 
@@ -60,7 +60,7 @@ def test_left_over_layers_spare_the_last_stage_and_then_the_first():
         ((3, 4), "3 layer.* cannot fill 4 stages.*Use 4 layers or more, or pipeline 3"),
         ((5, 2, 3), "Use 6 layers or more, or 2 virtual"),
         ((4, 1, 2), "need a pipeline of 2"),
-        ((4, 2, 0), "whole number from 1"),
+        ((4, 2, 0), "virtual_stages must be at least 1"),
         ((6, 2, 1, [3, 2]), "2 numbers that add up to 6.*such as 3 3"),
         ((6, 2, 2, [3, 3]), "4 numbers that add up to 6.*such as 1 2 2 1"),
         ((6, 3, 1, [3, 0, 3]), "0 only first or last"),

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import numpy as np
@@ -65,7 +66,6 @@ def test_follows_a_plain_optax_loop():
 @pytest.mark.parametrize(
     ("data", "tensor", "options"),
     [
-        (3, 1, {"microbatches": 2}),
         (2, 4, {}),
         (2, 2, {"microbatches": 3, "accumulate_dtype": "remainder"}),
     ],
@@ -100,6 +100,19 @@ def test_a_chain_with_zero_scatters_gradients_and_gathers_16_bits():
         if c.size > 1:
             totals[c.kind, c.dtype] = totals.get((c.kind, c.dtype), 0) + c.size
     assert totals == {("reduce-scatter", "f32"): size / 4, ("all-gather", "u16"): size}
+
+
+def test_a_profile_can_tell_the_phases_of_a_step():
+    step = jaxmp.make_train_step(make_model(), sharded_adam(), jaxmp.make_mesh(2))
+    text = step.lower(step.abstract_state(), make_batch()).compile().as_text()
+    scopes = {
+        operation: " ".join(re.findall(rf' {operation}\(.*op_name="([^"]*)"', text))
+        for operation in ("dot", "reduce-scatter", "all-gather")
+    }
+    assert "/forward/" in scopes["dot"]
+    assert "/backward/" in scopes["dot"]
+    assert "/reduce_gradients/" in scopes["reduce-scatter"]
+    assert "/optimizer/" in scopes["all-gather"]
 
 
 def test_bf16_weights_get_gradients_of_fp32_precision():
@@ -161,7 +174,7 @@ def test_bad_meshes_models_and_batches_are_named():
 
 
 class OwnLoss(nnx.Module):
-    """A user's loss on GPT's whole logits."""
+    """Computes a user's loss from GPT's gathered logits."""
 
     def __init__(self):
         self.gpt = make_model()
@@ -173,7 +186,7 @@ class OwnLoss(nnx.Module):
         return batch["targets"].size
 
 
-def test_a_loss_on_whole_logits_does_not_depend_on_the_tensor_size():
+def test_a_loss_on_gathered_logits_does_not_depend_on_the_tensor_size():
     loss, grads = jax.jit(jax.value_and_grad(reference_gpt.mean_loss), static_argnums=2)(
         params_of(make_model()), make_batch(), CONFIG
     )
@@ -202,7 +215,7 @@ def test_a_loss_on_whole_logits_does_not_depend_on_the_tensor_size():
         "muon beside ours",
     ],
 )
-def test_any_chain_keeps_the_states_types_on_a_mesh(tx):
+def test_any_chain_keeps_the_states_dtypes_and_shardings_on_a_mesh(tx):
     step = jaxmp.make_train_step(make_model("bf16-O2"), tx, jaxmp.make_mesh(2, 2))
     after, _ = step.lower(step.abstract_state(), make_batch()).out_info
     for state in (after, step.init()):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -21,16 +22,23 @@ from helpers import (
     put,
     random_tree,
 )
+from jaxmp import nn
 from jaxmp_kernels import interpret_mode
 
-SHAPES = {"table": (8, 16), "up": (16, 32), "down": (32, 3), "bias": (3,), "mix": (16, 16)}
-SPECS = {"table": P(), "up": P(None, "tensor"), "down": P("tensor"), "bias": P(), "mix": P("data")}
+SHAPES = {"embedding": (8, 16), "up": (16, 32), "down": (32, 3), "bias": (3,), "mix": (16, 16)}
+SPECS = {
+    "embedding": P(),
+    "up": P(None, "tensor"),
+    "down": P("tensor"),
+    "bias": P(),
+    "mix": P("data"),
+}
 PARAMS = random_tree(SHAPES, f32, scale=0.3)
 BATCH = random_tree({"x": (24, 8), "y": (24, 3)}, f32, 1)
 
 
 def loss_fn(params, batch):
-    hidden = jnp.tanh(batch["x"] @ params["table"] @ params["mix"] @ params["up"])
+    hidden = jnp.tanh(batch["x"] @ params["embedding"] @ params["mix"] @ params["up"])
     explicit = jax.typeof(hidden).sharding.mesh.explicit_axes
     output = jnp.dot(hidden, params["down"], out_sharding=P() if explicit else None)
     return jnp.mean((output + params["bias"] - batch["y"]) ** 2)
@@ -79,7 +87,8 @@ def test_one_reduce_scatter_after_the_last_microbatch(kind):
     assert "while(" in compiled.as_text()
     found = collectives(compiled)
     assert not any(c.in_loop for c in found)
-    assert sum(c.size for c in found if c.kind == "reduce-scatter") == (128 + 512 + 96 + 256) / 4
+    [bucket] = [c for c in found if c.kind == "reduce-scatter"]
+    assert bucket.size == (128 + 512 + 96 + 256) / 4
     assert max(c.size for c in found if c.kind != "reduce-scatter") == 3  # The bias.
 
 
@@ -145,18 +154,36 @@ def test_the_mean_is_over_tokens(data):
 
 def test_dtypes_per_leaf():
     def sent(params):
-        return {name: f32 if name == "table" else bf16 for name in params}
+        return {name: f32 if name == "embedding" else bf16 for name in params}
 
     f = jaxmp.value_and_grad(
         loss_fn, microbatches=2, data_axis="data", accumulate_dtype="remainder", reduce_dtype=sent
     )
     traced = jax.jit(f).trace(params := put(PARAMS, mesh_of(data=4), P()), BATCH)
     scatters = [e for e in equations(traced.jaxpr.jaxpr) if e.primitive.name == "reduce_scatter"]
-    assert sorted(str(e.invars[0].aval.dtype) for e in scatters) == ["bfloat16"] * 3 + ["float32"]
+    assert sorted(str(e.invars[0].aval.dtype) for e in scatters) == ["bfloat16", "float32"]
     _, grads = traced.lower().compile()(params, BATCH)
     assert {name: grad.dtype for name, grad in grads.items()} == sent(params)
-    assert_close(grads["table"], EXPECTED[1]["table"], 1e-6)
+    assert_close(grads["embedding"], EXPECTED[1]["embedding"], 1e-6)
     assert_close(grads, EXPECTED[1], 2**-7)
+
+
+def test_a_penalty_on_the_leaves_of_bf16_weights_has_its_gradient():
+    layer = nn.Linear(2, 2, policy=jaxmp.Policy.from_name("bf16-O2"), rngs=nnx.Rngs(0))
+    f = jaxmp.value_and_grad(lambda layer, _: sum((x**2).sum() for x in jax.tree.leaves(layer)))
+    assert_same_bits(f(layer, np.ones(1))[1].weight[...], 2 * layer.weight[...].astype(f32))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_a_shard_map_over_the_data_axis_alone_gathers_no_tensor_shard(kind):
+    mesh = mesh_of(kind, data=2, tensor=2)
+    f = jaxmp.value_and_grad(lambda p, x: (p["a"] * p["b"]).sum() * x.sum(), data_axis="data")
+    params = put(random_tree({"a": (2, 4), "b": (2, 4)}, f32), mesh, P(None, "tensor"))
+    specs = {"in_specs": (P(), P("data")), "out_specs": P()}
+    step = jax.jit(jax.shard_map(f, mesh=mesh, axis_names={"data"}, **specs))
+    compiled = step.lower(params, x := put(f32([1, 3]), mesh, P("data"))).compile()
+    assert {c.kind for c in collectives(compiled)} == {"all-reduce"}
+    assert_close(compiled(params, x)[1], {"a": 2 * params["b"], "b": 2 * params["a"]}, 1e-6)
 
 
 def test_aux_and_further_arguments():

@@ -1,1 +1,1 @@
-"""Analyses of traced programs."""
+"""Analyses of jaxprs, which are the engine's closest ties to JAX's internals."""

@@ -1,4 +1,7 @@
-"""Follows a mark from a traced function's inputs to its outputs."""
+"""Taint analysis of a jaxpr: some inputs are marked, and a rule carries the marks to the outputs.
+
+The walk enters calls. It treats any other equation, also a loop or a conditional, as one operation.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,27 +19,28 @@ CALL_PRIMITIVES = (
     primitives.custom_vjp_call_p,
     primitives.remat_p,
 )
-_EQUALIZING = (primitives.psum_p, primitives.pmax_p, primitives.pmin_p, primitives.all_gather_p)
+_REPLICATING = (primitives.psum_p, primitives.pmax_p, primitives.pmin_p, primitives.all_gather_p)
 
 
 def depends_on(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
-    """Which outputs may depend on the marked inputs."""
-    return _follow(jaxpr, inputs, lambda _, marks: any(marks))
+    """Returns whether each output may depend on the marked inputs."""
+    return _propagate(jaxpr, inputs, lambda _, marks: any(marks))
 
 
 def differs_by_tensor_rank(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
-    """Which outputs differ among the tensor ranks, if the marked inputs do.
+    """Returns whether each output differs among the tensor ranks, if the marked inputs do.
 
-    A loop or conditional that holds a sum or a gather gets the benefit of the doubt.
+    JAX's own varying-axis types would tell, but the step runs with `check_vma=False`. A loop or a
+    conditional that contains a sum or a gather over the axis is assumed to give replicated results.
     """
 
     def rule(equation: Any, marks: list[bool]) -> bool:
-        return not _equalizes(equation) and (any(marks) or _names_tensor_axis(equation))
+        return not _replicates(equation) and (any(marks) or _names_tensor_axis(equation))
 
-    return _follow(jaxpr, inputs, rule)
+    return _propagate(jaxpr, inputs, rule)
 
 
-def _follow(
+def _propagate(
     jaxpr: Any, inputs: Sequence[bool], rule: Callable[[Any, list[bool]], bool]
 ) -> list[bool]:
     marked = {id(x) for x, mark in zip(jaxpr.invars, inputs, strict=True) if mark}
@@ -44,18 +48,18 @@ def _follow(
         marks = [id(x) in marked for x in equation.invars]
         if equation.primitive in CALL_PRIMITIVES:
             [inner] = core.jaxprs_in_params(equation.params)
-            marks = _follow(inner, marks, rule)
+            marks = _propagate(inner, marks, rule)
         else:
             marks = [rule(equation, marks)] * len(equation.outvars)
         marked |= {id(x) for x, mark in zip(equation.outvars, marks, strict=True) if mark}
     return [id(x) in marked for x in jaxpr.outvars]
 
 
-def _equalizes(equation: Any) -> bool:
-    if equation.primitive in _EQUALIZING:
+def _replicates(equation: Any) -> bool:
+    if equation.primitive in _REPLICATING:
         return _names_tensor_axis(equation)
     inner = core.jaxprs_in_params(equation.params)
-    return any(_equalizes(nested) for jaxpr in inner for nested in jaxpr.eqns)
+    return any(_replicates(nested) for jaxpr in inner for nested in jaxpr.eqns)
 
 
 def _names_tensor_axis(equation: Any) -> bool:

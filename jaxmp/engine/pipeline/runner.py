@@ -1,12 +1,17 @@
-"""Runs a chain of parts over the pipeline axis, as one program that all ranks share.
+"""Runs the 1F1B schedule as one SPMD program that all pipeline ranks share.
 
-Each tick of a loop has a forward and a backward pass, chosen by rank from the schedule's table.
-Collectives over the other axes are safe within such a branch, since all their ranks take it. The
-transfers between stages stand outside: within a branch they would hang.
+Megatron gives each rank its own Python loop. Under `shard_map` all ranks run the same program, so
+the schedule becomes data. A `lax.scan` steps through the ticks of `schedule.py`. In each, a rank
+looks up its forward and its backward pass, and `lax.switch` runs that stage's branch, or nothing.
+Residuals wait for their backward pass in the ring buffers of `stash.py`.
+
+Collectives over the data and tensor axes are safe inside a branch, because all their ranks take the
+same one. The `ppermute`s between stages stand outside the branches, where they cannot hang.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,221 +20,225 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmp.engine.overlap import Reducer, Totals, finished_by
-from jaxmp.engine.pipeline.schedule import IDLE, Table, one_forward_one_backward
+from jaxmp.engine.overlap import BackwardPass, GradBuffers, final_paths
+from jaxmp.engine.pipeline.schedule import IDLE, PassTable, one_forward_one_backward
 from jaxmp.engine.pipeline.stash import Ring, Stash
-from jaxmp.engine.segments import Arrays, Call, zeros
+from jaxmp.engine.segments import Segment, zeros
 from jaxmp.mesh import PIPELINE, manual_size
+from jaxmp.parallel import accumulation
+from jaxmp.parallel.accumulation import Accumulators, Arrays, select
 from jaxmp.policy import is_float
 from jaxmp.utils.trees import KeyPath, PyTree
 
+type _BackwardCarry = tuple[PyTree, GradBuffers, jax.Array]
+"""It holds the gradient of the hidden states, the parameters' gradients, and the summed loss."""
+
 
 @dataclasses.dataclass(frozen=True)
-class _Work:
-    """A branch. Stages that do the same to the same arrays share one."""
+class _Stage:
+    """Stages that run the same functions on the same stacks are equal, and share a branch."""
 
-    calls: tuple[Call, ...]
+    segments: tuple[Segment, ...]
     is_last: bool
-    finished: frozenset[KeyPath] = frozenset()
+    final: frozenset[KeyPath] = frozenset()
 
     @property
     def is_first(self) -> bool:
-        return self.calls[0].makes_stream
+        return self.segments[0].is_first
+
+    @property
+    def stashed(self) -> tuple[Segment, ...]:
+        """The loss runs at the start of the backward pass, so that the logits are never stashed."""
+        return self.segments[:-1] if self.is_last else self.segments
 
 
-class _Task(NamedTuple):
-    """What this rank does in half a tick."""
+class _Pass(NamedTuple):
+    """Says what this rank runs in half a tick. Branch 0 does nothing."""
 
     branch: Any
-    """0 for nothing."""
     microbatch: Any
     slot: Any
-    number: Any
-    """Of the stage's first call."""
+    first_segment: Any
 
 
 class Pipeline:
-    """`calls` is the whole chain, `outputs` what each returns, and `layers` each stage's blocks."""
+    """Takes all the model's `segments`, their abstract `outputs`, and each stage's blocks."""
 
     def __init__(
         self,
-        calls: Sequence[Call],
+        segments: Sequence[Segment],
         outputs: Sequence[PyTree],
-        layers: Sequence[range],
+        stage_blocks: Sequence[range],
         params: Arrays,
         batches: PyTree,
     ) -> None:
-        _check_streams(outputs[:-1])
+        _check_hidden_states(outputs[:-1])
         self._params, self._batches = params, batches
-        self._blank, self._nothing = zeros(outputs[0]), zeros(outputs[-1])
-        self._ranks, self._microbatches = manual_size(PIPELINE), len(jax.tree.leaves(batches)[0])
-        self._is_interleaved = len(layers) > self._ranks
-        self._schedule = one_forward_one_backward(
-            self._ranks, len(layers) // self._ranks, self._microbatches
-        )
-        starts = [0, *(1 + stage.start for stage in layers[1:])]
-        ends = [*starts[1:], len(calls)]
-        self._starts = np.array(starts, np.int32)
+        self._zero_hidden, self._zero_loss = zeros(outputs[0]), zeros(outputs[-1])
+        self._ranks, self._microbatches = manual_size(PIPELINE), accumulation.leading_size(batches)
+        self._chunks = len(stage_blocks) // self._ranks
+        self._schedule = one_forward_one_backward(self._ranks, self._chunks, self._microbatches)
+        # Segment 0 is the embedding, so block n is segment n + 1.
+        self._starts = [0, *(1 + blocks.start for blocks in stage_blocks[1:])]
         self._stages = [
-            _Work(tuple(calls[start:end]), end == len(calls))
-            for start, end in zip(starts, ends, strict=True)
+            _Stage(tuple(segments[start:end]), is_last=end == len(segments))
+            for start, end in itertools.pairwise([*self._starts, len(segments)])
         ]
 
     def evaluate(self) -> PyTree:
-        """The sum of the last part's results on the last rank, and zeros on the others."""
+        """Returns the last segment's summed outputs on the last rank, and zeros on the others."""
 
-        def forward(work: _Work, task: _Task, stream: PyTree, total: PyTree) -> Any:
-            microbatch, x = self._microbatch(task), None if work.is_first else stream
-            for index, call in enumerate(work.calls):
-                x = call.apply(self._params, x, microbatch, task.number + index)
-            return (stream, jax.tree.map(jnp.add, total, x)) if work.is_last else (x, total)
+        def forward(stage: _Stage, now: _Pass, hidden: PyTree, total: PyTree) -> Any:
+            microbatch, x = (
+                select(self._batches, now.microbatch),
+                None if stage.is_first else hidden,
+            )
+            for index, segment in enumerate(stage.segments):
+                x = segment.apply(self._params, x, microbatch, now.first_segment + index)
+            return (hidden, jax.tree.map(jnp.add, total, x)) if stage.is_last else (x, total)
 
-        works, tasks = self._tasks(self._schedule.forward, range(self._schedule.cooldown + 1))
+        stages, passes = self._look_up(self._schedule.forward, range(self._schedule.cooldown + 1))
 
-        def tick(carry: Any, task: _Task) -> Any:
-            stream, total = _switch(forward, works, task, *carry)
-            return (self._send(stream, 1), total), None
+        def tick(carry: Any, now: _Pass) -> Any:
+            hidden, total = _switch(forward, stages, now, *carry)
+            return (self._send(hidden, 1), total), None
 
-        return lax.scan(tick, (self._blank, self._nothing), tasks)[0][1]
+        (_, total), _ = lax.scan(tick, (self._zero_hidden, self._zero_loss), passes)
+        return total
 
-    def differentiate(self, reducer: Reducer, loss_grad: jax.Array) -> tuple[jax.Array, Totals]:
-        """This device's summed loss, and the gradients of `loss_grad` times it."""
+    def differentiate(
+        self, backward: BackwardPass, loss_grad: jax.Array
+    ) -> tuple[Accumulators, jax.Array]:
+        """Returns the gradients of `loss_grad * loss`, and this device's summed `loss`."""
         schedule = self._schedule
-        stashes = {work.calls: self._stash(work) for work in self._stages}
-        forward = functools.partial(self._forward, stashes)
 
-        def backward(works: list[_Work], task: _Task, ring: Ring, stream: PyTree, rest: Any) -> Any:
-            run = functools.partial(self._backward, stashes, reducer, loss_grad, ring, stream)
-            grad, *others = _switch(run, works, task, *rest)
-            return self._send(grad, -1), *others
+        def run_backward(
+            stages: list[_Stage], now: _Pass, ring: Ring, hidden: Any, carry: Any
+        ) -> Any:
+            run = functools.partial(self._backward, backward, loss_grad, ring, hidden)
+            grad, buffers, loss = _switch(run, stages, now, *carry)
+            return self._send(grad, -1), buffers, loss
 
-        # A round is one tick's backward pass and the next one's forward pass. So the first loop
-        # has every forward pass, and the second, of fixed length, every reduction.
+        # An iteration runs one tick's backward pass and the next tick's forward pass. So the steady
+        # loop has all the forward passes, and the cooldown, of fixed length, all the reductions.
         ticks = len(schedule.forward.stage)
-        reduces = any(finished_by(work.calls) for work in self._stages)
-        turn = schedule.cooldown if reduces else ticks
-        forwards, forward_tasks = self._tasks(schedule.forward, range(turn + 1))
-        backwards, backward_tasks = self._tasks(schedule.backward, range(-1, turn))
+        reduces = any(final_paths(stage.segments) for stage in self._stages)
+        steady_ticks = schedule.cooldown if reduces else ticks
+        forward_stages, forwards = self._look_up(schedule.forward, range(steady_ticks + 1))
+        backward_stages, backwards = self._look_up(schedule.backward, range(-1, steady_ticks))
 
-        def steady(carry: Any, tasks: tuple[_Task, _Task]) -> Any:
-            stream, ring, rest = carry
-            rest = backward(backwards, tasks[0], ring, stream, rest)
-            return (*_switch(forward, forwards, tasks[1], self._send(stream, 1), ring), rest), None
+        def steady(state: Any, now: tuple[_Pass, _Pass]) -> Any:
+            hidden, ring, carry = state
+            carry = run_backward(backward_stages, now[0], ring, hidden, carry)
+            hidden, ring = _switch(
+                self._forward, forward_stages, now[1], self._send(hidden, 1), ring
+            )
+            return (hidden, ring, carry), None
 
         ring: Ring = {}
-        for stash in stashes.values():
+        for stash in self._stashes.values():
             ring |= stash.empty(schedule.slots)
-        first = (self._blank, ring, (self._blank, reducer.zeros(), self._nothing))
-        (stream, ring, (grad, totals, loss)), _ = lax.scan(
-            steady, first, (backward_tasks, forward_tasks)
-        )
+        buffers = GradBuffers(accumulation.zeros(self._params, backward.storage), {})
+        start = self._zero_hidden, ring, (self._zero_hidden, buffers, self._zero_loss)
+        (hidden, ring, (grad, buffers, loss)), _ = lax.scan(steady, start, (backwards, forwards))
         if reduces:
-            works, tasks = self._tasks(schedule.backward, range(turn, ticks), finishing=True)
-            (_, totals, loss), _ = lax.scan(
-                lambda rest, task: (backward(works, task, ring, stream, rest), None),
-                (grad, reducer.with_room_to_reduce(totals), loss),
-                tasks,
+            cooldown = range(steady_ticks, ticks)
+            stages, passes = self._look_up(schedule.backward, cooldown, reduces=True)
+            (_, buffers, loss), _ = lax.scan(
+                lambda carry, now: (run_backward(stages, now, ring, hidden, carry), None),
+                (grad, backward.buffers(buffers.accumulators), loss),
+                passes,
             )
-        return loss, totals
+        return buffers.latest(), loss
 
-    def _forward(
-        self, stashes: dict[Any, Stash], work: _Work, task: _Task, stream: PyTree, ring: Ring
-    ) -> tuple[PyTree, Ring]:
-        microbatch, stream = self._microbatch(task), None if work.is_first else stream
-        for index, call in enumerate(_stashed(work)):
-            stream, pullback = call.forward(self._params, stream, microbatch, task.number + index)
-            ring = stashes[work.calls].put(ring, task.slot, index, pullback)
-        return stream, ring
+    def _forward(self, stage: _Stage, now: _Pass, x: PyTree, ring: Ring) -> tuple[PyTree, Ring]:
+        microbatch, x = select(self._batches, now.microbatch), None if stage.is_first else x
+        for index, segment in enumerate(stage.stashed):
+            x, pullback = segment.forward(self._params, x, microbatch, now.first_segment + index)
+            ring = self._stashes[stage.segments].put(ring, now.slot, index, pullback)
+        return x, ring
 
     def _backward(
         self,
-        stashes: dict[Any, Stash],
-        reducer: Reducer,
+        backward: BackwardPass,
         loss_grad: jax.Array,
         ring: Ring,
-        stream: PyTree,
-        work: _Work,
-        task: _Task,
-        grad: PyTree,
-        totals: Totals,
-        loss: jax.Array,
-    ) -> tuple[PyTree, Totals, jax.Array]:
-        microbatch, stashed = self._microbatch(task), _stashed(work)
-        pullbacks = []
-        for index, (call, blank) in enumerate(zip(stashed, self._blanks(work), strict=True)):
-            _, pullback = call.forward(self._params, blank, microbatch, 0)
-            pullbacks.append(stashes[work.calls].get(ring, task.slot, index, pullback))
-        if work.is_last:  # Its two passes fall in one tick, so the logits never enter the ring.
-            number = task.number + len(stashed)
-            term, pullback = work.calls[-1].forward(self._params, stream, microbatch, number)
-            grad, loss, pullbacks = loss_grad, loss + term, [*pullbacks, pullback]
-        grad, totals = reducer.backward(work.calls, pullbacks, grad, totals, work.finished)
-        return self._blank if work.is_first else grad, totals, loss
+        hidden: PyTree,
+        stage: _Stage,
+        now: _Pass,
+        *carry: Any,
+    ) -> _BackwardCarry:
+        grad, buffers, loss = carry
+        microbatch, pullbacks = select(self._batches, now.microbatch), []
+        for index, (segment, x) in enumerate(
+            zip(stage.stashed, self._zero_inputs(stage), strict=True)
+        ):
+            _, pullback = segment.forward(self._params, x, microbatch, 0)
+            pullbacks.append(self._stashes[stage.segments].get(ring, now.slot, index, pullback))
+        if (
+            stage.is_last
+        ):  # Its forward pass ran in this same tick, and left its output in `hidden`.
+            index = now.first_segment + len(stage.stashed)
+            new_loss, pullback = stage.segments[-1].forward(self._params, hidden, microbatch, index)
+            grad, loss, pullbacks = loss_grad, loss + new_loss, [*pullbacks, pullback]
+        grad, buffers = backward.run(stage.segments, pullbacks, grad, buffers, stage.final)
+        return self._zero_hidden if stage.is_first else grad, buffers, loss
 
-    def _stash(self, work: _Work) -> Stash:
-        microbatch = jax.tree.map(lambda x: x[0], self._batches)
-        return Stash(_stashed(work), self._params, self._blanks(work), microbatch)
+    @functools.cached_property
+    def _stashes(self) -> dict[tuple[Segment, ...], Stash]:
+        microbatch = select(self._batches, 0)
+        return {
+            stage.segments: Stash(stage.stashed, self._params, self._zero_inputs(stage), microbatch)
+            for stage in self._stages
+        }
 
-    def _blanks(self, work: _Work) -> list[PyTree]:
-        """An input for each of the stashed calls."""
-        return [None if call.makes_stream else self._blank for call in _stashed(work)]
+    def _zero_inputs(self, stage: _Stage) -> list[PyTree]:
+        return [None if segment.is_first else self._zero_hidden for segment in stage.stashed]
 
-    def _microbatch(self, task: _Task) -> PyTree:
-        return jax.tree.map(lambda x: x[task.microbatch], self._batches)
-
-    def _tasks(
-        self, passes: Table, ticks: range, *, finishing: bool = False
-    ) -> tuple[list[_Work], _Task]:
-        """The branches that `ticks` need, and this rank's task in each tick."""
-        branches: dict[_Work, int] = {}
-        table = np.zeros((len(_Task._fields), len(ticks), self._ranks), np.int32)
+    def _look_up(
+        self, table: PassTable, ticks: range, *, reduces: bool = False
+    ) -> tuple[list[_Stage], _Pass]:
+        """Returns the branches that `ticks` need, and this rank's pass in each tick."""
+        branches: dict[_Stage, int] = {}
+        passes = np.zeros((len(_Pass._fields), len(ticks), self._ranks), np.int32)
         for row, rank in np.ndindex(len(ticks), self._ranks):
             at = ticks[row], rank
-            if not 0 <= ticks[row] < len(passes.stage) or (stage := passes.stage[at]) == IDLE:
+            if not 0 <= ticks[row] < len(table.stage) or (index := table.stage[at]) == IDLE:
                 continue
-            work = self._stages[stage]
-            if finishing and passes.microbatch[at] == self._microbatches - 1:
-                earlier = (c for w in self._stages[rank : stage : self._ranks] for c in w.calls)
-                work = dataclasses.replace(work, finished=finished_by(work.calls, earlier))
-            branch = branches.setdefault(work, len(branches) + 1)
-            table[:, row, rank] = (
-                branch,
-                passes.microbatch[at],
-                passes.slot[at],
-                self._starts[stage],
-            )
-        return list(branches), _Task(*jnp.asarray(table)[..., lax.axis_index(PIPELINE)])
+            stage, microbatch = self._stages[index], table.microbatch[at]
+            if reduces and microbatch == self._microbatches - 1:
+                earlier_chunks = self._stages[rank : index : self._ranks]
+                to_come = (segment for chunk in earlier_chunks for segment in chunk.segments)
+                stage = dataclasses.replace(stage, final=final_paths(stage.segments, to_come))
+            branch = branches.setdefault(stage, len(branches) + 1)
+            passes[:, row, rank] = branch, microbatch, table.slot[at], self._starts[index]
+        return list(branches), _Pass(*jnp.asarray(passes)[..., lax.axis_index(PIPELINE)])
 
-    def _send(self, stream: PyTree, distance: int) -> PyTree:
+    def _send(self, x: PyTree, distance: int) -> PyTree:
+        """Sends `x` to a neighbouring rank. Only an interleaved pipeline wraps around."""
         pairs = [
             (rank, (rank + distance) % self._ranks)
             for rank in range(self._ranks)
-            if self._is_interleaved or 0 <= rank + distance < self._ranks
+            if self._chunks > 1 or 0 <= rank + distance < self._ranks
         ]
-        return lax.ppermute(stream, PIPELINE, pairs)
+        return lax.ppermute(x, PIPELINE, pairs)
 
 
-def _stashed(work: _Work) -> tuple[Call, ...]:
-    return work.calls[:-1] if work.is_last else work.calls
+def _switch(run: Callable[..., Any], stages: Sequence[_Stage], now: _Pass, *carry: Any) -> Any:
+    branches = [functools.partial(run, stage, now) for stage in stages]
+    return lax.switch(now.branch, [lambda *carry: carry, *branches], *carry)
 
 
-def _switch(run: Callable[..., Any], works: Sequence[_Work], task: _Task, *carry: Any) -> Any:
-    branches = [functools.partial(run, work, task) for work in works]
-    return lax.switch(task.branch, [lambda *carry: carry, *branches], *carry)
-
-
-def _check_streams(streams: Sequence[PyTree]) -> None:
-    def show(stream: PyTree) -> Any:
-        return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", stream)
-
-    for number, stream in enumerate(streams[1:]):
-        if show(stream) != show(streams[0]):
+def _check_hidden_states(outputs: Sequence[PyTree]) -> None:
+    first, *others = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", list(outputs))
+    for index, other in enumerate(others):
+        if other != first:
             raise ValueError(
-                f"In a pipeline every block must return the types that it takes, but block "
-                f"{number} turns {show(streams[0])} into {show(stream)}. Cast or reshape it back."
+                "In a pipeline every block must keep the hidden states' shapes and dtypes, but "
+                f"block {index} turns {first} into {other}. Cast or reshape them back."
             )
-    if not all(map(is_float, jax.tree.leaves(streams[0]))):
+    if not all(map(is_float, jax.tree.leaves(outputs[0]))):
         raise ValueError(
-            f"A pipeline sends only floating-point arrays, but the stream is {show(streams[0])}. "
+            f"A pipeline sends only floating-point arrays, but the hidden states are {first}. "
             "Take ids and masks from the batch, which run_block receives."
         )

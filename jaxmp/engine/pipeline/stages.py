@@ -1,46 +1,50 @@
-"""Which layers each pipeline stage holds."""
+"""Divides a model's layers among the pipeline stages."""
 
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
+from jaxmp.utils.ranges import COUNT
+
 
 def divide_layers(
     layers: int, ranks: int, chunks: int = 1, counts: Sequence[int] | None = None
 ) -> list[range]:
-    """The layers of each stage. Without `counts`, any left over go to the middle stages first.
+    """Returns each stage's layers. Without `counts`, spare ones go to the middle stages first.
 
     >>> divide_layers(10, 4)
     [range(0, 2), range(2, 5), range(5, 8), range(8, 10)]
     """
-    if not isinstance(chunks, int) or chunks < 1:
-        raise ValueError(f"Virtual stages must be a whole number from 1, not {chunks!r}.")
+    COUNT.check("virtual_stages", chunks)
     if chunks > 1 and ranks == 1:
         raise ValueError(
             f"{chunks} virtual stages need a pipeline of 2 or more, but it has 1. Use 1 virtual "
             "stage, or a longer pipeline."
         )
     stages = ranks * chunks
-    what = f"{stages} stages (pipeline {ranks} x {chunks} virtual)"
+    target = f"{stages} stages (pipeline {ranks} x {chunks} virtual)"
     if counts is None:
         if layers < stages and stages > 1:
-            fewer = f"{layers // ranks} virtual stage(s)"
-            if layers < ranks:
-                fewer = f"pipeline {max(layers, 1)}" + " with 1 virtual stage" * (chunks > 1)
+            if layers >= ranks:
+                fewer = f"{layers // ranks} virtual stage(s)"
+            elif chunks > 1:
+                fewer = f"pipeline {max(layers, 1)} with 1 virtual stage"
+            else:
+                fewer = f"pipeline {max(layers, 1)}"
             raise ValueError(
-                f"{layers} layer(s) cannot fill {what}. Use {stages} layers or more, or {fewer}."
+                f"{layers} layer(s) cannot fill {target}. Use {stages} layers or more, or {fewer}."
             )
         # The first stage also embeds, and the last has the heavier head.
         fuller = [*range(1, stages - 1), 0][: layers % stages]
         counts = [layers // stages + (stage in fuller) for stage in range(stages)]
-    elif len(counts) != stages or sum(counts) != layers or not _all_can_run(counts):
-        even = max(layers, stages)
-        example = " ".join(str(len(stage)) for stage in divide_layers(even, ranks, chunks))
+    elif len(counts) != stages or sum(counts) != layers or not _are_valid(counts):
+        fix = f"Give {stages} numbers that add up to {layers}, with 0 only first or last"
+        if layers >= stages:
+            even = divide_layers(layers, ranks, chunks)
+            fix += ", such as " + " ".join(str(len(stage)) for stage in even)
         raise ValueError(
-            f"The stage layers {list(counts)} do not divide {layers} layers among {what}. Give "
-            f"{stages} numbers that add up to {layers}, with 0 only first or last"
-            + (f", such as {example}." if even == layers else ".")
+            f"The stage layers {list(counts)} do not divide {layers} layers among {target}. {fix}."
         )
     ends = list(itertools.accumulate(counts))
     return [range(end - count, end) for count, end in zip(counts, ends, strict=True)]
@@ -54,7 +58,7 @@ def divide_model(
     counts: Sequence[int] | None = None,
     split_rank: int | None = None,
 ) -> list[range]:
-    """As `divide_layers`. If the first `encoder` layers are an encoder, the rest start a stage.
+    """Works as `divide_layers`, but a decoder after `encoder` layers starts a new stage.
 
     >>> divide_model(8, 6, 4)
     [range(0, 2), range(2, 4), range(4, 6), range(6, 8)]
@@ -73,7 +77,7 @@ def divide_model(
     lowest, highest = max(count - decoder, 1), min(encoder, count - 1)
     if split_rank is None:
         split_rank = min(max(round(count * encoder / layers), lowest), highest)
-    if reason := _split_obstacle(split_rank, count, encoder, decoder):
+    if reason := _why_not_split_at(split_rank, count, encoder, decoder):
         possible = f"{lowest}" if lowest == highest else f"{lowest} to {highest}"
         fix = f"Use {possible}, or leave it out" if count > 1 else "Leave it out, or add a pipeline"
         raise ValueError(f"The split rank cannot be {split_rank}: {reason}. {fix}.")
@@ -88,7 +92,7 @@ def divide_model(
     return before + [range(encoder + stage.start, encoder + stage.stop) for stage in after]
 
 
-def _split_obstacle(split_rank: int, stages: int, encoder: int, decoder: int) -> str | None:
+def _why_not_split_at(split_rank: int, stages: int, encoder: int, decoder: int) -> str | None:
     if not isinstance(split_rank, int | np.integer):
         return "it must be a whole number"
     if split_rank < 1:
@@ -102,5 +106,5 @@ def _split_obstacle(split_rank: int, stages: int, encoder: int, decoder: int) ->
     return None
 
 
-def _all_can_run(counts: Sequence[int]) -> bool:
+def _are_valid(counts: Sequence[int]) -> bool:
     return all(isinstance(n, int | np.integer) and n >= 0 for n in counts) and all(counts[1:-1])
