@@ -1,4 +1,4 @@
-"""Runs `jaxmp` as on an NFS client, which sees a name that another host has made only later.
+"""Runs `jaxmp` as on an NFS client, which sees a name that another host has created only later.
 
 python lagging_host.py FOLDER ARGUMENTS...
 """
@@ -10,7 +10,8 @@ import time
 
 from jaxmp.cli import main
 
-LAG = 1.5
+LAG = 0.8
+"""These seconds are longer than `shared_folder` waits between two looks."""
 
 
 def lag_below(folder):

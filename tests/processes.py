@@ -1,4 +1,4 @@
-"""Real processes on loopback."""
+"""Starts jobs of real processes on loopback."""
 
 import contextlib
 import os
@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+import jax
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,6 +30,15 @@ def sharing_one_gpu(number):
         "NCCL_NVLS_ENABLE": "0",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "JAX_PLATFORMS": "cuda",
+    }
+
+
+def shared_compilations():
+    """Returns the variables with which a subprocess uses the test session's compilation cache."""
+    return {
+        "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir or "",
+        "JAX_COMPILATION_CACHE_MAX_SIZE": str(jax.config.jax_compilation_cache_max_size),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
     }
 
 
@@ -53,7 +64,7 @@ def job(folder, launches):
 
 
 def wait_for_step(out, step, processes):
-    """Until the run in `out` has logged `step`."""
+    """Waits until the run in `out` has logged `step`."""
     metrics = out / "metrics.jsonl"
     while not (metrics.exists() and metrics.read_bytes().count(b"\n") >= step):
         assert all(process.poll() is None for process in processes)
@@ -61,7 +72,7 @@ def wait_for_step(out, step, processes):
 
 
 def run_job(folder, launches, timeout=240):
-    """The exit codes and the outputs."""
+    """Runs a `job` to its end, and returns the exit codes and the outputs."""
     with job(folder, launches) as processes:
         codes = [process.wait(timeout) for process in processes]
     return codes, [(folder / f"{number}.log").read_text() for number in range(len(codes))]

@@ -24,7 +24,7 @@ def make_step(sizes, precision="bf16-O2", zero=True, chain=False, pad=8, vocabul
 
 
 def random_state(step):
-    """On the host. Every array differs from every other, so none can stand in for another."""
+    """Returns a state on the host whose arrays all differ, so that none can pass for another."""
     generator = np.random.default_rng(0)
     like = step.unstack(step.abstract_state())
     return jax.tree.map(lambda x: np.asarray(generator.uniform(1, 30000, x.shape), x.dtype), like)
@@ -61,7 +61,7 @@ def test_a_random_key_in_the_optimizers_state_is_restored(tmp_path):
     assert jax.random.key_data(key).tolist() == [0, 7]
 
 
-def test_only_a_tables_padding_may_change(tmp_path):
+def test_only_an_embeddings_padding_may_change(tmp_path):
     source = make_step((1, 1, 1))
     saved = random_state(source)
     with jaxmp.Checkpoints(tmp_path, source) as checkpoints:

@@ -23,12 +23,12 @@ def format_of(where):
     return ocp.metadata(where.resolve()).custom_metadata["format_version"]
 
 
-def test_a_stored_compact_run_opens_and_continues_in_another_form(tmp_path, capsys):
+def test_a_stored_compact_run_opens_and_continues_with_other_moment_dtypes(tmp_path, capsys):
     """Made by TRAIN with COMPACT and --steps 2. Never make it again: users have such runs."""
     out = shutil.copytree(FIXTURES / "run-compact", tmp_path / "run")
     stored = ocp.load(out / "checkpoints/2")
     weight = jaxmp.open_pretrained(out).weights()["tokens", "weight"]
-    halves = (stored[f"{home}.tokens.weight"] for home in ("params", "optimizer.remainder"))
+    halves = (stored[f"{prefix}.tokens.weight"] for prefix in ("params", "optimizer.remainder"))
     assert_same_bits(weight, jaxmp.join(*halves))
     assert run(f"{TRAIN} --optimizer.mu-dtype int8 --steps 4 --out {out}") == 0
     assert "Converted nu of 8 arrays from fp16 to fp32." in capsys.readouterr().out
@@ -37,7 +37,7 @@ def test_a_stored_compact_run_opens_and_continues_in_another_form(tmp_path, caps
     assert [format_of(out / "checkpoints" / step) for step in "24"] == [3, 3]
 
 
-def test_an_adapter_run_resumes_in_another_form(tmp_path, capsys):
+def test_an_adapter_run_resumes_with_other_moment_dtypes(tmp_path, capsys):
     out, base = shutil.copytree(FIXTURES / "run-adapter", tmp_path / "run"), FIXTURES / "run-v1"
     command = f"{TRAIN} --init-from {base} --peft adapter+ptuning --adapter.width 2 --steps 3"
     command += f" --ptuning.encoder lstm --ptuning.width 2 --out {out} --optimizer.master none"
@@ -54,16 +54,16 @@ def make_step(sizes, pad, **options):
 
 
 def contents(step, state):
-    """Masters and moments in fp32, without the rows that pad the vocabulary."""
+    """Returns the masters and moments in fp32, without the rows that pad the vocabulary."""
     state = jax.device_get(step.unstack(state))
     found = jaxmp.master_params(state.params, state.optimizer), *jaxmp.moments(state.optimizer)
     return [np.asarray(x)[: 29 if "tokens" in p else None] for p, x in trees.by_path(found).items()]
 
 
-def test_a_checkpoint_changes_its_form_and_its_mesh(tmp_path):
+def test_a_checkpoint_changes_its_storage_format_and_its_mesh(tmp_path):
     first = make_step((1, 1, 1), 8, master="full")
     generator, like = np.random.default_rng(0), first.abstract_state()
-    # Powers of two, which every code holds exactly.
+    # Every storage format holds powers of two exactly.
     state = jax.tree.map(
         lambda x: np.asarray(2 ** generator.integers(0, 9, x.shape), x.dtype), like
     )

@@ -32,7 +32,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-def cut(path):
+def truncate(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
@@ -41,55 +41,55 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-@pytest.mark.parametrize("harm", [flip_a_bit, cut, Path.unlink])
-def test_harm_to_any_file_of_a_checkpoint_is_found(out, harm):
+@pytest.mark.parametrize("damage", [flip_a_bit, truncate, Path.unlink])
+def test_damage_to_any_file_of_a_checkpoint_is_found(out, damage):
     checkpoint = out / "checkpoints/4"
     assert integrity.find_damage(checkpoint) is None
     for path, data in files(checkpoint).items():
-        if path.name != "checksums.0.json" if harm is Path.unlink else data:
-            harm(path)
+        if path.name != "checksums.0.json" if damage is Path.unlink else data:
+            damage(path)
             shares = [integrity.find_damage(checkpoint, n, 3) for n in range(3)]
             assert any(shares), path
             assert path.name in "".join(filter(None, shares)) or path.name == "checksums.0.json"
             path.write_bytes(data)
 
 
-@pytest.mark.parametrize("harm", [cut, Path.unlink])
-def test_without_checksums_a_trial_read_finds_what_is_cut_or_missing(old_run, harm):
+@pytest.mark.parametrize("damage", [truncate, Path.unlink])
+def test_without_checksums_a_trial_read_finds_what_is_truncated_or_missing(old_run, damage):
     checkpoint = old_run / "checkpoints/4"
     assert integrity.find_damage(checkpoint) is None
     names = ("_CHECKPOINT_METADATA", "state/_METADATA", "state/manifest.ocdbt", "state/d/*")
     for path in (arrays_of(checkpoint), *(next(checkpoint.glob(name)) for name in names)):
         data = path.read_bytes()
-        harm(path)
+        damage(path)
         assert integrity.find_damage(checkpoint), path
         path.write_bytes(data)
 
 
 def test_a_damaged_newest_checkpoint_is_reported_and_kept_and_the_one_before_is_used(out, capsys):
-    whole = out.parent / "whole"
-    assert train(whole, "--steps 2") == 0
-    for made in (whole, out):  # So that both have the same bits on any CPU.
+    intact = out.parent / "intact"
+    assert train(intact, "--steps 2") == 0
+    for made in (intact, out):  # So that both have the same bits on any CPU.
         shutil.rmtree(made / "checkpoints/2")
         shutil.copytree(FIXTURES / "run-checksums/checkpoints/2", made / "checkpoints/2")
     flip_a_bit(arrays_of(out / "checkpoints/4"))
     damaged = list(files(out / "checkpoints/4").values())
     flags = "--steps 8 --checkpoint-every 2"
-    assert train(whole, flags) == 0
+    assert train(intact, flags) == 0
     capsys.readouterr()
     assert train(out, flags) == 0
     shown = capsys.readouterr()
     assert f"The checkpoint {out}/checkpoints/4 is damaged: state/ocdbt" in shown.err
     assert "It is kept as damaged-4, and step 2 is used" in shown.err
     assert "Resuming after step 2" in shown.out
-    assert rows(out)[2:] == rows(whole)[2:]
+    assert rows(out)[2:] == rows(intact)[2:]
     assert sorted(x.name for x in (out / "checkpoints").iterdir()) == ["6", "8", "damaged-4"]
     assert sorted(files(out / "checkpoints/damaged-4").values()) == sorted(damaged)
 
 
 @pytest.mark.filterwarnings("default:The checkpoint .* is damaged")
 def test_readers_of_a_run_pass_over_damage_and_change_nothing(out, capsys):
-    cut(arrays_of(out / "checkpoints/4"))
+    truncate(arrays_of(out / "checkpoints/4"))
     before = files(out)
     assert run(f"export {out} {out.parent / 'exported'}") == 0
     shown = capsys.readouterr()
@@ -98,7 +98,7 @@ def test_readers_of_a_run_pass_over_damage_and_change_nothing(out, capsys):
     assert files(out) == before
 
 
-def test_with_no_whole_checkpoint_nothing_is_touched(out, capsys):
+def test_with_no_intact_checkpoint_nothing_is_touched(out, capsys):
     (out / "checkpoints/2/state/_METADATA").unlink()
     shutil.rmtree(out / "checkpoints/4/state")
     before = files(out)
@@ -146,7 +146,7 @@ def test_what_this_release_cannot_read_is_refused(out, capsys, file, old, new, m
     assert files(out) == before
 
 
-def test_another_tokenizer_or_text_of_the_same_length_is_refused(out, tmp_path, capsys):
+def test_another_tokenizer_or_dataset_of_the_same_length_is_refused(out, tmp_path, capsys):
     (text := tmp_path / "other.txt").write_text((FIXTURES / "text.txt").read_text().upper())
     before = files(out)
     assert train(out, f"--data {text}") == train(out, f"--tokenizer {PEERS / 'tokenizer'}") == 2
@@ -221,7 +221,7 @@ def test_a_lost_trace_or_tensorboard_log_costs_no_step(out, capsys, monkeypatch)
 
 
 @pytest.mark.filterwarnings("default:.*metrics.jsonl")
-def test_lost_metrics_are_reported_and_a_stale_lock_is_no_obstacle(out, capsys):
+def test_lost_metrics_are_reported_and_a_stale_lock_is_ignored(out, capsys):
     lines = (out / "metrics.jsonl").read_text().splitlines(keepends=True)
     (out / "metrics.jsonl").write_text(lines[0] + "\0\0\n" + lines[2] + lines[3][:20])
     (out / "run.lock").write_text("process 1 on a host that is gone")

@@ -1,6 +1,7 @@
-"""A save counts only once it has been opened again, whatever lies in its folder."""
+"""A save is committed only after it has been opened again, whatever else is in its folder."""
 
 import collections
+import math
 import shutil
 import threading
 from pathlib import Path
@@ -19,6 +20,7 @@ from helpers import assert_same_bits
 from jaxmp.checkpoint import orbax_io
 from jaxmp.config.schema import OptimizerConfig, TrainConfig
 from jaxmp.trainer.run_folder import with_first_warmup
+from processes import free_port, run_job
 
 WRITTEN = (
     *("_CHECKPOINT_METADATA", "orbax.checkpoint", "commit_success.txt", "state/_METADATA"),
@@ -32,11 +34,11 @@ def step():
     return abstract_step(w=(40, 30))
 
 
-def after_each_write(monkeypatch, harm):
+def after_each_write(monkeypatch, damage):
     def save_async(path, *arguments, real=ocp.save_async, **options):
         response = real(path, *arguments, **options)
         finish = response.result
-        response.result = lambda: (finish(), harm(Path(path)))
+        response.result = lambda: (finish(), damage(Path(path)))
         return response
 
     monkeypatch.setattr(ocp, "save_async", save_async)
@@ -71,13 +73,13 @@ def test_a_save_that_lacks_a_file_fails_and_keeps_the_one_before(
     assert files(tmp_path) == before
 
 
-def test_a_file_that_was_cut_short_while_saving_stops_the_run(old_run, monkeypatch, capsys):
-    def cut(draft):
+def test_a_file_that_was_truncated_while_saving_stops_the_run(old_run, monkeypatch, capsys):
+    def truncate(draft):
         path = max(draft.glob("state/ocdbt.process_0/d/*"), key=lambda x: x.stat().st_size)
         path.write_bytes(path.read_bytes()[:1000])
 
     before = files(old_run / "checkpoints")
-    after_each_write(monkeypatch, cut)
+    after_each_write(monkeypatch, truncate)
     assert train(old_run, "--steps 8 --checkpoint-every 5 --keep-checkpoints 1") == 2
     assert "Could not save step 5" in capsys.readouterr().err
     assert files(old_run / "checkpoints") == before
@@ -104,6 +106,31 @@ def test_a_save_that_outlasts_its_limit_names_it(tmp_path, step, monkeypatch):
     monkeypatch.setattr(future.CommitFutureAwaitingContractedSignals, "result", result)
     with pytest.raises(OSError, match=r"longer than 1 s\. Raise --stall-timeout"):
         save(tmp_path, step, 1, timeout=1)
+
+
+def test_a_barrier_that_another_process_misses_counts_as_a_timeout(tmp_path):
+    code = f"""if True:
+        import sys, jax
+        address, process = "127.0.0.1:{free_port()}", int(sys.argv[1])
+        jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
+        jax.devices()
+        if process == 0:
+            from jaxmp.checkpoint import orbax_io
+            try:
+                orbax_io.new_barrier(1)("alone")
+            except Exception as error:
+                print("timeout:", orbax_io.is_timeout(error))
+    """
+    codes, outputs = run_job(tmp_path, [(["-c", code, number], {}) for number in range(2)])
+    assert codes == [0, 0], "\n".join(outputs)
+    assert "timeout: True" in outputs[0]
+    assert not orbax_io.is_timeout(TimeoutError(110, "Connection timed out"))  # As NFS raises.
+
+
+def test_a_timeout_is_at_least_a_second_and_may_be_infinite(tmp_path, step):
+    save(tmp_path, step, 1, timeout=math.inf)
+    with pytest.raises(ValueError, match="timeout, in seconds, must be at least 1, not 0"):
+        save(tmp_path, step, timeout=0)
 
 
 def test_pruning_removes_a_link_and_leaves_its_target(tmp_path, step):

@@ -55,14 +55,14 @@ def test_the_state_is_what_devices_really_hold(flags):
 
 
 def test_a_device_holds_one_microbatch_at_a_time():
-    """With a data axis, the last one stands outside the loop."""
+    """With a data axis, the last microbatch runs outside the loop."""
     flags = f"{TINY} --model.sequence-length 256 --micro-batch 4 --mesh.data 2 --global-batch"
     one, three = (estimate(settings(f"{flags} {size}")).memory.activations for size in (8, 24))
     assert three < 1.1 * one
 
 
 def sent_by_a_compiled_step(config):
-    """Over each axis, by rings. A loop counts as often as it runs."""
+    """Returns the bytes that rings send over each axis. A loop counts as often as it runs."""
     step, mesh = real_step(config)
     text = step.lower(step.abstract_state(), abstract_run.batch_types(config)).compile().as_text()
     sent = dict.fromkeys(mesh.axis_names, 0)
@@ -93,25 +93,25 @@ def test_a_pipeline_rank_sends_what_its_own_passes_do():
     """From 8 to 16 microbatches a rank adds passes, and neither reductions nor memory."""
     flags = f"{TINY} --mesh.tensor 2 --mesh.pipeline 2 --micro-batch 2"
     few, many = (estimate(settings(f"{flags} --global-batch {size}")) for size in (16, 32))
-    stream = 2 * 8 * 16 * 2
-    assert many.sent["pipeline"] - few.sent["pipeline"] == 8 * stream
-    # Megatron's four all-reduces a layer. The first rank has two more, in fp32, for the embedding.
-    assert many.sent["tensor"] - few.sent["tensor"] == 8 * stream * (4 + 2 * 2)
+    hidden = 2 * 8 * 16 * 2
+    assert many.sent["pipeline"] - few.sent["pipeline"] == 8 * hidden
+    # Megatron's four all-reduces per layer. Rank 0 has two more, in fp32, for the embedding.
+    assert many.sent["tensor"] - few.sent["tensor"] == 8 * hidden * (4 + 2 * 2)
     assert many.memory.total == pytest.approx(few.memory.total, rel=0.02)
 
 
 def test_interleaved_stages_reduce_each_gradient_once():
     flags = "--model.layers 4 --mesh.data 2 --mesh.pipeline 2 --mesh.virtual-stages 2"
     plan = estimate(settings(f"{TINY} {flags} --micro-batch 1"))
-    stream, block, tables, norm = 8 * 16 * 2, 12 * 16**2 + 13 * 16, (256 + 8) * 16, 2 * 16
+    hidden, block, embeddings, norm = 8 * 16 * 2, 12 * 16**2 + 13 * 16, (256 + 8) * 16, 2 * 16
     # The first rank scatters fp32 gradients, none for the last norm, and gathers bf16 parameters.
-    sent = 4 * (2 * block + tables) + 2 * (2 * block + tables + norm)
+    sent = 4 * (2 * block + embeddings) + 2 * (2 * block + embeddings + norm)
     assert plan.sent["data"] == pytest.approx(sent / 2, abs=32)
     # Idle or not, a rank sends back in each tick, and forward until the last forward pass.
     schedule = one_forward_one_backward(2, 2, 8)
     sends = (1 + len(schedule.backward.stage)) + (1 + schedule.cooldown)
-    shared = 4 * (tables + norm) / 2
-    assert plan.sent["pipeline"] == pytest.approx(sends * stream + shared, abs=32)
+    shared = 4 * (embeddings + norm) / 2
+    assert plan.sent["pipeline"] == pytest.approx(sends * hidden + shared, abs=32)
     assert plan.bubble == pytest.approx(1 / (8 * 2 + 1))
 
 
@@ -128,13 +128,11 @@ def test_the_bubble_is_the_published_one(ranks, chunks, microbatches):
     ("preset", "devices", "billions"), [("t5-41b", 256, 41), ("gpt3-175b", 1024, 175)]
 )
 def test_zero_saves_all_that_it_should_in_the_large_presets(preset, devices, billions):
-    """With their state, as the manual's table gives it."""
+    """The table in docs/planning.md must also give the right size for their state."""
     config = settings(preset)
     state = abstract_run.abstract_step(config).abstract_state()
-    data, count = (
-        config.mesh.data,
-        sum(x.size for x in jax.tree.leaves(abstract_run.model_of(config))),
-    )
+    data = config.mesh.data
+    count = sum(x.size for x in jax.tree.leaves(abstract_run.model_of(config)))
     assert (abstract_run.mesh_of(config).size, round(count / 1e9)) == (devices, billions)
     plain = dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, zero=False))
     on = bytes_per_device(state.optimizer)

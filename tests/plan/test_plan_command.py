@@ -28,7 +28,7 @@ def printed(capsys, tmp_path, monkeypatch):
     return call
 
 
-def test_the_text_and_the_json_agree_and_the_verdict_follows_jaxs_share(printed):
+def test_the_text_and_the_json_agree_and_the_fit_follows_jaxs_share(printed):
     flags = "--cpu-devices 4 --mesh.tensor 2 --global-batch 4096"
     plan = printed(f"{flags} --json")
     assert (plan["mesh"], plan["fits"]) == ({"data": 2, "tensor": 2, "pipeline": 1}, "yes")
@@ -43,17 +43,17 @@ def test_the_text_and_the_json_agree_and_the_verdict_follows_jaxs_share(printed)
 
 
 @pytest.mark.parametrize(
-    ("gib", "verdict"),
+    ("gib", "fit"),
     [(60, "yes"), (60.1, "with a larger share"), (76, "with a larger share"), (76.1, "no")],
 )
-def test_jax_takes_three_quarters_of_a_device(gib, verdict):
-    assert Hardware(device_memory=80).fits(gib * 2**30) == verdict
+def test_jax_takes_three_quarters_of_a_device(gib, fit):
+    assert Hardware(device_memory=80).fits(gib * 2**30) == fit
 
 
 def test_a_plan_that_does_not_fit_says_what_would_help(printed):
     text = printed("--mesh.data 3 --global-batch 6 --model.hidden 1024 --device-memory 0.1")
-    for part in ("It does not fit", "more devices", "no dimension that divides by --mesh.data 3"):
-        assert part in text
+    for phrase in ("It does not fit", "more devices", "no dimension that divides by --mesh.data 3"):
+        assert phrase in text
     assert "--micro-batch" not in text  # The weights are the cause.
 
 
@@ -77,7 +77,7 @@ def test_savings_that_fit_only_together_are_suggested_together(printed):
     assert suggestions(printed(f"{flags} --device-memory {needed * 1.01}")) == [savings]
 
 
-def advice_on_a_device(limit, flags):
+def advice_on_a_device(limit, flags, error=None):
     device = mock.Mock(**{"memory_stats.return_value": limit and {"bytes_limit": limit}})
     config = parse_train(f"{TINY} {flags}".split()[1:])
     with (
@@ -85,7 +85,7 @@ def advice_on_a_device(limit, flags):
         pytest.raises(MemoryError) as refusal,
         explaining_memory(config, 1),
     ):
-        raise ValueError("RESOURCE_EXHAUSTED: Out of memory")
+        raise error or ValueError("RESOURCE_EXHAUSTED: Out of memory")
     return str(refusal.value)
 
 
@@ -97,6 +97,15 @@ def test_a_run_out_of_memory_is_told_what_fits_on_its_gpu(printed, monkeypatch):
     advice = advice_on_a_device(limit, flags)
     assert suggestions(advice) == ["--micro-batch 1"]
     assert "50% of a GPU now. XLA_CLIENT_MEM_FRACTION=0.95, in place of XLA_PYTHON_" in advice
+
+
+def test_out_of_memory_is_recognized_under_any_status_code_and_other_errors_pass():
+    late = "INTERNAL: Error dispatching computation: Out of memory allocating 8 bytes."
+    assert "8 bytes)" in advice_on_a_device(None, "", jax.errors.JaxRuntimeError(late))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Shared memory"):
+        advice_on_a_device(
+            None, "", jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Shared memory")
+        )
 
 
 def test_a_run_out_of_memory_is_told_no_setting_that_would_be_refused():
@@ -135,7 +144,7 @@ def test_a_ranking_accounts_for_every_mesh(printed):
 
 
 def test_a_mesh_that_fits_comes_before_a_cheaper_one(printed):
-    """Dividing the weights saves memory, but here the activations make much more traffic."""
+    """Sharding the weights saves memory, but here the activations make much more traffic."""
     flags = "--devices 2 --model.hidden 1024 --global-batch 4096 --micro-batch 1"
     cheap, small = printed(f"{flags} --json")["plans"]
     assert (cheap["mesh"]["data"], small["mesh"]["tensor"]) == (2, 2)
@@ -145,16 +154,16 @@ def test_a_mesh_that_fits_comes_before_a_cheaper_one(printed):
 
 
 @pytest.mark.parametrize(
-    ("flags", "parts"),
+    ("flags", "phrases"),
     [
         ("--devices 7", ["7x1x1: --global-batch 16", "1x7x1: 2 heads", "can run these settings"]),
         ("--devices 2 --device-memory 1e-6", ["state alone do not fit", "Try more --devices"]),
         ("--devices 16 --mesh.tensor 16", ["1x16x1: The tensor axis would span hosts"]),
     ],
 )
-def test_a_ranking_says_why_no_mesh_is_left(printed, flags, parts):
+def test_a_ranking_says_why_no_mesh_is_left(printed, flags, phrases):
     text = printed(flags)
-    assert [part for part in parts if part not in text] == []
+    assert [phrase for phrase in phrases if phrase not in text] == []
 
 
 @pytest.mark.parametrize(

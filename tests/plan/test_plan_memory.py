@@ -1,4 +1,4 @@
-"""The plan's reading of small programs, whose peaks can be counted by hand."""
+"""The liveness analysis, on small programs whose peaks can be counted by hand."""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ def chain(x):
 
 
 def kept(x):
-    """Three products wait, while a fourth and a fifth are made."""
+    """Three matmuls' results stay live while a fourth and a fifth are computed."""
     a = x @ x
     b = a @ x
     c = b @ x
@@ -56,6 +56,7 @@ def after_a_loop(x):
     [
         (chain, 2),
         (kept, 5),
+        (jax.jit(jax.checkpoint(kept)), 5),
         (fused, 0),
         (dead_and_repeated, 2),
         (lambda x: stand_in(kept, x), 1),
@@ -64,6 +65,6 @@ def after_a_loop(x):
         (after_a_loop, 1 + 5),
     ],
 )
-def test_the_peak_is_the_arrays_that_are_alive_at_once(function, arrays):
+def test_the_peak_is_the_arrays_that_are_live_at_once(function, arrays):
     traced = ir.read(jax.make_jaxpr(function)(SQUARE))
     assert memory.peak(traced) == pytest.approx(arrays * 4 * SQUARE.size, abs=16)

@@ -12,21 +12,20 @@ import pytest
 from commands import files, rows, tiny_run, train
 from jaxmp.cli import interrupts, main
 from kill_and_resume import kill_and_resume
-from processes import free_port, job, run_job, wait_for_step
+from processes import free_port, job, run_job, shared_compilations, wait_for_step
 
 ENDLESS = "--steps 1000000 --checkpoint-every 1000000"
 
 
-@pytest.fixture(autouse=True, scope="module")
-def share_compilations_among_processes(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
-        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
-        yield
+@pytest.fixture(autouse=True)
+def share_compilations_with_subprocesses(monkeypatch):
+    # A cache key covers the devices, so a lone subprocess gets as many as this process has.
+    for name, value in (shared_compilations() | {"JAX_NUM_CPU_DEVICES": "8"}).items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(autouse=True)
-def heed_ctrl_c():
+def handle_ctrl_c():
     """A shell's background job ignores SIGINT, and hands that down to its processes."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
@@ -34,7 +33,7 @@ def heed_ctrl_c():
 
 
 def launch(out, flags, limit=None):
-    """`limit` is a resource and its bytes. Under it, no cache gets a file: that might be cut."""
+    """`limit` is a resource and its bytes. It might truncate a cache entry, so none is written."""
     arguments = ["train", *tiny_run(out, flags)]
     if limit is None:
         return ["-m", "jaxmp", *arguments], {}
@@ -83,10 +82,12 @@ def test_sigterm_saves_and_no_second_run_enters_meanwhile(tmp_path, capsys):
     assert not (out / "run.lock").exists()
 
     assert (
-        train(out, f"--steps {last + 2}") == train(tmp_path / "whole", f"--steps {last + 2}") == 0
+        train(out, f"--steps {last + 2}")
+        == train(tmp_path / "unbroken", f"--steps {last + 2}")
+        == 0
     )
     assert f"Resuming after step {last}" in capsys.readouterr().out
-    assert rows(out) == rows(tmp_path / "whole")
+    assert rows(out) == rows(tmp_path / "unbroken")
 
 
 def test_ctrl_c_saves_although_it_ends_the_reader_of_the_output_too(tmp_path):
@@ -185,7 +186,7 @@ def test_all_processes_save_one_step_whichever_gets_the_signal(tmp_path):
     first = min(map(int, saved(out)))
     [data, *_] = out.glob(f"checkpoints/{last}/state/ocdbt.process_1/d/*")
     data.write_bytes(data.read_bytes()[::-1])
-    flags = f"{ENDLESS} --checkpoint-every 10 --peer-timeout 10"
+    flags = f"{ENDLESS} --checkpoint-every 10 --peer-timeout 5"
     codes, outputs = run_job(tmp_path, two_processes(out, flags, (None, ("RLIMIT_FSIZE", 9000))))
     assert all(codes)
     assert f"It is kept as damaged-{last}, and step {first} is used" in outputs[0]
@@ -210,7 +211,7 @@ def test_a_disk_that_takes_no_more_stops_the_run_at_once(old_run, tmp_path):
 
 @pytest.mark.parametrize("name", ["run.json", "metrics.jsonl"])
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's /dev/full")
-def test_a_full_disk_is_named_and_leaves_the_files_whole(old_run, capsys, name):
+def test_a_full_disk_is_named_and_leaves_the_files_intact(old_run, capsys, name):
     before = (old_run / name).read_bytes()
     (old_run / f"{name}.draft").symlink_to("/dev/full")
     assert train(old_run, "--steps 6") == 2
@@ -226,8 +227,8 @@ def test_running_out_of_memory_ends_with_the_settings_that_would_help(tmp_path):
     assert codes == [2], output
     assert "Traceback" not in output
     advice = output.partition("jaxmp: error: A device ran out of memory")[2]
-    for part in ("--micro-batch 2", "--model.checkpointing full", "bf16-O2", "jaxmp plan"):
-        assert part in advice
+    for phrase in ("--micro-batch 2", "--model.checkpointing full", "bf16-O2", "jaxmp plan"):
+        assert phrase in advice
     assert "--optimizer.zero" not in advice
 
 

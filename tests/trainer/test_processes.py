@@ -107,7 +107,7 @@ def test_a_stuck_process_ends_the_job(tmp_path):
 
 @pytest.mark.parametrize(("victim", "how"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
 def test_when_one_process_dies_or_freezes_the_other_exits_with_an_error(tmp_path, victim, how):
-    flags = "--steps 1000000 --cpu-devices 1 --mesh.data 2 --peer-timeout 10"
+    flags = "--steps 1000000 --cpu-devices 1 --mesh.data 2 --peer-timeout 5"
     flags += " --model.layers 1 --model.dropout 0"
     with job(tmp_path, launches(tmp_path / "run", flags)) as processes:
         wait_for_step(tmp_path / "run", 1, processes)
