@@ -18,14 +18,19 @@ RECIPES = {
 
 
 def float_dtype(value: Any, setting: str) -> jnp.dtype:
-    """Returns the fp32, bf16 or fp16 dtype that `value` is or names. Errors mention `setting`."""
+    return read_dtype(value, setting, FLOAT_DTYPES)
+
+
+def read_dtype(value: Any, setting: str, choices: dict[str, Any]) -> jnp.dtype:
+    """Returns the dtype among `choices` that `value` is or names. Errors mention `setting`."""
     try:
-        dtype = jnp.dtype(FLOAT_DTYPES.get(value, value))
+        dtype = jnp.dtype(choices.get(value, value))
     except TypeError:
         dtype = None
-    if dtype is None or dtype not in FLOAT_DTYPES.values():
+    if dtype is None or dtype not in choices.values():
         shown = value if dtype is None or value is None else dtype.name
-        raise ValueError(f"{setting} cannot be {shown!r}. Use float32, bfloat16 or float16.")
+        *others, last = (jnp.dtype(choice).name for choice in choices.values())
+        raise ValueError(f"{setting} cannot be {shown!r}. Use {', '.join(others)} or {last}.")
     return dtype
 
 

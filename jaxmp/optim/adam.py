@@ -201,18 +201,18 @@ class _Adam(MixedPrecisionOptimizer[AdamState]):
             for path, param in params.items()
         ]
 
-        def zeros(group: slice, params: list[jax.Array]) -> tuple[list[Any], ...]:
-            layouts = layout.leaves[group]
+        def zeros(bucket: slice, params: list[jax.Array]) -> tuple[list[Any], ...]:
+            layouts = layout.leaves[bucket]
             local = list(map(shards.take, params, layouts))
             makers = (functools.partial(moment_storage.zeros, d) for d in self.moment_dtypes)
-            return tuple(list(map(make, local, scalable[group], layouts)) for make in makers)
+            return tuple(list(map(make, local, scalable[bucket], layouts)) for make in makers)
 
         def specs(dtype: jnp.dtype) -> list[Any]:
             scaled = [can and has_scales(dtype) for can in scalable]
             return list(map(moment_spec, scaled, layout.leaves))
 
-        init = layout.per_group(zeros, (layout.param_specs,), tuple(map(specs, self.moment_dtypes)))
-        mu, nu = init(list(params.values()))
+        out_specs = tuple(map(specs, self.moment_dtypes))
+        mu, nu = layout.per_bucket(zeros, (layout.param_specs,), out_specs)(list(params.values()))
         return {"mu": state_tree(tree, list(params), mu), "nu": state_tree(tree, list(params), nu)}
 
     def _step(
@@ -237,7 +237,7 @@ class _Adam(MixedPrecisionOptimizer[AdamState]):
             for param, m, v, stored in zip(inputs.params, mu, nu, inputs.masters, strict=True)
         ]
         scalars = [self._scalars(state.count, self.groups[n], decays) for n, decays in distinct]
-        leaves, clip = program.run(leaves, inputs.grads, scalars, inputs.clip)
+        leaves, clip = program.run(leaves, inputs.grads, scalars, inputs.clip_settings)
         fields = {
             "mu": state_tree(inputs.tree, inputs.paths, [leaf.mu for leaf in leaves]),
             "nu": state_tree(inputs.tree, inputs.paths, [leaf.nu for leaf in leaves]),

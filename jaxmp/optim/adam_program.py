@@ -46,21 +46,21 @@ class AdamProgram:
             mu, nu = (moment_spec(is_scaled(x), layout) for x in (leaf.mu, leaf.nu))
             specs.append(AdamLeaf(layout.param_spec, mu, nu, layout.state_spec, layout.state_spec))  # type: ignore[arg-type]
         params = [leaf.param for leaf in leaves]
-        clip = clipping.across_groups(self.layout, params, grads, settings, self.may_skip)
+        clip = clipping.across_buckets(self.layout, params, grads, settings, self.may_skip)
         in_specs = (specs, self.layout.state_specs, P(), P(), P())
-        step = self.layout.per_group(self._on_device, in_specs, (specs, P()))
+        step = self.layout.per_bucket(self._on_device, in_specs, (specs, P()))
         return step(leaves, grads, scalars, settings, clip)
 
     def _on_device(
         self,
-        group: slice,
+        bucket: slice,
         leaves: list[AdamLeaf],
         grads: list[Gradient],
         scalars: list[AdamScalars],
         settings: ClipSettings,
         clip: ClipResult | None,
     ) -> tuple[list[AdamLeaf], ClipResult]:
-        layouts, scalars_of = self.layout.leaves[group], self.scalars_of[group]
+        layouts, scalars_of = self.layout.leaves[bucket], self.scalars_of[bucket]
         grads = list(map(shards.gradient_shard, grads, (leaf.param for leaf in leaves), layouts))
         local = [
             decode_split_blocks(leaf, layout)._replace(param=shards.take(leaf.param, layout))
@@ -71,12 +71,12 @@ class AdamProgram:
             clip = clip or clipping.unscale_and_clip(grads, layouts, settings, self.may_skip)
             scalars = [s._replace(grad_scale=clip.grad_scale, skip=clip.found_inf) for s in scalars]
 
-        # One call takes the leaves that share hyperparameters, and the axes to sum a norm over.
-        buckets = defaultdict(list)
+        # Leaves with the same hyperparameters and mesh axes share one call of the update rule.
+        calls = defaultdict(list)
         for i, layout in enumerate(layouts):
-            buckets[scalars_of[i], layout.state_axes].append(i)
+            calls[scalars_of[i], layout.state_axes].append(i)
         new, squares = list(local), []
-        for (which, axes), indices in buckets.items():
+        for (which, axes), indices in calls.items():
             stepped, square = adam_step(
                 [local[i] for i in indices],
                 [grads[i] for i in indices],

@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
     params: list[jax.Array]
     grads: list[Gradient]
     masters: list[StoredMaster]
-    clip: ClipSettings
+    clip_settings: ClipSettings
 
 
 def trainable(tree: PyTree) -> dict[KeyPath, jax.Array]:

@@ -96,7 +96,8 @@ class Options:
     check_params: bool
 
     def __post_init__(self) -> None:
-        master.check_mode(self.master)
+        if (mode := self.master) not in ("auto", "remainder", "full", "none"):
+            raise ValueError(f'Unknown master {mode!r}. Use "auto", "remainder", "full" or "none".')
         if self.clip_norm is not None:
             check_number("clip_norm", self.clip_norm, POSITIVE)
 
@@ -151,18 +152,18 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
         layout = self._plan(tree, params)
         layout.warn_of_replicated(params, self.options.shard_axis)
 
-        def allocate(group: slice, params: list[jax.Array], scale: Any) -> tuple[Any, Any]:
-            local = map(shards.take, params, layout.leaves[group])
+        def allocate(bucket: slice, params: list[jax.Array], scale: Any) -> tuple[Any, Any]:
+            local = map(shards.take, params, layout.leaves[bucket])
             counters = {
                 "count": jnp.zeros((), jnp.int32),
                 "skipped": jnp.zeros((), jnp.int32),
                 "grad_norm": jnp.zeros((), jnp.float32),
                 "loss_scale": scale,
             }
-            return list(map(master.initial, local, modes[group])), counters
+            return list(map(master.initial, local, modes[bucket])), counters
 
         setting = self.options.loss_scale
-        masters, counters = layout.per_group(
+        masters, counters = layout.per_bucket(
             allocate, (layout.param_specs, P()), (layout.state_specs, P())
         )(list(params.values()), None if setting is None else loss_scale.initial_state(setting))
         if layout.mapped_axes and isinstance(first := next(iter(params.values())), jax.core.Tracer):
@@ -182,7 +183,7 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
         state, caller = trees.bare(state), chains.current_caller()
         inputs = self._read(grads, state, tree, dict(caller.specs) or None)
         if caller.specs:  # Such a caller has unscaled the gradients already.
-            inputs = inputs._replace(clip=inputs.clip._replace(loss_scale=None))
+            inputs = inputs._replace(clip_settings=ClipSettings(None, self.options.clip_norm))
         if as_updates and not caller.is_train_step:
             inputs = inputs._replace(masters=_reset_stale_copies(inputs))
         # What our caller has arranged does not hold for an optimizer nested in this one.
@@ -259,8 +260,8 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
         params = arguments.trainable(tree)
         layout = self._plan(tree, params, specs)
         grads = arguments.read_gradients(grads, tree, params, layout)
-        clip = ClipSettings(state.loss_scale and state.loss_scale.scale, self.options.clip_norm)
-        inputs = Inputs(tree, list(params), layout, list(params.values()), grads, [], clip)
+        settings = ClipSettings(state.loss_scale and state.loss_scale.scale, self.options.clip_norm)
+        inputs = Inputs(tree, list(params), layout, list(params.values()), grads, [], settings)
         modes = self._master_modes(params)
         remainder_dtypes = [jnp.int16 if mode == "remainder" else None for mode in modes]
         copy_dtypes = [jnp.float32 if mode == "full" else None for mode in modes]
@@ -282,11 +283,11 @@ def _reset_stale_copies(inputs: Inputs) -> list[master.StoredMaster]:
         return inputs.masters
     layout, specs = inputs.layout, inputs.layout.state_specs
 
-    def on_device(group: slice, params: list[jax.Array], masters: list[Any]) -> Any:
-        local = map(shards.take, params, layout.leaves[group])
+    def on_device(bucket: slice, params: list[jax.Array], masters: list[Any]) -> Any:
+        local = map(shards.take, params, layout.leaves[bucket])
         return (list(map(master.reset_if_stale, local, masters)),)
 
-    reset = layout.per_group(on_device, (layout.param_specs, specs), (specs,))
+    reset = layout.per_bucket(on_device, (layout.param_specs, specs), (specs,))
     return reset(inputs.params, inputs.masters)[0]
 
 
@@ -300,5 +301,5 @@ def _master_fields(
 
 
 def state_tree(tree: PyTree, paths: list[KeyPath], arrays: list[Any]) -> PyTree:
-    """Returns `arrays` structured as `tree`, less its variables, which nnx.Optimizer reshards."""
+    """Returns `arrays` in the structure of `tree`, unwrapped: nnx.Optimizer reshards variables."""
     return trees.rebuild(trees.bare(tree), dict(zip(paths, arrays, strict=True)))

@@ -46,14 +46,14 @@ def unscale_and_clip(
     return ClipResult(norm, scale, ~jnp.isfinite(norm) if may_skip else jnp.bool(False))
 
 
-def across_groups(
+def across_buckets(
     layout: Layout, params: list[Any], grads: list[Gradient], settings: ClipSettings, may_skip: bool
 ) -> ClipResult | None:
-    """Runs `unscale_and_clip` on global arrays, ahead of a step that has several `layout.groups`.
+    """Runs `unscale_and_clip` on global arrays, ahead of a step that has several `layout.buckets`.
 
-    It returns None for a single group, which sees every gradient within its own `shard_map`.
+    It returns None for a single bucket, which sees every gradient within its own `shard_map`.
     """
-    if len(layout.groups) == 1:
+    if len(layout.buckets) == 1:
         return None
 
     def on_device(params: list[jax.Array], grads: list[Gradient], settings: ClipSettings) -> Any:

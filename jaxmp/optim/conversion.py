@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxmp.optim.master import master_params, set_master_params
 from jaxmp.optim.moment_storage import by_parameter
-from jaxmp.optim.state import AdamState, is_state, require_states
+from jaxmp.optim.state import AdamState, is_state, map_states, require_states
 from jaxmp.utils import trees
 from jaxmp.utils.trees import PyTree
 from jaxmp_kernels.moments import read_moment, write_moment
@@ -75,8 +75,6 @@ def convert_state(
         )
 
     def carry(old: Any, new: Any) -> Any:
-        if not is_state(old):
-            return old
         fields = {name: getattr(new, name) for name in ("remainder", "master", "checksum")}
         if isinstance(old, AdamState):
             for name in ("mu", "nu"):
@@ -85,7 +83,7 @@ def convert_state(
                 fields[name] = jax.tree.map(convert, *both, is_leaf=is_scaled)
         return old._replace(**fields)
 
-    return set_master_params(params, jax.tree.map(carry, state, fresh, is_leaf=is_state), weights)
+    return set_master_params(params, map_states(carry, state, fresh), weights)
 
 
 def convert_moment(x: Moment, like: Any, *, signed: bool) -> Moment:

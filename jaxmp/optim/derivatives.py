@@ -26,7 +26,7 @@ def forbid_differentiation(inputs: Inputs, other_inputs: PyTree) -> None:
         or (param.dtype != jnp.float32 and layout.zero_axes)
     ]
     if bitwise:
-        sources = jax.tree.leaves((bitwise, inputs.clip, other_inputs))
+        sources = jax.tree.leaves((bitwise, inputs.clip_settings, other_inputs))
         _no_derivative([x for x in sources if isinstance(x, jax.core.Tracer)])
 
 

@@ -33,8 +33,8 @@ type AxisNames = str | Sequence[str] | None
 
 LARGE = 2**20
 """An array of this many elements is large enough to matter if it stays replicated."""
-GROUP = 256
-"""One `shard_map` takes this many leaves, since XLA's partitioner is quadratic in its results."""
+BUCKET_LEAVES = 256
+"""One `shard_map` takes at most this many leaves. XLA's partitioning time is quadratic in them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,34 +83,34 @@ class Layout:
         return [leaf.state_spec for leaf in self.leaves]
 
     @property
-    def groups(self) -> list[slice]:
-        """Returns the ranges of leaves that `per_group` puts into one `shard_map` each."""
+    def buckets(self) -> list[slice]:
+        """Returns the ranges of leaves that `per_bucket` puts into one `shard_map` each."""
         if not self.mapped_axes or self.mesh.size == 1 or self.mesh.manual_axes:
             return [slice(None)]
-        return [slice(first, first + GROUP) for first in range(0, len(self.leaves), GROUP)]
+        return [slice(i, i + BUCKET_LEAVES) for i in range(0, len(self.leaves), BUCKET_LEAVES)]
 
-    def per_group(
+    def per_bucket(
         self, function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: tuple[Any, ...]
     ) -> Callable[..., list[Any]]:
-        """Works like `per_device`, but calls `function(group, *args)` for each of `groups`.
+        """Works like `per_device`, but calls `function(bucket, *args)` for each of `buckets`.
 
-        Where a spec is a list, the argument or result has an entry for each leaf, and a group has
-        its slice. Every group gets the other arguments, and must agree on the other results.
+        Where a spec is a list, the argument or result has an entry for each leaf, and a bucket has
+        its slice. Every bucket gets the other arguments, and must agree on the other results.
         """
 
-        def select(group: slice, specs: tuple[Any, ...], values: tuple[Any, ...]) -> Any:
+        def select(bucket: slice, specs: tuple[Any, ...], values: tuple[Any, ...]) -> Any:
             pairs = zip(specs, values, strict=True)
-            return tuple(x[group] if isinstance(spec, list) else x for spec, x in pairs)
+            return tuple(x[bucket] if isinstance(spec, list) else x for spec, x in pairs)
 
         def run(*args: Any) -> list[Any]:
             results = []
-            for group in self.groups:
-                specs = select(group, in_specs, in_specs), select(group, out_specs, out_specs)
-                mapped = self.per_device(functools.partial(function, group), *specs)
-                results.append(mapped(*select(group, in_specs, args)))
+            for bucket in self.buckets:
+                specs = select(bucket, in_specs, in_specs), select(bucket, out_specs, out_specs)
+                mapped = self.per_device(functools.partial(function, bucket), *specs)
+                results.append(mapped(*select(bucket, in_specs, args)))
             return [
-                list(itertools.chain(*by_group)) if isinstance(spec, list) else by_group[0]
-                for spec, *by_group in zip(out_specs, *results, strict=True)
+                list(itertools.chain(*by_bucket)) if isinstance(spec, list) else by_bucket[0]
+                for spec, *by_bucket in zip(out_specs, *results, strict=True)
             ]
 
         return run
@@ -163,7 +163,7 @@ def plan(
     setting: str = "shard_axis",
     shard_state: bool = True,
 ) -> Layout:
-    """Returns the layout of `params` and their state. Errors call `shard_axis` by `setting`."""
+    """Returns the layout of `params` and their state. In errors, `setting` names `shard_axis`."""
     mesh = _find_mesh([*params.values(), *(specs or {}).values()])
     shard_axes = as_axes(shard_axis)
     _check_axes(mesh, shard_axes, setting)
@@ -238,7 +238,9 @@ def _find_mesh(holders: Sequence[Any]) -> Mesh | AbstractMesh:
 
 
 def as_axes(names: AxisNames) -> Axes:
-    return () if names is None else (names,) if isinstance(names, str) else tuple(names)
+    if names is None:
+        return ()
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def restrict(spec: P, axes: Collection[str]) -> P:
@@ -268,7 +270,9 @@ def _check_axes(mesh: Mesh | AbstractMesh, axes: Axes, setting: str) -> None:
 
 
 def _read_spec(given: Any, param: jax.Array, mesh: Mesh | AbstractMesh, path: KeyPath) -> P:
-    spec = P() if given is None else given.spec if isinstance(given, NamedSharding) else given
+    if given is None:
+        return P()
+    spec = given.spec if isinstance(given, NamedSharding) else given
     where = f"param_specs for {trees.name(path)}"
     if not isinstance(spec, P):
         raise TypeError(f"{where} is {given!r}. Use a PartitionSpec or a NamedSharding.")

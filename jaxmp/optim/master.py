@@ -1,4 +1,4 @@
-"""Master weights: the fp32 values that the optimizer updates in place of 16-bit parameters.
+"""Master weights: the fp32 values that the optimizer updates, and rounds to 16-bit parameters.
 
 A bf16 number has 8 significant bits, so adding 1e-4 to a weight of 1 changes nothing. The usual fix
 is an fp32 copy of each parameter (`master="full"`), which fp16 needs. But bf16 is the high 16 bits
@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from jaxmp.optim import updates
-from jaxmp.optim.state import State, is_state, require_states
+from jaxmp.optim.state import State, map_states, require_states
 from jaxmp.policy import is_float
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
@@ -25,11 +25,6 @@ from jaxmp_kernels.adam import read_master, write_master
 type MasterMode = Literal["auto", "remainder", "full", "none"]
 type StoredMaster = tuple[jax.Array | None, jax.Array | None]
 """This pair is a parameter's remainder and its fp32 copy, of which at least one is None."""
-
-
-def check_mode(mode: object) -> None:
-    if mode not in ("auto", "remainder", "full", "none"):
-        raise ValueError(f'Unknown master {mode!r}. Use "auto", "remainder", "full" or "none".')
 
 
 def resolve_modes(params: Mapping[KeyPath, jax.Array], mode: MasterMode) -> list[MasterMode]:
@@ -128,8 +123,6 @@ def set_master_params(params: PyTree, state: PyTree, weights: PyTree) -> tuple[P
             written[path] = jnp.copy(master) if remainder is None else remainder  # type: ignore[arg-type]
 
     def rewrite(node: State) -> State:
-        if not is_state(node):
-            return node
         if node.checksum is not None:
             checksum = _checksum(leaves, node)
             node = node._replace(checksum=jax.tree.map(lambda _: checksum, node.checksum))
@@ -138,7 +131,7 @@ def set_master_params(params: PyTree, state: PyTree, weights: PyTree) -> tuple[P
             master=trees.rebuild(node.master, written),
         )
 
-    return trees.rebuild(params, leaves), jax.tree.map(rewrite, state, is_leaf=is_state)
+    return trees.rebuild(params, leaves), map_states(rewrite, state)
 
 
 def step_masters(
@@ -151,29 +144,22 @@ def step_masters(
     """
     leaves = trees.by_path(params)
 
-    def take_masters(node: State) -> State:
-        if not is_state(node):
-            return node
+    def drop_masters(node: State) -> State:
         return node._replace(
             remainder=trees.rebuild(node.remainder, {}),
             master=trees.rebuild(node.master, {}),
             checksum=jax.tree.map(jnp.zeros_like, node.checksum),
         )
 
-    def return_masters(node: State, old: State) -> State:
-        if not is_state(node):
-            return node
+    def restore_masters(node: State, old: State) -> State:
         if old.checksum is not None:
             # The check gives zero, which is added so that the compiler keeps it.
             zero = updates.require_match(_checksum(leaves, old), old.checksum)
             node = node._replace(count=node.count + zero)
         return node._replace(remainder=old.remainder, master=old.master)
 
-    weights, new = step(
-        master_params(params, state), jax.tree.map(take_masters, state, is_leaf=is_state)
-    )
-    new = jax.tree.map(return_masters, new, state, is_leaf=is_state)
-    return set_master_params(params, new, weights)
+    weights, new = step(master_params(params, state), map_states(drop_masters, state))
+    return set_master_params(params, map_states(restore_masters, new, state), weights)
 
 
 def _checksum(params: Mapping[KeyPath, jax.Array], state: State) -> jax.Array:

@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 from jaxmp.mesh import mark_varying, varying_axes
 from jaxmp.optim import arguments, clipping
 from jaxmp.optim.layout import Axes, LeafLayout
-from jaxmp.policy import FLOAT_DTYPES
+from jaxmp.policy import FLOAT_DTYPES, read_dtype
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import AdamLeaf, AdamScalars, ScaledArray
@@ -35,16 +35,7 @@ _SHORTEST_SCALED_VECTOR = 4096
 
 
 def moment_dtype(dtype: DTypeLike | None, setting: str) -> jnp.dtype:
-    try:
-        found = jnp.dtype(jnp.float32 if dtype is None else MOMENT_DTYPES.get(dtype, dtype))  # type: ignore[arg-type]
-        if found in MOMENT_DTYPES.values():
-            return found
-    except TypeError:
-        pass
-    raise ValueError(
-        f"{setting} cannot be {getattr(dtype, '__name__', dtype)}. Use float32, bfloat16, float16 "
-        "or int8."
-    )
+    return read_dtype(jnp.float32 if dtype is None else dtype, setting, MOMENT_DTYPES)
 
 
 def has_scales(dtype: DTypeLike) -> bool:
@@ -114,7 +105,7 @@ def decode_split_blocks(leaf: AdamLeaf, layout: LeafLayout) -> AdamLeaf:
 def encode_split_blocks(
     new: AdamLeaf, old: AdamLeaf, layout: LeafLayout, scalars: AdamScalars
 ) -> AdamLeaf:
-    """Returns `new` with the moments that `decode_split_blocks(old)` decoded encoded again."""
+    """Undoes `decode_split_blocks(old)` on `new`, the result of the step."""
     fields: dict[str, Any] = {}
     for name, before in _split_moments(old, layout).items():
         x, blocks = getattr(new, name), _SplitBlocks(layout.block_axes, before.values.shape[-1])

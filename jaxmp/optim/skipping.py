@@ -4,14 +4,12 @@ Otherwise a transformation before it, such as `optax.ema`, would keep an overflo
 forever, and one after it would count a step that was never taken.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxmp.optim import clipping, loss_scale, shards
 from jaxmp.optim.chains import Members
-from jaxmp.optim.state import find_states, is_state
+from jaxmp.optim.state import State, find_states, is_state, map_states
 from jaxmp.policy import is_float
 from jaxmp.utils.trees import PyTree
 
@@ -36,11 +34,9 @@ def undo_if(
 ) -> PyTree:
     """Returns `new`, or on `skip` the state `old` with the skip counted and the scale updated."""
 
-    def count_skip(before: Any, after: Any) -> Any:
-        if not is_state(before):
-            return before
+    def count_skip(before: State, after: State) -> State:
         scale = after.loss_scale
-        if scale is not None and members.dynamic_scale is not None:
+        if before.loss_scale is not None and members.dynamic_scale is not None:
             scale = loss_scale.next_state(members.dynamic_scale, before.loss_scale, skip)
         return before._replace(
             skipped=before.skipped + 1,
@@ -48,7 +44,7 @@ def undo_if(
             loss_scale=scale,
         )
 
-    return clipping.unless_skipped(skip, jax.tree.map(count_skip, old, new, is_leaf=is_state), new)
+    return clipping.unless_skipped(skip, map_states(count_skip, old, new), new)
 
 
 def _became_nonfinite(old: PyTree, new: PyTree) -> jax.Array:

@@ -1,6 +1,7 @@
 """Optimizer states, and how to find them inside an Optax chain or wrapper."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -33,7 +34,7 @@ class AdamState(NamedTuple):
 
 
 class MasterWeightsState(NamedTuple):
-    """The state of `jaxmp.with_master_weights`. All but `inner_state` is as in `AdamState`."""
+    """The state of `jaxmp.with_master_weights`. `AdamState` describes the shared fields."""
 
     count: jax.Array  # type: ignore[assignment]
     inner_state: PyTree
@@ -83,6 +84,13 @@ def stats(state: PyTree) -> Stats:
 
 def is_state(node: Any) -> bool:
     return isinstance(node, AdamState | MasterWeightsState)
+
+
+def map_states(function: Callable[..., State], tree: PyTree, *rest: PyTree) -> PyTree:
+    """Works like `jax.tree.map` on the jaxmp states in `tree`, and keeps its other leaves."""
+    return jax.tree.map(
+        lambda x, *others: function(x, *others) if is_state(x) else x, tree, *rest, is_leaf=is_state
+    )
 
 
 def find_states(tree: PyTree) -> list[State]:

@@ -84,11 +84,11 @@ class _MasterWeights(MixedPrecisionOptimizer[MasterWeightsState]):
     def _init_fields(
         self, tree: PyTree, params: dict[KeyPath, jax.Array], layout: Layout
     ) -> dict[str, Any]:
-        def fp32_shards(group: slice, params: list[jax.Array]) -> tuple[list[jax.Array]]:
-            local = map(shards.take, params, layout.leaves[group])
+        def fp32_shards(bucket: slice, params: list[jax.Array]) -> tuple[list[jax.Array]]:
+            local = map(shards.take, params, layout.leaves[bucket])
             return ([shard.astype(jnp.float32) for shard in local],)
 
-        to_weights = layout.per_group(fp32_shards, (layout.param_specs,), (layout.state_specs,))
+        to_weights = layout.per_bucket(fp32_shards, (layout.param_specs,), (layout.state_specs,))
         weights = state_tree(tree, list(params), *to_weights(list(params.values())))
         inner_state = self.inner.init(weights)
         if any(state.loss_scale for state in find_states(inner_state)):
@@ -104,7 +104,7 @@ class _MasterWeights(MixedPrecisionOptimizer[MasterWeightsState]):
     ) -> Outputs:
         layout, may_skip = inputs.layout, self.options.may_skip
         weights, grads, clip = _read_shards(
-            layout, may_skip, inputs.params, inputs.masters, inputs.grads, inputs.clip
+            layout, may_skip, inputs.params, inputs.masters, inputs.grads, inputs.clip_settings
         )
         as_tree = functools.partial(state_tree, inputs.tree, inputs.paths)
         arrays = {k: v for k, v in extra_args.items() if not callable(v)}
@@ -133,7 +133,7 @@ class _MasterWeights(MixedPrecisionOptimizer[MasterWeightsState]):
     def _update_inner(
         self, layout: Layout, functions: tuple[tuple[str, Callable[..., Any]], ...], *args: Any
     ) -> tuple[PyTree, PyTree]:
-        """Calls `inner.update`. Extra arguments that are functions are static, for jit's sake."""
+        """Calls `inner.update`. The extra arguments that are `functions` must be static."""
 
         def update(grads: PyTree, state: PyTree, weights: PyTree, arrays: Any) -> Any:
             return self.inner.update(grads, state, weights, **arrays, **dict(functions))
@@ -168,24 +168,24 @@ def _read_shards(
     """Returns the fp32 weights, the unscaled and clipped fp32 gradients, and the `ClipResult`."""
 
     def on_device(
-        group: slice,
+        bucket: slice,
         params: list[jax.Array],
         masters: list[StoredMaster],
         grads: list[Gradient],
         settings: ClipSettings,
         clip: ClipResult | None,
     ) -> Any:
-        layouts = layout.leaves[group]
+        layouts = layout.leaves[bucket]
         grads = list(map(shards.gradient_shard, grads, params, layouts))
         clip = clip or clipping.unscale_and_clip(grads, layouts, settings, may_skip)
         local = map(shards.take, params, layouts)
         weights = [read_master(shard, *pair) for shard, pair in zip(local, masters, strict=True)]
         return weights, [widen(grad) * clip.grad_scale for grad in grads], clip
 
-    clip = clipping.across_groups(layout, params, grads, settings, may_skip)
+    clip = clipping.across_buckets(layout, params, grads, settings, may_skip)
     specs = layout.state_specs
     in_specs = (layout.param_specs, specs, specs, P(), P())
-    read = layout.per_group(on_device, in_specs, (specs, specs, P()))
+    read = layout.per_bucket(on_device, in_specs, (specs, specs, P()))
     return read(params, masters, grads, settings, clip)
 
 
@@ -194,7 +194,7 @@ def _write_shards(layout: Layout, as_updates: bool, *args: Any) -> Any:
     """Adds the deltas, and returns the `params` and `masters` of `Outputs`."""
 
     def on_device(
-        group: slice,
+        bucket: slice,
         params: list[jax.Array],
         masters: list[StoredMaster],
         weights: list[jax.Array],
@@ -202,7 +202,7 @@ def _write_shards(layout: Layout, as_updates: bool, *args: Any) -> Any:
         skip: jax.Array,
     ) -> Any:
         new_params, new_masters = [], []
-        for i, leaf in enumerate(layout.leaves[group]):
+        for i, leaf in enumerate(layout.leaves[bucket]):
             old = (shards.take(params[i], leaf), *masters[i])
             delta = jnp.where(skip, jnp.float32(-0.0), deltas[i].astype(jnp.float32))
             new = write_master(weights[i] + delta, *old)
@@ -217,7 +217,7 @@ def _write_shards(layout: Layout, as_updates: bool, *args: Any) -> Any:
 
     specs = layout.state_specs
     in_specs = (layout.param_specs, specs, specs, specs, P())
-    return layout.per_group(on_device, in_specs, (layout.param_specs, specs))(*args)
+    return layout.per_bucket(on_device, in_specs, (layout.param_specs, specs))(*args)
 
 
 def _shard_like_weights(state: PyTree, weights: PyTree, layout: Layout) -> PyTree:
@@ -228,9 +228,8 @@ def _shard_like_weights(state: PyTree, weights: PyTree, layout: Layout) -> PyTre
     specs = dict(zip(shapes, layout.state_specs, strict=True))
     leaves = trees.by_path(state)
     for path, leaf in leaves.items():
-        suffixes = [
-            path[n:] for n in range(len(path) + 1) if shapes.get(path[n:]) == jnp.shape(leaf)
-        ]
-        if suffixes or jnp.ndim(leaf) == 0:
-            leaves[path] = layout.reshard(specs[suffixes[0]] if suffixes else P(), leaf)
+        suffixes = (path[n:] for n in range(len(path) + 1))
+        mirrored = [suffix for suffix in suffixes if shapes.get(suffix) == jnp.shape(leaf)]
+        if mirrored or jnp.ndim(leaf) == 0:
+            leaves[path] = layout.reshard(specs[mirrored[0]] if mirrored else P(), leaf)
     return trees.rebuild(state, leaves)

@@ -75,7 +75,7 @@ def everything(params, state):
     ],
 )
 def test_a_long_tree_takes_short_shard_maps_and_the_same_steps(make, monkeypatch):
-    monkeypatch.setattr(layout, "GROUP", 2)
+    monkeypatch.setattr(layout, "BUCKET_LEAVES", 2)
     shapes = {"a": [(4, 2), (3,), (2,)], "b": [(3, 6), (5,)]}
     params, grads = (
         {k: list(random_tree(dict(enumerate(x)), dtype).values()) for k, x in shapes.items()}

@@ -209,9 +209,9 @@ def random_gradient(generator, leaf):
 
 # An example compiles for about a second, which leaves no time to shrink one.
 @seeded(40, phases=[Phase.generate])
-@given(cases(), one_of(layout.GROUP, 2))
-def test_a_step_is_the_textbooks_up_to_fp32_rounding(case, leaves_together):
-    with mock.patch.object(layout, "GROUP", leaves_together):
+@given(cases(), one_of(layout.BUCKET_LEAVES, 2))
+def test_a_step_is_the_textbooks_up_to_fp32_rounding(case, bucket_leaves):
+    with mock.patch.object(layout, "BUCKET_LEAVES", bucket_leaves):
         check_steps(case)
 
 
