@@ -20,6 +20,7 @@ from helpers import (
     via_updates,
 )
 from jaxmp.optim import updates
+from jaxmp.optim.base import for_stacked
 from jaxmp_kernels import interpret_mode
 
 SHAPES = {"w": (33, 17), "b": (17,)}
@@ -274,3 +275,16 @@ def test_bad_arguments_are_named():
         jaxmp.master_params({"other": params["w"]}, state)
     with pytest.raises(ValueError, match=r"Pass it as float32\[17\]"):
         jaxmp.set_master_params(params, state, params)
+
+
+def test_a_stack_keeps_its_blocks_group_and_decay_if_they_agree():
+    params, stacked = dict.fromkeys("abc", jnp.ones(1)), {"ab": jnp.ones(2), "c": jnp.ones(1)}
+
+    def adapted(selected):
+        group = jaxmp.ParamGroup({name: name in selected for name in params}, learning_rate=0.3)
+        tx = jaxmp.adamw(0.1, weight_decay=0.5, mask={"a": 1, "b": 1, "c": 0}, groups=[group])
+        return for_stacked(tx, params, stacked, {("a",): ("ab",), ("b",): ("ab",)})
+
+    assert adapted("a") is None
+    new, _ = run(adapted("ab"), stacked, [stacked])
+    assert_close(new, {"ab": f32([1 - 0.3 * 1.5] * 2), "c": f32([1 - 0.1])}, 1e-5)
