@@ -35,6 +35,7 @@ from jaxmp.utils.trees import PyTree
 from jaxmp_kernels.scaled import is_scaled, scales_shape
 
 _FIX = "Resume with the settings that it was saved with."
+_HALF_DTYPES = (jnp.bfloat16, jnp.float16)
 
 
 class Checkpoints:
@@ -200,8 +201,7 @@ class Checkpoints:
     ) -> None:
         """Raises if an array does not match, since Orbax would cast, truncate or drop it."""
         for name in sorted(wanted.keys() | stored.keys()):
-            found: Any = stored.get(name)
-            needed: Any = wanted.get(name)
+            found, needed = stored.get(name), wanted.get(name)
             # An optimizer's array is padded like its parameter, whose name ends its own:
             # `optimizer.mu.tokens.weight.scales` belongs to `tokens.weight`.
             stem, _, field = name.rpartition(".")
@@ -211,10 +211,7 @@ class Checkpoints:
             rows = self._unpadded_rows.get(param)
             if rows is not None and field == "scales" and params[param].ndim == 1:
                 [rows] = scales_shape((rows,))
-            # The first release kept some Optax chains' state in 16 bits. Widening it loses nothing.
-            if name.startswith("optimizer.") and _is_narrower(found, needed):
-                needed = needed.update(dtype=found.dtype)
-            if not _matches(found, needed, rows):
+            if found is None or needed is None or not _matches(name, found, needed, rows):
                 raise ValueError(
                     f"In {where}, {name} is {describe(found)}, but this run needs it to be "
                     f"{describe(needed)}. {_FIX}"
@@ -231,19 +228,13 @@ def _set_aside_together(checkpoint: Path) -> str | None:
     return multihost.first_report(name)
 
 
-def _is_narrower(found: Any, needed: Any) -> bool:
-    if found is None or needed is None:
-        return False
-    return found.dtype in (jnp.bfloat16, jnp.float16) and needed.dtype == jnp.float32
-
-
-def _matches(found: Any, needed: Any, rows: int | None) -> bool:
+def _matches(name: str, found: Any, needed: Any, rows: int | None) -> bool:
     """Returns whether the dtypes and shapes match, apart from any padding after `rows` rows."""
-    if found is None or needed is None:
-        return False
     if jax.dtypes.issubdtype(needed.dtype, jax.dtypes.prng_key):
         needed = jax.eval_shape(jax.random.key_data, needed.update(sharding=None))
-    if found.dtype != needed.dtype:
+    # The first release kept some Optax chains' state in 16 bits. Widening it loses nothing.
+    may_widen = name.startswith("optimizer.") and needed.dtype == jnp.float32
+    if found.dtype != needed.dtype and not (may_widen and found.dtype in _HALF_DTYPES):
         return False
     if rows is not None and len(found.shape) == needed.ndim > 0:
         return found.shape[0] >= rows and tuple(found.shape[1:]) == needed.shape[1:]

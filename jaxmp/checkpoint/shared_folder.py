@@ -8,26 +8,20 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from jaxmp.parallel import multihost
 
-_WAIT_SECONDS = 90
-_POLL_SECONDS = 0.5
+_MAX_WAIT, _POLL_INTERVAL = 90, 0.5  # Both are in seconds.
 _FIX = "Put it on a file system that all hosts share."
 
 
 def wait_for(path: Path) -> None:
     """Returns once this process sees `path`, which another has created. Any thread may call it."""
-    for _ in range(round(_WAIT_SECONDS / _POLL_SECONDS)):
-        _refresh(path.parent)
-        if path.exists():
-            return
-        time.sleep(_POLL_SECONDS)
-    raise OSError(
-        f"another process wrote {path}, and it is not here after {_WAIT_SECONDS} s. {_FIX}"
-    )
+    if any(path.exists() for _ in _polls(path.parent)):
+        return
+    raise OSError(f"another process wrote {path}, and it is not here after {_MAX_WAIT} s. {_FIX}")
 
 
 def common_view[T](folder: Path, look: Callable[[], T]) -> T:
@@ -35,23 +29,22 @@ def common_view[T](folder: Path, look: Callable[[], T]) -> T:
 
     All processes call it together, from the thread that launches their steps.
     """
-    for attempt in range(round(_WAIT_SECONDS / _POLL_SECONDS)):
-        _refresh(folder)
+    for attempt in _polls(folder):
         if not (others := multihost.processes_that_differ(seen := look())):
             return seen
-        if attempt == round(5 / _POLL_SECONDS) and multihost.is_primary():
-            print(
-                f"Waiting up to {_WAIT_SECONDS} s for all hosts to see {folder}.", file=sys.stderr
-            )
-        time.sleep(_POLL_SECONDS)
+        if attempt == round(5 / _POLL_INTERVAL) and multihost.is_primary():
+            print(f"Waiting up to {_MAX_WAIT} s for all hosts to see {folder}.", file=sys.stderr)
     raise ValueError(
-        f"After {_WAIT_SECONDS} s, process {others[0]} still sees other files in {folder} than "
+        f"After {_MAX_WAIT} s, process {others[0]} still sees other files in {folder} than "
         f"this one. {_FIX}"
     )
 
 
-def _refresh(folder: Path) -> None:
-    """Opens `folder`, which makes an NFS client ask the server whether it has changed."""
-    for path in (folder.parent, folder):
-        with contextlib.suppress(OSError), os.scandir(path):
-            pass
+def _polls(folder: Path) -> Iterator[int]:
+    for attempt in range(round(_MAX_WAIT / _POLL_INTERVAL)):
+        # Opening a folder makes an NFS client ask the server whether it has changed.
+        for path in (folder.parent, folder):
+            with contextlib.suppress(OSError):
+                os.scandir(path).close()
+        yield attempt
+        time.sleep(_POLL_INTERVAL)

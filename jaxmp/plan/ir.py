@@ -46,7 +46,8 @@ class Operation(NamedTuple):
     """These are the programs inside a loop, a conditional, a `shard_map` or a kernel."""
 
 
-class Program(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Program:
     inputs: list[Value]
     operations: list[Operation]
     outputs: list[Value]
@@ -57,8 +58,8 @@ def read(jaxpr: Any) -> Program:
 
 
 class _Reader:
-    def __init__(self, bodies_by_id: dict[int, Program]) -> None:
-        self._bodies = bodies_by_id
+    def __init__(self, bodies: dict[int, Program]) -> None:
+        self._bodies = bodies  # All readers share it, so a repeated body is read only once.
         self._operations: list[Operation] = []
         self._results: dict[Any, list[Value]] = {}
 

@@ -117,6 +117,7 @@ def _with_late_loops(steps: list[Operation]) -> list[Operation]:
 
 
 def _is_cheaper_fused(sources: int, result: int, readers: int) -> bool:
+    # Fused, each reader reads the sources. Stored, the result is written once and read by each.
     return readers * sources <= sources + result + readers * result
 
 

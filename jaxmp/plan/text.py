@@ -87,7 +87,7 @@ def _advice(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str
             yield from describe_remedies(remedies)
             return
     yield (
-        "No smaller micro-batch or other saving is enough on this mesh. Divide the model among "
+        "No smaller micro-batch or other saving is enough on this mesh. Shard the model over "
         "more devices (--devices N ranks their meshes), or make it or its sequences smaller."
     )
 

@@ -8,6 +8,7 @@ In a pipeline, a conditional chooses each rank's pass at each tick from a consta
 The walk follows that table to the conditional, so that each rank is charged for its own passes.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -32,15 +33,16 @@ class Cost(NamedTuple):
 
 
 def cost(program: Program, sizes: Mapping[str, int], hardware: Hardware) -> Cost:
+    """Returns what one run of `program` costs on a mesh whose axes have these `sizes`."""
     links = [hardware.link_rate(sizes, axis) for axis in AXES]
-    cache: dict[int, Cost] = {}
 
-    def walk(program: Program, input_tables: list[np.ndarray | None]) -> Cost:
-        tables = dict(zip(program.inputs, input_tables, strict=False))
+    @functools.cache
+    def walk(program: Program, *input_tables: Value | None) -> Cost:
+        table_of = dict(zip(program.inputs, input_tables, strict=False))
         sent, seconds = np.zeros((sizes[PIPELINE], len(AXES))), 0.0
         for operation in program.operations:
             primitive = operation.primitive
-            operand_tables = [tables.get(x, _table(x)) for x in operation.inputs]
+            tables = [x if _is_schedule_table(x) else table_of.get(x) for x in operation.inputs]
             if primitive in COLLECTIVES:
                 sent += (added := _sent(operation, sizes))
                 seconds += (added.max(0) / links).sum()
@@ -49,45 +51,33 @@ def cost(program: Program, sizes: Mapping[str, int], hardware: Hardware) -> Cost
             elif primitive is lax.dot_general_p:
                 seconds += _flops(operation) / FLOPS
             elif primitive is lax.cond_p:
-                mean = _mean_tick(
-                    [cached_walk(body) for body in operation.bodies], operand_tables[0]
-                )
+                mean = _mean_tick([walk(body) for body in operation.bodies], tables[0])
                 sent, seconds = sent + mean.sent, seconds + mean.seconds
             elif operation.bodies:
-                body, trips = operation.bodies[0], operation.params.get("length", 1)
-                inner = (
-                    walk(body, operand_tables)
-                    if any(x is not None for x in operand_tables)
-                    else cached_walk(body)
-                )
-                sent, seconds = sent + trips * inner.sent, seconds + trips * inner.seconds
-            elif (
-                operand_tables and operand_tables[0] is not None
-            ):  # A slice of a table stands for that table.
-                tables |= dict.fromkeys(operation.outputs, operand_tables[0])
+                body, trips = walk(operation.bodies[0], *tables), operation.params.get("length", 1)
+                sent, seconds = sent + trips * body.sent, seconds + trips * body.seconds
+            elif tables and tables[0] is not None:  # A slice of a table stands for that table.
+                table_of |= dict.fromkeys(operation.outputs, tables[0])
             elif primitive is lax.clamp_p:  # `lax.switch` clamps its index.
-                tables[operation.outputs[0]] = operand_tables[1]
+                table_of[operation.outputs[0]] = tables[1]
         return Cost(sent, seconds)
 
-    def cached_walk(program: Program) -> Cost:
-        if id(program) not in cache:
-            cache[id(program)] = walk(program, [])
-        return cache[id(program)]
-
-    return cached_walk(program)
+    total = walk(program)
+    walk.cache_clear()  # `walk` refers to itself, so its cache would outlive this call.
+    return total
 
 
-def _table(x: Value) -> np.ndarray | None:
-    """Returns the branch of each (tick, rank) if `x` is a pipeline's schedule table, or None."""
-    return None if x.constant is None or len(x.shape) != 3 else np.asarray(x.constant)[0]
+def _is_schedule_table(x: Value) -> bool:
+    return x.constant is not None and len(x.shape) == 3
 
 
-def _mean_tick(branches: list[Cost], table: np.ndarray | None) -> Cost:
+def _mean_tick(branches: list[Cost], table: Value | None) -> Cost:
     """Returns a conditional's mean cost per tick, in which all ranks wait for the slowest."""
     sent, seconds = map(np.array, zip(*branches, strict=True))
     if table is None:  # The branch is unknown, so the most expensive one counts.
         return Cost(sent.max(0), seconds.max())
-    return Cost(sent[table, np.arange(table.shape[1])].mean(0), seconds[table].max(1).mean())
+    branch = np.asarray(table.constant)[0]  # Its shape is (ticks, pipeline ranks).
+    return Cost(sent[branch, np.arange(branch.shape[1])].mean(0), seconds[branch].max(1).mean())
 
 
 def _sent(operation: Operation, sizes: Mapping[str, int]) -> np.ndarray:

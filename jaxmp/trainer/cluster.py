@@ -62,15 +62,13 @@ def _is_alone(config: ClusterConfig, task: launchers.Task | None) -> bool:
         return False
     if task is not None:
         if task.count == 1 and _coordinator(config):
-            _notify(f"The job has one task, so it trains alone. To join other jobs, give {_FLAGS}.")
+            _say(f"The job has one task, so it trains alone. To join other jobs, give {_FLAGS}.")
         return task.count == 1
     if _coordinator(config) or config.process_id is not None or launchers.pod_index() is not None:
         return False
     if launchers.is_pod():
         # Only the API server knows whether a Deployment or a plain Job has further pods.
-        _notify(
-            f"This pod is not in an Indexed Job, so it trains alone. To join pods, give {_FLAGS}."
-        )
+        _say(f"This pod is not in an Indexed Job, so it trains alone. To join pods, give {_FLAGS}.")
     return True
 
 
@@ -98,9 +96,7 @@ def _initialize(config: ClusterConfig, gpus: list[int] | None, *, detect: bool) 
     # JAX's preemption service would catch SIGTERM, and the process would keep running.
     jax.config.update("jax_enable_preemption_service", False)
     taken = f" It takes the GPUs {' '.join(map(str, gpus))} of those that it sees." if gpus else ""
-    _notify(
-        f"Waiting for the other processes. After {config.join_timeout} s this one aborts.{taken}"
-    )
+    _say(f"Waiting for the other processes. After {config.join_timeout} s this one aborts.{taken}")
     try:
         jax.distributed.initialize(
             coordinator_address=coordinator,
@@ -140,5 +136,5 @@ def _is_loopback(coordinator: str | None) -> bool:
         return False
 
 
-def _notify(text: str) -> None:
+def _say(text: str) -> None:
     print(text, file=sys.stderr)

@@ -36,10 +36,10 @@ def explaining_memory(config: TrainConfig, data: int) -> Iterator[None]:
 
 
 def _failed_allocation(error: Exception) -> str | None:
-    """Returns XLA's words on an allocation that failed, or None if `error` is about something else.
+    """Returns XLA's description of a failed allocation, or None for any other error.
 
-    Only the text tells. The status code is RESOURCE_EXHAUSTED if the allocation fails at once, but
-    INTERNAL if it fails during asynchronous dispatch, and a ValueError has no code at all.
+    This has to match text. The status code is RESOURCE_EXHAUSTED if the allocation fails at once,
+    but INTERNAL if it fails during asynchronous dispatch, and a ValueError has no code at all.
     """
     line = re.search(r"(?i).*(out of memory|out_of_memory|failed to allocate).*", str(error))
     return line and line[0].rpartition("RESOURCE_EXHAUSTED: ")[2].partition(" [")[0].rstrip(".")

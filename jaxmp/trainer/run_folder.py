@@ -118,6 +118,7 @@ class RunFolder:
             )
 
     def _should_have_saved(self, stored: RunRecord) -> bool:
+        """Returns whether the metrics show a step at which the run would have saved."""
         first_save = min(stored.settings["steps"], stored.settings["checkpoint_every"])
         rows = jsonl.scan(self.metrics)[0] if self.metrics.exists() else []
         failed = step_folder.newest_step(self.diverged)
@@ -156,8 +157,9 @@ class RunFolder:
     def clear_diverged(self) -> None:
         """Deletes the state that an earlier failure left. All processes call it together."""
         steps = functools.partial(step_folder.saved_steps, self.diverged)
-        for step in steps() if is_primary() else ():
-            step_folder.discard(self.diverged / str(step))
+        if is_primary():
+            for step in steps():
+                step_folder.discard(self.diverged / str(step))
         shared_folder.common_view(self.diverged, steps)
 
     def log(self, row: jsonl.Row) -> None:
@@ -193,10 +195,8 @@ class RunFolder:
     def _compare_settings(self, stored: dict[str, Any]) -> list[str]:
         """Returns the changes that are not allowed, and adds the others to `self.changes`."""
         model, conflicts = self._config.model, list[str]()
-        defaults = run_settings(
-            TrainConfig(model=type(model)())
-        )  # An older run lacks some settings.
-        stored = defaults | stored
+        # An older run lacks some settings, which then had their defaults.
+        stored = run_settings(TrainConfig(model=type(model)())) | stored
         if self._config.optimizer.warmup_steps is not None:
             stored[_WARMUP] = _warmup_of(stored)
         toggles_scale = self._had_loss_scale(stored) != (self._config.loss_scale is not None)
@@ -235,6 +235,5 @@ def _warmup_of(settings: dict[str, Any]) -> int:
 
 def _describe_data(record: RunRecord) -> str:
     data = " ".join(record.settings["data"]) or "Python's standard library"
-    return (
-        f"{record.corpus['tokens']:,} tokens of {data} with SHA-256 {record.corpus['sha256'][:8]}"
-    )
+    tokens, sha256 = record.corpus["tokens"], record.corpus["sha256"]
+    return f"{tokens:,} tokens of {data} with SHA-256 {sha256[:8]}"

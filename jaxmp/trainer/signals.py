@@ -42,7 +42,7 @@ class StopRequest:
 
     def __init__(self, mesh: Mesh) -> None:
         self._received, self._since = 0, 0.0
-        self._sharding = NamedSharding(mesh, P(mesh.axis_names))
+        self._ballots = NamedSharding(mesh, P(mesh.axis_names))
         self._tally = jax.jit(jax.numpy.max, out_shardings=NamedSharding(mesh, P()))
         self._ballot = functools.cache(self._make_ballot)
         self._vote: Any = 0
@@ -69,10 +69,8 @@ class StopRequest:
         return self.cause is not None
 
     def _make_ballot(self, number: int) -> jax.Array:
-        shape = (self._sharding.mesh.size,)
-        return jax.make_array_from_callback(
-            shape, self._sharding, lambda _: np.full(1, number, "i")
-        )
+        shape = (self._ballots.mesh.size,)
+        return jax.make_array_from_callback(shape, self._ballots, lambda _: np.full(1, number, "i"))
 
     def _record(self, number: int, _: object) -> None:
         if not self._received:
