@@ -56,10 +56,7 @@ class Updater:
         with chains.called_by(chains.Caller(keeps_masters=True)):
             fp32_state = self._tx.init(jax.tree.map(widen, params))
         return jax.tree.map(
-            lambda node, fp32_node: node if is_state(node) else fp32_node,
-            state,
-            fp32_state,
-            is_leaf=is_state,
+            lambda node, fp32: node if is_state(node) else fp32, state, fp32_state, is_leaf=is_state
         )
 
     def apply(self, grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> UpdateResult:
@@ -128,12 +125,10 @@ class Updater:
         return jax.sharding.auto_axes(update, out_sharding=specs)(grads, optimizer, params, loss)
 
     def _works_on_16_bits(self, grads: PyTree, optimizer: PyTree, params: PyTree) -> bool:
-        """Returns whether the chain is right on the parameters as they are, which costs less."""
+        """Returns whether the chain can run on the 16-bit parameters, which saves an fp32 copy."""
         leaves = trees.by_path(params)
-        half_precision = {path for path, x in leaves.items() if x.dtype != jnp.float32}
-        ours = [
-            path for state in find_states(optimizer) for path in _covered(state) & half_precision
-        ]
+        in_16_bits = {path for path, x in leaves.items() if x.dtype != jnp.float32}
+        ours = [path for state in find_states(optimizer) for path in _covered(state) & in_16_bits]
         if len(ours) > len(set(ours)):
             return False  # One of our optimizers takes another's updates as its gradients.
 
@@ -152,21 +147,21 @@ class Updater:
         return set(ours) <= provenance.unchanged_updates(jaxpr, list(leaves))
 
 
-def is_sharded(optimizer: PyTree) -> bool:
-    """Returns whether a jaxmp optimizer in this abstract state uses ZeRO on the data axis."""
+def uses_zero(optimizer: PyTree) -> bool:
+    """Returns whether a jaxmp optimizer in this abstract state shards it over the data axis."""
     arrays = jax.tree.leaves(find_states(optimizer))
     return any(DATA in layouts.as_axes(entry) for x in arrays for entry in x.sharding.spec)
 
 
 def _covered(state: State) -> set[KeyPath]:
-    """Returns the parameters that an optimizer is given, which under a mask are not all."""
+    """Returns the paths of the parameters that an optimizer gets. A mask may hide others."""
     return set(trees.by_path(state.remainder, lambda node: node is None))
 
 
 def _check_safeguards(params: PyTree, optimizer: PyTree) -> None:
-    """Refuses optimizers under which master weights or a loss scale would go wrong unseen."""
-    own, leaves = find_states(optimizer), trees.by_path(params)
-    scaled = [state for state in own if state.loss_scale]
+    """Refuses optimizers under which master weights or a loss scale would silently go wrong."""
+    ours, leaves = find_states(optimizer), trees.by_path(params)
+    scaled = [state for state in ours if state.loss_scale]
     wrap = "jaxmp.with_master_weights(<the whole optimizer>, loss_scale=...)"
     for node in jax.tree.leaves(optimizer, lambda node: isinstance(node, optax.MultiStepsState)):
         if any(state.loss_scale for state in find_states(node)):
@@ -174,7 +169,7 @@ def _check_safeguards(params: PyTree, optimizer: PyTree) -> None:
                 "optax.MultiSteps drops the inner state on all but the last of its steps, so it "
                 f"cannot go around a loss scale. Use microbatches=, or {wrap}."
             )
-    if any(_covered(state) - leaves.keys() for state in own):
+    if any(_covered(state) - leaves.keys() for state in ours):
         raise ValueError(
             "A wrapper such as optax.flatten gives a jaxmp optimizer other arrays than the model's "
             "parameters. Remove it, or put it inside jaxmp.with_master_weights."
@@ -185,19 +180,19 @@ def _check_safeguards(params: PyTree, optimizer: PyTree) -> None:
                 f"The optimizer with the loss scale does not cover {trees.name(others[0])}, which "
                 f"would take overflowed steps. Use groups=[ParamGroup(...)], or {wrap}."
             )
-    copied = {path for state in own for path in trees.by_path(state.master)}
-    if both := copied & {path for state in own for path in trees.by_path(state.remainder)}:
+    copied = {path for state in ours for path in trees.by_path(state.master)}
+    if both := copied & {path for state in ours for path in trees.by_path(state.remainder)}:
         raise ValueError(
             f"One jaxmp optimizer keeps a remainder of {trees.name(min(both))}, and another a full "
             "copy. Give them the same master=, or use one jaxmp.with_master_weights around both."
         )
-    halves = {path for path, x in leaves.items() if x.dtype == jnp.float16}
-    if halves - copied:
+    fp16_paths = {path for path, x in leaves.items() if x.dtype == jnp.float16}
+    if fp16_paths - copied:
         raise ValueError(
             "fp16 parameters (fp16-O2) lose small updates without master weights. Use jaxmp.adamw "
             'or jaxmp.with_master_weights with master="full" or "auto".'
         )
-    if halves and not scaled:
+    if fp16_paths and not scaled:
         raise ValueError(
             "fp16 parameters (fp16-O2) lose small gradients without loss scaling. Give the "
             'optimizer loss_scale="dynamic" or a number.'

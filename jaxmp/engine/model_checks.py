@@ -47,12 +47,13 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
         )
     if others := list(trees.by_path(nnx.state(model, nnx.Not((nnx.Param, Frozen))))):
         raise ValueError(
-            f"make_train_step carries only nnx.Param variables, but the model also has "
+            "make_train_step carries only nnx.Param variables, but the model also has "
             f"{trees.name(others[0])}. Compute constants where they are used, and take "
             "dropout from jaxmp.nn. For other state, write a step with jaxmp.value_and_grad."
         )
-    for path, node in nnx.iter_graph(model.blocks) if sequence_parallel else ():
-        if isinstance(node, _MIXING_TOKENS) and mesh.shape[TENSOR] > 1:
+    shards_sequence = sequence_parallel and mesh.shape[TENSOR] > 1
+    for path, node in nnx.iter_graph(model.blocks) if shards_sequence else ():
+        if isinstance(node, _MIXING_TOKENS):
             warnings.warn(
                 f"Block {path[0]} has an nnx.{type(node).__name__}, which mixes tokens. Under "
                 "sequence parallelism it is wrong unless its input comes from "

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.engine import apply_optimizer
@@ -59,13 +59,9 @@ class StatePlan:
     """
 
     def __init__(
-        self,
-        tx: optax.GradientTransformation,
-        stacks: Stacks,
-        grad_dtypes: Mapping[KeyPath, jnp.dtype],
-        mesh: Mesh,
+        self, tx: optax.GradientTransformation, stacks: Stacks, grad_dtypes: Mapping[KeyPath, Any]
     ) -> None:
-        self._stacks, self._mesh, self._reshards = stacks, mesh, False
+        self._stacks, self._reshards = stacks, False
         if stacks.members:
             stacked_tx = for_stacked(tx, stacks.logical, stacks.stored, stacks.stacked_paths)
             if stacked_tx is None:
@@ -74,12 +70,12 @@ class StatePlan:
             else:
                 tx = stacked_tx
         leaves = {p: x.update(dtype=grad_dtypes[p]) for p, x in stacks.stored_leaves.items()}
-        with tracing_on(mesh):
+        with tracing_on(stacks.mesh):
             params = self._eval_shape(self._for_optimizer, stacks.stored)
             grads = self._eval_shape(self._for_optimizer, trees.rebuild(stacks.stored, leaves))
             self._updater = apply_optimizer.Updater(tx, grads, params)
             optimizer = self._eval_shape(self._updater.init, params)
-            self.uses_zero = apply_optimizer.is_sharded(optimizer)
+            self.uses_zero = apply_optimizer.uses_zero(optimizer)
             optimizer = self._updater.abstract_after_a_step(grads, optimizer, params)
         step: Any = jax.ShapeDtypeStruct((), jnp.int32)
         self.abstract = jax.tree.map(self._on_mesh, TrainState(step, stacks.stored, optimizer))
@@ -121,7 +117,7 @@ class StatePlan:
         return jax.tree.map(self._on_mesh, jax.eval_shape(function, tree))
 
     def _on_mesh(self, x: Any) -> jax.ShapeDtypeStruct:
-        sharding = NamedSharding(self._mesh, x.sharding.spec if x.sharding else P())
+        sharding = NamedSharding(self._stacks.mesh, x.sharding.spec if x.sharding else P())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
 

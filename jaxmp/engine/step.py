@@ -116,7 +116,7 @@ def make_train_step(
     dtypes = gradient_dtypes(abstract.variables, paths, accumulate_dtype, reduce_dtype)
     stacks = Stacks(params, stages, dtypes, mesh)
     dtypes = {stacks.stacked_paths.get(path, path): pair for path, pair in dtypes.items()}
-    plan = StatePlan(tx, stacks, {path: sent for path, (_, sent) in dtypes.items()}, mesh)
+    plan = StatePlan(tx, stacks, {path: sent for path, (_, sent) in dtypes.items()})
     layout = layouts.plan(stacks.stored_leaves, DATA if plan.uses_zero else None, None)
     reduce_specs = {
         path: ReduceSpec(*dtypes[path], leaf)

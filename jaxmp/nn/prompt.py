@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxmp.nn.derived import DerivingModule, deriving_modules, reading_derived
+from jaxmp.nn.derived import DerivingModule, deriving_modules
 from jaxmp.parallel.weight import Frozen
 from jaxmp.policy import Policy
-
-reading_tables = reading_derived
 
 
 class InferenceTable(Frozen):

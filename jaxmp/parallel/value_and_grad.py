@@ -141,7 +141,7 @@ class _LocalGradients:
 
         Dividing before the sum keeps fp16 from overflowing. The rest is corrected afterwards.
         """
-        return 2 ** (self.mean_over - 1).bit_length()
+        return 2 ** int(self.mean_over - 1).bit_length()
 
     def __call__(
         self, params: PyTree, batch: PyTree, args: Any, scale: jax.Array

@@ -7,7 +7,7 @@ layer's `custom_vjp` therefore takes each weight as two arguments:
     forward(x, value, sink)  = x @ value                 the sink is never read
     backward(dy)             = dx, None, x.T @ dy        the sink gets the gradient, in its dtype
 
-The training step differentiates with respect to sinks of fp32 zeros, which take no memory because
+The training step differentiates with respect to sinks of zeros, which take no memory because
 nothing reads them. Under a plain `jax.grad` the value is its own sink.
 """
 

@@ -51,7 +51,7 @@ def linear(w, x):
 EXPECTED = jax.value_and_grad(loss_fn)(PARAMS, BATCH)
 
 
-@pytest.mark.parametrize("microbatches", [1, 3, 4])
+@pytest.mark.parametrize("microbatches", [1, 3, np.int64(4)])
 def test_microbatches_give_the_whole_batchs_gradient(microbatches):
     f = jax.jit(jaxmp.value_and_grad(loss_fn, microbatches=microbatches))
     assert_close(f(PARAMS, BATCH), EXPECTED, 1e-6)

@@ -30,9 +30,6 @@ from jaxmp.parallel.accumulation import Accumulators, Arrays, select
 from jaxmp.policy import is_float
 from jaxmp.utils.trees import KeyPath, PyTree
 
-type _BackwardCarry = tuple[PyTree, GradBuffers, jax.Array]
-"""It holds the gradient of the hidden states, the parameters' gradients, and the summed loss."""
-
 
 @dataclasses.dataclass(frozen=True)
 class _Stage:
@@ -112,9 +109,7 @@ class Pipeline:
         """Returns the gradients of `loss_grad * loss`, and this device's summed `loss`."""
         schedule = self._schedule
 
-        def run_backward(
-            stages: list[_Stage], now: _Pass, ring: Ring, hidden: Any, carry: Any
-        ) -> Any:
+        def run_backward(stages: Any, now: _Pass, ring: Ring, hidden: PyTree, carry: Any) -> Any:
             run = functools.partial(self._backward, backward, loss_grad, ring, hidden)
             grad, buffers, loss = _switch(run, stages, now, *carry)
             return self._send(grad, -1), buffers, loss
@@ -127,12 +122,12 @@ class Pipeline:
         forward_stages, forwards = self._look_up(schedule.forward, range(steady_ticks + 1))
         backward_stages, backwards = self._look_up(schedule.backward, range(-1, steady_ticks))
 
+        # `carry` is the hidden states' gradient, the parameters' gradients, and the summed loss.
         def steady(state: Any, now: tuple[_Pass, _Pass]) -> Any:
             hidden, ring, carry = state
             carry = run_backward(backward_stages, now[0], ring, hidden, carry)
-            hidden, ring = _switch(
-                self._forward, forward_stages, now[1], self._send(hidden, 1), ring
-            )
+            hidden = self._send(hidden, 1)
+            hidden, ring = _switch(self._forward, forward_stages, now[1], hidden, ring)
             return (hidden, ring, carry), None
 
         ring: Ring = {}
@@ -166,18 +161,15 @@ class Pipeline:
         hidden: PyTree,
         stage: _Stage,
         now: _Pass,
-        *carry: Any,
-    ) -> _BackwardCarry:
-        grad, buffers, loss = carry
+        grad: PyTree,
+        buffers: GradBuffers,
+        loss: jax.Array,
+    ) -> tuple[PyTree, GradBuffers, jax.Array]:
         microbatch, pullbacks = select(self._batches, now.microbatch), []
-        for index, (segment, x) in enumerate(
-            zip(stage.stashed, self._zero_inputs(stage), strict=True)
-        ):
-            _, pullback = segment.forward(self._params, x, microbatch, 0)
+        for index, segment in enumerate(stage.stashed):
+            _, pullback = segment.forward(self._params, self._zero_input(segment), microbatch, 0)
             pullbacks.append(self._stashes[stage.segments].get(ring, now.slot, index, pullback))
-        if (
-            stage.is_last
-        ):  # Its forward pass ran in this same tick, and left its output in `hidden`.
+        if stage.is_last:  # `hidden` is the output of its forward pass, from this same tick.
             index = now.first_segment + len(stage.stashed)
             new_loss, pullback = stage.segments[-1].forward(self._params, hidden, microbatch, index)
             grad, loss, pullbacks = loss_grad, loss + new_loss, [*pullbacks, pullback]
@@ -186,14 +178,14 @@ class Pipeline:
 
     @functools.cached_property
     def _stashes(self) -> dict[tuple[Segment, ...], Stash]:
-        microbatch = select(self._batches, 0)
-        return {
-            stage.segments: Stash(stage.stashed, self._params, self._zero_inputs(stage), microbatch)
-            for stage in self._stages
-        }
+        microbatch, stashes = select(self._batches, 0), {}
+        for stage in self._stages:
+            inputs = list(map(self._zero_input, stage.stashed))
+            stashes[stage.segments] = Stash(stage.stashed, self._params, inputs, microbatch)
+        return stashes
 
-    def _zero_inputs(self, stage: _Stage) -> list[PyTree]:
-        return [None if segment.is_first else self._zero_hidden for segment in stage.stashed]
+    def _zero_input(self, segment: Segment) -> PyTree:
+        return None if segment.is_first else self._zero_hidden
 
     def _look_up(
         self, table: PassTable, ticks: range, *, reduces: bool = False

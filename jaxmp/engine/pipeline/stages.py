@@ -36,8 +36,8 @@ def divide_layers(
                 f"{layers} layer(s) cannot fill {target}. Use {stages} layers or more, or {fewer}."
             )
         # The first stage also embeds, and the last has the heavier head.
-        fuller = [*range(1, stages - 1), 0][: layers % stages]
-        counts = [layers // stages + (stage in fuller) for stage in range(stages)]
+        with_spare = [*range(1, stages - 1), 0][: layers % stages]
+        counts = [layers // stages + (stage in with_spare) for stage in range(stages)]
     elif len(counts) != stages or sum(counts) != layers or not _are_valid(counts):
         fix = f"Give {stages} numbers that add up to {layers}, with 0 only first or last"
         if layers >= stages:
@@ -73,6 +73,7 @@ def divide_model(
         )
     if split_rank is None and (not encoder or counts is not None or len(stages) == 1):
         return stages
+    # The decoder starts at a stage that leaves both sides at least one layer per stage.
     count, decoder = len(stages), layers - encoder
     lowest, highest = max(count - decoder, 1), min(encoder, count - 1)
     if split_rank is None:
