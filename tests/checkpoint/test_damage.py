@@ -208,6 +208,8 @@ def test_a_save_that_falls_on_a_skipped_step_follows_the_next_good_one(out, monk
 @pytest.mark.filterwarnings("default:Could not write")
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's /dev/full")
 def test_a_lost_trace_or_tensorboard_log_costs_no_step(out, capsys, monkeypatch):
+    pytest.importorskip("tensorboard")
+
     def open_full(path, *args, real=Path.open, **options):
         return real(Path("/dev/full") if "tfevents" in path.name else path, *args, **options)
 
