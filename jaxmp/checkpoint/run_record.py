@@ -17,8 +17,8 @@ from jaxmp.models.families import FAMILIES
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.nn.dropout import Masks
 from jaxmp.parallel.host_weights import Shapes, Weights
+from jaxmp.peft.attach import read_methods
 from jaxmp.peft.method import Method
-from jaxmp.peft.surgery import read_methods
 from jaxmp.utils import hub, json_text
 from jaxmp.utils.extras import MissingExtraError
 from jaxmp.utils.paths import local_path

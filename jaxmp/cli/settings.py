@@ -28,8 +28,8 @@ from jaxmp.models.config import ModelConfig
 from jaxmp.models.families import FAMILIES
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft import PTuning
+from jaxmp.peft.attach import Kind
 from jaxmp.peft.method import methods_of, named, unmergeable
-from jaxmp.peft.surgery import Kind
 from jaxmp.plan.hardware import Hardware
 from jaxmp.tasks.tokenizer_choice import choose_tokenizer, fitted_model
 from jaxmp.utils import hub

@@ -9,7 +9,7 @@ from jaxmp.config.schema import MeshConfig, OptimizerConfig, TrainConfig
 from jaxmp.models.families import FAMILIES
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft import PTuning
-from jaxmp.peft.surgery import Kind
+from jaxmp.peft.attach import Kind
 
 DEFAULT_PRESET = "gpt-tiny"
 

@@ -17,8 +17,8 @@ from jaxmp.models.config import Depth, ModelConfig
 from jaxmp.models.families import FAMILIES
 from jaxmp.parallel.collectives import check_sequence_length
 from jaxmp.peft import Adapters, LoRA, PTuning
+from jaxmp.peft.attach import Kind, read_methods
 from jaxmp.peft.method import Method
-from jaxmp.peft.surgery import Kind, read_methods
 from jaxmp.policy import Policy
 from jaxmp.utils import nearest, ranges
 from jaxmp.utils.ranges import Count, Index, Range, Rate, SettingError, check_ranges

@@ -15,7 +15,7 @@ from jaxmp.data.corpus import Corpus
 from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.metrics import jsonl
 from jaxmp.parallel.multihost import is_primary
-from jaxmp.peft.surgery import METHODS
+from jaxmp.peft.attach import METHODS
 from jaxmp.trainer import lock
 from jaxmp.utils import atomic_io, paths
 
