@@ -35,7 +35,7 @@ class Case(NamedTuple):
     data: int = 1
     tensor: int = 1
     pipeline: int = 1
-    options: dict = {}  # noqa: RUF012
+    options: dict = {}
     model: dict = FP32
 
     @property

@@ -18,7 +18,7 @@ from jaxmp.checkpoint.step_folder import array_name
 from jaxmp.engine.pipeline.stacks import assemble
 from jaxmp.engine.state import State
 from jaxmp.optim import conversion, moment_storage
-from jaxmp.optim.layout import as_axes, axes_within_a_block, restrict
+from jaxmp.optim.layout import as_axes, block_splitting_axes, restrict
 from jaxmp.optim.state import AdamState, is_state
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath
@@ -112,7 +112,7 @@ def _abstract_moment(values: Any, dtype: jnp.dtype) -> Any:
         return values
     mesh, spec = values.sharding.mesh, values.sharding.spec
     last = as_axes(spec[-1]) if len(spec) == values.ndim else ()
-    kept_axes = set(mesh.axis_names) - set(axes_within_a_block(values.shape[-1], last, mesh))
+    kept_axes = set(mesh.axis_names) - set(block_splitting_axes(values.shape[-1], last, mesh))
     sharding = NamedSharding(mesh, restrict(spec, kept_axes))
     scales: Any = jax.ShapeDtypeStruct(scales_shape(values.shape), jnp.int16, sharding=sharding)
     return ScaledArray(values, scales)

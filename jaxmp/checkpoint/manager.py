@@ -23,7 +23,7 @@ from jaxmp.checkpoint.async_save import Saver
 from jaxmp.checkpoint.convert_optimizer import Conversion
 from jaxmp.checkpoint.orbax_io import describe, read, stored_arrays
 from jaxmp.checkpoint.pretrained import open_pretrained
-from jaxmp.checkpoint.step_folder import another_base, array_name
+from jaxmp.checkpoint.step_folder import array_name, wrong_base_error
 from jaxmp.engine.init import ModelSource
 from jaxmp.engine.pipeline.stacks import assemble
 from jaxmp.engine.state import State, with_frozen
@@ -128,7 +128,7 @@ class Checkpoints:
         if not steps:
             which = "" if step is None else f" of step {step}"
             raise FileNotFoundError(f"{self._folder} holds no checkpoint{which}.")
-        where, damaged = step_folder.newest_whole(
+        where, damaged = step_folder.newest_intact(
             self._folder, steps if on_damage else steps[:1], _find_damage_together
         )
         state = self._load(where, base, on_conversion)
@@ -160,8 +160,8 @@ class Checkpoints:
         frozen = self._train_step.load_frozen(base)
         if self._train_step.frozen_plan.identity(frozen) != notes.get("base"):
             if isinstance(base, Pretrained):
-                raise another_base(where, base.name, "Give the one that it began with.")
-            raise another_base(where, "this model's", "Pass that one to restore, as base.")
+                raise wrong_base_error(where, base.name, "Give the one that it began with.")
+            raise wrong_base_error(where, "this model's", "Pass that one to restore, as base.")
         target = self._train_step.unstack(with_frozen(abstract, frozen))
         wanted = conversion.as_stored(self._arrays_to_store(target))
         local = {name: x for name, x in wanted.items() if x.sharding.addressable_devices}
@@ -181,7 +181,7 @@ class Checkpoints:
     def _arrays_to_store(self, unstacked: State) -> dict[str, Any]:
         """Returns the arrays to store. Of the frozen ones, only P-tuning's tables are stored."""
         frozen = trees.by_path(unstacked.frozen)
-        tables = {path: frozen[path] for path in self._train_step.frozen_plan.tables}
+        tables = {path: frozen[path] for path in self._train_step.frozen_plan.derived_paths}
         return _named(with_frozen(unstacked, trees.rebuild(unstacked.frozen, tables)))
 
     def _check_notes(self, where: Path, notes: dict[str, Any]) -> None:

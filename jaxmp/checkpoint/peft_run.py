@@ -10,7 +10,7 @@ from flax import nnx
 from jaxmp import peft
 from jaxmp.checkpoint import run_record
 from jaxmp.checkpoint.run_record import RunRecord
-from jaxmp.checkpoint.step_folder import another_base, read_notes
+from jaxmp.checkpoint.step_folder import read_notes, wrong_base_error
 from jaxmp.engine import fingerprint
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.pretrained import Pretrained, shapes_of
@@ -71,7 +71,7 @@ class PeftRun(Pretrained):
             fix = "Give the weights that it began with as --base (in Python, base=)."
             if self._base_is_a_run:
                 fix = f"A run that has trained further is another base. {fix}"
-            raise another_base(self._checkpoint, self._base.name, fix)
+            raise wrong_base_error(self._checkpoint, self._base.name, fix)
         model = abstract_model(self.config, self.methods, policy)
         tables = {path: np.zeros(x) for path, x in shapes_of(model, peft.InferenceTable).items()}
         adapter = read_weights(self._checkpoint, shapes_of(model, nnx.Param))

@@ -73,7 +73,7 @@ class RunRecord:
         folder = self.folder / CHECKPOINTS
         if not (steps := step_folder.saved_steps(folder)):
             raise FileNotFoundError(f"{self.folder} has no checkpoint yet. Train it first.")
-        checkpoint, damaged = step_folder.newest_whole(folder, steps)
+        checkpoint, damaged = step_folder.newest_intact(folder, steps)
         for report in damaged.values():
             warnings.warn(f"{report} Step {checkpoint.name} is used.", stacklevel=2)
         return checkpoint

@@ -43,11 +43,11 @@ def read_notes(checkpoint: Path) -> dict[str, Any]:
     return notes
 
 
-def another_base(where: Path, given: str, fix: str) -> ValueError:
+def wrong_base_error(where: Path, given: str, fix: str) -> ValueError:
     return ValueError(f"The adapter in {where} was trained on another base than {given}. {fix}")
 
 
-def newest_whole(
+def newest_intact(
     folder: Path,
     steps: list[int],
     find_damage: Callable[[Path], str | None] = integrity.find_damage,

@@ -178,7 +178,7 @@ def _pretrained_weights(name: str, out: Path) -> tuple[str, Pretrained]:
         )
     if stored and stored.methods and not pretrained.misfit(stored.pretrained(verify=False).config):
         pretrained = stored.pretrained(verify=False)  # Its base may have moved, or been exported.
-    return hub.whole_name(name), pretrained
+    return hub.absolute_name(name), pretrained
 
 
 def _fit_to_tokenizer(config: TrainConfig) -> ModelConfig:

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from jaxmp import peft
 from jaxmp.config.schema import TrainConfig
+from jaxmp.engine.init import ModelSource
 from jaxmp.engine.state import State, bytes_per_device
 from jaxmp.engine.step import TrainStep, make_train_step
 from jaxmp.mesh import DATA
@@ -84,7 +85,7 @@ def make_model(config: TrainConfig) -> LanguageModel:
     return peft.apply(model, *config.methods, rngs=rngs) if config.peft else model
 
 
-def make_step(config: TrainConfig, mesh: Any, model: LanguageModel | None = None) -> TrainStep:
+def make_step(config: TrainConfig, mesh: Any, model: ModelSource | None = None) -> TrainStep:
     """Returns the training step. The planner passes an abstract `mesh` and `model`."""
     step = make_train_step(
         functools.partial(make_model, config) if model is None else model,

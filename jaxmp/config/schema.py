@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from jaxmp.config.size_limits import MOST_DEVICES, check_arrays
-from jaxmp.data.documents import DEFAULT_FIELD
+from jaxmp.data.records import DEFAULT_FIELD
 from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.models.config import Depth, ModelConfig
 from jaxmp.models.families import FAMILIES

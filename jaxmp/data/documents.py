@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxmp.data.records import DEFAULT_FIELD as DEFAULT_FIELD
 from jaxmp.data.records import FieldSet, RecordReader
 from jaxmp.data.sources import Sources
 from jaxmp.data.text import NotTextError, Progress, text_blocks, without_line_marks

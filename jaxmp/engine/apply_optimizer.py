@@ -41,11 +41,11 @@ class Updater:
     """Creates and updates the state of `tx`, given abstract gradients and parameters."""
 
     def __init__(self, tx: optax.GradientTransformation, grads: PyTree, params: PyTree) -> None:
-        self._tx, self._members, self._on_masters = tx, chains.Members(), False
+        self._tx, self._options, self._on_masters = tx, chains.ChainOptions(), False
         optimizer = jax.eval_shape(tx.init, params)
         _check_safeguards(params, optimizer)
         if find_states(optimizer) and not isinstance(tx, Optimizer):
-            self._members = chains.find_members(tx, params)
+            self._options = chains.find_options(tx, params)
             self._on_masters = not self._works_on_16_bits(grads, optimizer, params)
 
     def init(self, params: PyTree) -> PyTree:
@@ -53,7 +53,7 @@ class Updater:
         if not self._on_masters:
             return state
         # Optax gives its state the parameters' dtype, so the rest of the chain starts from fp32.
-        with chains.called_by(chains.Caller(keeps_masters=True)):
+        with chains.called_by(chains.CallContext(keeps_masters=True)):
             fp32_state = self._tx.init(jax.tree.map(widen, params))
         return jax.tree.map(
             lambda node, fp32: node if is_state(node) else fp32, state, fp32_state, is_leaf=is_state
@@ -62,7 +62,7 @@ class Updater:
     def apply(self, grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> UpdateResult:
         """Takes one optimizer step. `grads` come multiplied by the loss scale."""
         if isinstance(self._tx, Optimizer):
-            with chains.called_by(chains.Caller(is_train_step=True)):
+            with chains.called_by(chains.CallContext(is_train_step=True)):
                 new_params, new = self._tx.step(grads, optimizer, params, value=loss)
             return UpdateResult(new_params, new, new.grad_norm, new.skipped > optimizer.skipped)
 
@@ -73,9 +73,9 @@ class Updater:
         else:
             new_params, new = step(params, optimizer)
         grad_norm, skip = jnp.sqrt(sum_squares(jax.tree.leaves(grads))), jnp.bool(False)
-        if self._members.may_skip:
+        if self._options.may_skip:
             skip = skipping.must_skip(optimizer, new, grad_norm)
-            new = skipping.undo_if(skip, optimizer, new, grad_norm, self._members)
+            new = skipping.undo_if(skip, optimizer, new, grad_norm, self._options)
             new_params = clipping.unless_skipped(skip, params, new_params)
         return UpdateResult(new_params, new, grad_norm, skip)
 
@@ -108,7 +108,7 @@ class Updater:
     ) -> tuple[PyTree, PyTree]:
         """Returns `finish(params, updates)` and the chain's new state."""
         specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (params, optimizer))
-        caller = chains.Caller(
+        caller = chains.CallContext(
             is_train_step=True,
             specs=tuple(trees.by_path(specs[0]).items()),
             keeps_masters=self._on_masters,

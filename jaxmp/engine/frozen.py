@@ -27,7 +27,6 @@ class FrozenPlan:
         self.methods = hooks.describe_methods(model)
         modules = dict(deriving_modules(model))
         self.derived_paths = [(*path, name) for path, x in modules.items() for name in x.derived]
-        self.tables = self.derived_paths
         self.base_paths = self.stacks.logical_leaves.keys() - self.derived_paths
         self._deriving = {path: AbstractModule(module) for path, module in modules.items()}
         self._unpadded_rows = unpadded_rows(model)

@@ -42,19 +42,19 @@ def scan(path: Path) -> tuple[list[Row], list[int]]:
 
 def warn_of_bad_lines(path: Path, bad_lines: list[int]) -> None:
     if bad_lines:
-        message = f"{path}, line {bad_lines[0]} is no step's metrics, and is left out."
+        message = f"{path}, line {bad_lines[0]} is not a step's metrics, and is left out."
         if len(bad_lines) > 1:
             message += f" It is the first of {len(bad_lines):,} such lines."
         warnings.warn(message, stacklevel=3)
 
 
-def is_sound(row: Row) -> bool:
+def may_checkpoint(row: Row) -> bool:
     """Returns whether the step may be saved: it was not skipped, and any `val_loss` is finite."""
     validation = row.get("val_loss", 0)
     return not row.get("skipped") and validation is not None and math.isfinite(validation)
 
 
-def cut_after(path: Path, step: int) -> None:
+def truncate_after(path: Path, step: int) -> None:
     """Drops the rows after `step`, which a run that resumes from there will write again."""
     rows = [row for row in read(path) if row["step"] <= step] if path.exists() else []
     if len(rows) < step:

@@ -11,7 +11,7 @@ import jax
 _WARM_UP_STEPS, _TRACED_STEPS = 5, 3
 
 
-class Tracer(contextlib.AbstractContextManager["Tracer"]):
+class Profiler(contextlib.AbstractContextManager["Profiler"]):
     """Profiles a few of `steps` into `folder`, or does nothing if `folder` is None."""
 
     def __init__(self, folder: Path | None, steps: range, say: Callable[[str], None]) -> None:
@@ -34,7 +34,7 @@ class Tracer(contextlib.AbstractContextManager["Tracer"]):
             self.finish()
 
     @contextlib.contextmanager
-    def marking(self, step: int, state: Any) -> Iterator[None]:
+    def annotate(self, step: int, state: Any) -> Iterator[None]:
         """Wraps the dispatch of `step`. The trace starts once the input `state` is ready."""
         if step not in self._steps:
             yield
@@ -42,7 +42,7 @@ class Tracer(contextlib.AbstractContextManager["Tracer"]):
         if not self._is_on:
             jax.block_until_ready(state)
             options = jax.profiler.ProfileOptions()
-            options.python_tracer_level = 0  # It would slow the host down, and fill the trace.
+            options.python_profiler_level = 0  # It would slow the host down, and fill the trace.
             jax.profiler.start_trace(str(self._folder), profiler_options=options)
             self._is_on = True
         with jax.profiler.StepTraceAnnotation("train", step_num=step):

@@ -62,7 +62,7 @@ class LanguageModel(nn.StagedModel):
 
     def logits(self, stream: Any) -> jax.Array:
         """Returns logits of shape (batch, sequence, vocab_size), in the compute dtype."""
-        return self.tokens.whole_logits(self.head(self.at_targets(stream)))
+        return self.tokens.gather_logits(self.head(self.at_targets(stream)))
 
     def finish(self, stream: Any, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
         return self._token_loss(self.at_targets(stream), batch, keys)

@@ -125,7 +125,9 @@ class ModelConfig:
 
     def check(self, tensor: int = 1) -> None:
         """Raises a ValueError if the sizes do not fit each other, or `tensor` parallel ranks."""
-        check_ranges(self, "model.")
+        # With `mlp_hidden`, nothing reads `mlp_ratio`, so a program may pass None for it.
+        has_unused_ratio = self.mlp_hidden and self.mlp_ratio is None
+        check_ranges(dataclasses.replace(self, mlp_ratio=1) if has_unused_ratio else self, "model.")
         if self.head_size is None and self.hidden % self.heads:
             raise ValueError(
                 f"model.hidden {self.hidden} does not divide by model.heads {self.heads}. Use "

@@ -58,7 +58,7 @@ class DecoderOnly(LanguageModel):
             hidden = self.begin(batch)[:, skip:]
             for block, cache in zip(self.blocks, caches, strict=True):
                 hidden = self.run_block(block, hidden, batch, None, cache)
-            return self.tokens.whole_logits(self.head(hidden[:, -1]))
+            return self.tokens.gather_logits(self.head(hidden[:, -1]))
 
         def decode(tokens: jax.Array, step: Any, caches: list[Cache]) -> jax.Array:
             # `begin` prepends the virtual tokens again, but the caches already hold them.

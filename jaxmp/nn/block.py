@@ -157,8 +157,6 @@ class TransformerBlock(Block):
     pass, or "full" to keep only the block's inputs.
     """
 
-    __call__ = Block.__call__  # `help` and the API reference list it under this class.
-
     def __init__(
         self,
         hidden: int,

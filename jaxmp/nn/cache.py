@@ -14,25 +14,25 @@ type KeysAndValues = tuple[jax.Array, jax.Array]
 class Cache:
     """Holds one block's keys and values for up to `capacity` tokens. Attention changes it in place.
 
-    `own` has self-attention's, of which the first `length` are filled. `source` has
+    `self_attention` has self-attention's, of which the first `length` are filled. `source` has
     cross-attention's, which are computed once.
     """
 
     capacity: int = dataclasses.field(metadata={"static": True})
     length: jax.Array | int = 0
-    own: KeysAndValues | None = None
+    self_attention: KeysAndValues | None = None
     source: KeysAndValues | None = None
 
     def append(self, key: jax.Array, value: jax.Array) -> KeysAndValues:
         """Adds new tokens, and returns all `capacity` keys and values, with zeros after them."""
-        if self.own is None:
+        if self.self_attention is None:
             padding = ((0, 0), (0, self.capacity - key.shape[1]), (0, 0), (0, 0))
-            self.own = jnp.pad(key, padding), jnp.pad(value, padding)
+            self.self_attention = jnp.pad(key, padding), jnp.pad(value, padding)
         else:
-            self.own = jax.tree.map(
+            self.self_attention = jax.tree.map(
                 lambda old, new: lax.dynamic_update_slice_in_dim(old, new, self.length, 1),
-                self.own,
+                self.self_attention,
                 (key, value),
             )
         self.length += key.shape[1]
-        return self.own
+        return self.self_attention

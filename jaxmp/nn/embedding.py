@@ -66,7 +66,7 @@ class Embedding(nnx.Module):
             logits = matmuls.matmul(x, self.weight, self.policy, transpose=True)
             return logits if self.bias is None else matmuls.add_bias(logits, self.bias)
 
-    def whole_logits(self, logits: jax.Array) -> jax.Array:
+    def gather_logits(self, logits: jax.Array) -> jax.Array:
         """Gathers all tensor ranks' columns of `logits`, and removes the padding."""
         logits = gather_columns(logits) if self.split else logits
         *rows, columns = matmuls.spec_of(logits)

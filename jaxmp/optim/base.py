@@ -187,7 +187,7 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
         if as_updates and not caller.is_train_step:
             inputs = inputs._replace(masters=_reset_stale_copies(inputs))
         # What our caller has arranged does not hold for an optimizer nested in this one.
-        with chains.called_by(chains.Caller()):
+        with chains.called_by(chains.CallContext()):
             outputs = self._step(inputs, state, as_updates, extra_args)
         if not caller.is_train_step:
             forbid_differentiation(inputs, outputs.other_inputs)

@@ -16,7 +16,7 @@ from jaxmp.optim.loss_scale import DynamicLossScale, LossScale
 from jaxmp.utils.trees import KeyPath, PyTree
 
 
-class Caller(NamedTuple):
+class CallContext(NamedTuple):
     """What the caller of an optimizer has arranged. The defaults describe a user's own loop."""
 
     is_train_step: bool = False
@@ -30,36 +30,36 @@ class Caller(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Members:
+class ChainOptions:
     """What the jaxmp optimizers in a chain report: whether any skips, and its dynamic scale."""
 
     may_skip: bool = False
     dynamic_scale: DynamicLossScale | None = None
 
 
-_caller = jax.make_user_context(Caller())
-_members = jax.make_user_context(None)
+_caller = jax.make_user_context(CallContext())
+_options = jax.make_user_context(None)
 
 
-def called_by(caller: Caller) -> AbstractContextManager[None]:
+def called_by(caller: CallContext) -> AbstractContextManager[None]:
     return _caller(caller)
 
 
-def current_caller() -> Caller:
+def current_caller() -> CallContext:
     return _caller.value
 
 
 def report_options(may_skip: bool, loss_scale: LossScale) -> None:
-    if (members := _members.value) is not None:
-        members.may_skip |= may_skip
+    if (options := _options.value) is not None:
+        options.may_skip |= may_skip
         if isinstance(loss_scale, DynamicLossScale):
-            members.dynamic_scale = loss_scale
+            options.dynamic_scale = loss_scale
 
 
-def find_members(tx: optax.GradientTransformation, params: PyTree) -> Members:
+def find_options(tx: optax.GradientTransformation, params: PyTree) -> ChainOptions:
     """Returns the options of the jaxmp optimizers in `tx`, at any depth. It only traces `init`."""
-    # A new `Members` equals no earlier one, so JAX traces even a jitted `init` again.
-    members = Members()
-    with _members(members):
+    # A new `ChainOptions` equals no earlier one, so JAX traces even a jitted `init` again.
+    options = ChainOptions()
+    with _options(options):
         jax.eval_shape(tx.init, params)
-    return members
+    return options

@@ -16,7 +16,7 @@ from jaxmp.utils import trees
 from jaxmp.utils.trees import PyTree
 from jaxmp_kernels.moments import read_moment, write_moment
 from jaxmp_kernels.scaled import Moment, ScaledArray, is_scaled, values_of
-from jaxmp_kernels.tiles import Whole
+from jaxmp_kernels.tiles import ArrayTile
 
 _SEED = 2**24  # Steps use the seeds below this one for their stochastic rounding.
 
@@ -99,9 +99,9 @@ def _recoder(dtype: jnp.dtype, signed: bool, flat: tuple[Any, ...]) -> Callable[
     def recode(x: Moment) -> Moment:
         if values_of(x).dtype == dtype:
             return x
-        tile = Whole(values_of(x))
+        tile = ArrayTile(values_of(x))
         fp32 = read_moment(x, tile.blocks, signed=signed)
-        return write_moment(fp32, dtype, tile.blocks, tile.positions, _SEED, signed=signed)
+        return write_moment(fp32, dtype, tile.blocks, tile.indices, _SEED, signed=signed)
 
     if flat[0] is None:
         return jax.jit(recode)

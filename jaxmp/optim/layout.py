@@ -197,7 +197,7 @@ def _plan_leaf(
     def block_axes() -> Axes:
         last = entries[-1] if entries else ()
         axes = tuple(axis for axis in last if axis in non_manual or axis in zero_axes)
-        return axes_within_a_block(param.shape[-1], axes, mesh) if axes else ()
+        return block_splitting_axes(param.shape[-1], axes, mesh) if axes else ()
 
     num_shards = math.prod(mesh.shape[axis] for axis in zero_axes)
     for dim, entry in enumerate(entries):
@@ -210,7 +210,7 @@ def _plan_leaf(
     return LeafLayout(param_spec, param_spec, param_axes, block_axes=block_axes())
 
 
-def axes_within_a_block(length: int, axes: Axes, mesh: Mesh | AbstractMesh) -> Axes:
+def block_splitting_axes(length: int, axes: Axes, mesh: Mesh | AbstractMesh) -> Axes:
     """Returns those of `axes` that split a block of 32 elements, when they shard `length` in turn.
 
     For example, two axes of size 2 cut 64 elements into 32 and then 16, so the second is returned.

@@ -27,7 +27,7 @@ from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import AdamLeaf, AdamScalars, ScaledArray
 from jaxmp_kernels.moments import read_moment, write_moment
-from jaxmp_kernels.rounding import flat_positions
+from jaxmp_kernels.rounding import flat_indices
 from jaxmp_kernels.scaled import BLOCK, Moment, RowBlocks, is_scaled, scales_shape, values_of
 
 MOMENT_DTYPES = {**FLOAT_DTYPES, "int8": jnp.int8}
@@ -109,9 +109,9 @@ def encode_split_blocks(
     fields: dict[str, Any] = {}
     for name, before in _split_moments(old, layout).items():
         x, blocks = getattr(new, name), _SplitBlocks(layout.block_axes, before.values.shape[-1])
-        positions = functools.partial(flat_positions, x)
+        indices = functools.partial(flat_indices, x)
         after = write_moment(
-            x, before.values.dtype, blocks, positions, scalars.seed, signed=name == "mu"
+            x, before.values.dtype, blocks, indices, scalars.seed, signed=name == "mu"
         )
         fields[name] = clipping.unless_skipped(scalars.skip, before, after)
     return new._replace(**fields)
@@ -146,8 +146,8 @@ class _SplitBlocks:
     def least(self, x: jax.Array) -> jax.Array:
         return ~self.largest(~x)
 
-    def spread(self, x: jax.Array) -> jax.Array:
-        rows = RowBlocks(self.length * lax.axis_size(self.axes)).spread(x)
+    def broadcast(self, x: jax.Array) -> jax.Array:
+        rows = RowBlocks(self.length * lax.axis_size(self.axes)).broadcast(x)
         start = lax.axis_index(self.axes) * self.length
         return lax.dynamic_slice_in_dim(rows, start, self.length, -1)
 

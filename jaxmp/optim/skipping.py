@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmp.optim import clipping, loss_scale, shards
-from jaxmp.optim.chains import Members
+from jaxmp.optim.chains import ChainOptions
 from jaxmp.optim.state import State, find_states, is_state, map_states
 from jaxmp.policy import is_float
 from jaxmp.utils.trees import PyTree
@@ -30,14 +30,14 @@ def must_skip(old: PyTree, new: PyTree, grad_norm: jax.Array) -> jax.Array:
 
 
 def undo_if(
-    skip: jax.Array, old: PyTree, new: PyTree, grad_norm: jax.Array, members: Members
+    skip: jax.Array, old: PyTree, new: PyTree, grad_norm: jax.Array, options: ChainOptions
 ) -> PyTree:
     """Returns `new`, or on `skip` the state `old` with the skip counted and the scale updated."""
 
     def count_skip(before: State, after: State) -> State:
         scale = after.loss_scale
-        if before.loss_scale is not None and members.dynamic_scale is not None:
-            scale = loss_scale.next_state(members.dynamic_scale, before.loss_scale, skip)
+        if before.loss_scale is not None and options.dynamic_scale is not None:
+            scale = loss_scale.next_state(options.dynamic_scale, before.loss_scale, skip)
         return before._replace(
             skipped=before.skipped + 1,
             grad_norm=jnp.where(after.skipped > before.skipped, after.grad_norm, grad_norm),

@@ -114,11 +114,11 @@ class _MasterWeights(MixedPrecisionOptimizer[MasterWeightsState]):
         )
         old, skip = state.inner_state, clip.found_inf
         if find_states(old):  # If a jaxmp optimizer inside skips the step, so does the wrapper.
-            members = chains.find_members(self.inner, as_tree(weights))
-            if members.may_skip:
+            options = chains.find_options(self.inner, as_tree(weights))
+            if options.may_skip:
                 inner_skip = skipping.must_skip(old, inner_state, clip.grad_norm)
                 inner_state = skipping.undo_if(
-                    inner_skip, old, inner_state, clip.grad_norm, members
+                    inner_skip, old, inner_state, clip.grad_norm, options
                 )
                 clip = clip._replace(found_inf=skip | inner_skip)
         if may_skip:

@@ -14,7 +14,7 @@ from jaxmp.engine.state import State
 from jaxmp.mesh import DATA
 from jaxmp.metrics import jsonl
 from jaxmp.metrics.console import Report
-from jaxmp.metrics.profiler import Tracer
+from jaxmp.metrics.profiler import Profiler
 from jaxmp.metrics.tensorboard import TensorBoardLog
 from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
@@ -97,9 +97,9 @@ class Trainer:
         steps = range(int(state.step) + 1, config.steps + 1)
         traces = self._folder.path / "profile" if config.profile else None
         unlogged, failure, save_is_due = None, None, False
-        with Tracer(traces, steps, self._report.say) as tracer:
+        with Profiler(traces, steps, self._report.say) as profiler:
             for step, local_batch in zip(steps, batches, strict=True):
-                with tracer.marking(step, state):
+                with profiler.annotate(step, state):
                     start = time.perf_counter()
                     state, metrics = self._step(state, batch := self._on_devices(local_batch))
                     launched = step, metrics, time.perf_counter() - start
@@ -112,12 +112,12 @@ class Trainer:
                 is_last, stops = step == config.steps, stop.is_agreed()
                 validates = config.val_fraction > 0 and (is_last or step % config.eval_every == 0)
                 save_is_due |= step % config.checkpoint_every == 0
-                if not (validates or is_last or stops or save_is_due or step == tracer.last_step):
+                if not (validates or is_last or stops or save_is_due or step == profiler.last_step):
                     continue
 
                 row, unlogged = meter.row(*launched, is_newest=True), None
-                if step == tracer.last_step:
-                    tracer.finish()
+                if step == profiler.last_step:
+                    profiler.finish()
                 if validates:
                     row |= self._validate(state)
                 self._log(row)
@@ -128,7 +128,7 @@ class Trainer:
                     if warning := self._divergence.warning(row):
                         self._report.warn(warning)
                 # A save waits for a sound step, so a diverged run keeps its good checkpoints.
-                if is_last or stops or (save_is_due and jsonl.is_sound(row)):
+                if is_last or stops or (save_is_due and jsonl.may_checkpoint(row)):
                     setup.save(state, checkpoints)
                     save_is_due = False
                 meter.restart_clock()
@@ -163,7 +163,7 @@ class Trainer:
                 "nothing. Raise --steps, or train anew in another --out."
             )
         if is_primary():
-            self._folder.note_base()
+            self._folder.record_base()
         with self._open_tensorboard():  # Opening it writes the earlier steps.
             self._report.say("Nothing is left to train. Raise --steps, or use another --out.")
 

@@ -32,7 +32,7 @@ _LEFTOVERS = {lock.LOCK, run_record.RECORD + atomic_io.DRAFT, "lost+found", ".DS
 """A folder with only these is empty. A killed run, a new volume or macOS may have left them."""
 
 
-def check_place(path: Path) -> None:
+def check_path(path: Path) -> None:
     """Raises if a run in `path` could not keep its checkpoints there."""
     checkpoints = paths.local_path(path) / run_record.CHECKPOINTS
     for link in (checkpoints, *checkpoints.parents):
@@ -46,7 +46,7 @@ def check_place(path: Path) -> None:
     orbax_layout.check_path(checkpoints)
 
 
-def look_together(path: Path) -> None:
+def wait_for_common_view(path: Path) -> None:
     """Returns once all processes agree on whether the run has begun, and on its checkpoints."""
 
     def look() -> tuple[bool, list[int]]:
@@ -56,7 +56,7 @@ def look_together(path: Path) -> None:
     shared_folder.common_view(path, look)
 
 
-def with_first_warmup(config: TrainConfig, path: Path) -> TrainConfig:
+def with_original_warmup(config: TrainConfig, path: Path) -> TrainConfig:
     """Keeps the warm-up that the run in `path` began with, unless `config` names another.
 
     The default is a fraction of the schedule, so with more --steps a run would warm up again.
@@ -123,7 +123,7 @@ class RunFolder:
         rows = jsonl.scan(self.metrics)[0] if self.metrics.exists() else []
         failed = step_folder.newest_step(self.diverged)
         saved = (row for row in rows if row["step"] >= first_save and row["step"] != failed)
-        return any(map(jsonl.is_sound, saved))
+        return any(map(jsonl.may_checkpoint, saved))
 
     def begin(self, step: int) -> None:
         """Records the settings, and drops the metrics after `step`: those steps run again."""
@@ -138,7 +138,7 @@ class RunFolder:
                 tokenizer_copy.write(self._tokenizer, copy)
                 for path in (*copy.iterdir(), copy):
                     atomic_io.sync(path)
-        jsonl.cut_after(self.metrics, step)
+        jsonl.truncate_after(self.metrics, step)
 
     def _keep_metrics(self) -> None:
         """Renames the metrics of a run that starts again with other settings, to keep them."""
@@ -147,7 +147,7 @@ class RunFolder:
             kept = self.metrics.rename(next(name for name in names if not name.exists()))
             warnings.warn(f"The earlier metrics are kept as {kept}.", stacklevel=2)
 
-    def note_base(self) -> None:
+    def record_base(self) -> None:
         """Records the frozen base's new location, and leaves the other settings as they are."""
         stored, name = run_record.find(self.path), self._config.init_from
         if stored and self._config.peft and stored.settings["init_from"] != name:

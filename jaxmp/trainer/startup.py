@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from jaxmp.checkpoint.manager import Checkpoints
 from jaxmp.checkpoint.pretrained import open_pretrained
@@ -18,7 +17,7 @@ from jaxmp.tasks.registry import open_task
 from jaxmp.trainer import lock, run_folder
 from jaxmp.utils import atomic_io, extras
 
-_SAME = "Start all of them with the same settings and text."
+_SAME = "Start all of them with the same settings and data."
 
 
 class RunSetup:
@@ -28,10 +27,10 @@ class RunSetup:
         config.check()
         if (out := config.out) is None:
             raise ValueError("The run needs a folder. Set out.")
-        run_folder.check_place(out)
+        run_folder.check_path(out)
         require_agreement({"--out": out.resolve()}, _SAME)
-        run_folder.look_together(out)
-        self.config = config = run_folder.with_first_warmup(config, out)
+        run_folder.wait_for_common_view(out)
+        self.config = config = run_folder.with_original_warmup(config, out)
         self.mesh = make_mesh(config.mesh.data, config.mesh.tensor, config.mesh.pipeline)
         # These two raise on bad settings, which should not wait for the corpus to be tokenized.
         config.microbatches(self.mesh.shape[DATA])
@@ -57,8 +56,7 @@ class RunSetup:
             self.pretrained = open_pretrained(config.init_from).checked(config.model)
         settings = {flag(name): value for name, value in run_settings(config).items()}
         require_agreement(settings | {"--data": self.folder.record.corpus}, _SAME)
-        make_model: Any = task.make_model
-        self.step = make_step(config, self.mesh, make_model)
+        self.step = make_step(config, self.mesh, task.make_model)
 
     @contextlib.contextmanager
     def locked_folder(self) -> Iterator[None]:
@@ -72,7 +70,7 @@ class RunSetup:
                 refusal = str(error)
             if refusal := first_report(refusal):
                 raise ValueError(refusal)
-            run_folder.look_together(self.folder.path)
+            run_folder.wait_for_common_view(self.folder.path)
             self.folder.check()
             yield
 
@@ -82,7 +80,7 @@ class RunSetup:
         require_agreement({"the first step": step}, _SAME)
         if is_primary():
             self.folder.begin(step)
-        run_folder.look_together(self.folder.path)
+        run_folder.wait_for_common_view(self.folder.path)
 
     def initial_state(self, checkpoints: Checkpoints, report: Report) -> State:
         """Restores the newest checkpoint, or initializes the state if there is none."""

@@ -134,7 +134,7 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return repository, revision or None
 
 
-def whole_name(name: Name) -> str:
+def absolute_name(name: Name) -> str:
     """Returns the absolute path if `name` is a folder, and otherwise `name` unchanged."""
     path = local_path(Path(name)).resolve()
     return str(path) if path.is_dir() else os.fspath(name)

@@ -135,7 +135,7 @@ class AdamRule:
             weight + delta, leaf.param, leaf.remainder, leaf.master
         )
         moments = (
-            write_moment(x, values_of(old).dtype, tile.blocks, tile.positions, s.seed, signed=sign)
+            write_moment(x, values_of(old).dtype, tile.blocks, tile.indices, s.seed, signed=sign)
             for x, old, sign in ((mu, leaf.mu, True), (nu, leaf.nu, False))
         )
         new = AdamLeaf(param, next(moments), next(moments), remainder, master)
@@ -265,4 +265,4 @@ def _adam_reference(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _step_leaf(rule: AdamRule, leaf: AdamLeaf, grad: Gradient, scalars: jax.Array) -> AdamLeaf:
-    return rule(leaf, grad, list(scalars), tiles.Whole(leaf.param), _unfused_on_cpu)[0]
+    return rule(leaf, grad, list(scalars), tiles.ArrayTile(leaf.param), _unfused_on_cpu)[0]

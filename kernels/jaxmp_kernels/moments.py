@@ -20,7 +20,7 @@ def write_moment(
     x: jax.Array,
     dtype: jnp.dtype,
     blocks: Blocks,
-    positions: Callable[[], jax.Array],
+    indices: Callable[[], jax.Array],
     seed: jax.typing.ArrayLike,
     *,
     signed: bool,
@@ -28,7 +28,7 @@ def write_moment(
     """Stores fp32 `x` in `dtype`, rounding stochastically so that a slow average keeps moving."""
     if dtype == jnp.float32:
         return x
-    noise = rounding.noise(positions(), 2 * jnp.asarray(seed, jnp.int32) + int(signed))
+    noise = rounding.noise(indices(), 2 * jnp.asarray(seed, jnp.int32) + int(signed))
     if dtype == jnp.bfloat16:
         return rounding.round_stochastically(x, noise)
     return scaled.encode(x, dtype, noise, blocks, signed=signed)

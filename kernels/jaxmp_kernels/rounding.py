@@ -21,15 +21,15 @@ def mix(x: jax.Array) -> jax.Array:
     return x ^ lax.shift_right_logical(x, jnp.int32(16))
 
 
-def noise(positions: jax.Array, seed: jax.Array) -> jax.Array:
-    """Returns int32 whose high bits are independent between seeds, and uniform over `positions`.
+def noise(indices: jax.Array, seed: jax.Array) -> jax.Array:
+    """Returns int32 whose high bits are independent between seeds, and uniform over `indices`.
 
     Only the seed is hashed, so an element costs one instruction.
     """
-    return positions * _GOLDEN + mix(seed + _GOLDEN)
+    return indices * _GOLDEN + mix(seed + _GOLDEN)
 
 
-def flat_positions(like: jax.Array) -> jax.Array:
+def flat_indices(like: jax.Array) -> jax.Array:
     flat = jnp.zeros_like(like, jnp.int32)
     for axis, length in enumerate(flat.shape):
         flat = flat * length + lax.broadcasted_iota(jnp.int32, flat.shape, axis)

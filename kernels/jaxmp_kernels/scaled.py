@@ -50,7 +50,7 @@ class Blocks(Protocol):
 
     def least(self, x: jax.Array) -> jax.Array: ...
 
-    def spread(self, x: jax.Array) -> jax.Array: ...
+    def broadcast(self, x: jax.Array) -> jax.Array: ...
 
 
 class RowBlocks(NamedTuple):
@@ -66,7 +66,7 @@ class RowBlocks(NamedTuple):
     def least(self, x: jax.Array) -> jax.Array:
         return ~self.largest(~x)
 
-    def spread(self, x: jax.Array) -> jax.Array:
+    def broadcast(self, x: jax.Array) -> jax.Array:
         repeated = lax.broadcast_in_dim(x, (*x.shape, BLOCK), range(x.ndim))
         return repeated.reshape(*x.shape[:-1], -1)[..., : self.length]
 
@@ -87,11 +87,11 @@ def decode(x: ScaledArray, blocks: Blocks, *, signed: bool) -> jax.Array:
     """Returns the fp32 array. Values and scales of zero stand for zeros."""
     scales = x.scales.astype(jnp.int32)
     if x.values.dtype == jnp.float16:
-        return x.values.astype(jnp.float32) * blocks.spread(from_bits(scales << 16))
+        return x.values.astype(jnp.float32) * blocks.broadcast(from_bits(scales << 16))
     bottom, shift = _grid(scales, signed)
     code = x.values.astype(jnp.int32)
     steps = code & _steps(signed)
-    bits = blocks.spread(bottom) + steps * blocks.spread(1 << shift)
+    bits = blocks.broadcast(bottom) + steps * blocks.broadcast(1 << shift)
     return from_bits(jnp.where(steps == 0, 0, bits) | (code & SIGN) if signed else bits)
 
 
@@ -110,7 +110,7 @@ def encode(
         power = jnp.maximum((largest & INFINITY) - (_FP16_TOP << 23), _LEAST_NORMAL)
         zero = power - (_FP16_BIAS << 23)  # Here fp16's exponent would be 0.
         code = (
-            magnitude - blocks.spread(zero) + _high_bits(noise, 32 - _FP16_SHIFT)
+            magnitude - blocks.broadcast(zero) + _high_bits(noise, 32 - _FP16_SHIFT)
         ) >> _FP16_SHIFT
         if signed:
             underflows = (code < _FP16_LEAST_NORMAL) | (magnitude < _LEAST_NORMAL)
@@ -127,8 +127,8 @@ def encode(
     shift = 32 - _steps(signed).bit_length() - lax.clz(span + (span >> 5))
     scales = (top >> 16) | (jnp.minimum(jnp.maximum(shift, _FINEST), _COARSEST) - _FINEST)
     bottom, shift = _grid(scales, signed)
-    above = magnitude - blocks.spread(bottom) + _high_bits(noise, blocks.spread(32 - shift))
-    code = jnp.maximum(above, 0) >> blocks.spread(shift)
+    above = magnitude - blocks.broadcast(bottom) + _high_bits(noise, blocks.broadcast(32 - shift))
+    code = jnp.maximum(above, 0) >> blocks.broadcast(shift)
     code = code | ((bits >> 24) & 0x80) if signed else code
     return ScaledArray(code.astype(jnp.int8), scales.astype(jnp.int16))
 

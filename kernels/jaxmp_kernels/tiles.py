@@ -27,12 +27,12 @@ class Tile(Protocol):
     def blocks(self) -> Blocks:
         """Returns the reductions over the blocks of block-scaled moments."""
 
-    def positions(self) -> jax.Array:
+    def indices(self) -> jax.Array:
         """Returns each element's index, from which stochastic rounding computes its noise."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Whole:
+class ArrayTile:
     """Treats an entire array as one tile, as the XLA reference does."""
 
     like: jax.Array
@@ -41,8 +41,8 @@ class Whole:
     def blocks(self) -> Blocks:
         return RowBlocks(self.like.shape[-1] if self.like.ndim else 1)
 
-    def positions(self) -> jax.Array:
-        return rounding.flat_positions(self.like)
+    def indices(self) -> jax.Array:
+        return rounding.flat_indices(self.like)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +77,7 @@ class FlatTile:
     def total(self, x: jax.Array) -> jax.Array:
         return jnp.sum(x) if x.ndim else x
 
-    def positions(self) -> jax.Array:
+    def indices(self) -> jax.Array:
         if (width := self.span.width) == 1:
             return self._first
         return self._first + plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=self._layout)
@@ -118,7 +118,7 @@ class ScaledTile(FlatTile):
     def least(self, x: jax.Array) -> jax.Array:
         return x.min(1)
 
-    def spread(self, x: jax.Array) -> jax.Array:
+    def broadcast(self, x: jax.Array) -> jax.Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(x, self._shape, (0,)), self._layout)
 
     def prefetch(self, refs: Any) -> None:
@@ -156,7 +156,7 @@ class ScaledTile(FlatTile):
     def total(self, x: jax.Array) -> jax.Array:
         return x.sum(1).sum()
 
-    def positions(self) -> jax.Array:
+    def indices(self) -> jax.Array:
         row, column = (
             plgpu.broadcasted_iota(jnp.int32, self._shape, axis, layout=self._layout)
             for axis in range(2)

@@ -229,7 +229,7 @@ def test_lost_metrics_are_reported_and_a_stale_lock_is_ignored(out, capsys):
     (out / "run.lock").write_text("process 1 on a host that is gone")
     assert train(out, "--steps 5") == 0
     error = capsys.readouterr().err
-    assert "line 2 is no step's metrics" in error
+    assert "line 2 is not a step's metrics" in error
     assert "lacks 2 of the first 4 steps" in error
     assert [row["step"] for row in rows(out)] == [1, 3, 5]
 

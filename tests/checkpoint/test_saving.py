@@ -19,7 +19,7 @@ from commands import FIXTURES, files, losses, rows, run, train
 from helpers import assert_same_bits
 from jaxmp.checkpoint import orbax_io
 from jaxmp.config.schema import OptimizerConfig, TrainConfig
-from jaxmp.trainer.run_folder import with_first_warmup
+from jaxmp.trainer.run_folder import with_original_warmup
 from processes import free_port, run_job
 
 WRITTEN = (
@@ -222,7 +222,7 @@ def test_a_continued_run_keeps_the_warm_up_that_it_began_with(old_run, capsys):
     assert "warmup" not in capsys.readouterr().out
 
     def warmup(config):
-        return with_first_warmup(config, old_run).optimizer.warmup_steps
+        return with_original_warmup(config, old_run).optimizer.warmup_steps
 
     assert warmup(TrainConfig(steps=900)) == 1
     assert warmup(TrainConfig(steps=900, optimizer=OptimizerConfig(warmup_steps=70))) == 70

@@ -119,7 +119,10 @@ def test_the_presets_have_the_parameters_of_transformers_models(name, count):
         ("t5-tiny --mesh.tensor 2 --mesh.sequence-parallel --model.target-length 7", "6 or 8"),
         ("t5-tiny --model.target-length 2", "Span corruption needs"),
         (f"t5-tiny --data {PEERS}/megatron-int32", "Name it with --tokenizer"),
-        (f"bert-tiny --data {FIXTURES}/prepared-v1", "BERT does not learn outputs from inputs"),
+        (
+            f"bert-tiny --data {FIXTURES}/prepared-v1",
+            "No task trains the encoder architecture on pairs",
+        ),
         ("bert-tiny --model.vocab-size 256", "at least 260"),
         (f"bert-tiny --init-from {PEERS}/gpt", "is a GPT, but the preset is a BERT"),
         (f"--init-from {PEERS}/gpt", "has no tokenizer.json"),

@@ -145,7 +145,7 @@ def test_a_failed_background_save_stops_the_run(old_run, monkeypatch, capsys):
     [
         ("--seed 1", "--seed was 0 and is now 1"),
         ("--model.layers 2", "--model.layers was 1 and is now 2"),
-        (f"--data {FIXTURES / 'tiny.yaml'}", "--data gave other text"),
+        (f"--data {FIXTURES / 'tiny.yaml'}", "--data gave another dataset"),
         ("--optimizer.loss-scale dynamic", "was auto and is now dynamic, which adds or removes"),
         ("--reduce-dtype fp16", "is now fp16, which adds or removes the loss scale"),
     ],

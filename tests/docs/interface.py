@@ -22,7 +22,8 @@ def public_names():
     """Exports by their bare names, and methods as `Class.method`."""
     names = {name: getattr(module, name) for module in MODULES.values() for name in module.__all__}
     for kind in {*_WITH_METHODS, *filter(inspect.isclass, names.values())}:
-        for name in vars(kind):
+        ours = [base for base in kind.__mro__ if base.__module__.startswith("jaxmp")]
+        for name in {name for base in ours for name in vars(base)}:
             is_public = name == "__call__" or (kind in _WITH_METHODS and name[0] != "_")
             if is_public and inspect.isroutine(method := getattr(kind, name)):
                 names[f"{kind.__name__}.{name}"] = method

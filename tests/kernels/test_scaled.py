@@ -11,7 +11,7 @@ import pytest
 from helpers import as_float64, assert_close, assert_same_bits, bf16, f16, f32
 from jaxmp_kernels import AdamLeaf, AdamRule, AdamScalars, adam_step, interpret_mode, join, split
 from jaxmp_kernels.moments import read_moment, write_moment
-from jaxmp_kernels.tiles import Whole
+from jaxmp_kernels.tiles import ArrayTile
 
 i8 = jnp.int8
 SCALARS = AdamScalars(0.01, 0.1, 0.9, 0.99, 0.1, 0.01, 1e-8, 0.0, 1.25, 0.0, 1.5, 0.25, False, 7)
@@ -22,12 +22,12 @@ on_gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def stored(x, dtype, signed, seed=0):
-    return write_moment(x, dtype, Whole(x).blocks, Whole(x).positions, seed, signed=signed)
+    return write_moment(x, dtype, ArrayTile(x).blocks, ArrayTile(x).indices, seed, signed=signed)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def widened(moment, signed):
-    return read_moment(moment, Whole(jax.tree.leaves(moment)[0]).blocks, signed=signed)
+    return read_moment(moment, ArrayTile(jax.tree.leaves(moment)[0]).blocks, signed=signed)
 
 
 def random_values(shape, seed, signed=True):

@@ -61,7 +61,7 @@ def test_a_diverged_run_hides_no_other_loss(tmp_path, peak, scale):
 def test_saved_metrics_are_read_with_one_warning_for_other_lines(tmp_path, encoding):
     text = '{"step": 1}\nnote\n\n\0\0\n{"step": 2}\n'
     (tmp_path / "metrics.jsonl").write_text(text, encoding, newline="\r\n")
-    with pytest.warns(UserWarning, match="line 2 is no step's.*first of 2 such lines") as caught:
+    with pytest.warns(UserWarning, match="line 2 is not a step's.*first of 2 such lines") as caught:
         assert plot.read_runs([tmp_path]) == {str(tmp_path): [{"step": 1}, {"step": 2}]}
     assert len(caught) == 1
 

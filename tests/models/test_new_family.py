@@ -134,11 +134,11 @@ def test_cached_generation_of_padded_prompts_after_virtual_tokens():
 class PlainConverter(Converter):
     model_type = "plain"
     architectures = ("PlainForCausalLM",)
-    fields = {  # noqa: RUF012
+    fields = {
         name: (name, getattr(MODEL, name))
         for name in ("layers", "hidden", "heads", "vocab_size", "tie_embeddings", "activation")
     }
-    modules = {"tokens": "embed", "final_norm": "norm", "output": "lm_head"}  # noqa: RUF012
+    modules = {"tokens": "embed", "final_norm": "norm", "output": "lm_head"}
 
     def block_module(self, config, number, path):
         return f"layers.{number}.{path}"

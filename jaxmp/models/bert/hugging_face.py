@@ -1,7 +1,5 @@
 """How transformers stores a BERT."""
 
-# ruff: noqa: RUF012
-
 import dataclasses
 from typing import Any
 

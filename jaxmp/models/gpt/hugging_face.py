@@ -1,7 +1,5 @@
 """How transformers stores a GPT-2."""
 
-# ruff: noqa: RUF012
-
 from typing import Any
 
 from jaxmp.models.config import ModelConfig

@@ -23,7 +23,6 @@ class GPT(DecoderOnly):
     """
 
     config: "GPTConfig"
-    __call__ = DecoderOnly.__call__  # The API reference lists it under this class.
 
     def __init__(self, config: "GPTConfig", *, policy: Policy, rngs: nnx.Rngs) -> None:
         make = LayerFactory(config, policy, rngs)

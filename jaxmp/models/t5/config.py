@@ -10,7 +10,7 @@ from jaxmp.models.t5.model import T5
 from jaxmp.nn.mlp import Activation
 from jaxmp.nn.relative_bias import check_buckets
 from jaxmp.policy import Policy
-from jaxmp.utils.ranges import Count, Index
+from jaxmp.utils.ranges import Count, Index, Range
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +68,4 @@ class T5Config(ModelConfig):
     def check(self, tensor: int = 1) -> None:
         super().check(tensor)
         check_buckets(self.position_buckets, self.max_distance)
-        if self.start_token >= self.vocab_size:
-            raise ValueError(
-                f"model.start_token must be below model.vocab_size {self.vocab_size}, not "
-                f"{self.start_token}."
-            )
+        Range(below=self.vocab_size).check("model.start_token", self.start_token)

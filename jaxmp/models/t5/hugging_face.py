@@ -1,7 +1,5 @@
 """How transformers stores a T5."""
 
-# ruff: noqa: RUF012
-
 from collections.abc import Mapping
 from typing import Any
 
