@@ -1,5 +1,6 @@
 """Chooses the next token from logits: greedily, or by top-k and nucleus (top-p) sampling."""
 
+import math
 import warnings
 from typing import NamedTuple
 
@@ -25,8 +26,8 @@ class Sampler(NamedTuple):
         is_filtered = top_k is not None or top_p is not None
         if temperature is not None:
             NON_NEGATIVE.check("temperature", temperature)
-        if top_k is not None:
-            Range(at_least=1).check("top_k", top_k)
+        if top_k not in (None, math.inf):
+            Range(at_least=1).check("top_k", top_k, "top_k, which you can leave out for no limit,")
         if top_p is not None:
             Range(above=0, at_most=1).check("top_p", top_p)
         if temperature == 0 and is_filtered:

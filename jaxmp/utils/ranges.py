@@ -9,6 +9,7 @@ jaxmp.utils.ranges.SettingError: dropout must be at least 0 and below 1, not 1.5
 """
 
 import dataclasses
+import inspect
 import math
 import numbers
 import operator
@@ -88,11 +89,12 @@ def check_ranges(settings: Any, prefix: str = "", label: Callable[[str], str] = 
 
     A field's name is `prefix` plus its own, and messages call it `label(name)`. None, or a word
     such as "auto", passes only if the annotation allows it. Nested dataclasses are not visited.
+    A field that a subclass declares again keeps its range.
     """
-    hints = typing.get_type_hints(type(settings), include_extras=True)
+    hints = [inspect.get_annotations(cls) for cls in type(settings).__mro__]
     for field in dataclasses.fields(settings):
         name, held = prefix + field.name, getattr(settings, field.name)
-        parts = list(_flatten_hint(hints[field.name]))
+        parts = [part for hint in hints for part in _flatten_hint(hint.get(field.name))]
         ranges = [part for part in parts if isinstance(part, Range)]
         takes_words = any(part is str or isinstance(part, str) for part in parts)
         for value in held if isinstance(held, tuple | list) else [held]:

@@ -18,6 +18,7 @@ SHARES = np.array([0.05, 0.4, 0.25, 0.1, 0.2])
         (1, None, None, SHARES),
         (0.5, None, None, SHARES**2),
         (None, 2, None, SHARES * (SHARES >= 0.25)),
+        (None, np.inf, None, SHARES),
         (None, 99, 0.7, SHARES * (SHARES >= 0.2)),
         (0.5, None, 0.7, SHARES**2 * (SHARES >= 0.25)),
         (None, 3, 0.7, SHARES * (SHARES >= 0.25)),
@@ -67,7 +68,7 @@ def test_each_new_token_costs_one_position():
         ([1], {"max_tokens": 0}, "at least 1"),
         ([1], {"temperature": -1}, "temperature must be at least 0"),
         ([1], {"seed": 2**64}, "seed must be at least 0 and at most 2147483647"),
-        ([1], {"top_k": 0}, "top_k must be at least 1"),
+        ([1], {"top_k": 0}, "top_k, .*leave out for no limit, must be at least 1"),
         ([1], {"top_p": 1.5}, "top_p must be above 0"),
     ],
 )

@@ -45,3 +45,14 @@ def test_any_other_value_is_refused_by_name(field, value, message):
     with pytest.raises(SettingError, match=f"^--x.{field} must be {message}") as caught:
         check_ranges(Settings(**{field: value}), "x.", "--{}".format)
     assert caught.value.name == f"x.{field}"
+
+
+def test_a_subclass_keeps_the_ranges_whatever_its_own_annotations():
+    @dataclasses.dataclass
+    class Custom(Settings):
+        rank: int = 2
+        other: "NotImported" = None  # noqa: F821
+
+    check_ranges(Custom())
+    with pytest.raises(SettingError, match="rank must be at least 1"):
+        check_ranges(Custom(rank=0))

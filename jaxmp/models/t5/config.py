@@ -68,4 +68,5 @@ class T5Config(ModelConfig):
     def check(self, tensor: int = 1) -> None:
         super().check(tensor)
         check_buckets(self.position_buckets, self.max_distance)
-        Range(below=self.vocab_size).check("model.start_token", self.start_token)
+        label = "For this model.vocab_size, model.start_token"
+        Range(below=self.vocab_size).check("model.start_token", self.start_token, label)
