@@ -40,11 +40,10 @@ class IndexedDataset:
                 other = next(filter(Path.is_file, self.files), prefix)
                 raise FileNotFoundError(f"{other} needs {file.name} beside it. Bring that too.")
         self._tokens, self._index = MappedFile(self.files.tokens), MappedFile(self.files.index)
+        self._is_large = self._tokens.size > _SAMPLES * _SAMPLE_BYTES
         self.dtype, self.sequences, self.documents = self._read_header()
-        expected = 0
-        if self.sequences:
-            last = self.sequences - 1
-            expected = self._offset(last) + self._length(last) * self.dtype.itemsize
+        self._offsets_start = _HEADER.size + 4 * self.sequences
+        expected = self.span(self.sequences - 1)[1] * self.dtype.itemsize if self.sequences else 0
         noted = self.notes.get("tokens", len(self)) * self.dtype.itemsize
         for size, other in ((expected, self.files.index), (noted, self.files.notes)):
             if size != self._tokens.size:
@@ -63,8 +62,10 @@ class IndexedDataset:
 
     def span(self, sequence: int) -> tuple[int, int]:
         """Returns the indices at which a sequence's tokens start and stop."""
-        start = self._offset(sequence) // self.dtype.itemsize
-        return start, start + self._length(sequence)
+        [length] = self._index.read("<i4", _HEADER.size + 4 * sequence, 1).tolist()
+        [offset] = self._index.read("<i8", self._offsets_start + 8 * sequence, 1).tolist()
+        start = offset // self.dtype.itemsize
+        return start, start + length
 
     def lengths(self) -> Iterator[np.ndarray]:
         """Yields the lengths of all sequences, in chunks of an even size that split no pair."""
@@ -72,7 +73,12 @@ class IndexedDataset:
 
     def chunks(self, *, sampled: bool) -> Iterator[tuple[int, np.ndarray]]:
         """Yields (start, tokens) for the entire file, or for 1024 spaced chunks if `sampled`."""
-        return _chunks(self._tokens, self.dtype, sampled=sampled)
+        # Notes and runs store a digest of the samples, so where they lie must never change.
+        width = _SAMPLE_BYTES // self.dtype.itemsize if sampled else _CHUNK
+        starts: Sequence[int] = range(0, len(self), width)
+        if sampled and len(starts) > _SAMPLES:
+            starts = [n * (len(self) - width) // (_SAMPLES - 1) for n in range(_SAMPLES)]
+        return ((start, self[start : start + width]) for start in starts)
 
     def check_tokens(self) -> None:
         """Compares the tokens with the notes' SHA-256. A large file is only sampled."""
@@ -85,7 +91,7 @@ class IndexedDataset:
 
     def check_index(self) -> None:
         """Checks that all sequences lie end to end, and that the documents are in order."""
-        start, end = _HEADER.size + 4 * self.sequences, 0
+        start, end = self._offsets_start, 0
         columns = zip(self.lengths(), self._column("<i8", start, self.sequences), strict=True)
         for number, (lengths, offsets) in enumerate(columns):
             sizes = lengths.astype(np.int64) * self.dtype.itemsize
@@ -109,13 +115,12 @@ class IndexedDataset:
             return self.notes["sha256"]
         return self._sampled_digest
 
-    @property
-    def _is_large(self) -> bool:
-        return self._tokens.size > _SAMPLES * _SAMPLE_BYTES
-
     @functools.cached_property
     def _sampled_digest(self) -> str:
-        return _digest_of_samples(self._tokens, self.dtype)
+        digest = hashlib.sha256()
+        for _, tokens in self.chunks(sampled=True):
+            digest.update(tokens.data)
+        return digest.hexdigest()
 
     def _damaged(self, cause: str) -> ValueError:
         return ValueError(f"{self.files.index} is damaged: {cause}. {_COPY_AGAIN}")
@@ -124,12 +129,6 @@ class IndexedDataset:
         for first in range(0, count, _CHUNK):
             start = offset + first * np.dtype(dtype).itemsize
             yield self._index.read(dtype, start, min(_CHUNK, count - first))
-
-    def _length(self, number: int) -> int:
-        return int(self._index.read("<i4", _HEADER.size + 4 * number, 1)[0])
-
-    def _offset(self, number: int) -> int:
-        return int(self._index.read("<i8", _HEADER.size + 4 * self.sequences + 8 * number, 1)[0])
 
     def _read_header(self) -> tuple[np.dtype, int, int]:
         path, size = self.files.index, self._index.size
@@ -156,23 +155,6 @@ class IndexedDataset:
         return np.dtype(_DTYPES[code]), sequences, max(boundaries - 1, 0)
 
 
-def _chunks(file: MappedFile, dtype: Any, *, sampled: bool) -> Iterator[tuple[int, np.ndarray]]:
-    # Notes and runs store a digest of the samples, so where they lie must never change.
-    count = file.size // dtype.itemsize
-    width = _SAMPLE_BYTES // dtype.itemsize if sampled else _CHUNK
-    starts: Any = range(0, count, width)
-    if sampled and len(starts) > _SAMPLES:
-        starts = (n * (count - width) // (_SAMPLES - 1) for n in range(_SAMPLES))
-    return ((x, file.read(dtype, x * dtype.itemsize, min(width, count - x))) for x in starts)
-
-
-def _digest_of_samples(file: MappedFile, dtype: np.dtype) -> str:
-    digest = hashlib.sha256()
-    for _, tokens in _chunks(file, dtype, sampled=True):
-        digest.update(tokens.data)
-    return digest.hexdigest()
-
-
 def open_datasets(prefixes: Sequence[Path]) -> list[IndexedDataset]:
     make_room_for(2 * len(prefixes))
     return [IndexedDataset(prefix) for prefix in prefixes]
@@ -182,7 +164,7 @@ class Writer:
     """Writes a dataset in constant memory. Use it in a `with` block, and call `finish` last."""
 
     def __init__(self, prefix: Path, vocabulary: int) -> None:
-        self._files = files_of(prefix)
+        self._prefix, self._files = prefix, files_of(prefix)
         self._code = 1 if vocabulary <= 2**8 else 8 if vocabulary <= 2**16 else 4  # See _DTYPES.
         self._dtype = np.dtype(_DTYPES[self._code])
         self._digest = hashlib.sha256()
@@ -226,7 +208,8 @@ class Writer:
             for column in self._columns:
                 column.seek(0)
                 shutil.copyfileobj(column, index)
-        sampled = _digest_of_samples(MappedFile(self._files.tokens), self._dtype)
+        self._files.notes.unlink(missing_ok=True)  # Those of an earlier dataset would not fit.
+        sampled = IndexedDataset(self._prefix).fingerprint()
         about = {"format_version": NOTES_VERSION, "tokens": self.tokens}
         digests = {"sha256": self._digest.hexdigest(), "sampled_sha256": sampled}
         json_text.write_object(self._files.notes, about | digests | notes)

@@ -34,10 +34,9 @@ class Split:
         return spaced(index, self.held_out, self._count)
 
     def training_sample(self, index: int) -> int:
-        def kept_before(held: int) -> int:
-            return self.validation_sample(held) - held
-
-        return index + bisect.bisect(range(self.held_out), index, key=kept_before)
+        # The key is the number of training samples that precede validation sample n.
+        held = range(self.held_out)
+        return index + bisect.bisect(held, index, key=lambda n: self.validation_sample(n) - n)
 
 
 def spaced(index: int, chosen: int, total: int) -> int:

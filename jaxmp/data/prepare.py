@@ -1,13 +1,11 @@
 """Tokenizes text into an indexed dataset, in constant memory."""
 
 import contextlib
-import errno
 import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from rich import progress as bars
 from rich.console import Console
@@ -19,6 +17,7 @@ from jaxmp.data.records import FieldSet, fields_to_read
 from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer.base import BYTE_VOCABULARY, BYTES, Tokenizer
 from jaxmp.data.tokenizer.unusual_tokens import UnusualTokens
+from jaxmp.utils import atomic_io
 
 _BATCH_CHARACTERS, _BATCH_PIECES = 2**19, 2**12
 
@@ -35,7 +34,7 @@ def prepare(
         raise ValueError(f"{sources.prefixes[0]} is prepared already. Give text or JSON Lines.")
     if taken := [file for file in files if file.exists()]:
         raise FileExistsError(f"{taken[0]} exists. Remove it, or use another --out.")
-    writing = functools.partial(_writing, files.tokens, "Fix that, or use another --out.")
+    writing = functools.partial(atomic_io.writing, files.tokens, "Fix that, or use another --out.")
     with writing():
         prefix.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=f".{prefix.name}.", dir=prefix.parent)
@@ -54,23 +53,13 @@ def temporary_dataset(
 ) -> tuple[indexed.IndexedDataset, list[str]]:
     """Returns `sources.texts` as a dataset, with remarks. Its files are deleted but stay open."""
     fix = "Set TMPDIR to a folder with room, or tokenize the text once with `jaxmp prepare`."
-    with _writing("a temporary folder", fix):
+    with atomic_io.writing("a temporary folder", fix):
         scratch = tempfile.TemporaryDirectory()
     with scratch as folder:
-        prefix = Path(folder, "text")
-        writing = functools.partial(_writing, f"a temporary file in {Path(folder).parent}", fix)
+        prefix, target = Path(folder, "text"), f"a temporary file in {Path(folder).parent}"
+        writing = functools.partial(atomic_io.writing, target, fix)
         remarks = _tokenize(sources, tokenizer, prefix, fields, console, writing)
         return indexed.IndexedDataset(prefix), remarks
-
-
-@contextlib.contextmanager
-def _writing(target: Path | str, fix: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        limit = " (see `ulimit -f`)" if error.errno == errno.EFBIG else ""
-        cause = f"{error.strerror or error}{limit}"
-        raise OSError(f"Could not write the tokens to {target}: {cause}. {fix}") from error
 
 
 def _tokenize(
@@ -99,9 +88,8 @@ def _tokenize(
                 for piece, tokens in zip(batch, encoded, strict=True):
                     unusual.add(tokens)
                     if is_text and piece.ends_document and end is not None:
-                        writer.add(Ending(end, not tokenizer.legacy_encoding).append_to(tokens))
-                    else:
-                        writer.add(tokens)
+                        tokens = Ending(end, not tokenizer.legacy_encoding).append_to(tokens)
+                    writer.add(tokens)
                     if piece.ends_sequence:
                         writer.end_sequence()
                     if piece.ends_document:
@@ -112,7 +100,7 @@ def _tokenize(
             raise ValueError(
                 f"There is no text in {sources.name}.{causes} Give files that hold some."
             )
-        notes: dict[str, Any] = {"tokenizer": tokenizer.described(), **unusual.counts}
+        notes = {"tokenizer": tokenizer.described(), **unusual.counts}
         if encoding := tokenizer.encoding_digest(tokenizer.size):
             notes |= {"tokenizer_size": tokenizer.size, "tokenizer_encoding": encoding}
         with writing():

@@ -47,7 +47,7 @@ class RecordReader:
         self._keys: tuple[str, ...] | None = None
         self._indices: list[list[int]] = []
         self.misspelling: str | None = None
-        """This is a remark on the first field that was left out and may be misspelt."""
+        """This remarks on the first field that was left out and may be misspelt."""
 
     def recognizes(self, line: str) -> bool:
         """Returns whether `line`, which may be cut short, looks like a record."""

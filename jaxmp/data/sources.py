@@ -44,7 +44,10 @@ def find_sources(paths: Sequence[Path], *, exclude: Path | None = None) -> Sourc
         root = Path(sysconfig.get_path("stdlib"))
         library = _files_below(root, lambda folder: not _NOT_LIBRARY.fullmatch(folder.name))
         return Sources("Python's standard library", [f for f in library if f.suffix == ".py"])
-    sources, excluded = Sources(_name(paths)), exclude and exclude.resolve()
+    name = ", ".join(map(str, paths))
+    if len(paths) > _MOST_NAMED:  # A shell pattern may have given thousands.
+        name = f"{paths[0]} and {len(paths) - 1:,} other paths"
+    sources, excluded = Sources(name), exclude and exclude.resolve()
     seen: set[Path] = set()
 
     def enter(folder: Path) -> bool:
@@ -90,12 +93,6 @@ def _is_run(folder: Path) -> bool:
     # A run.json alone proves nothing, since other programs write one too.
     has_results = (folder / "metrics.jsonl").is_file() or (folder / "checkpoints").is_dir()
     return has_results and (folder / "run.json").is_file()
-
-
-def _name(paths: Sequence[Path]) -> str:
-    if len(paths) > _MOST_NAMED:  # A shell pattern may have given thousands.
-        return f"{paths[0]} and {len(paths) - 1:,} other paths"
-    return ", ".join(map(str, paths))
 
 
 def _prefixes_among(files: list[Path]) -> list[Path]:

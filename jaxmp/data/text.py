@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import gzip
 import io
-import math
 import re
 import unicodedata
 import zlib
@@ -32,7 +31,7 @@ class NotTextError(ValueError):
     """The file is binary from its start, as opposed to text in an encoding that we do not read."""
 
 
-def read_text(path: Path, longest: float = math.inf) -> str:
+def read_text(path: Path, longest: int) -> str:
     """Returns a file's text. Raises as soon as that exceeds `longest` characters."""
     blocks, length = [], 0
     for block in text_blocks(path):

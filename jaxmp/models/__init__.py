@@ -1,4 +1,4 @@
-"""The model families, built from the layers of `jaxmp.nn`. `families.py` says how to add one."""
+"""Builds the model families from the layers of `jaxmp.nn`. `families.py` says how to add one."""
 
 from jaxmp.models.bert import BERT, BERTConfig
 from jaxmp.models.gpt import GPT, GPTConfig

@@ -1,4 +1,4 @@
-"""What the model families share: the token embedding, the LM head and its loss."""
+"""Defines what the model families share: the token embedding, the LM head and its loss."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ type Decode = Callable[[jax.Array, Any, list[Cache]], jax.Array]
 
 
 class LanguageModel(nn.StagedModel):
-    """A model whose loss is the cross entropy of `batch["targets"]`, under an optional "mask".
+    """Takes the cross entropy of `batch["targets"]` as its loss, under an optional "mask".
 
     A subclass defines `begin`, `run_block` and `features`, and `prefill` if it generates (see
     `generation.py`). `stream` is the hidden states. `keys` are dropout keys, one for each sample,

@@ -1,4 +1,4 @@
-"""The settings that all model families share. A field's docstring is its flag's help text."""
+"""Defines the settings that all families share. A field's docstring is its flag's help text."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The forward pass and the cached decoding that decoder-only families share."""
+"""Defines the forward pass and the cached decoding that decoder-only families share."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from jaxmp.nn.cache import Cache
 
 
 class DecoderOnly(LanguageModel):
-    """A causal language model. A subclass makes `tokens`, `blocks`, `final_norm` and `output`."""
+    """Predicts each next token. A subclass makes `tokens`, `blocks`, `final_norm` and `output`."""
 
     final_norm: Any
 

@@ -1,4 +1,4 @@
-"""The registry of model families.
+"""Lists the model families.
 
 To add an architecture, copy the folder `gpt/` and list its `FAMILY` below. Other code reads the
 registry at call time, and asks a config for traits such as `architecture`, never for its name.

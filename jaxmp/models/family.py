@@ -1,4 +1,4 @@
-"""What a model family tells the rest of jaxmp about itself."""
+"""Defines what a model family tells the rest of jaxmp about itself."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ SHORT_RUN = {"steps": 1000, "global_batch": 16, "checkpoint_every": 200}
 
 
 class Family(NamedTuple):
-    """One architecture, as the registry lists it."""
+    """Describes one architecture for the registry."""
 
     config: type[ModelConfig]
     presets: Mapping[str, Mapping[str, Any]] = {}

@@ -6,7 +6,7 @@ returns the first logits, caches with room for `count` tokens, and a `Decode` fu
 """
 
 import functools
-import itertools
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -76,7 +76,9 @@ def generate(
     is_single = is_single or getattr(prompts, "ndim", None) == 1
     given = [prompts] if is_single else list(prompts)
     rows = [_as_ids(model, prompt, tokenizer) for prompt in given]
-    ends = _end_tokens(model, tokenizer, end_tokens)
+    ends = _default_end_tokens(model, tokenizer)
+    if end_tokens is not None:
+        ends = tuple(np.ravel(end_tokens).tolist())
     Range(at_least=0, at_most=INT32_MAX).check("seed", seed)
     choices = min(model.config.vocab_size, tokenizer.size if tokenizer else model.config.vocab_size)
     sampler = Sampler.checked(choices, temperature, top_k, top_p)
@@ -107,7 +109,7 @@ def generate_whole_text(
     if not _continues(model):
         return generate(model, prompt, tokenizer=tokenizer, **options)
     new = generate(model, _as_ids(model, prompt, tokenizer), tokenizer=tokenizer, **options)
-    ends = _end_tokens(model, tokenizer)
+    ends = _default_end_tokens(model, tokenizer)
     return tokenizer.decode([*tokenizer.encode(prompt), *(x for x in new if x not in ends)])
 
 
@@ -123,11 +125,7 @@ def _continues(model: LanguageModel) -> bool:
     return model.config.architecture == "decoder"
 
 
-def _end_tokens(
-    model: LanguageModel, tokenizer: TextCodec | None, given: Any = None
-) -> tuple[int, ...]:
-    if given is not None:
-        return tuple(np.ravel(given).tolist())
+def _default_end_tokens(model: LanguageModel, tokenizer: TextCodec | None) -> tuple[int, ...]:
     of_tokenizer = () if tokenizer is None or tokenizer.end is None else (tokenizer.end,)
     return tuple(model.config.end_tokens) or of_tokenizer
 
@@ -135,9 +133,8 @@ def _end_tokens(
 def _text_after(tokenizer: TextCodec, before: list[int], new: list[int]) -> str:
     """Decodes `new` in context, because alone it would lose the space before its first word."""
     whole = tokenizer.decode([*before, *new])
-    pairs = zip(tokenizer.decode(before), whole, strict=False)
-    common = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-    return whole[common:]
+    common = os.path.commonprefix([tokenizer.decode(before), whole])  # noqa: RUF071
+    return whole.removeprefix(common)
 
 
 def _as_ids(model: LanguageModel, prompt: Any, tokenizer: TextCodec | None) -> np.ndarray:

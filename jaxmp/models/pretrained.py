@@ -1,4 +1,4 @@
-"""Pretrained weights on the host, and the checks that a model can take them."""
+"""Holds pretrained weights on the host, and checks that a model can take them."""
 
 import dataclasses
 from collections.abc import Callable

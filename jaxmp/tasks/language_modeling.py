@@ -3,19 +3,43 @@
 import dataclasses
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmp import nn
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data import objectives
 from jaxmp.data.objectives import Objective
 from jaxmp.data.records import PAIR_FIELDS
-from jaxmp.tasks.sample import sample_text
+from jaxmp.models.base import Batch, LanguageModel
 from jaxmp.tasks.task import Evaluate, Task
+
+_SAMPLE_TEMPERATURE = 0.7
 
 
 class _DecoderTask(Task):
     def final_report(self, evaluate: Evaluate, data_ranks: int) -> str | None:
-        if not self.config.sample_bytes or self.tokenizer is None:
+        """Samples about `sample_bytes` characters, in the first row of a batch.
+
+        Each token takes a full forward pass. Unlike `generate`, that runs through the training
+        step, so no pipeline rank has to hold all blocks.
+        """
+        config, tokenizer = self.config, self.tokenizer
+        if not config.sample_bytes or tokenizer is None:
             return None
-        return "Sample:\n" + sample_text(evaluate, self.config, self.tokenizer, data_ranks)
+        prompt = tokenizer.encode("\n") if tokenizer.end is None else [tokenizer.end]
+        shape, rng = (data_ranks, config.text_lengths[0]), np.random.default_rng(config.seed)
+        tokens: list[int] = []
+        while max(len(tokens), len(text := tokenizer.decode(tokens))) < config.sample_bytes:
+            context = (prompt + tokens)[-shape[1] :]
+            ids, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
+            ids[0, : len(context)], mask[0, len(context) - 1] = context, True
+            batch = {"ids": ids, "targets": ids, "mask": mask}
+            logits, _ = evaluate(batch, _masked_logits, microbatches=1)
+            scores = np.asarray(logits)[: tokenizer.size] / _SAMPLE_TEMPERATURE
+            tokens.append(int(np.argmax(scores + rng.gumbel(size=tokenizer.size))))
+        return f"Sample:\n{text}"
 
 
 class _PairsTask(Task):
@@ -97,3 +121,10 @@ def _ending(task: Task) -> dict[str, Any]:
     if not candidates:
         raise ValueError(f"Pairs need an end token, and {tokenizer.name} has none. Use another.")
     return {"end": candidates[-1], "single_end": not tokenizer.legacy_encoding}
+
+
+def _masked_logits(model: LanguageModel, hidden: jax.Array, batch: Batch) -> jax.Array:
+    """Returns the logits at the one token where `batch["mask"]` is true, or else zeros."""
+    chosen = jnp.where(batch["mask"][..., None], model.at_targets(hidden), 0).sum((0, 1))
+    logits = nn.gather_columns(model.head(chosen)).astype(jnp.float32)
+    return jnp.where(batch["mask"].any(), logits, 0)

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing about training: pytrees, files, the hub and messages."""
+"""Holds the plumbing that knows nothing about training: pytrees, files, the hub and messages."""

@@ -1,6 +1,7 @@
 """Writes files so that they survive a kill or a power cut, and names the file in any error."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,11 +29,12 @@ def sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Adds the file's name and a fix to any OSError that is raised inside."""
+def writing(target: Path | str, fix: str = "Fix that, and repeat the command.") -> Iterator[None]:
+    """Adds `target` and `fix` to any OSError that is raised inside."""
     try:
         yield
     except OSError as error:
+        hint = " (see `ulimit -f`)" if error.errno == errno.EFBIG else ""
         raise OSError(
-            f"Could not write {path}: {error.strerror or error}. Fix that, and repeat the command."
+            f"Could not write {target}: {error.strerror or error}{hint}. {fix}"
         ) from error

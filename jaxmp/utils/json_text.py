@@ -64,9 +64,9 @@ def read_object(path: Path) -> dict[str, Any]:
         text = re.sub("\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
         found = parse(text, json.JSONDecoder(object_pairs_hook=_without_conflicts))
     except _ConflictError as error:
-        lines = [str(n) for n, line in enumerate(text.split("\n"), 1) if f'"{error.key}"' in line]
+        lines = [str(n) for n, line in enumerate(text.split("\n"), 1) if f'"{error}"' in line]
         raise ValueError(
-            f'{path} gives "{error.key}" two values in one object. Keep one: see line(s) '
+            f'{path} gives "{error}" two values in one object. Keep one: see line(s) '
             f"{', '.join(lines[:10])}."
         ) from None
     except ValueError as error:
@@ -89,8 +89,7 @@ def newer_format(path: Path, kind: str, version: object, newest: int) -> ValueEr
 
 
 class _ConflictError(Exception):
-    def __init__(self, key: str) -> None:
-        self.key = key
+    """An object repeats a key with another value. The message is that key."""
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Finds the nearest sizes that divide evenly, for error messages to suggest."""
 
 import math
-from collections.abc import Iterable
 
 
 def multiples(value: int, unit: int) -> str:
@@ -11,7 +10,7 @@ def multiples(value: int, unit: int) -> str:
     '8 or 12'
     """
     below = value // unit * unit
-    return _around(value, (n for n in (below, below + unit) if n > 0))
+    return _around(value, [n for n in (below, below + unit) if n > 0])
 
 
 def divisors(value: int, total: int) -> str:
@@ -33,7 +32,6 @@ def all_divisors(total: int) -> list[int]:
     return sorted({*low, *(total // n for n in low)})
 
 
-def _around(value: int, ascending: Iterable[int]) -> str:
-    options = list(ascending)
+def _around(value: int, options: list[int]) -> str:
     chosen = [n for n in options if n < value][-1:] + [n for n in options if n > value][:1]
     return " or ".join(map(str, chosen))

@@ -1,4 +1,4 @@
-"""The one way to state and check the range of a numeric setting.
+"""States and checks the ranges of numeric settings.
 
 A dataclass annotates a field with its `Range`, and `check_ranges` checks all such fields. A
 function checks an argument with `Range.check`.
@@ -30,7 +30,7 @@ class SettingError(ValueError):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Range:
-    """The finite numbers within some bounds.
+    """Stands for the finite numbers within some bounds.
 
     `limit` is a maximum that only an accident reaches, such as an int32's, so messages mention it
     only to those who exceed it. With `whole`, a float or a boolean is refused.

@@ -27,7 +27,9 @@ def bare(tree: PyTree) -> PyTree:
 
 def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[KeyPath, Any]:
     """Returns the leaves of `tree`. By default a SplitArray counts as one leaf."""
-    flat, _ = jax.tree.flatten_with_path(bare(tree), is_leaf or _is_pair)
+    flat, _ = jax.tree.flatten_with_path(
+        bare(tree), is_leaf or (lambda x: isinstance(x, SplitArray))
+    )
     leaves = {_plain(path): leaf for path, leaf in flat}
     if len(leaves) < len(flat):
         [(twice, _)] = collections.Counter(_plain(path) for path, _ in flat).most_common(1)
@@ -99,7 +101,3 @@ def _plain(path: jax.tree_util.KeyPath) -> KeyPath:
 def _is_variable(node: object) -> bool:
     nnx = sys.modules.get("flax.nnx")  # If it is not loaded, there are no variables.
     return nnx is not None and isinstance(node, nnx.Variable)
-
-
-def _is_pair(node: object) -> bool:
-    return isinstance(node, SplitArray)

@@ -61,6 +61,7 @@ class Tokenizer(abc.ABC):
     Attributes:
         size: This is one more than the largest id.
         identity: Tokenizers that share a vocabulary have the same identity.
+        added_tokens: These are matched in a text before it is split. Each maps to its id.
         document_end: This id follows each document of a corpus. If None, a line feed does.
         legacy_encoding: A run that the first release began must keep its token ids. That release
             added an end token even after one, and encoded each piece of a long text alone.
@@ -70,6 +71,7 @@ class Tokenizer(abc.ABC):
 
     size: int
     identity: str
+    added_tokens: dict[str, int]
     document_end: int | None = None
     legacy_encoding = False
 
@@ -91,11 +93,6 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def id_of(self, token: str) -> int | None: ...
-
-    @property
-    @abc.abstractmethod
-    def added_tokens(self) -> dict[str, int]:
-        """Returns the ids of the tokens that are matched in a text before it is split."""
 
     @abc.abstractmethod
     def _add(self, tokens: list[str]) -> None: ...
@@ -207,8 +204,7 @@ class Tokenizer(abc.ABC):
 
     def _usual_token(self, role: str) -> str | None:
         """Returns the added token that has one of the usual names for a role."""
-        added = self.added_tokens
-        return next((token for token in ROLE_TOKENS[role] if token in added), None)
+        return next((token for token in ROLE_TOKENS[role] if token in self.added_tokens), None)
 
     def _template(self, needs: Needs) -> Any:
         """Returns a post-processor that frames one text, or two, as training does."""
@@ -229,34 +225,32 @@ class ByteTokenizer(Tokenizer):
 
     def __init__(self) -> None:
         super().__init__(BYTES)
-        self._added: dict[str, int] = {}
+        self.added_tokens = {}
         self.size = BYTE_VOCABULARY
 
     def fit(self, architecture: str) -> Self:
         """Replaces the special tokens. Runs store none, so the architecture alone decides them."""
-        self._added, self._roles, self.size = {}, {}, BYTE_VOCABULARY
+        self.added_tokens, self._roles, self.size = {}, {}, BYTE_VOCABULARY
         return super().fit(architecture)
 
     def encode(self, text: str) -> list[int]:
         pieces = re.split(r"(<[/\w]+>|\[\w+\])", text)
-        return [x for p in pieces for x in ([self._added[p]] if p in self._added else p.encode())]
+        added = self.added_tokens
+        return [x for p in pieces for x in ([added[p]] if p in added else p.encode())]
 
     def encode_many(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        pieces = [bytes([x]) for x in range(BYTE_VOCABULARY)] + [x.encode() for x in self._added]
+        pieces = [bytes([x]) for x in range(BYTE_VOCABULARY)]
+        pieces += map(str.encode, self.added_tokens)
         return b"".join(pieces[x] for x in ids).decode(errors="replace")
 
     def id_of(self, token: str) -> int | None:
-        return self._added.get(token)
-
-    @property
-    def added_tokens(self) -> dict[str, int]:
-        return self._added
+        return self.added_tokens.get(token)
 
     def _add(self, tokens: list[str]) -> None:
-        self._added |= {token: number for number, token in enumerate(tokens, self.size)}
+        self.added_tokens |= {token: number for number, token in enumerate(tokens, self.size)}
         self.size += len(tokens)
 
     def _as_hugging_face(self) -> Any:
@@ -267,7 +261,7 @@ class ByteTokenizer(Tokenizer):
         backend.decoder = library.decoders.Sequence(
             [library.decoders.ByteFallback(), library.decoders.Fuse()]
         )
-        backend.add_special_tokens(list(self._added))
+        backend.add_special_tokens(list(self.added_tokens))
         return backend
 
 

@@ -30,7 +30,7 @@ class HuggingFaceTokenizer(Tokenizer):
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         vocabulary = sorted(backend.get_vocab(with_added_tokens=False).items())
         self.identity = hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
-        self.size = max(backend.get_vocab().values()) + 1
+        self._read_vocabulary()
         self._roles = {role: settings[role] for role in ROLE_TOKENS if settings.get(role)}
         guessed = tuple(ROLE_TOKENS)  # A bare tokenizer.json has only its tokens' names to go by.
         if self._roles:  # With any role given, we guess only the end token, which training needs.
@@ -77,17 +77,17 @@ class HuggingFaceTokenizer(Tokenizer):
         return json.loads(model.__getstate__())["unk_id"]
 
     @property
-    def added_tokens(self) -> dict[str, int]:
-        return {x.content: n for n, x in self._backend.get_added_tokens_decoder().items()}
-
-    @property
     def special_ids(self) -> set[int]:
         flagged = {n for n, x in self._backend.get_added_tokens_decoder().items() if x.special}
         return flagged | {self.required_role(role) for role in self._roles}
 
     def _add(self, tokens: list[str]) -> None:
-        known = self.added_tokens
-        self._backend.add_special_tokens([token for token in tokens if token not in known])
+        self._backend.add_special_tokens([x for x in tokens if x not in self.added_tokens])
+        self._read_vocabulary()
+
+    def _read_vocabulary(self) -> None:
+        added = self._backend.get_added_tokens_decoder()
+        self.added_tokens = {token.content: number for number, token in added.items()}
         self.size = max(self._backend.get_vocab().values()) + 1
 
     def _as_hugging_face(self) -> Any:

@@ -1,4 +1,4 @@
-"""The BERT family and its presets."""
+"""Defines the BERT family and its presets."""
 
 from jaxmp.models.bert.config import BERTConfig
 from jaxmp.models.bert.hugging_face import BERTConverter

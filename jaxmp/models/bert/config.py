@@ -1,4 +1,4 @@
-"""The settings of a BERT."""
+"""Defines the settings of a BERT."""
 
 import dataclasses
 

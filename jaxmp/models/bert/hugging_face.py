@@ -1,4 +1,4 @@
-"""How transformers stores a BERT."""
+"""Describes how transformers stores a BERT."""
 
 import dataclasses
 from typing import Any

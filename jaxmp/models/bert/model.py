@@ -1,4 +1,4 @@
-"""BERT's architecture (Devlin et al., 2019), with a masked-LM head and a binary head."""
+"""Implements BERT (Devlin et al., 2019), with a masked-LM head and a binary head."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class BERT(LanguageModel):
-    """A post-norm encoder with learned positions. `model(ids)` returns the masked-LM logits.
+    """BERT is a post-norm encoder with learned positions. `model(ids)` returns masked-LM logits.
 
     A batch has "ids" and "targets", and may have "mask", "attention_mask", "token_type_ids" and
     "position_ids". With "target_positions", of shape (batch, n), the LM head runs only at those

@@ -1,4 +1,4 @@
-"""The GPT family and its presets."""
+"""Defines the GPT family and its presets."""
 
 from jaxmp.models.family import SHORT_RUN, Family
 from jaxmp.models.gpt.config import GPTConfig

@@ -1,4 +1,4 @@
-"""The settings of a GPT."""
+"""Defines the settings of a GPT."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""How transformers stores a GPT-2."""
+"""Describes how transformers stores a GPT-2."""
 
 from typing import Any
 

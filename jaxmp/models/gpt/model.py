@@ -1,4 +1,4 @@
-"""GPT-2's architecture (Radford et al., 2019)."""
+"""Implements GPT-2's architecture (Radford et al., 2019)."""
 
 import math
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class GPT(DecoderOnly):
-    """A pre-norm decoder with learned positions. `model(ids)` returns logits.
+    """GPT is a pre-norm decoder with learned positions. `model(ids)` returns logits.
 
     A batch has "ids" and "targets", and may have "mask", "attention_mask" and "position_ids".
     """

@@ -124,9 +124,8 @@ def _weights(
         raise ValueError(
             f"{where} lacks {_listed(missing)}. Use a complete checkpoint that has its LM head."
         )
-    if unused := sorted(
-        x for x in tensors.keys() - needed if not re.fullmatch(converter.ignored, x)
-    ):
+    others = tensors.keys() - needed
+    if unused := sorted(name for name in others if not re.fullmatch(converter.ignored, name)):
         warnings.warn(f"{where}: the model has no use for {_listed(unused)}.", stacklevel=2)
     weights = {}
     for path, shape in shapes.items():

@@ -1,4 +1,4 @@
-"""The base class of the maps between a model family and transformers' checkpoints."""
+"""Defines the base class of the maps between a model family and transformers' checkpoints."""
 
 import dataclasses
 import re
@@ -21,7 +21,7 @@ _ACTIVATIONS = {  # An export writes the first of transformers' names for each o
 
 
 class Link(NamedTuple):
-    """The tensor in which transformers stores one of our parameters."""
+    """Names the tensor in which transformers stores one of our parameters."""
 
     name: str
     transposed: bool = False

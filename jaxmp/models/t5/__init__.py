@@ -1,4 +1,4 @@
-"""The T5 family and its presets."""
+"""Defines the T5 family and its presets."""
 
 from jaxmp.models.family import SHORT_RUN, Family
 from jaxmp.models.t5.config import T5Config

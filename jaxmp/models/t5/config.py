@@ -1,4 +1,4 @@
-"""The settings of a T5."""
+"""Defines the settings of a T5."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""How transformers stores a T5."""
+"""Describes how transformers stores a T5."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -47,20 +47,17 @@ class T5Converter(Converter[T5Config]):
 
     def block_module(self, config: T5Config, number: int, path: str) -> str:
         in_decoder = number >= config.layers
-        block = (
-            f"decoder.block.{number - config.layers}" if in_decoder else f"encoder.block.{number}"
-        )
+        half, number = ("decoder", number - config.layers) if in_decoder else ("encoder", number)
         sublayer, _, linear = path.partition(".")
         index, module = {
             "attention": (0, "SelfAttention"),
             "cross_attention": (1, "EncDecAttention"),
             "mlp": (2 if in_decoder else 1, "DenseReluDense"),
         }[sublayer.removesuffix("_norm")]
-        if not linear:
-            return f"{block}.layer.{index}.layer_norm"
         names = {"query": "q", "key": "k", "value": "v", "output": "o"}
         names |= {"gate": "wi_0", "up": "wi_1" if config.gated else "wi", "down": "wo"}
-        return f"{block}.layer.{index}.{module}.{names[linear]}"
+        name = f"{module}.{names[linear]}" if linear else "layer_norm"
+        return f"{half}.block.{number}.layer.{index}.{name}"
 
     def implied_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         projection = str(stored.get("feed_forward_proj", "relu"))

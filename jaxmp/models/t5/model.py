@@ -1,4 +1,4 @@
-"""T5's architecture (Raffel et al., 2020), with RMS norms and a relative position bias.
+"""Implements T5 (Raffel et al., 2020), with its RMS norms and relative position bias.
 
 A pipeline needs one list of blocks, so the decoder's follow the encoder's. The hidden states are a
 dict of "encoder" and "decoder". Each block updates one entry and passes the other on, which is
@@ -31,7 +31,7 @@ class LastEncoderBlock(nn.TransformerBlock):
 
 
 class T5(LanguageModel):
-    """A pre-norm encoder and decoder. `model(encoder_ids, decoder_ids)` returns logits.
+    """T5 is a pre-norm encoder and decoder. `model(encoder_ids, decoder_ids)` returns logits.
 
     A batch has "encoder_ids", "decoder_ids" and "targets", and may have "mask", "attention_mask"
     for the encoder's ids, and "decoder_attention_mask", which padding on the right does not need.
