@@ -27,11 +27,11 @@ from jaxmp.mesh import DATA, PIPELINE, TENSOR, tracing_on
 from jaxmp.nn.derived import reading_derived
 from jaxmp.nn.embedding import unpadded_rows
 from jaxmp.optim import layout as layouts
+from jaxmp.optim.hyperparams import check_count
 from jaxmp.parallel.accumulation import check_batch
 from jaxmp.parallel.host_weights import PretrainedWeights, Weights
 from jaxmp.parallel.reducer import ReduceSpec, gradient_dtypes
 from jaxmp.utils import trees
-from jaxmp.utils.ranges import COUNT
 from jaxmp.utils.trees import KeyPath, PyTree
 
 _GPU_OPTIONS = {
@@ -99,7 +99,7 @@ def make_train_step(
             f"make_train_step needs the Explicit axes {(PIPELINE, DATA, TENSOR)}, but got {mesh}. "
             "Make the mesh with jaxmp.make_mesh."
         )
-    COUNT.check("microbatches", microbatches)
+    check_count("microbatches", microbatches)
     with tracing_on(mesh):
         module = as_module(model)
     check_model(module, mesh, sequence_parallel=sequence_parallel)
@@ -229,7 +229,7 @@ class TrainStep:
         a pytree, are summed as the loss is. It compiles once for each function.
         """
         microbatches = self._microbatches if microbatches is None else microbatches
-        COUNT.check("microbatches", microbatches)
+        check_count("microbatches", microbatches)
         stored = state.params, self.frozen_plan.refreshed(state)
         with jax.set_mesh(self._mesh), reading_derived():
             batch = self._shard_batch(batch, microbatches)

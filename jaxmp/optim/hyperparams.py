@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmp.policy import is_float
-from jaxmp.utils.ranges import Range
+from jaxmp.utils.ranges import COUNT, Range
 
 
 def check_number(name: str, value: Any, bounds: Range) -> None:
@@ -15,6 +15,10 @@ def check_number(name: str, value: Any, bounds: Range) -> None:
     _check_scalar(name, value)
     if isinstance(value, numbers.Real):
         bounds.check(name, value)
+
+
+def check_count(name: str, value: int) -> None:
+    COUNT.check(name, 1 if value is True else value)  # As an argument, True is Python's 1.
 
 
 def at_step(name: str, value: Any, count: jax.Array) -> jax.typing.ArrayLike:

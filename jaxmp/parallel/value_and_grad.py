@@ -1,6 +1,7 @@
 """`value_and_grad` over microbatches and data-parallel devices, for any loss function."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from jax import lax
 from jaxmp.mesh import mark_varying
 from jaxmp.optim import arguments
 from jaxmp.optim import layout as layouts
+from jaxmp.optim.hyperparams import check_count
 from jaxmp.optim.layout import Axes, AxisNames, as_axes
 from jaxmp.parallel import accumulation, reducer
 from jaxmp.parallel.accumulation import Accumulators, Arrays
@@ -19,7 +21,6 @@ from jaxmp.parallel.data_parallel import run_data_parallel
 from jaxmp.parallel.reducer import ReduceSpec
 from jaxmp.parallel.weight import Weight, sink_dtype
 from jaxmp.utils import trees
-from jaxmp.utils.ranges import COUNT
 from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import Implementation, SplitArray, split
 from jaxmp_kernels.backend import check_implementation
@@ -27,6 +28,8 @@ from jaxmp_kernels.remainder import Gradient, widen
 
 _BUCKET_BYTES = 128 * 2**20
 """All gradients are reduced at once, so unlimited buckets could be a second copy of them all."""
+_BUCKET_LEAVES = 32
+"""With 1,000 arrays in one bucket, XLA takes twice as long to compile the program."""
 
 
 def value_and_grad(
@@ -73,7 +76,7 @@ def value_and_grad(
         has_aux: `loss_fn` returns `(loss, aux)`, and so does `f`, with `aux` averaged.
         implementation: "pallas", "xla" or None, for "remainder" accumulation.
     """
-    COUNT.check("microbatches", microbatches)
+    check_count("microbatches", microbatches)
     if count_fn is not None and not average:
         raise ValueError("count_fn says what to average over. Leave it out with average=False.")
     check_implementation(implementation)
@@ -105,7 +108,8 @@ def value_and_grad(
         def reduce(accumulators: list[Gradient]) -> list[Gradient]:
             grads = dict(zip(specs, accumulators, strict=True))
             partial = {p: reducer.scatter_like_parameter(grads[p], specs[p], axes) for p in sent}
-            grads |= reducer.reduce(partial, specs, axes, _BUCKET_BYTES)
+            for some in itertools.batched(partial.items(), _BUCKET_LEAVES):
+                grads |= reducer.reduce(dict(some), specs, axes, _BUCKET_BYTES)
             return [_multiply(x, local.divisor / mean_over) for x in grads.values()]
 
         scale = jnp.asarray(1 if loss_scale is None else loss_scale, jnp.float32)

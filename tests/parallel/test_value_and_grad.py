@@ -239,3 +239,18 @@ def test_further_arguments_on_a_mesh_outside_jit():
             jaxmp.value_and_grad(linear, microbatches=2)(w, x)
     with pytest.raises(TypeError, match="cannot hold a random key"):
         jaxmp.value_and_grad(lambda w, x: (w, jax.random.key(0)), has_aux=True)(1.0, np.ones(2))
+
+
+def test_many_leaves_are_reduced_in_buckets_of_32():
+    mesh = mesh_of(data=2)
+    params, batch = put([f32([n]) for n in range(33)], mesh, P()), put(f32([1, 3]), mesh, P("data"))
+    f = jaxmp.value_and_grad(lambda p, x: sum(w * w * x for w in p).sum(), data_axis="data")
+    assert_same_bits(jax.jit(f)(params, batch)[1], [f32([4 * n]) for n in range(33)])
+    jaxpr = jax.make_jaxpr(f)(params, batch).jaxpr
+    sums = [e for e in equations(jaxpr) if e.primitive.name.startswith("psum")]
+    assert [e.invars[0].aval.shape for e in sums] == [(), (32,), (1,)]
+
+
+def test_true_counts_as_one_microbatch():
+    f = jaxmp.value_and_grad(lambda w, x: (w * x).mean(), microbatches=True)
+    assert f(f32(2), f32([1, 3])) == (4, 2)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxmp.utils.ranges import COUNT
+from jaxmp.optim.hyperparams import check_count
 
 
 def divide_layers(
@@ -16,7 +16,7 @@ def divide_layers(
     >>> divide_layers(10, 4)
     [range(0, 2), range(2, 5), range(5, 8), range(8, 10)]
     """
-    COUNT.check("virtual_stages", chunks)
+    check_count("virtual_stages", chunks)
     if chunks > 1 and ranks == 1:
         raise ValueError(
             f"{chunks} virtual stages need a pipeline of 2 or more, but it has 1. Use 1 virtual "
