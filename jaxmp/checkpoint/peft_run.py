@@ -33,9 +33,7 @@ class PeftRun(Pretrained):
         self.methods = record.methods
         base = record.settings["init_from"] if base is None else base
         if pathlib.Path(base).resolve() == record.folder.resolve():
-            raise ValueError(
-                f"{base} cannot be its trained base. Give what it began with as --base."
-            )
+            raise ValueError(f"{base} cannot be its own base. Give what it began with as --base.")
         self._base_is_a_run = run_record.find(base) is not None
         try:
             self._base = open_base(base)

@@ -42,7 +42,7 @@ class Profiler(contextlib.AbstractContextManager["Profiler"]):
         if not self._is_on:
             jax.block_until_ready(state)
             options = jax.profiler.ProfileOptions()
-            options.python_profiler_level = 0  # It would slow the host down, and fill the trace.
+            options.python_tracer_level = 0  # It would slow the host down, and fill the trace.
             jax.profiler.start_trace(str(self._folder), profiler_options=options)
             self._is_on = True
         with jax.profiler.StepTraceAnnotation("train", step_num=step):

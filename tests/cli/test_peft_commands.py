@@ -43,6 +43,7 @@ def test_lora_learns_pairs_resumes_and_exports_both_ways(pairs, tmp_path, capsys
         (f"generate {out} --prompt yes", "is out of reach. If the base has moved"),
         (f"generate {out} --prompt yes --base {other}", "trained on another base"),
         (f"export {out} {tmp_path}/no --base {other}", "trained on another base"),
+        (f"export {out} {tmp_path}/no --base {out}", "cannot be its own base"),
         (f"{train} --init-from {other} --steps 150", "trained on another base"),
         (f"{train} --init-from {moved} --lora.alpha 4", "--lora.alpha was 16.0"),
     ):

@@ -121,6 +121,8 @@ def test_tensorboard_has_each_step_once_and_the_trace_has_three(old_run, capsys)
         11,
         12,
     ]
+    # The Python tracer, which would slow the host, names its events "$file:line function".
+    assert not [x for x in traced if x.get("name", "").startswith("$")]
 
 
 @pytest.mark.parametrize("reader", [EventAccumulator, PluginAccumulator])
