@@ -20,8 +20,8 @@ from jaxmp_kernels import backend, choices, hardware
 
 AttentionImplementation = Literal["auto", "cudnn", "xla"]
 
-# It states no need of shared memory, because cuDNN fits its tiles to what there is.
-CUDNN = hardware.Kernel("attention", (8, 0))
+# cuDNN fits its tiles to whatever shared memory there is.
+CUDNN = hardware.Kernel("attention", (8, 0), shared_memory=0)
 # The score of padding is finite, so that a row of nothing but padding gives no NaN.
 _MASKED_SCORE = -1e30
 
@@ -39,11 +39,11 @@ def attention(
     operands: Operands,
     *,
     scale: float,
-    causal: bool,
-    query_offset: jax.Array | int,
     dropout_rate: float,
     dropout_keys: jax.Array | None,
     implementation: AttentionImplementation,
+    causal: bool = False,
+    query_offset: jax.Array | int = 0,
 ) -> jax.Array:
     """Returns `dropout(softmax(scale * query @ key.T)) @ value`, in the shape of the query."""
     query, key, _, inputs = operands

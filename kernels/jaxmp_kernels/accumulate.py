@@ -9,7 +9,7 @@ from jaxmp_kernels import backend, hardware
 from jaxmp_kernels.elementwise import map_in_place
 from jaxmp_kernels.remainder import SplitArray, join, split
 
-KERNEL = hardware.Kernel("gradient accumulation", (9, 0))
+KERNEL = hardware.Kernel("gradient accumulation", (9, 0), shared_memory=0)
 
 
 def accumulate(
@@ -35,7 +35,7 @@ def accumulate(
     if not accumulators:
         return []
     arrays = list(accumulators), list(gradients)
-    return backend.dispatch(KERNEL, implementation, _pallas, _reference, *arrays)
+    return backend.dispatch(KERNEL, implementation, _pallas, _reference, (), arrays)
 
 
 def add_to_pair(pair: SplitArray, gradient: jax.Array, *_: object) -> tuple[SplitArray, None]:

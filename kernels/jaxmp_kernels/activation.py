@@ -15,7 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmp_kernels import backend, matmul
+from jaxmp_kernels import matmul
+from jaxmp_kernels.backend import Implementation, dispatch
+from jaxmp_kernels.matmul import KERNEL
 
 Activation = Literal["gelu-tanh", "gelu", "relu", "silu"]
 
@@ -34,22 +36,18 @@ def matmul_activation(
     activation: Activation,
     *,
     derivative: bool = True,
-    implementation: backend.Implementation = None,
+    implementation: Implementation = None,
 ) -> list[jax.Array]:
     """Returns `activation(x @ weight + bias)` and, if asked, its derivative, in the dtype of `x`.
 
     For ReLU the result is returned twice, because its sign gives the derivative.
     """
     results = 2 if derivative and activation != "relu" else 1
-    outputs = backend.dispatch(
-        matmul.KERNEL,
-        implementation,
-        functools.partial(_forward_pallas, activation, results),
-        functools.partial(_forward_reference, activation, results),
-        x,
-        weight,
-        bias,
-        unsupported=matmul.unsupported(len(x), weight.shape, x.dtype),
+    static = activation, results
+    arrays = x, weight, bias
+    reason = matmul.unsupported(len(x), weight.shape, x.dtype)
+    outputs = dispatch(
+        KERNEL, implementation, _forward_pallas, _forward_xla, static, arrays, reason
     )
     return [outputs[0], outputs[-1]] if derivative else outputs
 
@@ -61,22 +59,16 @@ def matmul_activation_backward(
     activation: Activation,
     *,
     column_sums: bool = True,
-    implementation: backend.Implementation = None,
+    implementation: Implementation = None,
 ) -> list[jax.Array]:
     """Returns `(grad @ weight.T) * derivative` and, if asked, its fp32 column sums for the bias."""
-    return backend.dispatch(
-        matmul.KERNEL,
-        implementation,
-        functools.partial(_backward_pallas, activation, column_sums),
-        functools.partial(_backward_reference, activation, column_sums),
-        grad,
-        weight,
-        derivative,
-        unsupported=matmul.unsupported(len(grad), weight.shape, grad.dtype),
-    )
+    static = activation, column_sums
+    arrays = grad, weight, derivative
+    reason = matmul.unsupported(len(grad), weight.shape, grad.dtype)
+    return dispatch(KERNEL, implementation, _backward_pallas, _backward_xla, static, arrays, reason)
 
 
-def _forward_reference(
+def _forward_xla(
     activation: Activation, results: int, x: jax.Array, weight: jax.Array, bias: jax.Array | None
 ) -> list[jax.Array]:
     y = jnp.dot(x, weight, preferred_element_type=jnp.float32)
@@ -92,7 +84,7 @@ def _times_derivative(
     return [jnp.where(derivative > 0, y, 0) if activation == "relu" else y * derivative]
 
 
-def _backward_reference(
+def _backward_xla(
     activation: Activation, sums: bool, grad: jax.Array, weight: jax.Array, derivative: jax.Array
 ) -> list[jax.Array]:
     y = jnp.dot(grad, weight.T, preferred_element_type=jnp.float32)

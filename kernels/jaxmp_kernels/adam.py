@@ -23,7 +23,7 @@ from jaxmp_kernels.moments import read_moment, write_moment
 from jaxmp_kernels.remainder import Gradient, join, split, widen
 from jaxmp_kernels.scaled import BLOCK, Moment, values_of
 
-KERNEL = hardware.Kernel("Adam", (9, 0), shared_memory=hardware.RESERVED_SHARED_MEMORY)
+KERNEL = hardware.Kernel("Adam", (9, 0))
 _NO_CHANGE = np.float32(-0.0)  # Unlike +0.0, adding it keeps the sign of a zero.
 _NOT_IN_TILES = (
     f"needs, for fp16 and int8 moments, rows of a multiple of {BLOCK} elements and a multiple of "
@@ -39,10 +39,6 @@ class AdamLeaf(NamedTuple):
     nu: Moment
     remainder: jax.Array | None = None
     master: jax.Array | None = None
-
-    @property
-    def has_fp32_moments(self) -> bool:
-        return values_of(self.mu).dtype == values_of(self.nu).dtype == jnp.float32
 
 
 class AdamScalars(NamedTuple):
@@ -208,21 +204,15 @@ def adam_step(
     kernel's tiles do not cover, as when its rows end in an incomplete block.
     """
     packed = jnp.stack([jnp.asarray(x).astype(jnp.float32) for x in scalars])
-    return backend.dispatch(
-        KERNEL,
-        implementation,
-        functools.partial(_adam_pallas, rule, sum_squares),
-        functools.partial(_adam_reference, rule, sum_squares),
-        list(leaves),
-        list(gradients),
-        packed,
-    )
+    static = rule, sum_squares
+    arrays = list(leaves), list(gradients), packed
+    return backend.dispatch(KERNEL, implementation, _pallas, _reference, static, arrays)
 
 
-def _adam_pallas(
+def _pallas(
     rule: AdamRule, sums: bool, leaves: list[AdamLeaf], grads: list[Gradient], scalars: jax.Array
 ) -> tuple[list[AdamLeaf], jax.Array | None]:
-    compact = not all(leaf.has_fp32_moments for leaf in leaves)
+    compact = any(values_of(x).dtype != jnp.float32 for leaf in leaves for x in (leaf.mu, leaf.nu))
     # Skipping by element keeps the old values in registers, and compact moments leave none spare.
     skip_by_tile = compact and not rule.fp32_deltas
     tiled = [i for i, leaf in enumerate(leaves) if tiles.fits(leaf)]
@@ -238,7 +228,7 @@ def _adam_pallas(
     results = dict(zip(tiled, stepped, strict=True))
     if others := [i for i in range(len(leaves)) if i not in results]:
         choices.note(KERNEL, _NOT_IN_TILES)
-        stepped, squares = _adam_reference(
+        stepped, squares = _reference(
             rule, sums, [leaves[i] for i in others], [grads[i] for i in others], scalars
         )
         results.update(zip(others, stepped, strict=True))
@@ -248,7 +238,7 @@ def _adam_pallas(
     return [results[i] for i in sorted(results)], total
 
 
-def _adam_reference(
+def _reference(
     rule: AdamRule, sums: bool, leaves: list[AdamLeaf], grads: list[Gradient], scalars: jax.Array
 ) -> tuple[list[AdamLeaf], jax.Array | None]:
     # XLA merges fusions that share a vector operand. That saves small leaves a launch each, but

@@ -5,6 +5,7 @@ target device, the arrays' sharding and shapes, and the current `Mode`. Whenever
 the reason is recorded in `choices`.
 """
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
@@ -129,10 +130,12 @@ def dispatch[T](
     implementation: Implementation,
     pallas: Callable[..., T],
     xla: Callable[..., T],
-    *args: Any,
+    static: tuple[Any, ...],
+    args: tuple[Any, ...],
     unsupported: str | None = None,
 ) -> T:
-    """Calls `pallas` on `args` if `kernel` suits them and the device, and otherwise `xla`."""
+    """Returns `pallas(*static, *args)` if `kernel` suits `args` and the device, or else `xla`'s."""
+    pallas, xla = functools.partial(pallas, *static), functools.partial(xla, *static)
     check_implementation(implementation)
     reason = why_not(kernel, implementation, unsupported, *jax.tree.leaves(args))
     if reason and implementation == "pallas":

@@ -43,7 +43,8 @@ def map_in_place[T](
     """
     results, partial_sums = list(states), []
     nonempty = [i for i, state in enumerate(states) if jax.tree.leaves(state)[0].size]
-    signatures = [_signature((states[i], operands[i])) for i in nonempty]
+    flattened = (jax.tree.flatten((states[i], operands[i])) for i in nonempty)
+    signatures = [(structure, *map(jax.typeof, leaves)) for leaves, structure in flattened]
     for launch in tiling.launches(signatures):
         members = [nonempty[i] for i in launch]
         arguments = [states[i] for i in members], [operands[i] for i in members], scalars
@@ -52,11 +53,6 @@ def map_in_place[T](
         for i, state in zip(members, new_states, strict=True):
             results[i] = state
     return results, partial_sums
-
-
-def _signature(tree: Any) -> tuple[Any, ...]:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, *map(jax.typeof, leaves)
 
 
 # Under jit, launches with the same shapes are traced, lowered and compiled once.

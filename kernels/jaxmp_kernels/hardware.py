@@ -46,7 +46,7 @@ class Kernel:
     name: str
     oldest: Capability
     newest: Capability | None = None
-    shared_memory: int = 0
+    shared_memory: int = RESERVED_SHARED_MEMORY
     shared_memory_holds: str = "its tiles"
     in_layer: bool = False
 
@@ -78,7 +78,11 @@ def of_mesh(*arrays: jax.Array) -> Device | None:
         return None
     if named.platform not in ("gpu", "cuda"):
         return Device(named.device_kind)
-    for device in _attached_gpus():
+    try:
+        attached = jax.local_devices(backend="gpu")
+    except RuntimeError:  # JAX has no other way to say that there is none.
+        attached = []
+    for device in attached:
         if device.device_kind == named.device_kind:
             return _describe(device)
     return Device(f"a {named.device_kind} that is not attached to this process")
@@ -90,13 +94,6 @@ def default() -> Device:
     if isinstance(chosen, str):
         chosen = jax.local_devices(backend=chosen)[0]
     return _describe(chosen or jax.local_devices()[0])
-
-
-def _attached_gpus() -> list[Any]:
-    try:
-        return jax.local_devices(backend="gpu")
-    except RuntimeError:  # JAX has no other way to say that there is none.
-        return []
 
 
 def _describe(device: Any) -> Device:

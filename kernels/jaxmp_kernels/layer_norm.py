@@ -18,12 +18,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmp_kernels import backend, hardware, launch
+from jaxmp_kernels import hardware, launch
+from jaxmp_kernels.backend import Implementation, dispatch
 from jaxmp_kernels.tiling import THREADS
 
-KERNEL = hardware.Kernel(
-    "norms", (9, 0), shared_memory=hardware.RESERVED_SHARED_MEMORY, in_layer=True
-)
+KERNEL = hardware.Kernel("norms", (9, 0), in_layer=True)
 _MAX_FEATURES = 4096  # Up to here, a row and its column sums fit in a block's registers.
 
 
@@ -47,6 +46,15 @@ class NormGradients(NamedTuple):
     residual_sum: jax.Array | None
 
 
+class _BackwardInputs(NamedTuple):
+    x: jax.Array
+    scale: jax.Array
+    statistics: Statistics
+    grad: jax.Array
+    residual_grad: jax.Array | None
+
+
+type _Weights = tuple[jax.Array, jax.Array | None]  # They are the scale and the bias.
 type _Wanted = tuple[bool, bool, bool]  # It says which of the three sums in NormGradients to take.
 
 
@@ -58,23 +66,16 @@ def normalize(
     dtype: Any,
     *,
     copy: bool = False,
-    implementation: backend.Implementation = None,
+    implementation: Implementation = None,
 ) -> Normalized:
     """Normalizes the last dimension of `x`. Without a `bias` it is RMSNorm.
 
     With `copy` the same pass writes a copy of `x`, for a matmul that adds to it in place.
     """
-    settings = eps, jnp.dtype(dtype), copy
-    return backend.dispatch(
-        KERNEL,
-        implementation,
-        functools.partial(_forward_pallas, *settings),
-        functools.partial(_forward, _Rows(), *settings),
-        x,
-        scale,
-        bias,
-        unsupported=_unsupported(x),
-    )
+    static = eps, jnp.dtype(dtype), copy
+    arrays = x, (scale, bias)
+    reason = _unsupported(x)
+    return dispatch(KERNEL, implementation, _forward_pallas, _forward, static, arrays, reason)
 
 
 def normalize_backward(
@@ -86,7 +87,7 @@ def normalize_backward(
     *,
     weights: bool = True,
     sum_residual: bool = False,
-    implementation: backend.Implementation = None,
+    implementation: Implementation = None,
 ) -> NormGradients:
     """Returns the gradient of `x` and, if `weights`, those of the scale and the bias in fp32.
 
@@ -94,17 +95,10 @@ def normalize_backward(
     With `sum_residual` its columns are summed too, for the sublayer's last bias.
     """
     wanted = weights, weights and statistics.mean is not None, sum_residual
-    return backend.dispatch(
-        KERNEL,
-        implementation,
-        functools.partial(_backward_pallas, wanted),
-        functools.partial(_backward_reference, wanted),
-        x,
-        scale,
-        statistics,
-        grad,
-        residual_grad,
-        unsupported=_unsupported(x),
+    inputs = _BackwardInputs(x, scale, statistics, grad, residual_grad)
+    reason = _unsupported(x)
+    return dispatch(
+        KERNEL, implementation, _backward_pallas, _backward_xla, (wanted,), (inputs,), reason
     )
 
 
@@ -128,14 +122,16 @@ class _Rows:
         return lax.broadcast_to_rank(values.astype(jnp.float32), like.ndim)
 
 
+_ROWS = _Rows()
+
+
 class _Tile(_Rows):
     """Loads and broadcasts a few rows, in a layout that divides the columns among the threads."""
 
     def __init__(self, x: jax.Array) -> None:
         self.width = x.shape[-1]
-        rows = x.size // self.width
         self.rows = 4 if self.width * x.dtype.itemsize <= _MAX_FEATURES else 2
-        self.count = rows // self.rows
+        self.count = x.size // self.width // self.rows
         vector = math.gcd(self.width // THREADS, 8)
         tiling = plgpu.Tiling(((1, THREADS * vector), (32 * vector,), (vector,)))
         self.layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
@@ -172,14 +168,9 @@ def _centered(rows: _Rows, x: jax.Array, mean: jax.Array | None) -> jax.Array:
 
 
 def _forward(
-    rows: _Rows,
-    eps: float,
-    dtype: Any,
-    copy: bool,
-    x: jax.Array,
-    scale: jax.Array,
-    bias: jax.Array | None,
+    eps: float, dtype: Any, copy: bool, x: jax.Array, weights: _Weights, rows: _Rows = _ROWS
 ) -> Normalized:
+    scale, bias = weights
     mean = None if bias is None else _mean(x.astype(jnp.float32))
     centered = _centered(rows, x, mean)
     inverse_std = lax.rsqrt(_mean(centered * centered) + eps)
@@ -192,27 +183,15 @@ def _x_hat(rows: _Rows, x: jax.Array, statistics: Statistics) -> jax.Array:
     return _centered(rows, x, statistics.mean) * rows.per_row(statistics.inverse_std, x)
 
 
-def _summands(
-    rows: _Rows,
-    wanted: _Wanted,
-    x: jax.Array,
-    statistics: Statistics,
-    grad: jax.Array,
-    residual_grad: Any,
-) -> list[jax.Array]:
+def _summands(rows: _Rows, wanted: _Wanted, inputs: _BackwardInputs) -> list[jax.Array]:
     """Returns the arrays whose column sums are the `wanted` gradients."""
-    summands = grad.astype(jnp.float32) * _x_hat(rows, x, statistics), grad, residual_grad
+    x, _, statistics, grad, residual_grad = inputs
+    summands: Any = grad.astype(jnp.float32) * _x_hat(rows, x, statistics), grad, residual_grad
     return [summand.astype(jnp.float32) for summand in itertools.compress(summands, wanted)]
 
 
-def _x_grad(
-    rows: _Rows,
-    x: jax.Array,
-    scale: jax.Array,
-    statistics: Statistics,
-    grad: jax.Array,
-    residual_grad: jax.Array | None,
-) -> jax.Array:
+def _x_grad(rows: _Rows, inputs: _BackwardInputs) -> jax.Array:
+    x, scale, statistics, grad, residual_grad = inputs
     x_hat = _x_hat(rows, x, statistics)
     x_hat_grad = grad.astype(jnp.float32) * rows.per_column(scale, x)
     x_grad = x_hat_grad
@@ -230,60 +209,46 @@ def _gradients(wanted: _Wanted, x_grad: jax.Array, sums: list[jax.Array]) -> Nor
     return NormGradients(x_grad, *(next(remaining) if is_wanted else None for is_wanted in wanted))
 
 
-def _backward_reference(
-    wanted: _Wanted,
-    x: jax.Array,
-    scale: jax.Array,
-    statistics: Statistics,
-    grad: jax.Array,
-    residual_grad: jax.Array | None,
-) -> NormGradients:
-    rows = _Rows()
-    summands = _summands(rows, wanted, x, statistics, grad, residual_grad)
-    if sums := [summand.sum(tuple(range(x.ndim - 1))) for summand in summands]:
+def _backward_xla(wanted: _Wanted, inputs: _BackwardInputs) -> NormGradients:
+    row_axes = tuple(range(inputs.x.ndim - 1))
+    if sums := [summand.sum(row_axes) for summand in _summands(_ROWS, wanted, inputs)]:
         # Sums along rows and along columns are two kernels. With a barrier between them, each
         # reads the 16-bit arrays; without, XLA passes fp32 arrays from one to the other.
-        x, grad, sums = lax.optimization_barrier((x, grad, sums))
-    return _gradients(wanted, _x_grad(rows, x, scale, statistics, grad, residual_grad), sums)
+        x, grad, sums = lax.optimization_barrier((inputs.x, inputs.grad, sums))
+        inputs = inputs._replace(x=x, grad=grad)
+    return _gradients(wanted, _x_grad(_ROWS, inputs), sums)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _forward_pallas(
-    eps: float, dtype: Any, copy: bool, x: jax.Array, scale: jax.Array, bias: jax.Array | None
+    eps: float, dtype: Any, copy: bool, x: jax.Array, weights: _Weights
 ) -> Normalized:
     tile = _Tile(x)
+    forward = functools.partial(_forward, eps, dtype, copy)
 
     def kernel(inputs: Any, *outputs: Any) -> None:
-        number, (x_ref, *weights) = lax.axis_index("tile"), inputs
-        arrays = tile.load(x_ref, number), *tile.load_columns(weights)
-        results = jax.tree.leaves(_forward(tile, eps, dtype, copy, *arrays))
-        for ref, value in zip(outputs, results, strict=True):
+        number, (x_ref, weight_refs) = lax.axis_index("tile"), inputs
+        results = forward(tile.load(x_ref, number), tile.load_columns(weight_refs), tile)
+        for ref, value in zip(outputs, jax.tree.leaves(results), strict=True):
             launch.store(tile.window(ref, number), value)
 
-    reference = functools.partial(_forward, _Rows(), eps, dtype, copy)
     matrix = x.reshape(-1, tile.width)
-    outputs = jax.eval_shape(reference, matrix, scale, bias)
+    outputs = jax.eval_shape(forward, matrix, weights)
     results = launch.launch(
         kernel,
-        (matrix, scale, bias),
+        (matrix, weights),
         [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in jax.tree.leaves(outputs)],
         name="norm",
         grid=(tile.count,),
         grid_names=("tile",),
     )
-    likes, structure = jax.tree.flatten(jax.eval_shape(reference, x, scale, bias))
+    likes, structure = jax.tree.flatten(jax.eval_shape(forward, x, weights))
     return jax.tree.unflatten(structure, map(jnp.reshape, results, map(jnp.shape, likes)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _backward_pallas(
-    wanted: _Wanted,
-    x: jax.Array,
-    scale: jax.Array,
-    statistics: Statistics,
-    grad: jax.Array,
-    residual_grad: jax.Array | None,
-) -> NormGradients:
+def _backward_pallas(wanted: _Wanted, arrays: _BackwardInputs) -> NormGradients:
+    x, scale, statistics, grad, residual_grad = arrays
     tile = _Tile(x)
     # The grid is persistent: it has as many blocks as the registers can hold at once.
     blocks = min(tile.count, min(max(3072 // tile.width, 2), 4) * launch.multiprocessors())
@@ -296,9 +261,10 @@ def _backward_pallas(
         def step(iteration: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             number = iteration * blocks + block
             statistics, (x, grad, residual_grad) = tile.load(by_row, number)
-            x_grad = _x_grad(tile, x, scale, statistics, grad, residual_grad)
+            loaded = _BackwardInputs(x, scale, statistics, grad, residual_grad)
+            x_grad = _x_grad(tile, loaded)
             launch.store(tile.window(x_grad_ref, number), x_grad)
-            summands = _summands(tile, wanted, x, statistics, grad, residual_grad)
+            summands = _summands(tile, wanted, loaded)
             return [total + summand.sum(0) for total, summand in zip(sums, summands, strict=True)]
 
         zeros = plgpu.layout_cast(jnp.zeros(tile.width, jnp.float32), tile.layout.reduce(0))

@@ -32,11 +32,10 @@ _ROW_LAYOUT = _LAYOUT.reduce(0)
 _SWIZZLED = (plgpu.TilingTransform((8, SUBTILE)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 # Shared memory holds both operands' rings, and one output tile for each consumer.
 _BUFFER_BYTES = 2 * (2 * _STAGES * TILE * SUBTILE + _CONSUMERS * TILE * TILE)
+_SHARED_MEMORY = _BUFFER_BYTES + hardware.RESERVED_SHARED_MEMORY
 
 # Only Hopper has the wgmma instruction.
-KERNEL = hardware.Kernel(
-    "the MLP", (9, 0), (9, 0), _BUFFER_BYTES + hardware.RESERVED_SHARED_MEMORY, in_layer=True
-)
+KERNEL = hardware.Kernel("the MLP", (9, 0), (9, 0), _SHARED_MEMORY, in_layer=True)
 
 # It maps a subtile of the fp32 `a @ b + bias`, and one of `operand`, to subtiles of the results.
 type Epilogue = Callable[[jax.Array, Any], Sequence[jax.Array]]

@@ -109,9 +109,8 @@ def encode(
     if dtype == jnp.float16:
         power = jnp.maximum((largest & INFINITY) - (_FP16_TOP << 23), _LEAST_NORMAL)
         zero = power - (_FP16_BIAS << 23)  # Here fp16's exponent would be 0.
-        code = (
-            magnitude - blocks.broadcast(zero) + _high_bits(noise, 32 - _FP16_SHIFT)
-        ) >> _FP16_SHIFT
+        above = magnitude - blocks.broadcast(zero) + _high_bits(noise, 32 - _FP16_SHIFT)
+        code = above >> _FP16_SHIFT
         if signed:
             underflows = (code < _FP16_LEAST_NORMAL) | (magnitude < _LEAST_NORMAL)
             code = jnp.where(underflows, 0, code) | ((bits >> 16) & 0x8000)

@@ -18,12 +18,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmp_kernels import backend, hardware, launch
+from jaxmp_kernels import hardware, launch
+from jaxmp_kernels.backend import Implementation, dispatch
 from jaxmp_kernels.tiling import THREADS
 
-KERNEL = hardware.Kernel(
-    "cross entropy", (9, 0), shared_memory=hardware.RESERVED_SHARED_MEMORY, in_layer=True
-)
+KERNEL = hardware.Kernel("cross entropy", (9, 0), in_layer=True)
 _VECTOR = 8
 _CHUNK = 4096  # One iteration of a loop takes this many columns.
 
@@ -34,31 +33,23 @@ def losses_and_dlogits(
     factors: jax.Array,
     vocab_size: int,
     *,
-    implementation: backend.Implementation = None,
+    implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns each row's loss, and the gradient of `factors` times the losses in the logits' dtype.
 
     `logits` are (rows, columns), with padding from column `vocab_size` on. The arithmetic is fp32.
     Every target must be below `vocab_size`.
     """
-    columns, unsupported = logits.shape[1], None
+    columns, reason = logits.shape[1], None
     if columns % THREADS or not logits.size:
-        unsupported = f"needs rows of a multiple of {THREADS} columns, not {logits.shape}"
+        reason = f"needs rows of a multiple of {THREADS} columns, not {logits.shape}"
     kernel = dataclasses.replace(
         KERNEL,
         shared_memory=KERNEL.shared_memory + columns * logits.dtype.itemsize,
         shared_memory_holds=f"a row of {columns:,} logits",
     )
-    return backend.dispatch(
-        kernel,
-        implementation,
-        functools.partial(_pallas, vocab_size),
-        functools.partial(_reference, vocab_size),
-        logits,
-        targets,
-        factors,
-        unsupported=unsupported,
-    )
+    arrays = logits, targets, factors
+    return dispatch(kernel, implementation, _pallas, _reference, (vocab_size,), arrays, reason)
 
 
 def _reference(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,15 +20,9 @@ _WARPS, _VECTOR = 4, 8
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
-class Tile(Protocol):
-    """Tells an elementwise rule where its elements are in their array."""
-
-    @property
-    def blocks(self) -> Blocks:
-        """Returns the reductions over the blocks of block-scaled moments."""
-
-    def indices(self) -> jax.Array:
-        """Returns each element's index, from which stochastic rounding computes its noise."""
+# A tile tells an elementwise rule where its elements are in their array. Its `blocks` reduce over
+# the blocks of scaled moments, and stochastic rounding computes its noise from its `indices`.
+type Tile = ArrayTile | FlatTile
 
 
 @dataclasses.dataclass(frozen=True)
