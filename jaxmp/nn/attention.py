@@ -10,7 +10,6 @@ from jaxmp.nn import attention_impl
 from jaxmp.nn.attention_impl import AttentionImplementation, Operands
 from jaxmp.nn.attention_inputs import AttentionInputs
 from jaxmp.nn.cache import Cache
-from jaxmp.nn.kernels import overrides
 from jaxmp.nn.linear import Linear, project_columns
 from jaxmp.policy import Policy
 from jaxmp.utils import nearest
@@ -83,24 +82,17 @@ class Attention(nnx.Module):
         projected = project_columns(x, *layers, keys=dropout_keys)
         return [y.reshape(*y.shape[:2], -1, self.head_size) for y in projected]
 
-    def _attend(
-        self,
-        operands: Operands,
-        dropout_keys: jax.Array | None,
-        causal: bool = False,
-        query_offset: jax.Array | int = 0,
-    ) -> jax.Array:
-        """Computes attention and applies the output projection."""
+    def _attend(self, operands: Operands, keys: jax.Array | None, **options: Any) -> jax.Array:
+        """Computes attention, with the dropout `keys`, and applies the output projection."""
         context = attention_impl.attention(
             operands,
             scale=self.scale,
-            causal=causal,
-            query_offset=query_offset,
             dropout_rate=self.dropout,
-            dropout_keys=dropout_keys,
+            dropout_keys=keys,
             implementation=self.implementation,
+            **options,
         )
-        return self.output(context.reshape(*context.shape[:2], -1), dropout_keys)
+        return self.output(context.reshape(*context.shape[:2], -1), keys)
 
 
 class SelfAttention(Attention):
@@ -138,7 +130,8 @@ class SelfAttention(Attention):
         with each sample's number of tokens, which lets cuDNN skip the padding after them.
         `position_bias`, of shape (local heads, sequence, sequence), is added to the scores.
         """
-        return self.call_with(x, keys, AttentionInputs.of(mask, position_bias, cache))
+        inputs = AttentionInputs.of(mask, position_bias=position_bias, cache=cache)
+        return self.call_with(x, keys, inputs)
 
     def call_with(
         self, x: jax.Array, dropout_keys: jax.Array | None, inputs: AttentionInputs
@@ -146,11 +139,11 @@ class SelfAttention(Attention):
         """Runs the layer. A variant of attention overrides this method, which gets all `inputs`."""
         with jax.named_scope("attention"):
             query, key, value = self._project(x, dropout_keys, self.query, self.key, self.value)
-            query_offset = inputs.query_offset
+            offset = inputs.query_offset
             if inputs.cache is not None:
                 key, value = inputs.cache.append(key, value)
             operands = Operands(query, key, value, inputs)
-            return self._attend(operands, dropout_keys, self.causal, query_offset)
+            return self._attend(operands, dropout_keys, causal=self.causal, query_offset=offset)
 
 
 class CrossAttention(Attention):
@@ -185,23 +178,3 @@ class CrossAttention(Attention):
             if inputs.cache is not None:
                 inputs.cache.source = key, value
             return self._attend(Operands(query, key, value, inputs), dropout_keys)
-
-
-def call_self_attention(
-    layer: Any, x: jax.Array, keys: jax.Array | None, inputs: AttentionInputs
-) -> jax.Array:
-    """Calls `layer`, with `SelfAttention`'s keyword arguments if it has its own `__call__`."""
-    if overrides(layer, SelfAttention, "__call__"):
-        return layer(
-            x, keys=keys, mask=inputs.mask, position_bias=inputs.position_bias, cache=inputs.cache
-        )
-    return layer.call_with(x, keys, inputs)
-
-
-def call_cross_attention(
-    layer: Any, x: jax.Array, keys: jax.Array | None, source: jax.Array, inputs: AttentionInputs
-) -> jax.Array:
-    """Calls `layer`, with `CrossAttention`'s keyword arguments if it has its own `__call__`."""
-    if overrides(layer, CrossAttention, "__call__"):
-        return layer(x, keys=keys, source=source, mask=inputs.mask, cache=inputs.cache)
-    return layer.call_with(x, source, keys, inputs)

@@ -1,6 +1,6 @@
 """Defines the one value that describes an attention call's mask and positions."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -27,16 +27,11 @@ class AttentionInputs(NamedTuple):
     cache: Cache | None = None
 
     @classmethod
-    def of(
-        cls,
-        mask: jax.Array | None = None,
-        position_bias: jax.Array | None = None,
-        cache: Cache | None = None,
-    ) -> Self:
+    def of(cls, mask: jax.Array | None, **fields: Any) -> Self:
         """Converts the layers' keyword arguments, whose `mask` holds lengths if it has one axis."""
         if getattr(mask, "ndim", None) == 1:
-            return cls(key_lengths=mask, position_bias=position_bias, cache=cache)
-        return cls(key_mask=mask, position_bias=position_bias, cache=cache)
+            return cls(key_lengths=mask, **fields)
+        return cls(key_mask=mask, **fields)
 
     @property
     def mask(self) -> jax.Array | None:

@@ -7,16 +7,12 @@ from typing import Any, Literal
 import jax
 from flax import nnx
 
-from jaxmp.nn.attention import (
-    CrossAttention,
-    SelfAttention,
-    call_cross_attention,
-    call_self_attention,
-)
+from jaxmp.nn.attention import CrossAttention, SelfAttention
 from jaxmp.nn.attention_impl import AttentionImplementation
 from jaxmp.nn.attention_inputs import AttentionInputs
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.dropout import dropout, fold_keys
+from jaxmp.nn.kernels import overrides
 from jaxmp.nn.linear import LINEAR_OUTPUT
 from jaxmp.nn.mlp import MLP, Activation
 from jaxmp.nn.norm import LayerNorm, RMSNorm
@@ -42,9 +38,8 @@ class Block(nnx.Module):
     modules may be any that can be called as `SelfAttention`, `CrossAttention`, `MLP` and
     `LayerNorm` are.
 
-    With `checkpointing="selective"` the backward pass keeps the linear layers' outputs and
-    recomputes norms, attention and the activation. That needs an MLP with `fuse=False`, because the
-    fused one never stores its first matmul. With "full" it keeps only the block's inputs.
+    `checkpointing` is that of `TransformerBlock`. "selective" needs an MLP with `fuse=False`,
+    because the fused one never stores its first matmul.
     """
 
     def __init__(
@@ -92,7 +87,7 @@ class Block(nnx.Module):
         `mask` and `position_bias` go to self-attention, and `source` and `source_mask` to
         cross-attention.
         """
-        inputs = AttentionInputs.of(mask, position_bias, cache)
+        inputs = AttentionInputs.of(mask, position_bias=position_bias, cache=cache)
         return self.call_with(x, keys, inputs, source, AttentionInputs.of(source_mask, cache=cache))
 
     def call_with(
@@ -121,24 +116,35 @@ class Block(nnx.Module):
         source: jax.Array | None,
         source_inputs: AttentionInputs,
     ) -> jax.Array:
-        x = self._sublayer("attention", call_self_attention, x, keys, inputs)
+        # A layer with its own `__call__` gets the public keyword arguments, not the inputs.
+        def attend(layer: Any, x: jax.Array, keys: jax.Array | None) -> jax.Array:
+            if overrides(layer, SelfAttention, "__call__"):
+                bias = inputs.position_bias
+                return layer(x, keys=keys, mask=inputs.mask, position_bias=bias, cache=inputs.cache)
+            return layer.call_with(x, keys, inputs)
+
+        def cross_attend(layer: Any, x: jax.Array, keys: jax.Array | None) -> jax.Array:
+            if overrides(layer, CrossAttention, "__call__"):
+                mask, cache = source_inputs.mask, source_inputs.cache
+                return layer(x, keys=keys, source=source, mask=mask, cache=cache)
+            return layer.call_with(x, source, keys, source_inputs)
+
+        x = self._sublayer("attention", attend, x, keys)
         if source is not None:
-            x = self._sublayer(
-                "cross_attention", call_cross_attention, x, keys, source, source_inputs
-            )
+            x = self._sublayer("cross_attention", cross_attend, x, keys)
         return self._sublayer("mlp", lambda mlp, x, keys: mlp(x, keys=keys), x, keys)
 
     def _sublayer(
-        self, name: str, call: Callable[..., Any], x: jax.Array, keys: jax.Array | None, *args: Any
+        self, name: str, call: Callable[..., Any], x: jax.Array, keys: jax.Array | None
     ) -> jax.Array:
-        """Wraps `call(layer, x, keys, *args)` in its norm, adapter, dropout and residual sum."""
+        """Wraps `call(layer, x, keys)` in its norm, adapter, dropout and residual sum."""
         norm, layer = getattr(self, f"{name}_norm"), getattr(self, name)
         layer_keys, output_keys = (fold_keys(keys, site) for site in _DROPOUT_SITES[name])
         residual = x
         if not self.post_norm:
             adds_directly = self.adapters is None and (keys is None or not self.dropout)
             layer, x, residual = pre_norm(norm, layer, x, adds_directly=adds_directly)
-        x = call(layer, x, layer_keys, *args)
+        x = call(layer, x, layer_keys)
         if self.adapters is not None:
             x = self.adapters[name](x, layer_keys)
         x = residual + dropout(x, self.dropout, output_keys).astype(residual.dtype)
@@ -153,8 +159,8 @@ class TransformerBlock(Block):
     MLP's width, and `bias` gives the linear layers biases. `attention` and `attention_scale` are
     `SelfAttention`'s `implementation` and `scale`; its other options and `MLP`'s keep their names.
 
-    `checkpointing` is "none", "selective" to keep only the linear layers' outputs for the backward
-    pass, or "full" to keep only the block's inputs.
+    `checkpointing` is "none", "full" to keep only the block's inputs for the backward pass, or
+    "selective" to keep the linear layers' outputs and recompute norms, attention and activations.
     """
 
     def __init__(

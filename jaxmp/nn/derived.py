@@ -1,4 +1,4 @@
-"""Frozen values that a module derives from its trained parameters, to read during evaluation."""
+"""Lets a module derive frozen values from its trained parameters, to read during evaluation."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -13,7 +13,7 @@ _reads_derived = jax.make_user_context(False)
 
 
 class DerivingModule(nnx.Module):
-    """A module that caches a function of its parameters in the `Frozen` attributes `derived`.
+    """Caches a function of its parameters in the `Frozen` attributes that `derived` names.
 
     Training leaves these values stale, so whoever reads or saves them calls `refresh` first.
     """

@@ -28,20 +28,15 @@ def can_fuse(x: jax.Array, up: Linear, down: Linear, unsupported: str | None) ->
         return False
     weights = [layer.weight.get_value() for layer in (up, down)]
     rows = x.size // x.shape[-1] * sequence_shards()
-    reasons = [unsupported, _unsupported_layers(up, down)]
-    reasons += [matmul.unsupported(rows, w.shape, up.policy.compute_dtype) for w in weights]
-    first = next(filter(None, reasons), None)
-    reason = backend.why_not(matmul.KERNEL, kernels.implementation(), first, x, *weights)
+    if up.adapter or down.adapter:
+        unsupported = unsupported or "takes no adapter on the MLP's linear layers"
+    if up.policy != down.policy:
+        unsupported = unsupported or "needs the same policy in both linear layers"
+    for weight in weights:
+        unsupported = unsupported or matmul.unsupported(rows, weight.shape, up.policy.compute_dtype)
+    reason = backend.why_not(matmul.KERNEL, kernels.implementation(), unsupported, x, *weights)
     choices.note(matmul.KERNEL, reason)
     return reason is None
-
-
-def _unsupported_layers(up: Linear, down: Linear) -> str | None:
-    if up.adapter or down.adapter:
-        return "takes no adapter on the MLP's linear layers"
-    if up.policy != down.policy:
-        return "needs the same policy in both linear layers"
-    return None
 
 
 def fused_mlp(x: jax.Array, up: Linear, down: Linear, activation: Activation) -> jax.Array:

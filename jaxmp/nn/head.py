@@ -75,9 +75,8 @@ def _chunked_loss(
     value, sink = head.weight.operands(beside=x)
     x = mark_varying(x, varying_axes(value)).reshape(-1, x.shape[-1])
     grad_dtype = None if head.weight.is_frozen else head.policy.grad_dtype
-    static = _Static(
-        Vocabulary(head.size, head.split), grad_dtype, sink.dtype, kernels.implementation()
-    )
+    vocabulary = Vocabulary(head.size, head.split)
+    static = _Static(vocabulary, grad_dtype, sink.dtype, kernels.implementation())
     bias = None if head.bias is None else head.bias.read(jnp.float32, beside=x)
     tokens = _Tokens(x, jnp.where(in_vocabulary, targets, 0), mask & in_vocabulary)
     loss = _loss(static, tokens, value, sink, bias)

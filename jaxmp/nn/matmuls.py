@@ -1,9 +1,7 @@
 """Defines matmuls and bias additions that compute a weight's gradient in the gradient dtype.
 
-JAX would round the gradient of a bf16 weight to bf16. Each operation here is therefore a
-`custom_vjp` that reads the weight's value but sends the gradient to its sink, an unread argument
-that may have a wider dtype (see `jaxmp.parallel.weight`). It plays the role of Megatron's
-`main_grad`.
+Each is a `custom_vjp` that reads the weight's value but sends the gradient to its sink, where JAX
+would round it to the weight's dtype. `jaxmp.parallel.weight` explains sinks.
 """
 
 import functools
@@ -15,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 
 from jaxmp.mesh import mark_varying, varying_axes
 from jaxmp.parallel.weight import LayerVariable, Weight
@@ -25,25 +24,21 @@ def matmul(
     x: jax.Array, weight: LayerVariable, policy: Policy, *, transpose: bool = False
 ) -> jax.Array:
     """Returns `x @ weight`, or `x @ weight.T`, in the compute dtype with fp32 accumulation."""
-    grad_dtype = None if weight.is_frozen else policy.grad_dtype
-    return _flat_matmul(x, *weight.operands(beside=x), grad_dtype, policy, transpose)
+    return _flat_matmul(x, weight.operands(beside=x), policy, transpose, weight.is_frozen)
 
 
 def joint_matmul(x: jax.Array, weights: Sequence[Weight], policy: Policy) -> list[jax.Array]:
     """Returns `x @ weight` for each of a few narrow, replicated weights, in one pass over `x`."""
     values, sinks = zip(*(weight.operands(beside=x) for weight in weights), strict=True)
-    joint = _flat_matmul(x, jnp.hstack(values), jnp.hstack(sinks), policy.grad_dtype, policy, False)
+    operands = jnp.hstack(values), jnp.hstack(sinks)
+    joint = _flat_matmul(x, operands, policy, transpose=False, is_frozen=False)
     return list(lax.split(joint, [value.shape[1] for value in values], x.ndim - 1))
 
 
 def _flat_matmul(
-    x: jax.Array,
-    value: jax.Array,
-    sink: jax.Array,
-    grad_dtype: Any,
-    policy: Policy,
-    transpose: bool,
+    x: jax.Array, operands: Sequence[jax.Array], policy: Policy, transpose: bool, is_frozen: bool
 ) -> jax.Array:
+    value, sink = operands
     if x.shape[-1] != value.shape[transpose]:
         raise ValueError(
             f"This layer takes {value.shape[transpose]} features, but got the shape {x.shape}."
@@ -51,6 +46,7 @@ def _flat_matmul(
     x = x.astype(policy.compute_dtype)
     # Given more than two dimensions, XLA would transpose activations to join the batch axes.
     rows = mark_varying(x, varying_axes(value)).reshape(-1, x.shape[-1])
+    grad_dtype = None if is_frozen else policy.grad_dtype
     static = _Static(int(transpose), spec_of(rows), grad_dtype, sink.dtype)
     y = _matmul(static, rows, value, sink)
     spec = (*spec_of(x)[:-1], spec_of(y)[-1])
@@ -98,7 +94,7 @@ def sharded(like: jax.Array, spec: tuple[Any, ...]) -> NamedSharding | None:
 class _Static(NamedTuple):
     weight_axis: int
     x_spec: tuple[Any, ...]
-    grad_dtype: jnp.dtype | None  # It is None for a frozen weight, whose input is then not saved.
+    grad_dtype: DTypeLike | None  # It is None for a frozen weight, whose input is then not saved.
     sink_dtype: jnp.dtype
 
 

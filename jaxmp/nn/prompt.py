@@ -1,4 +1,4 @@
-"""P-tuning's virtual tokens, and the table that replaces their encoder outside training."""
+"""Holds p-tuning's virtual tokens, and the table that replaces their encoder outside training."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The base class of models that the training step can split into pipeline stages."""
+"""Defines the base class of models that the training step can split into pipeline stages."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ class StagedModel(nnx.Module):
 
     def begin(self, batch: PyTree, keys: jax.Array | None) -> PyTree:
         """Returns the first block's hidden states, usually the embeddings."""
-        raise _missing(self, "begin(batch, keys)")
+        raise NotImplementedError(f"{type(self).__name__} must define begin(batch, keys).")
 
     def run_block(self, block: Any, stream: PyTree, batch: PyTree, keys: jax.Array | None) -> Any:
         """Runs `block`. Override this to pass it a mask, or a parameter that all blocks share."""
@@ -35,11 +35,11 @@ class StagedModel(nnx.Module):
 
     def finish(self, stream: PyTree, batch: PyTree, keys: jax.Array | None) -> jax.Array:
         """Returns the microbatch's summed loss, or a vector of losses with a count for each."""
-        raise _missing(self, "finish(stream, batch, keys)")
+        raise NotImplementedError(f"{type(self).__name__} must define finish(stream, batch, keys).")
 
     def count(self, batch: PyTree) -> jax.typing.ArrayLike:
         """Returns how many tokens or samples `finish` sums over. It must not read parameters."""
-        raise _missing(self, "count(batch)")
+        raise NotImplementedError(f"{type(self).__name__} must define count(batch).")
 
     def stream(self, batch: PyTree, keys: jax.Array | None = None) -> PyTree:
         """Returns the hidden states after the last block."""
@@ -51,7 +51,3 @@ class StagedModel(nnx.Module):
     def loss(self, batch: PyTree, keys: jax.Array | None = None) -> jax.Array:
         """Returns the summed loss, exactly as the training step computes it."""
         return self.finish(self.stream(batch, keys), batch, fold_keys(keys, len(self.blocks) + 1))
-
-
-def _missing(model: StagedModel, method: str) -> NotImplementedError:
-    return NotImplementedError(f"{type(model).__name__} must define {method}.")

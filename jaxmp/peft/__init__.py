@@ -1,4 +1,4 @@
-"""Parameter-efficient fine-tuning: the base model is frozen, and a few new weights train."""
+"""Parameter-efficient fine-tuning freezes the base model, and trains a few new weights."""
 
 from jaxmp.nn.prompt import InferenceTable
 from jaxmp.parallel.weight import Frozen

@@ -1,4 +1,4 @@
-"""Bottleneck adapters (Houlsby et al., 2019): a small residual MLP after each sublayer."""
+"""Bottleneck adapters (Houlsby et al., 2019) add a small residual MLP after each sublayer."""
 
 import dataclasses
 
@@ -33,7 +33,7 @@ class Adapters(Method):
 
 
 class Bottleneck(nnx.Module):
-    """One adapter. It is replicated over the tensor ranks, so it needs no communication."""
+    """Computes one adapter, which every tensor rank replicates, without communication."""
 
     def __init__(self, block: Block, method: Adapters, rngs: nnx.Rngs) -> None:
         policy, [hidden] = block.policy, block.mlp_norm.scale.shape

@@ -22,15 +22,15 @@ _TASKS = {"decoder": "CAUSAL_LM", "encoder-decoder": "SEQ_2_SEQ_LM", "encoder": 
 
 
 class _Adapted(NamedTuple):
-    """One of our linear layers, with its tensor in transformers and its adapter's weights."""
+    """Pairs a linear layer's name with its tensor in transformers and its adapter's weights."""
 
     name: str
     link: Link
     adapter: Arrays
 
 
+# It lists our layers in each of transformers' modules. Only a fused QKV has several.
 type _Modules = dict[str, list[_Adapted]]
-"""This lists our layers in each of transformers' modules. Only a fused QKV has several."""
 type _Export = tuple[dict[str, Any], dict[str, np.ndarray]]
 
 

@@ -1,4 +1,4 @@
-"""IA3 (Liu et al., 2022), which trains a scale for each feature of three activations.
+"""IA3 (Liu et al., 2022) trains a scale for each feature of three activations.
 
 A scale is stored as its offset from 1. Near 1, bf16 has steps of 0.8%, and weight decay would pull
 a stored scale towards 0.

@@ -1,4 +1,4 @@
-"""LoRA (Hu et al., 2021), which trains a low-rank change A @ B to a frozen linear layer.
+"""LoRA (Hu et al., 2021) trains a low-rank change A @ B to a frozen linear layer.
 
 Under tensor parallelism, A is sharded like a row-parallel base layer and B like a column-parallel
 one. The other matrix is replicated, so the ranks exchange only `rank` features per token.

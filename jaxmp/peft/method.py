@@ -1,4 +1,4 @@
-"""The base classes of the PEFT methods, and what they need to find in a model."""
+"""Defines the base classes of the PEFT methods, and finds what they adapt in a model."""
 
 import abc
 import dataclasses
@@ -13,16 +13,11 @@ from jaxmp.models.base import LanguageModel
 from jaxmp.utils.ranges import check_ranges
 from jaxmp.utils.trees import KeyPath
 
-type Arrays = Mapping[KeyPath, Any]
-"""The arrays may be NumPy's or JAX's."""
+type Arrays = Mapping[KeyPath, Any]  # They may be NumPy's or JAX's.
 
+_SITE_NAMES = ("adapter", "query", "key", "value", "output", "gate", "up", "down")
 # A block's own dropout folds token positions into the same keys, so these lie beyond any position.
-DROPOUT_SITES = {
-    name: 2**20 + number
-    for number, name in enumerate(
-        ("adapter", "query", "key", "value", "output", "gate", "up", "down")
-    )
-}
+DROPOUT_SITES = {name: site for site, name in enumerate(_SITE_NAMES, 2**20)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +49,7 @@ class Method(abc.ABC):
 
 
 class LinearMethod(Method):
-    """A method whose adapters sit on linear layers, and can be merged into their weights."""
+    """Adds adapters to linear layers, into whose weights they can be merged."""
 
     @abc.abstractmethod
     def merged(self, name: str, layer: Mapping[str, Any], adapter: Arrays) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""P-tuning (Liu et al., 2021), which trains a prompt encoder that makes virtual tokens."""
+"""P-tuning (Liu et al., 2021) trains a prompt encoder that makes virtual tokens."""
 
 import dataclasses
 import typing
