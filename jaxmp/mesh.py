@@ -17,6 +17,7 @@ from jaxmp.utils.ranges import COUNT
 PIPELINE, DATA, TENSOR = "pipeline", "data", "tensor"
 AXES = DATA, TENSOR, PIPELINE
 """These are in the order of `make_mesh`'s arguments, not that of the mesh."""
+_EXPLICIT = (AxisType.Explicit,) * 3
 
 
 def make_mesh(
@@ -63,14 +64,12 @@ def make_mesh(
             f"{nearest.divisors(tensor, math.gcd(*on_hosts)) or 1}, with each host's devices "
             "in a row."
         )
-    return Mesh(grid, (PIPELINE, DATA, TENSOR), axis_types=(AxisType.Explicit,) * 3)
+    return Mesh(grid, (PIPELINE, DATA, TENSOR), _EXPLICIT)
 
 
 def abstract_mesh(data: int = 1, tensor: int = 1, pipeline: int = 1) -> AbstractMesh:
     """Returns a mesh like `make_mesh`'s with no devices, for tracing programs only."""
-    return AbstractMesh(
-        (pipeline, data, tensor), (PIPELINE, DATA, TENSOR), axis_types=(AxisType.Explicit,) * 3
-    )
+    return AbstractMesh((pipeline, data, tensor), (PIPELINE, DATA, TENSOR), _EXPLICIT)
 
 
 def tracing_on(mesh: Mesh | AbstractMesh) -> AbstractContextManager[Any]:

@@ -7,7 +7,6 @@ chain that might change it runs on the fp32 master weights, and the step stores 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxmp.mesh import DATA
 from jaxmp.optim import chains, clipping, master, provenance, skipping
-from jaxmp.optim import layout as layouts
 from jaxmp.optim.base import Optimizer
-from jaxmp.optim.state import State, find_states, is_state, stats
+from jaxmp.optim.state import State, find_states, map_states, stats
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels import SplitArray, sum_squares
@@ -53,29 +50,26 @@ class Updater:
         if not self._on_masters:
             return state
         # Optax gives its state the parameters' dtype, so the rest of the chain starts from fp32.
-        with chains.called_by(chains.CallContext(keeps_masters=True)):
+        with chains.caller(chains.CallContext(keeps_masters=True)):
             fp32_state = self._tx.init(jax.tree.map(widen, params))
-        return jax.tree.map(
-            lambda node, fp32: node if is_state(node) else fp32, state, fp32_state, is_leaf=is_state
-        )
+        return map_states(lambda _, ours: ours, fp32_state, state)
 
     def apply(self, grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> UpdateResult:
         """Takes one optimizer step. `grads` come multiplied by the loss scale."""
         if isinstance(self._tx, Optimizer):
-            with chains.called_by(chains.CallContext(is_train_step=True)):
+            with chains.caller(chains.CallContext(is_train_step=True)):
                 new_params, new = self._tx.step(grads, optimizer, params, value=loss)
             return UpdateResult(new_params, new, new.grad_norm, new.skipped > optimizer.skipped)
 
         grads = self._plain_gradients(grads, optimizer, params)
-        step = functools.partial(self._run_chain, optax.apply_updates, grads, loss)
+        step = functools.partial(self._run_chain, grads, loss)
         if self._on_masters:
             new_params, new = master.step_masters(step, params, optimizer)
         else:
             new_params, new = step(params, optimizer)
         grad_norm, skip = jnp.sqrt(sum_squares(jax.tree.leaves(grads))), jnp.bool(False)
         if self._options.may_skip:
-            skip = skipping.must_skip(optimizer, new, grad_norm)
-            new = skipping.undo_if(skip, optimizer, new, grad_norm, self._options)
+            skip, new = skipping.undo_if_needed(optimizer, new, grad_norm, self._options)
             new_params = clipping.unless_skipped(skip, params, new_params)
         return UpdateResult(new_params, new, grad_norm, skip)
 
@@ -97,29 +91,22 @@ class Updater:
         return trees.rebuild(params, leaves)
 
     def _run_chain(
-        self,
-        finish: Callable[[PyTree, PyTree], PyTree],
-        grads: PyTree,
-        loss: Any,
-        params: PyTree,
-        optimizer: PyTree,
-        *,
-        wants_labels: bool = False,
+        self, grads: PyTree, loss: Any, params: PyTree, optimizer: PyTree, *, labelled: bool = False
     ) -> tuple[PyTree, PyTree]:
-        """Returns `finish(params, updates)` and the chain's new state."""
+        """Returns the new parameters, or else the `labelled` updates, and the chain's new state."""
         specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (params, optimizer))
-        caller = chains.CallContext(
+        context = chains.CallContext(
             is_train_step=True,
             specs=tuple(trees.by_path(specs[0]).items()),
             keeps_masters=self._on_masters,
-            wants_labels=wants_labels,
+            wants_labels=labelled,
         )
 
         def update(grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> Any:
             chain = optax.with_extra_args_support(self._tx)
-            with chains.called_by(caller):
+            with chains.caller(context):
                 updates, new = chain.update(grads, optimizer, params, value=loss)
-            return finish(params, updates), new
+            return (updates if labelled else optax.apply_updates(params, updates)), new
 
         # Optax's transformations give their matmuls no output shardings, so XLA must choose.
         return jax.sharding.auto_axes(update, out_sharding=specs)(grads, optimizer, params, loss)
@@ -134,9 +121,7 @@ class Updater:
 
         def updates(grads: PyTree, optimizer: PyTree, params: PyTree, loss: Any) -> PyTree:
             grads = self._plain_gradients(grads, optimizer, params)
-            return self._run_chain(
-                lambda _, updates: updates, grads, loss, params, optimizer, wants_labels=True
-            )[0]
+            return self._run_chain(grads, loss, params, optimizer, labelled=True)[0]
 
         try:
             jaxpr = jax.make_jaxpr(updates)(grads, optimizer, params, np.float32(0)).jaxpr
@@ -145,12 +130,6 @@ class Updater:
             # another cause is raised again when the chain is traced on fp32 weights.
             return False
         return set(ours) <= provenance.unchanged_updates(jaxpr, list(leaves))
-
-
-def uses_zero(optimizer: PyTree) -> bool:
-    """Returns whether a jaxmp optimizer in this abstract state shards it over the data axis."""
-    arrays = jax.tree.leaves(find_states(optimizer))
-    return any(DATA in layouts.as_axes(entry) for x in arrays for entry in x.sharding.spec)
 
 
 def _covered(state: State) -> set[KeyPath]:

@@ -1,22 +1,23 @@
-"""The program that each device runs inside the step's one fully manual `shard_map`."""
+"""Runs each device's forward and backward passes, inside the step's fully manual `shard_map`."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmp.engine import no_pipeline
-from jaxmp.engine.overlap import BackwardPass
+from jaxmp.engine.overlap import BackwardPass, GradBuffers, final_paths
 from jaxmp.engine.pipeline.runner import Pipeline
 from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.engine.segments import Segment, trace_segments
 from jaxmp.engine.split_model import Measure, SplitModel
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
 from jaxmp.nn import sample_keys
-from jaxmp.parallel.accumulation import Arrays, leading_size, select, split_batch
+from jaxmp.parallel import accumulation
+from jaxmp.parallel.accumulation import Accumulators, Arrays, leading_size, select, split_batch
 from jaxmp.parallel.reducer import ReduceSpec
 from jaxmp.utils.trees import KeyPath, PyTree
 
@@ -47,7 +48,7 @@ class ForwardBackward:
             pipeline = Pipeline(segments, outputs, self.stage_blocks, params, batches)
             grads, loss = pipeline.differentiate(backward, scale / divisor)
         else:
-            grads, loss = no_pipeline.differentiate(segments, backward, batches, scale / divisor)
+            grads, loss = _differentiate_one_stage(segments, backward, batches, scale / divisor)
         loss = (lax.psum(loss, (PIPELINE, DATA, TENSOR)) / divisor).sum()
         return loss, self.stacks.from_local(backward.finalize(grads))
 
@@ -59,7 +60,7 @@ class ForwardBackward:
         if manual_size(PIPELINE) > 1:
             total = Pipeline(segments, outputs, self.stage_blocks, params, batches).evaluate()
         else:
-            total = no_pipeline.evaluate(segments, params, batches)
+            total = _evaluate_one_stage(segments, params, batches)
         return lax.psum(total, (PIPELINE, DATA)), self._token_count(batches[0])
 
     def _trace(
@@ -75,3 +76,41 @@ class ForwardBackward:
 
     def _token_count(self, batches: PyTree) -> jax.Array:
         return lax.psum(jax.vmap(self.model.count)(batches).sum(0), DATA)
+
+
+def _differentiate_one_stage(
+    segments: Sequence[Segment], backward: BackwardPass, batches: PyTree, loss_grad: jax.Array
+) -> tuple[Accumulators, jax.Array]:
+    """Returns the gradients of `loss_grad * loss`, and this device's summed `loss`.
+
+    A single stage does without the pipeline's conditionals, which stall a GPU.
+    """
+
+    def add_microbatch(
+        accumulators: Accumulators, microbatch: PyTree, final: Collection[KeyPath] = ()
+    ) -> tuple[Accumulators, jax.Array]:
+        buffers = backward.buffers(accumulators) if final else GradBuffers(accumulators, {})
+        x: PyTree = None
+        pullbacks = []
+        for index, segment in enumerate(segments):
+            x, pullback = segment.forward(backward.params, x, microbatch, index)
+            pullbacks.append(pullback)
+        _, buffers = backward.run(segments, pullbacks, loss_grad, buffers, final)
+        return buffers.latest(), x
+
+    final = final_paths(segments)
+    add_last = functools.partial(add_microbatch, final=final) if final else None
+    no_losses = jnp.zeros((0, *loss_grad.shape))
+    return accumulation.accumulate(
+        add_microbatch, backward.params, backward.storage, batches, add_last, no_losses
+    )
+
+
+def _evaluate_one_stage(segments: Sequence[Segment], params: Arrays, batches: PyTree) -> PyTree:
+    def run(microbatch: PyTree) -> PyTree:
+        x = None
+        for index, segment in enumerate(segments):
+            x = segment.apply(params, x, microbatch, index)
+        return x
+
+    return jax.tree.map(lambda x: x.sum(0), lax.map(run, batches))

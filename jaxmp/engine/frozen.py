@@ -29,7 +29,7 @@ class FrozenPlan:
         self.derived_paths = [(*path, name) for path, x in modules.items() for name in x.derived]
         self.base_paths = self.stacks.logical_leaves.keys() - self.derived_paths
         self._deriving = {path: AbstractModule(module) for path, module in modules.items()}
-        self._unpadded_rows = unpadded_rows(model)
+        self.unpadded_rows = unpadded_rows(model)
 
     def build_base(self, load: Loader) -> PyTree:
         """Returns the stored tree, with zeros for the derived values."""
@@ -61,5 +61,5 @@ class FrozenPlan:
         for stack, paths in self.stacks.members.items():
             members = zip(paths, np.split(hashes.pop(stack), len(paths)), strict=True)
             hashes |= {path: rows for path, rows in members if path}
-        unpadded = {path: rows[: self._unpadded_rows.get(path)] for path, rows in hashes.items()}
+        unpadded = {path: rows[: self.unpadded_rows.get(path)] for path, rows in hashes.items()}
         return fingerprint.of_row_hashes(unpadded) if hashes else None

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxmp.engine.jaxpr.slicing import ProgramSlicer
-from jaxmp.optim.state import find_states, is_state
+from jaxmp.optim.state import find_states, map_states
 from jaxmp.parallel.host_weights import Weights, shard_weight
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
@@ -80,10 +80,8 @@ def with_masters(optimizer: PyTree, weights: Weights) -> PyTree:
         return trees.rebuild(tree, leaves | new)
 
     def fill_state(node: Any) -> Any:
-        if not is_state(node):
-            return node
         low_bits = fill(node.remainder, lambda x: x.view(np.int32).astype(np.int16))
         return node._replace(remainder=low_bits, master=fill(node.master))
 
     with jax.set_mesh(None):
-        return jax.tree.map(fill_state, optimizer, is_leaf=is_state)
+        return map_states(fill_state, optimizer)

@@ -115,7 +115,7 @@ class SplitModel:
             ]
             batch, keys = microbatch
             keys = fold_keys(keys, index) if self._is_split else keys
-            with collectives.partial_gradients():
+            with collectives.partial_gradients(True):
                 return run(*modules, hidden, batch, keys)
 
         sink_dtypes = {

@@ -13,8 +13,10 @@ from jax.sharding import PartitionSpec as P
 from jaxmp.engine import apply_optimizer
 from jaxmp.engine.pipeline import reshard
 from jaxmp.engine.pipeline.stacks import Stacks
-from jaxmp.mesh import tracing_on
-from jaxmp.optim.base import for_stacked
+from jaxmp.mesh import DATA, tracing_on
+from jaxmp.optim.base import Optimizer, unwrap
+from jaxmp.optim.layout import sharded_over
+from jaxmp.optim.state import find_states
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
 
@@ -61,21 +63,20 @@ class StatePlan:
     def __init__(
         self, tx: optax.GradientTransformation, stacks: Stacks, grad_dtypes: Mapping[KeyPath, Any]
     ) -> None:
-        self._stacks, self._reshards = stacks, False
-        if stacks.members:
-            stacked_tx = for_stacked(tx, stacks.logical, stacks.stored, stacks.stacked_paths)
-            if stacked_tx is None:
-                self._reshards = True
-                reshard.warn_of_replicated(stacks)
-            else:
-                tx = stacked_tx
+        stacked_tx = None
+        if stacks.members and isinstance(tx, Optimizer):
+            stacked_tx = unwrap(tx).for_stacked(stacks.logical, stacks.stored, stacks.stacked_paths)
+        self._stacks, self._reshards = stacks, bool(stacks.members) and stacked_tx is None
+        if self._reshards:
+            reshard.warn_of_replicated(stacks)
         leaves = {p: x.update(dtype=grad_dtypes[p]) for p, x in stacks.stored_leaves.items()}
         with tracing_on(stacks.mesh):
             params = self._eval_shape(self._for_optimizer, stacks.stored)
             grads = self._eval_shape(self._for_optimizer, trees.rebuild(stacks.stored, leaves))
-            self._updater = apply_optimizer.Updater(tx, grads, params)
+            self._updater = apply_optimizer.Updater(stacked_tx or tx, grads, params)
             optimizer = self._eval_shape(self._updater.init, params)
-            self.uses_zero = apply_optimizer.uses_zero(optimizer)
+            ours = jax.tree.leaves(find_states(optimizer))
+            self.uses_zero = any(sharded_over(x, DATA) for x in ours)
             optimizer = self._updater.abstract_after_a_step(grads, optimizer, params)
         step: Any = jax.ShapeDtypeStruct((), jnp.int32)
         self.abstract = jax.tree.map(self._on_mesh, TrainState(step, stacks.stored, optimizer))

@@ -25,7 +25,6 @@ from jaxmp.engine.split_model import Measure, SplitModel
 from jaxmp.engine.state import State, StatePlan, TrainState, shardings, with_frozen
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, tracing_on
 from jaxmp.nn.derived import reading_derived
-from jaxmp.nn.embedding import unpadded_rows
 from jaxmp.optim import layout as layouts
 from jaxmp.optim.hyperparams import check_count
 from jaxmp.parallel.accumulation import check_batch
@@ -141,6 +140,7 @@ class TrainStep:
         seed: int,
     ) -> None:
         self.reduce_specs, self.frozen_plan = passes.reduce_specs, frozen_plan
+        self.unpadded_rows = frozen_plan.unpadded_rows
         self._source, self._module, self._passes, self._plan = source, module, passes, plan
         self._microbatches, self._seed = microbatches, seed
         self._stacks, self._frozen_stacks = passes.stacks, frozen_plan.stacks
@@ -272,11 +272,6 @@ class TrainStep:
         frozen = reshard.gather(self._frozen_stacks, self.frozen_plan.refreshed(state))
         params = reshard.gather(self._stacks, state.params)
         return self._module.with_values(trees.by_path(params) | trees.by_path(frozen))
-
-    @property
-    def unpadded_rows(self) -> dict[KeyPath, int]:
-        """Gives the real row count of each weight whose padding depends on the mesh."""
-        return unpadded_rows(self._abstract_model())
 
     def _abstract_leaves(self) -> dict[KeyPath, Any]:
         return self._stacks.logical_leaves | self._frozen_stacks.logical_leaves

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxmp.optim import masks, moment_storage, shards
+from jaxmp.optim import moment_storage, shards
 from jaxmp.optim.adam_program import AdamProgram
 from jaxmp.optim.arguments import Inputs
 from jaxmp.optim.base import MixedPrecisionOptimizer, Optimizer, Options, Outputs, state_tree
-from jaxmp.optim.hyperparams import at_step, check_number
+from jaxmp.optim.hyperparams import at_step, check_mask, check_number, read_mask
 from jaxmp.optim.layout import AxisNames, Layout
 from jaxmp.optim.loss_scale import LossScaleOption, read_option
 from jaxmp.optim.master import MasterMode
@@ -42,7 +42,7 @@ class ParamGroup:
     weight_decay: optax.ScalarOrSchedule | None = None
 
     def __post_init__(self) -> None:
-        masks.check(self.mask, "A group's mask")
+        check_mask(self.mask, "A group's mask")
 
 
 def adamw(
@@ -123,7 +123,7 @@ def adamw(
     check_number("eps", eps, NON_NEGATIVE)
     check_number("eps_root", eps_root, NON_NEGATIVE)
     decay_mask = True if mask is None else mask
-    masks.check(decay_mask, "mask")
+    check_mask(decay_mask, "mask")
     if not isinstance(groups, Sequence) or not all(isinstance(g, ParamGroup) for g in groups):
         raise TypeError(f"groups must be a list of jaxmp.ParamGroup, not {groups!r}.")
     all_groups = []
@@ -249,7 +249,7 @@ class _Adam(MixedPrecisionOptimizer[AdamState]):
         """Returns, for each path, the index of its group and whether it has weight decay."""
         group_of = dict.fromkeys(paths, 0)
         for number, group in enumerate(self.groups[1:], 1):
-            for path, selected in masks.read(group.mask, tree, paths, "A group's mask").items():
+            for path, selected in read_mask(group.mask, tree, paths, "A group's mask").items():
                 if selected and group_of[path]:
                     raise ValueError(
                         f"The parameter {trees.name(path)} is in groups[{group_of[path] - 1}] and "
@@ -257,7 +257,7 @@ class _Adam(MixedPrecisionOptimizer[AdamState]):
                     )
                 if selected:
                     group_of[path] = number
-        decays = masks.read(self.decay_mask, tree, paths, "mask")
+        decays = read_mask(self.decay_mask, tree, paths, "mask")
         return [(group_of[path], decays[path]) for path in paths]
 
     def _scalars(self, count: jax.Array, group: ParamGroup, decays: bool) -> AdamScalars:

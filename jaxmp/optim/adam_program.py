@@ -24,7 +24,7 @@ from jaxmp_kernels.scaled import is_scaled
 
 @dataclasses.dataclass(frozen=True)
 class AdamProgram:
-    """The static arguments of a step. Leaf `i` has the hyperparameters `scalars[scalars_of[i]]`."""
+    """Holds a step's static arguments. Leaf `i` uses `scalars[scalars_of[i]]`."""
 
     layout: Layout
     rule: AdamRule

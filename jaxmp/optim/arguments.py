@@ -17,7 +17,7 @@ from jaxmp_kernels.remainder import Gradient
 
 
 class Inputs(NamedTuple):
-    """A step's arguments. The lists follow `paths`, the trainable leaves of `tree`."""
+    """Holds a step's arguments. The lists follow `paths`, the trainable leaves of `tree`."""
 
     tree: PyTree
     paths: list[KeyPath]

@@ -1,4 +1,4 @@
-"""What `adamw` and `with_master_weights` share, as Megatron's `MixedPrecisionOptimizer` does.
+"""`adamw` and `with_master_weights` share this step, like Megatron's `MixedPrecisionOptimizer`.
 
 A step checks its arguments and plans their ZeRO layout (`arguments`, `layout`). A subclass then
 unscales and clips the gradients (`clipping`) and updates each device's shard of the fp32 master
@@ -30,7 +30,7 @@ from jaxmp.utils.trees import KeyPath, PyTree
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
-    """An Optax transformation, with `init` and `update`, that also has a fused `step`."""
+    """This Optax transformation has a fused `step`, besides `init` and `update`."""
 
     def step(
         self, grads: PyTree, state: Any, params: PyTree, **extra_args: Any
@@ -39,12 +39,12 @@ class Optimizer(optax.GradientTransformationExtraArgs):
 
         It works in place under a `jax.jit` that donates `state` and `params`.
         """
-        return _unwrap(self).take_step(grads, state, params, extra_args, as_updates=False)
+        return unwrap(self).take_step(grads, state, params, extra_args, as_updates=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Update:
-    """An `Optimizer`'s `update` function, which also holds the implementation for `step`.
+    """Serves as an `Optimizer`'s `update` function, and holds the implementation for `step`.
 
     Optax unpacks and rebuilds a transformation as a pair, so there can be no third field.
     """
@@ -58,7 +58,7 @@ class _Update:
         return self.implementation.take_step(grads, state, params, extra_args, as_updates=True)
 
 
-def _unwrap(tx: Optimizer) -> "MixedPrecisionOptimizer[Any]":
+def unwrap(tx: Optimizer) -> "MixedPrecisionOptimizer[Any]":
     if not isinstance(tx.update, _Update):
         raise TypeError(
             "This optimizer's update function was replaced, and step would bypass it. Wrap the "
@@ -67,25 +67,9 @@ def _unwrap(tx: Optimizer) -> "MixedPrecisionOptimizer[Any]":
     return tx.update.implementation
 
 
-def for_stacked(
-    tx: optax.GradientTransformation,
-    params: PyTree,
-    stacked: PyTree,
-    stacked_paths: Mapping[KeyPath, KeyPath],
-) -> Optimizer | None:
-    """Returns `tx` adapted to a pipeline's `stacked` parameters, or None if results could change.
-
-    `stacked_paths` maps the path of each block's parameter in `params` to the array of `stacked`
-    that holds it. Only `adamw` is known to be elementwise, so any other optimizer gives None.
-    """
-    if not isinstance(tx, Optimizer):
-        return None
-    return _unwrap(tx).for_stacked(params, stacked, stacked_paths)
-
-
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The arguments that `adamw` and `with_master_weights` have in common."""
+    """Holds the arguments that `adamw` and `with_master_weights` have in common."""
 
     master: master.MasterMode
     shard_axis: AxisNames
@@ -107,20 +91,21 @@ class Options:
 
 
 class Outputs(NamedTuple):
-    """The results of a subclass's `_step`, leaf by leaf in the order of its `Inputs`."""
+    """Holds a subclass's results in the order of its `Inputs`, and its own state `fields`.
+
+    With `as_updates`, an fp32 leaf of `params` is the parameter's change. `other_inputs` are what
+    the parameters depend on besides the `Inputs`, such as a learning rate.
+    """
 
     params: list[jax.Array]
-    """These are the new parameters, except that with `as_updates` an fp32 leaf is its change."""
     masters: list[master.StoredMaster]
     clip: ClipResult
     fields: dict[str, Any]
-    """These are the fields that the subclass adds to the state."""
     other_inputs: PyTree
-    """The new parameters depend on these, such as a learning rate, as well as on the `Inputs`."""
 
 
 class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
-    """The implementation behind an `Optimizer`. A subclass adds the update rule and its state."""
+    """Implements an `Optimizer`. A subclass adds the update rule and its state."""
 
     options: Options
     state_type: type[S]
@@ -143,6 +128,10 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
     def for_stacked(
         self, tree: PyTree, stacked: PyTree, stacked_paths: Mapping[KeyPath, KeyPath]
     ) -> Optimizer | None:
+        """Returns this optimizer for a pipeline's `stacked` tree, or None if results could change.
+
+        `stacked_paths` maps each block's parameter in `tree` to the array that holds it.
+        """
         return None
 
     def init(self, tree: PyTree) -> S:
@@ -180,14 +169,14 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
         self, grads: PyTree, state: S, tree: PyTree, extra_args: dict[str, Any], *, as_updates: bool
     ) -> tuple[PyTree, S]:
         """Returns the new parameters, or with `as_updates` their changes, and the new state."""
-        state, caller = trees.bare(state), chains.current_caller()
+        state, caller = trees.bare(state), chains.caller.value
         inputs = self._read(grads, state, tree, dict(caller.specs) or None)
         if caller.specs:  # Such a caller has unscaled the gradients already.
             inputs = inputs._replace(clip_settings=ClipSettings(None, self.options.clip_norm))
         if as_updates and not caller.is_train_step:
             inputs = inputs._replace(masters=_reset_stale_copies(inputs))
         # What our caller has arranged does not hold for an optimizer nested in this one.
-        with chains.called_by(chains.CallContext()):
+        with chains.caller(chains.CallContext()):
             outputs = self._step(inputs, state, as_updates, extra_args)
         if not caller.is_train_step:
             forbid_differentiation(inputs, outputs.other_inputs)
@@ -222,7 +211,7 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
         return trees.rebuild(tree, leaves), new_state
 
     def _master_modes(self, params: dict[KeyPath, jax.Array]) -> list[master.MasterMode]:
-        mode = "none" if chains.current_caller().keeps_masters else self.options.master
+        mode = "none" if chains.caller.value.keeps_masters else self.options.master
         return master.resolve_modes(params, mode)
 
     def _plan(

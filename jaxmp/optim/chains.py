@@ -5,7 +5,6 @@ arguments on. Both directions therefore use contexts, which are read while JAX t
 """
 
 import dataclasses
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
@@ -17,7 +16,7 @@ from jaxmp.utils.trees import KeyPath, PyTree
 
 
 class CallContext(NamedTuple):
-    """What the caller of an optimizer has arranged. The defaults describe a user's own loop."""
+    """Says what an optimizer's caller has arranged. The defaults describe a user's own loop."""
 
     is_train_step: bool = False
     """The caller is `make_train_step`, which never differentiates the optimizer."""
@@ -31,22 +30,15 @@ class CallContext(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class ChainOptions:
-    """What the jaxmp optimizers in a chain report: whether any skips, and its dynamic scale."""
+    """A chain's jaxmp optimizers report here whether any skips, and its dynamic scale."""
 
     may_skip: bool = False
     dynamic_scale: DynamicLossScale | None = None
 
 
-_caller = jax.make_user_context(CallContext())
+caller = jax.make_user_context(CallContext())
+"""A caller enters `caller(CallContext(...))`, and the optimizer reads `caller.value`."""
 _options = jax.make_user_context(None)
-
-
-def called_by(caller: CallContext) -> AbstractContextManager[None]:
-    return _caller(caller)
-
-
-def current_caller() -> CallContext:
-    return _caller.value
 
 
 def report_options(may_skip: bool, loss_scale: LossScale) -> None:

@@ -24,7 +24,7 @@ class ClipSettings(NamedTuple):
 
 
 class ClipResult(NamedTuple):
-    """The unscaled gradients' norm, the factor that unscales and clips, and whether to skip."""
+    """`grad_norm` is that of the unscaled gradients, and `grad_scale` unscales and clips them."""
 
     grad_norm: jax.Array
     grad_scale: jax.Array

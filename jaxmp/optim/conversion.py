@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
+from jaxmp.optim.layout import named_sharding
 from jaxmp.optim.master import master_params, set_master_params
 from jaxmp.optim.moment_storage import by_parameter
 from jaxmp.optim.state import AdamState, is_state, map_states, require_states
@@ -42,7 +43,7 @@ def moments(state: PyTree) -> tuple[PyTree, PyTree]:
 
     def read(x: Moment, *, signed: bool) -> Moment:
         values = values_of(x)
-        like = jax.ShapeDtypeStruct(values.shape, jnp.float32, sharding=_sharding(values))
+        like = jax.ShapeDtypeStruct(values.shape, jnp.float32, sharding=named_sharding(values))
         return convert_moment(x, like, signed=signed)
 
     mu = jax.tree.map(functools.partial(read, signed=True), found[0].mu, is_leaf=is_scaled)
@@ -88,8 +89,9 @@ def convert_state(
 
 def convert_moment(x: Moment, like: Any, *, signed: bool) -> Moment:
     """Returns the global array `x` with the dtype and sharding of `like`, which may be abstract."""
-    dtype, shardings = values_of(like).dtype, _shardings(like)
-    if dtype == values_of(x).dtype and shardings == _shardings(x):
+    old, shardings = (tuple(map(named_sharding, jax.tree.leaves(tree))) for tree in (x, like))
+    dtype = values_of(like).dtype
+    if dtype == values_of(x).dtype and shardings == old:
         return x
     return _recoder(dtype, signed, shardings)(x)
 
@@ -110,15 +112,6 @@ def _recoder(dtype: jnp.dtype, signed: bool, flat: tuple[Any, ...]) -> Callable[
     axes = mesh.explicit_axes
     sharded = jax.sharding.auto_axes(recode, axes=axes, out_sharding=shardings) if axes else recode
     return jax.jit(sharded, out_shardings=shardings if isinstance(mesh, Mesh) else None)
-
-
-def _sharding(x: Any) -> NamedSharding | None:
-    sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
-    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
-
-
-def _shardings(x: Any) -> tuple[NamedSharding | None, ...]:
-    return tuple(map(_sharding, jax.tree.leaves(x)))
 
 
 def _structure(state: PyTree) -> Any:

@@ -39,18 +39,19 @@ BUCKET_LEAVES = 256
 
 @dataclasses.dataclass(frozen=True)
 class LeafLayout:
-    """The sharding of one parameter and of its state. The specs name no manual axis."""
+    """Describes the sharding of one parameter and of its state. The specs name no manual axis.
+
+    `param_axes` shard the parameter. `zero_axes` shard its state further, into `num_shards` along
+    `dim`. `block_axes` shard the last dimension in the middle of a block of compact moments.
+    """
 
     param_spec: P
     state_spec: P
     param_axes: Axes
-    """These axes shard the parameter itself."""
     zero_axes: Axes = ()
-    """These axes shard its state further, into `num_shards` shards along `dim`."""
     dim: int = 0
     num_shards: int = 1
     block_axes: Axes = ()
-    """These axes shard the last dimension in the middle of a block of compact moments."""
 
     @property
     def scales_spec(self) -> P:
@@ -67,7 +68,7 @@ class LeafLayout:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The layout of every trainable leaf, with the means to run a function on their shards."""
+    """Holds the layout of every trainable leaf, and runs functions on their shards."""
 
     mesh: Mesh | AbstractMesh
     leaves: tuple[LeafLayout, ...]
@@ -227,20 +228,24 @@ def _find_mesh(holders: Sequence[Any]) -> Mesh | AbstractMesh:
     context = jax.sharding.get_abstract_mesh()
     if context.manual_axes:
         return context
-    meshes = []
-    for holder in holders:
-        if isinstance(holder, jax.core.Tracer):
-            holder = jax.typeof(holder)
-        sharding = getattr(holder, "sharding", holder)
-        if isinstance(sharding, NamedSharding) and not sharding.mesh.empty:
-            meshes.append(sharding.mesh)
+    meshes = [sharding.mesh for sharding in map(named_sharding, holders) if sharding is not None]
     return max(meshes, key=lambda mesh: isinstance(mesh, Mesh), default=context)
+
+
+def named_sharding(x: Any) -> NamedSharding | None:
+    """Returns the sharding of `x`, which may itself be one, or None if it is on no mesh."""
+    sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", x)
+    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
 
 
 def as_axes(names: AxisNames) -> Axes:
     if names is None:
         return ()
     return (names,) if isinstance(names, str) else tuple(names)
+
+
+def sharded_over(x: Any, axis: str) -> bool:
+    return any(axis in as_axes(entry) for entry in x.sharding.spec)
 
 
 def restrict(spec: P, axes: Collection[str]) -> P:

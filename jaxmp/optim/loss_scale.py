@@ -52,7 +52,7 @@ type LossScaleOption = LossScale | Literal["dynamic"]
 
 
 class LossScaleState(NamedTuple):
-    """The current scale, and the current runs of finite steps and of overflows."""
+    """`finite_steps` and `overflows` count consecutive steps."""
 
     scale: jax.Array
     finite_steps: jax.Array

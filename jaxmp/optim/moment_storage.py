@@ -139,7 +139,8 @@ class _SplitBlocks:
 
     def largest(self, x: jax.Array) -> jax.Array:
         first, offset = divmod(lax.axis_index(self.axes) * self.length, BLOCK)
-        local = self._window.largest(_pad_at(x, offset, self._window.length))
+        window = RowBlocks(self.length + BLOCK)  # The local elements fit it at any offset.
+        local = window.largest(_pad_at(x, offset, window.length))
         count = _scales_shape(x.shape, self.axes)[-1]
         return lax.pmax(_pad_at(local, first, count + local.shape[-1])[..., :count], self.axes)
 
@@ -150,11 +151,6 @@ class _SplitBlocks:
         rows = RowBlocks(self.length * lax.axis_size(self.axes)).broadcast(x)
         start = lax.axis_index(self.axes) * self.length
         return lax.dynamic_slice_in_dim(rows, start, self.length, -1)
-
-    @property
-    def _window(self) -> RowBlocks:
-        """Returns the blocks of a row that fits the local elements at any offset within a block."""
-        return RowBlocks(self.length + BLOCK)
 
 
 def _pad_at(x: jax.Array, start: jax.Array, length: int) -> jax.Array:

@@ -14,25 +14,23 @@ from jaxmp.policy import is_float
 from jaxmp.utils.trees import PyTree
 
 
-def must_skip(old: PyTree, new: PyTree, grad_norm: jax.Array) -> jax.Array:
-    """Returns whether to undo the step that took a chain's state from `old` to `new`.
+def undo_if_needed(
+    old: PyTree, new: PyTree, grad_norm: jax.Array, options: ChainOptions
+) -> tuple[jax.Array, PyTree]:
+    """Returns whether to skip the step that took a chain from `old` to `new`, and the state.
 
-    `grad_norm` is that of the gradients that went into the chain. A jaxmp optimizer may not
-    have seen them: `optax.clip` makes an infinity finite, and `optax.MultiSteps` holds it back.
+    On a skip, that is `old` with the skip counted and the scale updated. `grad_norm` is that of the
+    gradients that went into the chain. A jaxmp optimizer may not have seen them: `optax.clip` makes
+    an infinity finite, and `optax.MultiSteps` holds it back.
     """
     pairs = list(zip(find_states(old), find_states(new), strict=True))
     skipped = jnp.array([after.skipped > before.skipped for before, after in pairs]).any()
     found_inf = ~jnp.isfinite(grad_norm)
-    if any(before.loss_scale for before, _ in pairs):
-        return skipped | found_inf  # The scale must fall, even if the chain hides the overflow.
-    # A chain that repairs such gradients in time, as `optax.zero_nans` does, may take its step.
-    return skipped | (found_inf & _became_nonfinite(old, new))
-
-
-def undo_if(
-    skip: jax.Array, old: PyTree, new: PyTree, grad_norm: jax.Array, options: ChainOptions
-) -> PyTree:
-    """Returns `new`, or on `skip` the state `old` with the skip counted and the scale updated."""
+    # A loss scale must fall, even if the chain hides the overflow. Without one, a chain that
+    # repairs such gradients in time, as `optax.zero_nans` does, may take its step.
+    if not any(before.loss_scale for before, _ in pairs):
+        found_inf &= _became_nonfinite(old, new)
+    skip = skipped | found_inf
 
     def count_skip(before: State, after: State) -> State:
         scale = after.loss_scale
@@ -44,7 +42,7 @@ def undo_if(
             loss_scale=scale,
         )
 
-    return clipping.unless_skipped(skip, map_states(count_skip, old, new), new)
+    return skip, clipping.unless_skipped(skip, map_states(count_skip, old, new), new)
 
 
 def _became_nonfinite(old: PyTree, new: PyTree) -> jax.Array:

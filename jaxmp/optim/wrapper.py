@@ -116,11 +116,10 @@ class _MasterWeights(MixedPrecisionOptimizer[MasterWeightsState]):
         if find_states(old):  # If a jaxmp optimizer inside skips the step, so does the wrapper.
             options = chains.find_options(self.inner, as_tree(weights))
             if options.may_skip:
-                inner_skip = skipping.must_skip(old, inner_state, clip.grad_norm)
-                inner_state = skipping.undo_if(
-                    inner_skip, old, inner_state, clip.grad_norm, options
+                undone, inner_state = skipping.undo_if_needed(
+                    old, inner_state, clip.grad_norm, options
                 )
-                clip = clip._replace(found_inf=skip | inner_skip)
+                clip = clip._replace(found_inf=skip | undone)
         if may_skip:
             inner_state = clipping.unless_skipped(skip, old, inner_state)
         deltas = list(map(trees.by_path(changes).get, inputs.paths))

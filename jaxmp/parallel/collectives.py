@@ -17,8 +17,6 @@ A user's own `shard_map` gets full gradients, as in Megatron. JAX inserts the co
 `check_vma=True`, and the `custom_vjp`s at the end of this file do so under `check_vma=False`.
 """
 
-from contextlib import AbstractContextManager
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -27,22 +25,14 @@ from jaxmp.mesh import TENSOR, manual_size, mark_varying, tracks_variance
 from jaxmp.utils import nearest
 
 _SEQUENCE_DIM = 1
-_partial_gradients = jax.make_user_context(False)
-_sequence_parallel = jax.make_user_context(False)
-
-
-def partial_gradients() -> AbstractContextManager[None]:
-    """Selects partial gradients. The caller must divide the loss and sum them, as above."""
-    return _partial_gradients(True)
-
-
-def sequence_parallelism(on: bool) -> AbstractContextManager[None]:
-    """Shards the sequence axis over the tensor ranks, outside the tensor-parallel layers."""
-    return _sequence_parallel(on)
+partial_gradients = jax.make_user_context(False)
+"""Under `partial_gradients(True)`, the caller divides the loss and sums the gradients, as above."""
+sequence_parallelism = jax.make_user_context(False)
+"""This context shards the sequence axis over the tensor ranks, outside tensor-parallel layers."""
 
 
 def is_sequence_parallel() -> bool:
-    return bool(_sequence_parallel.value) and manual_size(TENSOR) > 1
+    return bool(sequence_parallelism.value) and manual_size(TENSOR) > 1
 
 
 def sequence_shards() -> int:
@@ -52,7 +42,7 @@ def sequence_shards() -> int:
 
 def enter_tensor_region(x: jax.Array) -> jax.Array:
     """Prepares the input of a column-parallel layer, with its full sequence (Megatron's f)."""
-    if manual_size(TENSOR) == 1 or _partial_gradients.value:
+    if manual_size(TENSOR) == 1 or partial_gradients.value:
         if is_sequence_parallel():
             _check_has_sequence(x)
         return gather_positions(x)
@@ -108,12 +98,12 @@ def tensor_sum(x: jax.Array) -> jax.Array:
         return lax.psum(mark_varying(x, [TENSOR]), TENSOR)
     if manual_size(TENSOR) == 1:
         return x
-    return lax.psum(x, TENSOR) if _partial_gradients.value else _sum_forward(x)
+    return lax.psum(x, TENSOR) if partial_gradients.value else _sum_forward(x)
 
 
 def with_reduced_gradient(x: jax.Array) -> jax.Array:
     """Marks a replicated result whose own backward rule needs the full gradient, not a partial."""
-    return _sum_backward(x) if _partial_gradients.value and manual_size(TENSOR) > 1 else x
+    return _sum_backward(x) if partial_gradients.value and manual_size(TENSOR) > 1 else x
 
 
 def gather_columns(x: jax.Array) -> jax.Array:
@@ -122,7 +112,7 @@ def gather_columns(x: jax.Array) -> jax.Array:
         return x
     if tracks_variance():
         return lax.all_gather(x, TENSOR, axis=x.ndim - 1, tiled=True, to="invarying")
-    return _all_gather_columns(x) if _partial_gradients.value else _gather_forward(x)
+    return _all_gather_columns(x) if partial_gradients.value else _gather_forward(x)
 
 
 def tensor_max(x: jax.Array) -> jax.Array:
@@ -141,19 +131,13 @@ def _all_gather_columns(x: jax.Array) -> jax.Array:
     return lax.all_gather(x, TENSOR, axis=x.ndim - 1, tiled=True)
 
 
-@jax.custom_vjp
-def _sum_backward(x: jax.Array) -> jax.Array:
-    return x
+_sum_backward = jax.custom_vjp(lambda x: x)
+_sum_backward.defvjp(lambda x: (x, None), lambda _, grad: (lax.psum(grad, TENSOR),))
 
-
-@jax.custom_vjp
-def _sum_forward(x: jax.Array) -> jax.Array:
-    return lax.psum(x, TENSOR)
-
+_sum_forward = jax.custom_vjp(lambda x: lax.psum(x, TENSOR))
+_sum_forward.defvjp(lambda x: (_sum_forward(x), None), lambda _, grad: (grad,))
 
 _gather_forward = jax.custom_vjp(_all_gather_columns)
 _gather_forward.defvjp(
     lambda x: (_all_gather_columns(x), None), lambda _, grad: (local_shard(grad, -1),)
 )
-_sum_backward.defvjp(lambda x: (x, None), lambda _, grad: (lax.psum(grad, TENSOR),))
-_sum_forward.defvjp(lambda x: (_sum_forward(x), None), lambda _, grad: (grad,))

@@ -86,10 +86,8 @@ class Pipeline:
         """Returns the last segment's summed outputs on the last rank, and zeros on the others."""
 
         def forward(stage: _Stage, now: _Pass, hidden: PyTree, total: PyTree) -> Any:
-            microbatch, x = (
-                select(self._batches, now.microbatch),
-                None if stage.is_first else hidden,
-            )
+            microbatch = select(self._batches, now.microbatch)
+            x = None if stage.is_first else hidden
             for index, segment in enumerate(stage.segments):
                 x = segment.apply(self._params, x, microbatch, now.first_segment + index)
             return (hidden, jax.tree.map(jnp.add, total, x)) if stage.is_last else (x, total)

@@ -25,7 +25,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
-from jaxmp.optim.layout import as_axes, restrict
+from jaxmp.optim.layout import as_axes, restrict, sharded_over
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels.scaled import ScaledArray, is_scaled, scales_shape
@@ -62,15 +62,8 @@ class Stacks:
             leaves[stack] = _abstract_stack(self.logical_leaves[path], mesh)
         self.stored = nnx.traversals.unflatten_mapping(leaves) if self.members else logical
         self.stored_leaves = trees.by_path(self.stored)
-
-    @property
-    def specs(self) -> PyTree:
-        return jax.tree.map(lambda x: x.sharding.spec, self.stored)
-
-    @property
-    def tensor_sharded(self) -> set[KeyPath]:
-        leaves = self.stored_leaves.items()
-        return {path for path, x in leaves if any(TENSOR in as_axes(e) for e in x.sharding.spec)}
+        self.specs = jax.tree.map(lambda x: x.sharding.spec, self.stored)
+        self.tensor_sharded = {p for p, x in self.stored_leaves.items() if sharded_over(x, TENSOR)}
 
     def holds_scalars(self, stack: KeyPath) -> bool:
         return any(self.logical_leaves[p].shape == () for p in self.members.get(stack, ()) if p)

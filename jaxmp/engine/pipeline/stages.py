@@ -46,8 +46,8 @@ def divide_layers(
         raise ValueError(
             f"The stage layers {list(counts)} do not divide {layers} layers among {target}. {fix}."
         )
-    ends = list(itertools.accumulate(counts))
-    return [range(end - count, end) for count, end in zip(counts, ends, strict=True)]
+    bounds = itertools.accumulate(counts, initial=0)
+    return [range(start, end) for start, end in itertools.pairwise(bounds)]
 
 
 def divide_model(
