@@ -23,10 +23,10 @@ from jax.sharding import Mesh
 
 from jaxmp.checkpoint import integrity, orbax_io, orbax_layout, shared_folder, step_folder
 from jaxmp.parallel.multihost import is_primary
+from jaxmp.utils.atomic_io import DRAFT
 from jaxmp.utils.ranges import Range
 
-_NO_LIMIT = 20 * 24 * 3600
-"""These seconds stand for no timeout. Orbax's barriers count milliseconds in 32 bits."""
+_NO_LIMIT = 20 * 24 * 3600  # Orbax's barriers count milliseconds in 32 bits, so it is 20 days.
 
 
 class Saver:
@@ -43,7 +43,7 @@ class Saver:
 
     def start(self, step: int, arrays: dict[str, Any], mesh: Mesh, notes: dict[str, Any]) -> None:
         """Returns once `arrays` are on the host. Call `wait` for the previous save first."""
-        draft = step_folder.draft_of(self._folder / str(step))
+        draft = self._folder / f"{step}{DRAFT}"
         with self._explaining_failure(step):
             if is_primary():
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -65,14 +65,10 @@ class Saver:
             self.wait()
 
     def _verify_and_commit(
-        self,
-        step: int,
-        names: list[str],
-        wait: Callable[[], object],
-        barrier: Callable[[str], None],
+        self, step: int, names: list[str], wait: Callable[[], Any], barrier: Callable[[str], None]
     ) -> None:
-        checkpoint = self._folder / str(step)
-        draft, process = step_folder.draft_of(checkpoint), jax.process_index()
+        checkpoint, draft = self._folder / str(step), self._folder / f"{step}{DRAFT}"
+        process = jax.process_index()
         with self._explaining_failure(step):
             wait()
             if not is_primary():

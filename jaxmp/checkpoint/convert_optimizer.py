@@ -54,7 +54,7 @@ class _Change:
 
 
 class Conversion:
-    """The changes that turn a checkpoint's jaxmp optimizers into those of the unstacked `target`.
+    """Turns the states of a checkpoint's jaxmp optimizers into those of the unstacked `target`.
 
     `found` has the checkpoint's shapes and dtypes by name. The caller refuses any other difference.
     """

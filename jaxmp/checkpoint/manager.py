@@ -9,7 +9,6 @@ One shape does depend on the mesh: an embedding is padded to a multiple of the t
 checkpoint notes how many rows are real, and a restore adds or drops the padding.
 """
 
-import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -122,8 +121,7 @@ class Checkpoints:
         loaded instead. Each damaged one is renamed `damaged-STEP` and reported to `on_damage`.
         """
         self._saver.wait()
-        list_steps = functools.partial(step_folder.saved_steps, self._folder)
-        saved = shared_folder.common_view(self._folder, list_steps)
+        saved = shared_folder.common_view(self._folder, step_folder.saved_steps)
         steps = [x for x in saved if step is None or x == step]
         if not steps:
             which = "" if step is None else f" of step {step}"
@@ -134,7 +132,8 @@ class Checkpoints:
         state = self._load(where, base, on_conversion)
         if on_damage is not None:
             for checkpoint, report in damaged.items():
-                name = _set_aside_together(checkpoint)
+                name = step_folder.set_aside(checkpoint).name if multihost.is_primary() else None
+                name = multihost.first_report(name)
                 on_damage(f"{report} It is kept as {name}, and step {where.name} is used.")
         return state
 
@@ -221,11 +220,6 @@ class Checkpoints:
 def _find_damage_together(checkpoint: Path) -> str | None:
     damage = integrity.find_damage(checkpoint, jax.process_index(), jax.process_count())
     return multihost.first_report(damage)
-
-
-def _set_aside_together(checkpoint: Path) -> str | None:
-    name = step_folder.set_aside(checkpoint).name if multihost.is_primary() else None
-    return multihost.first_report(name)
 
 
 def _matches(name: str, found: Any, needed: Any, rows: int | None) -> bool:

@@ -21,7 +21,7 @@ _barriers = itertools.count()
 
 
 class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
-    """A path whose `glob` does not take brackets and stars in its own name for a pattern.
+    """Keeps `glob` from taking brackets and stars in the path's own name for a pattern.
 
     Orbax's default path does. It then finds none of its files, and writes no index.
     """
@@ -49,7 +49,6 @@ def new_barrier(timeout: int) -> Callable[[str], None]:
 
 
 def check_names(where: Path, names: list[str]) -> None:
-    """Raises unless Orbax opens the checkpoint and finds all of the arrays `names` in it."""
     if missing := sorted(set(names) - _metadata(where).keys()):
         raise OSError(f"it was written, but Orbax does not find {missing[0]} in it")
 

@@ -1,4 +1,4 @@
-"""Everything that jaxmp knows about the files of an Orbax checkpoint, which are private to Orbax.
+"""Holds all that jaxmp knows about the files of an Orbax checkpoint, which are private to Orbax.
 
     _CHECKPOINT_METADATA               JSON, which includes jaxmp's notes
     state/_METADATA, state/_sharding   JSON on the arrays' names and shardings
@@ -25,8 +25,7 @@ from typing import Any
 
 STATE = "state"
 INDEX = "state/manifest.ocdbt"
-TEMPORARY = ".orbax-checkpoint-tmp"
-"""Orbax appends this to the name of a folder that it is still writing."""
+TEMPORARY = ".orbax-checkpoint-tmp"  # Orbax appends this to a folder that it is still writing.
 
 _METADATA = "_CHECKPOINT_METADATA"
 _REQUIRED_JSON = (_METADATA, "state/_METADATA")
@@ -42,12 +41,10 @@ _MISREAD_PATHS = {
     r"\.__lock(/|$)": 'a name that ends in ".__lock", which TensorStore keeps for itself',
 }
 
-type Check = Callable[[], str | None]
-"""A check returns what is wrong, or None."""
+type Check = Callable[[], str | None]  # It returns what is wrong, or None.
 
 
 def check_path(folder: Path) -> None:
-    """Raises if Orbax or TensorStore would misread the path of `folder`."""
     path = str(folder.resolve())
     for pattern, cause in _MISREAD_PATHS.items():
         if re.search(pattern, path):

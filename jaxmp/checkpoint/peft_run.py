@@ -29,7 +29,7 @@ class PeftRun(Pretrained):
     ) -> None:
         trained = record.pretrained()
         super().__init__(trained.name, trained.config, self._merged)
-        self._record, self._checkpoint = record, record.newest_checkpoint()
+        self._record, self._checkpoint = record, record.newest_checkpoint
         self.methods = record.methods
         base = record.settings["init_from"] if base is None else base
         if pathlib.Path(base).resolve() == record.folder.resolve():

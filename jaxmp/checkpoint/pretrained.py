@@ -130,9 +130,8 @@ def save_adapter(
     if isinstance(model, Pretrained):
         raise TypeError("save_adapter takes a model. Use load_pretrained, not open_pretrained.")
     with hub.new_folder(folder) as draft:
-        peft_files.write(
-            model, draft, stored_dtype, None if base is None else hub.absolute_name(base)
-        )
+        base_name = None if base is None else hub.absolute_name(base)
+        peft_files.write(model, draft, stored_dtype, base_name)
         ids = _save_tokenizer(tokenizer, config, draft)
         if tokenizer is not None and config.architecture != "encoder":
             # The base's config may name another end token than the one that the adapter learned.

@@ -29,7 +29,7 @@ RECORD, CHECKPOINTS, TOKENIZER = "run.json", "checkpoints", "tokenizer"
 
 @dataclasses.dataclass(frozen=True)
 class RunRecord:
-    """The contents of `run.json`, whose `settings` have dotted names such as "model.layers".
+    """Holds the contents of `run.json`, whose `settings` have dotted names such as "model.layers".
 
     `corpus` has the dataset's number of "tokens" and their "sha256". `tokens_by` has the
     tokenizer's "name" and "identity", or is None if the tokenizer is unknown.
@@ -64,12 +64,9 @@ class RunRecord:
             self.folder / TOKENIZER, self.tokens_by["identity"], self.model_config().architecture
         )
 
+    @functools.cached_property
     def newest_checkpoint(self) -> Path:
         """Returns the newest intact checkpoint, and warns once of each newer, damaged one."""
-        return self._intact_checkpoint
-
-    @functools.cached_property
-    def _intact_checkpoint(self) -> Path:
         folder = self.folder / CHECKPOINTS
         if not (steps := step_folder.saved_steps(folder)):
             raise FileNotFoundError(f"{self.folder} has no checkpoint yet. Train it first.")
@@ -81,7 +78,7 @@ class RunRecord:
     def pretrained(self, *, verify: bool = True) -> Pretrained:
         """Returns the run's trained weights. `verify` reads their files to find any damage."""
         checkpoint = self.folder / CHECKPOINTS / str(newest_step(self.folder))
-        checkpoint = self.newest_checkpoint() if verify else checkpoint
+        checkpoint = self.newest_checkpoint if verify else checkpoint
         # These two settings belong to the machine and the run, not to the weights.
         config = dataclasses.replace(self.model_config(), attention="auto", checkpointing="none")
         if isinstance(config, LearnedPositionsConfig):  # The next run may use shorter sequences.

@@ -24,13 +24,13 @@ def wait_for(path: Path) -> None:
     raise OSError(f"another process wrote {path}, and it is not here after {_MAX_WAIT} s. {_FIX}")
 
 
-def common_view[T](folder: Path, look: Callable[[], T]) -> T:
+def common_view[T](folder: Path, look: Callable[[Path], T]) -> T:
     """Returns what `look` finds in `folder`, once it finds the same in every process.
 
     All processes call it together, from the thread that launches their steps.
     """
     for attempt in _polls(folder):
-        if not (others := multihost.processes_that_differ(seen := look())):
+        if not (others := multihost.processes_that_differ(seen := look(folder))):
             return seen
         if attempt == round(5 / _POLL_INTERVAL) and multihost.is_primary():
             print(f"Waiting up to {_MAX_WAIT} s for all hosts to see {folder}.", file=sys.stderr)

@@ -1,11 +1,10 @@
 """Lists, chooses, commits and deletes the checkpoints in a folder, each named by its step."""
 
-import contextlib
 import itertools
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,8 @@ FULL_FORMAT, ADAPTER_FORMAT, SCALED_FORMAT = 1, 2, 3
 the adapters' settings. Format 3 is either of them with fp16 or int8 moments, each stored as
 `NAME.values` and `NAME.scales`."""
 
-_DRAFT, _DISCARDED = ".draft", f"{orbax_layout.TEMPORARY}-old"
-_UNFINISHED = (f"[0-9]*{_DRAFT}", f"[0-9]*{orbax_layout.TEMPORARY}*")
+_DISCARDED = f"{orbax_layout.TEMPORARY}-old"
+_UNFINISHED = (f"[0-9]*{atomic_io.DRAFT}", f"[0-9]*{orbax_layout.TEMPORARY}*")
 
 
 def array_name(path: Sequence[str]) -> str:
@@ -75,49 +74,34 @@ def set_aside(checkpoint: Path) -> Path:
     return checkpoint.rename(next(name for name in names if not os.path.lexists(name)))
 
 
-def draft_of(checkpoint: Path) -> Path:
-    return checkpoint.with_name(checkpoint.name + _DRAFT)
-
-
 def commit(draft: Path, checkpoint: Path, keep: int | None) -> None:
-    """Renames `draft` to `checkpoint`, and then deletes all but the newest `keep` checkpoints."""
     draft.rename(checkpoint)
     atomic_io.sync(folder := checkpoint.parent)
     for step in saved_steps(folder)[keep:] if keep else ():
         discard(folder / str(step))
 
 
-def discard(checkpoint: Path) -> None:
-    """Deletes a checkpoint, or only the link if it is one."""
-    with _warning_of_leftovers(checkpoint):
-        # It is renamed first, so that a kill cannot leave half a checkpoint under a step's name.
-        _delete(checkpoint.rename(checkpoint.with_name(checkpoint.name + _DISCARDED)))
-
-
 def clear_unfinished(folder: Path) -> None:
     """Deletes what interrupted saves and deletions have left."""
     for path in {x for pattern in _UNFINISHED for x in folder.glob(pattern)}:
-        with _warning_of_leftovers(path):
-            _delete(path)
+        discard(path)
 
 
-def _delete(path: Path) -> None:
-    if path.is_symlink() or path.is_file():
-        path.unlink()
-    else:
-        shutil.rmtree(path)
-
-
-@contextlib.contextmanager
-def _warning_of_leftovers(path: Path) -> Iterator[None]:
-    """Warns if `path` cannot be deleted, as when NFS holds it open. That must not end a run."""
+def discard(path: Path) -> None:
+    """Deletes `path`, or only the link if it is one. A failure, which NFS may cause, only warns."""
     try:
-        yield
+        target = path
+        if path.name.isdecimal():  # A kill must not leave half a checkpoint under a step's name.
+            target = path.rename(path.with_name(path.name + _DISCARDED))
+        if target.is_symlink() or target.is_file():
+            target.unlink()
+        else:
+            shutil.rmtree(target)
     except OSError as error:
         warnings.warn(
             f"Could not delete {path}: {error.strerror}. The run goes on; delete it yourself to "
             "free its space.",
-            stacklevel=3,
+            stacklevel=2,
         )
 
 

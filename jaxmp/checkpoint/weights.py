@@ -17,7 +17,7 @@ _PREFIXES = ("params", "optimizer.remainder", "optimizer.master")
 
 def read_weights(where: Path, shapes: Shapes) -> Weights:
     """Returns a checkpoint's weights on the host, in fp32 where it has master weights."""
-    read_notes(where)
+    read_notes(where)  # This refuses a checkpoint of another program or a newer format.
     names = {path: [array_name((prefix, *path)) for prefix in _PREFIXES] for path in shapes}
     needed = {_UPDATES}.union(*names.values())
     # Given NumPy arrays, Orbax loads to the host. These take no memory.

@@ -21,6 +21,7 @@ _COMMANDS = {
     "plan": "Estimates whether a run will fit in memory, and on which mesh. It needs no GPU.",
     "plot": "Plots the metrics of one or more runs.",
 }
+_PARSE_THEIR_ARGV = ("train", "plan")  # Their flags depend on the preset.
 _LISTING = "".join(f"  {name:10}{text}\n" for name, text in _COMMANDS.items())
 _USAGE = f"usage: jaxmp COMMAND [OPTIONS]\n\n{_LISTING}\n`jaxmp COMMAND --help` lists the options."
 
@@ -64,7 +65,11 @@ def _run(argv: Sequence[str]) -> int:
             warnings.showwarning = lambda message, *_, **__: _to_stderr(f"warning: {message}")
             with interrupts.held_back():
                 module = importlib.import_module(f"jaxmp.cli.{command}")
-            module.run(rest)
+                import tyro
+            if command in _PARSE_THEIR_ARGV:
+                module.command(rest)
+            else:
+                tyro.cli(module.command, args=rest, prog=f"jaxmp {command}")
     except (ValueError, OSError, MissingExtraError, FloatingPointError, MemoryError) as error:
         _to_stderr(f"error: {str(error) or type(error).__name__}")
         return 2

@@ -9,7 +9,7 @@ _FLAG = re.compile(r"--$|-+(?!(inf|infinity|nan)$)[^\W\d_]", re.IGNORECASE)
 
 
 class CommandLine:
-    """A command's words, grouped by setting in `values` but not yet converted or validated.
+    """Groups a command's words by setting in `values`, without converting or validating them.
 
     A setting's entry in `defaults` says how many values its flag takes: none for a bool, any
     number for a list, and otherwise one. A list would swallow a preset that follows it, as in

@@ -1,6 +1,5 @@
-"""The command `jaxmp export`."""
+"""Implements `jaxmp export`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -20,7 +19,7 @@ from jaxmp.utils.paths import local_path
 from jaxmp.utils.unprintable import printable
 
 
-def _export(
+def command(
     run: Annotated[str, tyro.conf.arg(metavar="RUN")],
     folder: Annotated[Path, tyro.conf.arg(metavar="DIR")],
     /,
@@ -69,7 +68,3 @@ def _tokenizer(run: str, named: str | None) -> Tokenizer | None:
             raise
         print(printable(f"No tokenizer is written. {error}"))
         return None
-
-
-def run(argv: Sequence[str]) -> None:
-    tyro.cli(_export, args=argv, prog="jaxmp export")

@@ -1,6 +1,5 @@
-"""The command `jaxmp generate`."""
+"""Implements `jaxmp generate`."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 import tyro
@@ -11,7 +10,7 @@ from jaxmp.utils.paths import local_path
 from jaxmp.utils.unprintable import printable
 
 
-def _generate(
+def command(
     source: Annotated[str, tyro.conf.arg(metavar="SOURCE")],
     /,
     prompt: str,
@@ -53,7 +52,3 @@ def _generate(
         seed=seed,
     )
     print(printable(text))
-
-
-def run(argv: Sequence[str]) -> None:
-    tyro.cli(_generate, args=argv, prog="jaxmp generate")

@@ -1,11 +1,10 @@
-"""Runs `jaxmp plan`."""
+"""Implements `jaxmp plan`."""
 
 import contextlib
 import dataclasses
 import gc
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 from rich.console import Console
@@ -17,23 +16,23 @@ from jaxmp.cli.settings import parse_plan
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data.sources import find_sources
 from jaxmp.plan import text
-from jaxmp.plan.estimate import Plan, estimate
+from jaxmp.plan.estimate import estimate
 from jaxmp.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE
 from jaxmp.plan.ranking import rank
 from jaxmp.tasks.tokenizer_choice import check_tokenizer, choose_tokenizer
 
 
-def run(argv: Sequence[str]) -> None:
+def command(argv: Sequence[str]) -> None:
     jax.config.update("jax_platforms", "cpu")  # Do not disturb a GPU that is in use.
     config, hardware, devices, given_axes, as_json = parse_plan(argv)
     _check_inputs(config)
     with _rare_garbage_collection():
         if devices is None:
             plan = estimate(config, hardware)
-            record, lines = _record(plan), text.describe_plan(plan, config, hardware)
+            record, lines = dataclasses.asdict(plan), text.describe_plan(plan, config, hardware)
         else:
             ranking = rank(config, devices, hardware, given_axes, _with_progress)
-            record = dataclasses.asdict(ranking) | {"plans": list(map(_record, ranking.plans))}
+            record = dataclasses.asdict(ranking)
             lines = text.describe_ranking(ranking, config, hardware)
         shown = "" if as_json else "\n".join(lines)  # The lines are lazy, and trace the step.
     limits = {"default": hardware.limit(DEFAULT_SHARE), "largest": hardware.limit(LARGEST_SHARE)}
@@ -55,12 +54,6 @@ def _with_progress(candidates: list[TrainConfig]) -> Iterable[TrainConfig]:
     if not console.is_terminal:  # Older releases of rich print a line even for a disabled bar.
         return candidates
     return track(candidates, "Tracing meshes", console=console, transient=True)
-
-
-def _record(plan: Plan) -> dict[str, Any]:
-    record = dataclasses.asdict(plan)
-    record["memory"]["total"] = plan.memory.total
-    return record
 
 
 @contextlib.contextmanager

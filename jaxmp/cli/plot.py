@@ -1,6 +1,5 @@
-"""Runs `jaxmp plot`."""
+"""Implements `jaxmp plot`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +12,7 @@ from jaxmp.utils.ranges import Range
 from jaxmp.utils.unprintable import printable
 
 
-def _plot(
+def command(
     runs: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="RUN [RUN ...]")],
     /,
     out: Path | None = None,
@@ -40,7 +39,3 @@ def _plot(
         out.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(out, dpi=120)
     print(printable(f"Wrote {out}"))
-
-
-def run(argv: Sequence[str]) -> None:
-    tyro.cli(_plot, args=argv, prog="jaxmp plot")

@@ -1,9 +1,6 @@
 """Implements `jaxmp prepare`."""
 
-from collections.abc import Sequence
 from pathlib import Path
-
-import tyro
 
 from jaxmp.checkpoint.pretrained import load_tokenizer
 from jaxmp.data.corpus import open_corpus
@@ -15,7 +12,7 @@ from jaxmp.metrics.console import plain_console
 from jaxmp.utils.paths import local_path
 
 
-def _prepare(
+def command(
     paths: tuple[Path, ...] = (),
     /,
     *,
@@ -45,7 +42,3 @@ def _prepare(
     for remark in (*remarks, *written.remarks):
         console.print(remark)
     console.print(f"Wrote {written}. Train on it with --data {prefix}.bin")
-
-
-def run(argv: Sequence[str]) -> None:
-    tyro.cli(_prepare, args=argv, prog="jaxmp prepare")

@@ -30,7 +30,7 @@ from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft import PTuning
 from jaxmp.peft.attach import Kind
 from jaxmp.peft.method import methods_of, named, unmergeable
-from jaxmp.plan.hardware import Hardware
+from jaxmp.plan.hardware import H100, Hardware
 from jaxmp.tasks.tokenizer_choice import choose_tokenizer, fitted_model
 from jaxmp.utils import hub
 from jaxmp.utils.paths import local_path
@@ -53,15 +53,13 @@ class _PlanArguments(_Arguments):
 
     devices: int | None = None
     """Rank the possible meshes for this many devices. A parallel size that you give stays fixed."""
-    hardware: Annotated[Hardware, tyro.conf.OmitArgPrefixes] = dataclasses.field(
-        default_factory=Hardware
-    )
+    hardware: Annotated[Hardware, tyro.conf.OmitArgPrefixes] = H100
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
     """Print JSON, with sizes in bytes."""
 
 
 class PlanRequest(NamedTuple):
-    """The arguments of `jaxmp plan`. `given_axes` omits mesh sizes that only the preset sets."""
+    """Holds `jaxmp plan`'s arguments. `given_axes` omits mesh sizes that only the preset sets."""
 
     config: TrainConfig
     hardware: Hardware

@@ -1,4 +1,4 @@
-"""Runs `jaxmp train`."""
+"""Implements `jaxmp train`."""
 
 import logging
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from jaxmp.cli.settings import parse_train
 from jaxmp.trainer import cluster, compilation_cache
 
 
-def run(argv: Sequence[str]) -> None:
+def command(argv: Sequence[str]) -> None:
     config = parse_train(argv)
     config.check()
     if config.cpu_devices is not None:

@@ -26,7 +26,6 @@ _LONGEST_DEFAULT_WARMUP = 2000
 
 
 def warmup_steps(given: int | None, end: int) -> int:
-    """Returns the length of the warm-up in a schedule that ends at step `end`."""
     return min(max(end // 10, 1), _LONGEST_DEFAULT_WARMUP) if given is None else given
 
 

@@ -15,7 +15,7 @@ DEFAULT_PRESET = "gpt-tiny"
 
 
 class _Presets(Mapping[str, Callable[[], TrainConfig]]):
-    """A live view of the registry, which maps each preset's name to a function that makes it."""
+    """Maps each preset's name to a function that makes it, even for a family registered later."""
 
     def __getitem__(self, name: str) -> Callable[[], TrainConfig]:
         return functools.partial(_train_config, **self._arguments()[name])

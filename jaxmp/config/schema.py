@@ -1,4 +1,4 @@
-"""The settings of a run. The flags, their help and the config files all derive from these classes.
+"""Defines a run's settings. The flags, their help and the config files derive from these classes.
 
 The docstring under a field is its flag's help text, and the `Range` in its type is its valid range.
 """
@@ -192,11 +192,9 @@ class TrainConfig:
     lora: LoRA = dataclasses.field(default_factory=LoRA)
     adapter: Adapters = dataclasses.field(default_factory=Adapters)
     ptuning: PTuning = dataclasses.field(default_factory=PTuning)
-    mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
-    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
-    cluster: Annotated[ClusterConfig, tyro.conf.OmitArgPrefixes] = dataclasses.field(
-        default_factory=ClusterConfig
-    )
+    mesh: MeshConfig = MeshConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    cluster: Annotated[ClusterConfig, tyro.conf.OmitArgPrefixes] = ClusterConfig()
 
     @property
     def policy(self) -> Policy:

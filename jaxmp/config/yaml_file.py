@@ -18,7 +18,7 @@ from jaxmp.utils.ranges import SettingError
 
 
 class ConfigFile:
-    """A YAML file whose names and nesting mirror the settings' dataclasses."""
+    """Reads a YAML file whose names and nesting mirror the settings' dataclasses."""
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():

@@ -56,7 +56,6 @@ def trace(config: TrainConfig, step: TrainStep) -> Any:
 
 
 def batch_types(config: TrainConfig) -> dict[str, jax.ShapeDtypeStruct]:
-    """Returns the shapes and dtypes of a global batch."""
     return _task(config).objective().abstract_batch(config.global_batch)
 
 

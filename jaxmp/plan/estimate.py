@@ -20,10 +20,10 @@ from jaxmp.utils.trees import PyTree
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """The bytes on one device. Pipeline ranks run one program, so each needs as much as any other.
+    """Counts the bytes on one device. Pipeline ranks run one program, so all need the same.
 
     `parameters` includes a frozen base, and `activations` every array that lasts less than a step.
-    `reused` is what gradients take over from activations that are no longer needed.
+    `reused` is what gradients take over from activations no longer needed; `total` subtracts it.
     """
 
     parameters: int
@@ -31,15 +31,12 @@ class Memory:
     optimizer: int
     activations: int
     reused: int
-
-    @property
-    def total(self) -> int:
-        return self.parameters + self.gradients + self.optimizer + self.activations - self.reused
+    total: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The estimate for one mesh. Its fields are the keys of `jaxmp plan --json`.
+    """Holds the estimate for one mesh. Its fields are the keys of `jaxmp plan --json`.
 
     `zero_saving` is ZeRO's saving as a fraction of the ideal, or None without ZeRO. `sent` has the
     bytes that the busiest device sends over each axis per step. `cost` is a step's seconds at
@@ -126,13 +123,10 @@ def _memory(config: TrainConfig, step: TrainStep, traced: ir.Program) -> Memory:
         gradients, activations = accumulators, peak - accumulators
     else:
         gradients, activations = reduced, memory.peak(passes, outputs=False)
-    return Memory(
-        parameters=bytes_per_device((state.params, state.frozen)),
-        gradients=gradients,
-        optimizer=bytes_per_device((state.step, state.optimizer)),
-        activations=activations,
-        reused=gradients + activations - peak,
-    )
+    parameters = bytes_per_device((state.params, state.frozen))
+    optimizer = bytes_per_device((state.step, state.optimizer))
+    reused, total = gradients + activations - peak, parameters + optimizer + peak
+    return Memory(parameters, gradients, optimizer, activations, reused, total)
 
 
 def _gradient_bytes(step: TrainStep) -> tuple[int, int, int]:

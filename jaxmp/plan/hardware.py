@@ -12,14 +12,10 @@ from jaxmp.utils.ranges import POSITIVE, check_ranges
 type Fit = Literal["yes", "with a larger share", "no"]
 
 SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
-DEFAULT_SHARE = 0.75
-"""JAX takes this share of a GPU's memory, unless `SHARE_VARIABLE` sets another."""
-LARGEST_SHARE = 0.95
-"""CUDA and NCCL need the rest."""
-MARGIN = 0.15
-"""A run may take this much more memory than its plan."""
-_MOST_GIB, _MOST_MIB = 2000, 2**21
-"""A --device-memory above these must have been given in MiB, or in bytes."""
+DEFAULT_SHARE = 0.75  # JAX takes this share of a GPU's memory, unless that variable sets another.
+LARGEST_SHARE = 0.95  # CUDA and NCCL need the rest.
+MARGIN = 0.15  # A run may take this much more memory than its plan.
+_MOST_GIB, _MOST_MIB = 2000, 2**21  # A larger --device-memory was given in MiB, or in bytes.
 
 # An H100 SXM's dense 16-bit FLOP/s, and the bytes/s one way of its NVLink and its network link.
 FLOPS, _WITHIN_A_HOST, _BETWEEN_HOSTS = 989e12, 450e9, 50e9

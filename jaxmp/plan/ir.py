@@ -42,8 +42,7 @@ class Operation(NamedTuple):
     inputs: list[Value]
     outputs: list[Value]
     params: dict[str, Any]
-    bodies: Sequence["Program"] = ()
-    """These are the programs inside a loop, a conditional, a `shard_map` or a kernel."""
+    bodies: Sequence["Program"] = ()  # A loop, conditional, `shard_map` or kernel has these.
 
 
 @dataclasses.dataclass(eq=False)
@@ -75,7 +74,7 @@ class _Reader:
 
     def _inline(self, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
         values = dict(zip(jaxpr.invars, inputs, strict=True))
-        values.update(zip(jaxpr.constvars, map(_value, jaxpr.constvars), strict=True))
+        values |= {variable: _value(variable) for variable in jaxpr.constvars}
         for variable, constant in zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False):
             values[variable].constant = constant
 

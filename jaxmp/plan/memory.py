@@ -96,7 +96,9 @@ def _fused(operations: list[Operation], results: set[Value]) -> list[Operation]:
         size = sum(x.bytes for x in reads)
         kept = []
         for x in operation.outputs:
-            if fuses and x not in stored and _is_cheaper_fused(size, x.bytes, readers[x]):
+            # Fused, each reader reads the sources. Stored, x is written once and read by each.
+            is_cheaper = readers[x] * size <= size + x.bytes + readers[x] * x.bytes
+            if fuses and x not in stored and is_cheaper:
                 sources[x] = reads
             else:
                 kept.append(x)
@@ -114,11 +116,6 @@ def _with_late_loops(steps: list[Operation]) -> list[Operation]:
             ordered, waiting = ordered + waiting, []
         (waiting if step.primitive is lax.scan_p else ordered).append(step)
     return ordered + waiting
-
-
-def _is_cheaper_fused(sources: int, result: int, readers: int) -> bool:
-    # Fused, each reader reads the sources. Stored, the result is written once and read by each.
-    return readers * sources <= sources + result + readers * result
 
 
 def _sizes(values: Iterable[Value]) -> collections.Counter[int]:

@@ -1,14 +1,14 @@
 """Plans every mesh of a number of devices, and ranks the plans."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, get_args
 
 from jaxmp.config.schema import MeshConfig, TrainConfig
 from jaxmp.config.size_limits import MOST_DEVICES
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
 from jaxmp.plan.estimate import Plan, estimate, unsharded_bytes
-from jaxmp.plan.hardware import H100, LARGEST_SHARE, Fit, Hardware
+from jaxmp.plan.hardware import LARGEST_SHARE, Fit, Hardware
 from jaxmp.utils.nearest import all_divisors
 from jaxmp.utils.ranges import Range
 
@@ -30,9 +30,9 @@ class Ranking:
 def rank(
     config: TrainConfig,
     devices: int,
-    hardware: Hardware = H100,
-    given: Mapping[str, int] = {},
-    track: Callable[[list[TrainConfig]], Iterable[TrainConfig]] = iter,
+    hardware: Hardware,
+    given: Mapping[str, int],
+    track: Callable[[list[TrainConfig]], Iterable[TrainConfig]],
 ) -> Ranking:
     """Returns the plans that fit, by cost, and then the others, by memory.
 
@@ -68,14 +68,10 @@ def on_mesh(config: TrainConfig, mesh: Mapping[str, int]) -> TrainConfig:
     return dataclasses.replace(config, mesh=dataclasses.replace(config.mesh, **sizes))
 
 
-def _meshes(devices: int) -> list[dict[str, int]]:
-    sizes = all_divisors(devices)
-    return [
-        {DATA: devices // (tensor * pipeline), TENSOR: tensor, PIPELINE: pipeline}
-        for tensor in sizes
-        for pipeline in sizes
-        if devices % (tensor * pipeline) == 0
-    ]
+def _meshes(devices: int) -> Iterator[dict[str, int]]:
+    for tensor in all_divisors(devices):
+        for pipeline in all_divisors(devices // tensor):
+            yield {DATA: devices // (tensor * pipeline), TENSOR: tensor, PIPELINE: pipeline}
 
 
 def _least_bytes(config: TrainConfig, mesh: Mapping[str, int], unsharded: tuple[int, ...]) -> float:

@@ -1,11 +1,12 @@
 """Lists the settings that save device memory, and searches for those that make a run fit."""
 
 import bisect
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from jaxmp.config.schema import TrainConfig
+from jaxmp.config.schema import TrainConfig, flag
 from jaxmp.engine.state import bytes_per_device
 from jaxmp.plan import abstract_run
 from jaxmp.plan.estimate import memory_of
@@ -13,22 +14,21 @@ from jaxmp.utils.nearest import all_divisors
 
 
 class Saving(NamedTuple):
-    """One way to save memory. `changes` has the new values by their settings' dotted names."""
+    """Saves memory in one way. `changes` has the new values by their settings' dotted names."""
 
-    flags: str
-    effect: str
     changes: dict[str, Any]
+    effect: str
+
+    @property
+    def flags(self) -> str:
+        return " ".join(flag(n) if x is True else f"{flag(n)} {x}" for n, x in self.changes.items())
 
 
 class Remedy(NamedTuple):
     """These savings together make a run fit. A device then needs `total` bytes."""
 
-    savings: tuple[Saving, ...]
+    savings: list[Saving]
     total: int
-
-    @property
-    def flags(self) -> str:
-        return " ".join(saving.flags for saving in self.savings)
 
 
 def smaller_micro_batches(config: TrainConfig, data: int) -> list[Saving]:
@@ -36,13 +36,17 @@ def smaller_micro_batches(config: TrainConfig, data: int) -> list[Saving]:
     share = config.global_batch // data
     now = share // config.microbatches(data)
     effect = f"a device takes {now} sequences at once now"
-    sizes = [n for n in all_divisors(share) if n < now]
-    return [Saving(f"--micro-batch {n}", effect, {"micro_batch": n}) for n in sizes]
+    return [Saving({"micro_batch": n}, effect) for n in all_divisors(share) if n < now]
 
 
 def other_savings(config: TrainConfig, data: int) -> list[Saving]:
     """Returns the other savings that the run may use and does not yet, the cheapest first."""
-    return [x for x in _unused_savings(config, data) if _is_valid(_changed(config, [x]))]
+    valid = []
+    for saving in _unused_savings(config, data):
+        with contextlib.suppress(ValueError):
+            _changed(config, [saving]).check()
+            valid.append(saving)
+    return valid
 
 
 class Search:
@@ -91,28 +95,24 @@ class Search:
                 return None
             self._bytes[config] = memory_of(config, step).total
         total = self._bytes[config]
-        return Remedy(tuple(savings), total) if total <= limit else None
+        return Remedy(savings, total) if total <= limit else None
 
 
 def _unused_savings(config: TrainConfig, data: int) -> Iterator[Saving]:
     optimizer, mesh = config.optimizer, config.mesh
     if not optimizer.zero and data > 1:
-        yield Saving("--optimizer.zero", "shards the optimizer's state", {"optimizer.zero": True})
+        yield Saving({"optimizer.zero": True}, "shards the optimizer's state")
     if mesh.tensor > 1 and not mesh.sequence_parallel:
-        changes: dict[str, Any] = {"mesh.sequence_parallel": True}
-        yield Saving("--mesh.sequence-parallel", "shards more of the activations", changes)
+        yield Saving({"mesh.sequence_parallel": True}, "shards more of the activations")
     if config.model.checkpointing != "full":
-        changes = {"model.checkpointing": "full"}
-        yield Saving("--model.checkpointing full", "recomputes activations", changes)
+        yield Saving({"model.checkpointing": "full"}, "recomputes activations")
     if config.policy.param_dtype == "float32":
-        changes = {"precision": "bf16-O2"}
-        yield Saving("--precision bf16-O2", "halves the weights, in a new run", changes)
+        yield Saving({"precision": "bf16-O2"}, "halves the weights, in a new run")
     if (optimizer.mu_dtype, optimizer.nu_dtype) != ("int8", "int8") and not config.peft:
-        flags = "--optimizer.mu-dtype int8 --optimizer.nu-dtype int8"
         changes = {"optimizer.mu_dtype": "int8", "optimizer.nu_dtype": "int8"}
-        yield Saving(flags, "rounds Adam's moments", changes)
+        yield Saving(changes, "rounds Adam's moments")
     if config.init_from and not config.peft:
-        yield Saving("--peft lora", "trains few weights, in a new run", {"peft": "lora"})
+        yield Saving({"peft": "lora"}, "trains few weights, in a new run")
 
 
 def _changed(config: TrainConfig, savings: Iterable[Saving]) -> TrainConfig:
@@ -123,11 +123,3 @@ def _changed(config: TrainConfig, savings: Iterable[Saving]) -> TrainConfig:
                 value = dataclasses.replace(getattr(config, section), **{field: value})
             config = dataclasses.replace(config, **{section: value})
     return config
-
-
-def _is_valid(config: TrainConfig) -> bool:
-    try:
-        config.check()
-    except ValueError:
-        return False
-    return True

@@ -74,8 +74,9 @@ def describe_ranking(ranking: Ranking, config: TrainConfig, hardware: Hardware) 
 
 def describe_remedies(remedies: Sequence[Remedy]) -> Iterator[str]:
     for remedy in remedies:
+        flags = " ".join(saving.flags for saving in remedy.savings)
         effects = "; ".join(saving.effect for saving in remedy.savings)
-        yield f"  {remedy.flags:<52} {_size(remedy.total):>10}  {effects}"
+        yield f"  {flags:<52} {_size(remedy.total):>10}  {effects}"
 
 
 def _advice(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:

@@ -33,7 +33,6 @@ class Cost(NamedTuple):
 
 
 def cost(program: Program, sizes: Mapping[str, int], hardware: Hardware) -> Cost:
-    """Returns what one run of `program` costs on a mesh whose axes have these `sizes`."""
     links = [hardware.link_rate(sizes, axis) for axis in AXES]
 
     @functools.cache

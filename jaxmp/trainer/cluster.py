@@ -12,6 +12,7 @@ import jax
 from jaxmp.config.schema import ClusterConfig, check_address
 from jaxmp.trainer import launchers
 
+_ADDRESS = "JAX_COORDINATOR_ADDRESS"
 _FLAGS = "--coordinator HOST:PORT, --num-processes and --process-id"
 _ALONE = "To train this process alone, give --num-processes 1."
 
@@ -55,7 +56,6 @@ def expect_progress(config: ClusterConfig) -> None:
 
 
 def _is_alone(config: ClusterConfig, task: launchers.Task | None) -> bool:
-    """Returns whether nothing says that this process is one of several."""
     if config.num_processes is not None:
         return config.num_processes == 1
     if config.process_id or launchers.other_launcher():
@@ -82,8 +82,7 @@ def _without_launcher(config: ClusterConfig) -> ClusterConfig:
         number = index if config.process_id is None else config.process_id
         return dataclasses.replace(config, process_id=number)
     if not _is_complete(config):
-        variable = "JAX_COORDINATOR_ADDRESS"
-        sign = launchers.other_launcher() or (variable if os.environ.get(variable) else "A flag")
+        sign = launchers.other_launcher() or (_ADDRESS if os.environ.get(_ADDRESS) else "A flag")
         raise ValueError(
             f"{sign} says that this process is one of several. Outside Slurm, Open MPI and an "
             f"Indexed Job of Kubernetes, the processes need all of {_FLAGS}. {_ALONE}"
@@ -118,8 +117,8 @@ def _initialize(config: ClusterConfig, gpus: list[int] | None, *, detect: bool) 
 def _coordinator(config: ClusterConfig) -> str | None:
     if config.coordinator:
         return config.coordinator
-    if address := os.environ.get("JAX_COORDINATOR_ADDRESS"):
-        check_address("JAX_COORDINATOR_ADDRESS", address)
+    if address := os.environ.get(_ADDRESS):
+        check_address(_ADDRESS, address)
     return address or None
 
 

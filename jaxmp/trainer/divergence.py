@@ -5,10 +5,8 @@ import math
 from jaxmp.config.schema import TrainConfig
 from jaxmp.metrics.jsonl import Row
 
-_USUAL_SKIPS = 2
-"""A dynamic loss scale skips this many steps in a row whenever it has grown too large."""
-_HARMLESS_SCALE = 64
-"""If gradients overflow even at this loss scale, the scale is unlikely to be the cause."""
+_USUAL_SKIPS = 2  # A dynamic loss scale skips this many steps in a row when it has grown too large.
+_HARMLESS_SCALE = 64  # An overflow at a loss scale this low probably has another cause.
 
 
 class Divergence:

@@ -16,7 +16,7 @@ import warnings
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A process that srun or mpirun started, as one of `count` tasks, `local_count` on its node.
+    """Describes one of the `count` processes of srun or mpirun. Its node has `local_count`.
 
     Only Slurm gives `gpus_per_task`, and `gpus_on_node` for this node's tasks together.
     """

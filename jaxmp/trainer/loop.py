@@ -6,6 +6,8 @@ import math
 import time
 from typing import Any
 
+import numpy as np
+
 from jaxmp import nn
 from jaxmp.checkpoint.manager import Checkpoints
 from jaxmp.config.schema import TrainConfig
@@ -19,7 +21,7 @@ from jaxmp.metrics.tensorboard import TensorBoardLog
 from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
 from jaxmp.parallel.multihost import is_primary
-from jaxmp.trainer import cluster, failed_run, kernel_report, summary
+from jaxmp.trainer import cluster, kernel_report, summary
 from jaxmp.trainer.divergence import Divergence
 from jaxmp.trainer.meter import Meter
 from jaxmp.trainer.out_of_memory import explaining_memory
@@ -36,8 +38,7 @@ class Trainer:
         self._folder, self._batches = setup.folder, setup.batches
         self._report = Report(config.steps, quiet=not is_primary())
         self._tensorboard: TensorBoardLog | None = None
-        self.data_wait = 0.0
-        """This is the fraction of the steps' time that the host spent waiting for batches."""
+        self.data_wait = 0.0  # This is the fraction of the time spent waiting for batches.
 
     def run(self) -> State:
         """Returns the last state. Raises `Stopped` if a signal ends the run early."""
@@ -82,8 +83,7 @@ class Trainer:
         ):
             state, failure = self._train(state, batches, checkpoints, stop)
         if failure:
-            where = failed_run.set_aside(setup, self._divergence, state)
-            raise FloatingPointError(f"{failure} {where}")
+            raise FloatingPointError(f"{failure} {self._set_aside(state)}")
         if stop.cause and (step := int(state.step)) < config.steps:
             raise Stopped(stop.cause, step)
         self._report.say(f"Waited for data {self.data_wait:.1%} of the time.")
@@ -121,12 +121,8 @@ class Trainer:
                 if validates:
                     row |= self._validate(state)
                 self._log(row)
-                if is_last:
-                    failure = failed_run.find_failure(setup, self._divergence, state, batch, row)
-                    if failure:
-                        break
-                    if warning := self._divergence.warning(row):
-                        self._report.warn(warning)
+                if is_last and (failure := self._find_failure(state, batch, row)):
+                    break
                 # A save waits for a sound step, so a diverged run keeps its good checkpoints.
                 if is_last or stops or (save_is_due and jsonl.may_checkpoint(row)):
                     setup.save(state, checkpoints)
@@ -155,6 +151,26 @@ class Trainer:
             self._tensorboard.add(row)
         self._report.step(row)
         self._divergence.check(row)
+
+    def _find_failure(self, state: State, batch: Any, last: jsonl.Row) -> str | None:
+        """Returns why the run has failed, given its last step's batch and metrics, or None."""
+        if "val_loss" not in last and self._config.policy.compute_dtype == np.float16:
+            # Without validation, nothing else would show that the last update left fp16's range.
+            last = last | {"val_loss": float(np.sum(self._step.evaluate(state, batch)[0]))}
+        failure = self._divergence.failure(last)
+        if not failure and (warning := self._divergence.warning(last)):
+            self._report.warn(warning)
+        return failure
+
+    def _set_aside(self, state: State) -> str:
+        """Saves a failed run's last state where nothing loads it unasked, and says where."""
+        if not self._divergence.updates:
+            return "Its last state was not saved."
+        self._folder.clear_diverged()
+        with self._setup.checkpoints_in(self._folder.diverged) as checkpoints:
+            self._setup.save(state, checkpoints)
+        where = self._folder.diverged / str(int(state.step))
+        return f"The last state is in {where}, and counts only if you move it into checkpoints/."
 
     def _end_finished_run(self, steps: int) -> None:
         if not self._divergence.updates:

@@ -26,8 +26,7 @@ class Meter:
         self._schedule, self._updates = make_schedule(config), int(stats(state.optimizer).count)
         self._rates = functools.lru_cache(1)(self._make_rates)
         self._rates(self._updates // _RATES_AT_ONCE)
-        self._previous = 0.0
-        self.seconds = 0.0
+        self.seconds = self._previous = 0.0
         self.restart_clock()
 
     def _make_rates(self, block: int) -> np.ndarray:

@@ -13,8 +13,8 @@ from jaxmp.plan import remedies, text
 from jaxmp.plan.estimate import memory_of
 from jaxmp.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE, MARGIN, SHARE_VARIABLE
 
+# JAX still obeys this deprecated name, but refuses to start if both are set.
 _OLD_SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-"""JAX still obeys this deprecated name, but refuses to start if both are set."""
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Writes a run's folder, and checks that a resumed run is the same run as the stored one."""
 
 import dataclasses
-import functools
 import itertools
 import warnings
 from pathlib import Path
@@ -33,7 +32,6 @@ _LEFTOVERS = {lock.LOCK, run_record.RECORD + atomic_io.DRAFT, "lost+found", ".DS
 
 
 def check_path(path: Path) -> None:
-    """Raises if a run in `path` could not keep its checkpoints there."""
     checkpoints = paths.local_path(path) / run_record.CHECKPOINTS
     for link in (checkpoints, *checkpoints.parents):
         if link.is_symlink() and not link.exists():
@@ -49,7 +47,7 @@ def check_path(path: Path) -> None:
 def wait_for_common_view(path: Path) -> None:
     """Returns once all processes agree on whether the run has begun, and on its checkpoints."""
 
-    def look() -> tuple[bool, list[int]]:
+    def look(path: Path) -> tuple[bool, list[int]]:
         steps = step_folder.saved_steps(path / run_record.CHECKPOINTS)
         return (path / run_record.RECORD).exists(), steps
 
@@ -71,7 +69,7 @@ def with_original_warmup(config: TrainConfig, path: Path) -> TrainConfig:
 
 
 class RunFolder:
-    """The constructor checks that `path` is empty or holds this run, and writes nothing."""
+    """Writes a run's files. The constructor only checks that `path` is empty or holds this run."""
 
     def __init__(
         self, path: Path, config: TrainConfig, corpus: Corpus, tokenizer: Tokenizer | None
@@ -90,8 +88,7 @@ class RunFolder:
             shuffle="computed",
             dropout_masks="hashed",
         )
-        self.changes: list[str] = []
-        """These describe the allowed changes from the stored run's settings."""
+        self.changes: list[str] = []  # These are the allowed changes from the stored settings.
         self.check()
 
     def check(self) -> None:
@@ -127,8 +124,11 @@ class RunFolder:
 
     def begin(self, step: int) -> None:
         """Records the settings, and drops the metrics after `step`: those steps run again."""
-        if step == 0 and self.changes:
-            self._keep_metrics()
+        # A run that starts again with other settings keeps its earlier metrics under a new name.
+        if step == 0 and self.changes and self.metrics.exists():
+            names = (self.path / f"metrics-{number}.jsonl" for number in itertools.count(1))
+            kept = self.metrics.rename(next(name for name in names if not name.exists()))
+            warnings.warn(f"The earlier metrics are kept as {kept}.", stacklevel=2)
         atomic_io.replace(self.path / run_record.RECORD, self.record.as_json())
         copy = self.path / run_record.TOKENIZER
         has_copy = step > 0 and copy.exists()
@@ -140,13 +140,6 @@ class RunFolder:
                     atomic_io.sync(path)
         jsonl.truncate_after(self.metrics, step)
 
-    def _keep_metrics(self) -> None:
-        """Renames the metrics of a run that starts again with other settings, to keep them."""
-        names = (self.path / f"metrics-{number}.jsonl" for number in itertools.count(1))
-        if self.metrics.exists():
-            kept = self.metrics.rename(next(name for name in names if not name.exists()))
-            warnings.warn(f"The earlier metrics are kept as {kept}.", stacklevel=2)
-
     def record_base(self) -> None:
         """Records the frozen base's new location, and leaves the other settings as they are."""
         stored, name = run_record.find(self.path), self._config.init_from
@@ -156,11 +149,10 @@ class RunFolder:
 
     def clear_diverged(self) -> None:
         """Deletes the state that an earlier failure left. All processes call it together."""
-        steps = functools.partial(step_folder.saved_steps, self.diverged)
         if is_primary():
-            for step in steps():
+            for step in step_folder.saved_steps(self.diverged):
                 step_folder.discard(self.diverged / str(step))
-        shared_folder.common_view(self.diverged, steps)
+        shared_folder.common_view(self.diverged, step_folder.saved_steps)
 
     def log(self, row: jsonl.Row) -> None:
         jsonl.append(self.metrics, row)
@@ -172,11 +164,11 @@ class RunFolder:
         return run_record.has_checkpoint(self.path)
 
     def _compare(self, stored: RunRecord) -> None:
-        current, conflicts = self.record, []
+        current = self.record
         if stored.family != current.family:
-            conflicts.append(f"it trains a {stored.family.upper()}, not a {current.family.upper()}")
+            conflicts = [f"it trains a {stored.family.upper()}, not a {current.family.upper()}"]
         else:
-            conflicts += self._compare_settings(stored.settings)
+            conflicts = self._compare_settings(stored.settings)
         before, now = stored.tokens_by, current.tokens_by
         if before and now and before["identity"] != now["identity"]:
             change = f"was {before['name']} and is now {now['name']}"

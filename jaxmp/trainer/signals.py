@@ -24,8 +24,7 @@ _SIGNALS = (
     # Schedulers send these as a warning before a time limit. By default each kills the process.
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU),
 )
-_ECHO_SECONDS = 1.0
-"""A launcher may pass on a Ctrl-C that the terminal has sent to all of its processes already."""
+_ECHO_SECONDS = 1.0  # A launcher may pass on a Ctrl-C that the terminal has sent already.
 
 
 class Stopped(Exception):

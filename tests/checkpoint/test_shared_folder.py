@@ -32,7 +32,7 @@ def test_a_folder_is_called_unshared_only_after_longer_than_nfs_remembers(tmp_pa
     monkeypatch.setattr(shared_folder.time, "sleep", pauses.append)
     monkeypatch.setattr(multihost, "processes_that_differ", lambda _: [1])
     with pytest.raises(ValueError, match=r"process 1 still sees other files.*all hosts share"):
-        shared_folder.common_view(tmp_path, list)
+        shared_folder.common_view(tmp_path, str)
     assert sum(pauses) > 60
     pauses.clear()
     with pytest.raises(OSError, match=r"is not here.*all hosts share"):
