@@ -97,7 +97,8 @@ def check_ranges(settings: Any, prefix: str = "", label: Callable[[str], str] = 
         parts = [part for hint in hints for part in _flatten_hint(hint.get(field.name))]
         ranges = [part for part in parts if isinstance(part, Range)]
         takes_words = any(part is str or isinstance(part, str) for part in parts)
-        for value in held if isinstance(held, tuple | list) else [held]:
+        is_tuple = any(typing.get_origin(part) is tuple for part in parts)
+        for value in held if is_tuple and isinstance(held, tuple | list) else [held]:
             if (value is None and type(None) in parts) or (isinstance(value, str) and takes_words):
                 continue
             for bounds in ranges:

@@ -142,6 +142,7 @@ def test_berts_binary_head_and_target_positions_count_from_the_text():
         (("lora+ia3",), "LoRA or IA3 but not both"),
         (("adapter", "adapter"), "each method once"),
         ((peft.LoRA(rank=0),), "lora.rank must be at least 1"),
+        ((peft.LoRA(rank=(8,)),), "lora.rank must be a whole number"),
         ((peft.LoRA(alpha=float("nan")),), "lora.alpha must be above 0"),
         ((peft.LoRA(targets=()),), "lora.targets is empty"),
         (("adapter", peft.LoRA(targets="c_attn")), "'c_attn', which names no layer.*query"),
