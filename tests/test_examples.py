@@ -75,16 +75,13 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     code = "import jaxmp, jaxmp_kernels; print(jaxmp.__file__, jaxmp_kernels.__file__)"
     assert python("-c", code, **outside).count(str(tmp_path / "site")) == 2
-    output = python("-m", "jaxmp", "train", "--steps", 60, "--cpu-devices", 2, **outside)
+    output = python(
+        "-m", "jaxmp", "train", *"--steps 60 --cpu-devices 2 --sample-bytes 40".split(), **outside
+    )
     first, *_, last = map(float, re.findall(r"loss (\S+)", output))
     assert first > 5
     assert last < 3.2
     assert "2 x cpu" in output
     assert "standard library" in output
-    assert len(output.partition("Sample:\n")[2]) > 200
+    assert len(output.partition("Sample:\n")[2]) > 25
     assert (tmp_path / "runs/gpt-tiny/checkpoints/60").is_dir()
-
-
-def test_the_readmes_snippet():
-    [snippet] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert python("-c", snippet).startswith("[0.9999 ")

@@ -32,13 +32,10 @@ def random_state(step):
 
 @pytest.mark.parametrize(("precision", "chain"), [("bf16-O2", False), ("fp16-O2", True)])
 def test_a_state_survives_a_tour_of_meshes_bit_for_bit(tmp_path, precision, chain):
-    tour = [
-        ((2, 2, 2), {"virtual_stages": 2}),
-        ((1, 2, 4), {"zero": False}),
-        ((3, 1, 1), {}),
-        ((2, 1, 3), {"stage_layers": [0, 4, 1]}),
-        ((1, 1, 1), {}),
-    ]
+    tour = [((2, 2, 2), {"virtual_stages": 2}), ((2, 1, 3), {"stage_layers": [0, 4, 1]})]
+    if not chain:  # A chain's state is never stacked, so more layouts add nothing for it.
+        tour += [((1, 2, 4), {"zero": False}), ((3, 1, 1), {})]
+    tour.append(((1, 1, 1), {}))
     steps = [make_step(sizes, precision, chain=chain, **options) for sizes, options in tour]
     expected = random_state(steps[-1])
     state = steps[0].stack(expected)

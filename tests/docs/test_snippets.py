@@ -6,7 +6,6 @@ import huggingface_hub
 import jax
 import pytest
 from huggingface_hub.errors import EntryNotFoundError
-from jax.experimental.compilation_cache import compilation_cache
 
 from docs import outputs, stand_ins
 from docs.pages import blocks, each_page
@@ -16,23 +15,6 @@ from docs.runner import run_page
 @pytest.fixture(scope="session")
 def hub(tmp_path_factory):
     return tmp_path_factory.mktemp("hub")
-
-
-@pytest.fixture(autouse=True, scope="module")
-def share_compilations(tmp_path_factory):
-    folder = tmp_path_factory.getbasetemp() / "compiled-snippets"  # Each worker has its own.
-    settings = {"jax_compilation_cache_dir": str(folder)}
-    settings |= {"jax_persistent_cache_min_compile_time_secs": 0.02}
-    before = {name: getattr(jax.config, name) for name in settings}
-
-    def use(values):
-        for name, value in values.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-
-    use(settings)
-    yield
-    use(before)
 
 
 @pytest.fixture(autouse=True)

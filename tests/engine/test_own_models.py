@@ -121,7 +121,7 @@ class Uneven(nn.StagedModel):
     def __init__(self):
         rngs = nnx.Rngs(0)
         self.tokens = nn.Embedding(12, 8, policy=POLICY, rngs=rngs, split=True, init_std=0.5)
-        self.gain = nn.Weight(jnp.full(8, 0.5))
+        self.gain = nn.Weight(jnp.full(8, 0.5, jnp.float32))
         self.unused = nn.Weight(jnp.ones(4))
         norm = nnx.LayerNorm(8, rngs=rngs)
         kinds = [(16, norm), (16, None), (4, None), (16, None), (4, norm)]
