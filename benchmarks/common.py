@@ -75,10 +75,21 @@ def library_batches(config):
     )
 
 
-def train(flags):
+class _TrainerInTurn(Trainer):
+    """Compiles its step, and then waits for its turn on the GPU."""
+
+    def run(self):
+        with jaxmp.nn.use_kernels(self._config.kernels):
+            batch = self._on_devices(self._batches.training(0))
+            self._step.lower(self._step.abstract_state(), batch).compile()
+        wait_for_turn()
+        return super().run()
+
+
+def train(flags, *, in_turn=False):
     """Runs `jaxmp train` in a folder that does not stay. Returns its metrics, Trainer and state."""
     with tempfile.TemporaryDirectory() as folder:
-        trainer = Trainer(parse_train([*flags, "--out", folder]))
+        trainer = (_TrainerInTurn if in_turn else Trainer)(parse_train([*flags, "--out", folder]))
         state = trainer.run()
         lines = Path(folder, "metrics.jsonl").read_text().splitlines()
     return list(map(json.loads, lines)), trainer, state
@@ -88,15 +99,11 @@ class _EnoughError(Exception):
     pass
 
 
-class _TimedTrainer(Trainer):
-    """Compiles before its turn, and stops short of the last checkpoint."""
+class _TimedTrainer(_TrainerInTurn):
+    """Stops short of the last checkpoint."""
 
     def rows(self):
-        config, self._rows = self._config, []
-        with jaxmp.nn.use_kernels(config.kernels):
-            batch = self._on_devices(self._batches.training(0))
-            self._step.lower(self._step.abstract_state(), batch).compile()
-        wait_for_turn()
+        self._rows = []
         with contextlib.suppress(_EnoughError):
             self.run()
         return self._rows

@@ -8,7 +8,8 @@ import json
 import statistics
 from pathlib import Path
 
-from common import RESULTS, in_own_process, peak_gib, train, write_results
+from common import RESULTS, peak_gib, train, write_results
+from turns import in_turns
 
 TOKENIZERS = {
     "gpt2-124m": "openai-community/gpt2",
@@ -21,7 +22,7 @@ SHARED = "--steps 50 --sample-bytes 0 --model.attention cudnn --optimizer.implem
 
 def measure(preset, recipe, data):
     flags = f"{preset} {SHARED} --precision {recipe} --tokenizer {TOKENIZERS[preset]}".split()
-    rows, trainer, _ = train([*flags, "--data", data] if data else flags)
+    rows, trainer, _ = train([*flags, "--data", data] if data else flags, in_turn=True)
     rates = [row["tokens_per_second"] for row in rows[WARMUP:]]
     return {
         "first_loss": round(rows[0]["loss"], 3),
@@ -43,11 +44,16 @@ def main():
     if arguments.only:
         print(json.dumps(measure(*arguments.only, arguments.data)))
         return
+    commands = {
+        f"{preset} {recipe}": (__file__, "--data", arguments.data, "--only", preset, recipe)
+        for preset in TOKENIZERS
+        for recipe in RECIPES
+    }
     rows = {}
-    for case in ((preset, recipe) for preset in TOKENIZERS for recipe in RECIPES):
-        rows[" ".join(case)] = in_own_process(__file__, "--data", arguments.data, "--only", *case)
-        print(*case, rows[" ".join(case)], flush=True)
-    write_results(arguments.out, rows)
+    for name, row in in_turns(commands):
+        rows[name] = row
+        print(name, row, flush=True)
+        write_results(arguments.out, rows)
 
 
 if __name__ == "__main__":

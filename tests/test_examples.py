@@ -75,9 +75,8 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     code = "import jaxmp, jaxmp_kernels; print(jaxmp.__file__, jaxmp_kernels.__file__)"
     assert python("-c", code, **outside).count(str(tmp_path / "site")) == 2
-    output = python(
-        "-m", "jaxmp", "train", *"--steps 60 --cpu-devices 2 --sample-bytes 40".split(), **outside
-    )
+    flags = "--steps 60 --cpu-devices 2 --sample-bytes 40"
+    output = python("-m", "jaxmp", "train", *flags.split(), **outside)
     first, *_, last = map(float, re.findall(r"loss (\S+)", output))
     assert first > 5
     assert last < 3.2
