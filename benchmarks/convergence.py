@@ -5,7 +5,6 @@ python benchmarks/convergence.py --plot docs/convergence.png    # from FILE, wit
 """
 
 import argparse
-import concurrent.futures
 import dataclasses
 import json
 from pathlib import Path
@@ -62,11 +61,10 @@ def measure(learning_rate):
         "optax.adamw on bf16 weights": (optax_on_bf16(config), "bf16"),
     }
     batches = library_batches(config)
-    with concurrent.futures.ThreadPoolExecutor() as pool:  # They compile side by side.
-        jobs = {name: pool.submit(train, config, *run, batches) for name, run in runs.items()}
+    # In threads, one run's transfers would break another's capture of a cuDNN graph.
     return {
         "learning_rate": learning_rate,
-        "loss": {name: job.result() for name, job in jobs.items()},
+        "loss": {name: train(config, *run, batches) for name, run in runs.items()},
     }
 
 

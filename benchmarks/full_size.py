@@ -1,6 +1,8 @@
 """gpt2-124m, t5-220m and bert-base for 50 steps on one GPU, each with its own tokenizer.
 
-python benchmarks/full_size.py [--data PATH] [--out FILE]
+python benchmarks/full_size.py [--data PATH] [--out FILE] [--presets NAME...]
+
+The rows that it measures replace those in FILE, and the others stay.
 """
 
 import argparse
@@ -39,6 +41,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=RESULTS / "full_size.json")
     parser.add_argument("--data", default="", help="by default Python's standard library")
+    parser.add_argument("--presets", nargs="+", choices=TOKENIZERS, default=list(TOKENIZERS))
     parser.add_argument("--only", nargs=2, metavar=("PRESET", "RECIPE"), help="print one row")
     arguments = parser.parse_args()
     if arguments.only:
@@ -46,10 +49,11 @@ def main():
         return
     commands = {
         f"{preset} {recipe}": (__file__, "--data", arguments.data, "--only", preset, recipe)
-        for preset in TOKENIZERS
+        for preset in arguments.presets
         for recipe in RECIPES
     }
-    rows = {}
+    rows = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
+    rows = {name: row for name, row in rows.items() if name not in ("device", "versions")}
     for name, row in in_turns(commands):
         rows[name] = row
         print(name, row, flush=True)
