@@ -1,8 +1,7 @@
 """Defines the BERT family and its presets."""
 
-from jaxmp.models.bert.config import BERTConfig
 from jaxmp.models.bert.hugging_face import BERTConverter
-from jaxmp.models.bert.model import BERT
+from jaxmp.models.bert.model import BERT, BERTConfig
 from jaxmp.models.family import SHORT_RUN, Family
 
 __all__ = ["BERT", "FAMILY", "BERTConfig"]

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxmp.models.bert.config import BERTConfig
+from jaxmp.models.bert.model import BERTConfig
 from jaxmp.models.hugging_face.converter import QKV, Converter, Link
 from jaxmp.models.hugging_face.tensors import Tensors
 from jaxmp.utils.trees import KeyPath

@@ -1,6 +1,7 @@
 """Implements BERT (Devlin et al., 2019), with a masked-LM head and a binary head."""
 
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,40 @@ from flax import nnx
 
 from jaxmp import nn
 from jaxmp.models.base import Batch, LanguageModel, batch_of
+from jaxmp.models.config import LearnedPositionsConfig, Length, ModelConfig, Positive
 from jaxmp.models.layers import LayerFactory
-from jaxmp.nn.mlp import activate
+from jaxmp.nn.mlp import Activation, activate
 from jaxmp.policy import Policy
+from jaxmp.utils.ranges import Count
 
-if TYPE_CHECKING:
-    from jaxmp.models.bert.config import BERTConfig
+
+@dataclasses.dataclass(frozen=True)
+class BERTConfig(LearnedPositionsConfig):
+    """These settings give a BERT's sizes and say how it computes."""
+
+    family = "bert"
+    architecture = "encoder"
+
+    sequence_length: Length = 512
+    """Tokens in a training sequence."""
+    vocab_size: Count = 30522
+    """Number of token ids."""
+    activation: Activation = "gelu"
+    """Activation function of the MLP and of the masked-LM head."""
+    norm_eps: Positive = 1e-12
+    """Epsilon that the norms add to the variance."""
+    token_types: Count = 2
+    """Number of token types, which tell a sequence's segments apart."""
+    sentence_order: bool = True
+    """Add a binary head, which learns whether a sequence's two segments were swapped."""
+
+    def conflicts(self, other: ModelConfig) -> list[str]:
+        # A model may leave out a stored binary head, but cannot get one that was not stored.
+        droppable = ["sentence_order"] if self.sentence_order else []
+        return [name for name in super().conflicts(other) if name not in droppable]
+
+    def build(self, *, policy: Policy, rngs: nnx.Rngs) -> "BERT":
+        return BERT(self, policy=policy, rngs=rngs)
 
 
 class BERT(LanguageModel):
@@ -26,9 +55,9 @@ class BERT(LanguageModel):
     order, 1 for swapped, and -1 to leave a sample out.
     """
 
-    config: "BERTConfig"
+    config: BERTConfig
 
-    def __init__(self, config: "BERTConfig", *, policy: Policy, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: BERTConfig, *, policy: Policy, rngs: nnx.Rngs) -> None:
         make = LayerFactory(config, policy, rngs)
         self.config = config
         self.policy = policy

@@ -1,9 +1,8 @@
 """Defines the GPT family and its presets."""
 
 from jaxmp.models.family import SHORT_RUN, Family
-from jaxmp.models.gpt.config import GPTConfig
 from jaxmp.models.gpt.hugging_face import GPT2Converter
-from jaxmp.models.gpt.model import GPT
+from jaxmp.models.gpt.model import GPT, GPTConfig
 
 __all__ = ["FAMILY", "GPT", "GPTConfig"]
 

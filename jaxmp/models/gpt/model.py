@@ -1,19 +1,33 @@
 """Implements GPT-2's architecture (Radford et al., 2019)."""
 
+import dataclasses
 import math
-from typing import TYPE_CHECKING
 
 import jax
 from flax import nnx
 
 from jaxmp import nn
 from jaxmp.models.base import Batch
+from jaxmp.models.config import LearnedPositionsConfig
 from jaxmp.models.decoder_only import DecoderOnly
 from jaxmp.models.layers import LayerFactory
 from jaxmp.policy import Policy
 
-if TYPE_CHECKING:
-    from jaxmp.models.gpt.config import GPTConfig
+
+@dataclasses.dataclass(frozen=True)
+class GPTConfig(LearnedPositionsConfig):
+    """These settings give a GPT's sizes and say how it computes."""
+
+    family = "gpt"
+    architecture = "decoder"
+
+    scale_by_head_size: bool = True
+    """Divide attention scores by the square root of the head size."""
+    scale_by_layer: bool = False
+    """Divide attention scores by the layer's number, counted from 1."""
+
+    def build(self, *, policy: Policy, rngs: nnx.Rngs) -> "GPT":
+        return GPT(self, policy=policy, rngs=rngs)
 
 
 class GPT(DecoderOnly):
@@ -22,9 +36,9 @@ class GPT(DecoderOnly):
     A batch has "ids" and "targets", and may have "mask", "attention_mask" and "position_ids".
     """
 
-    config: "GPTConfig"
+    config: GPTConfig
 
-    def __init__(self, config: "GPTConfig", *, policy: Policy, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: GPTConfig, *, policy: Policy, rngs: nnx.Rngs) -> None:
         make = LayerFactory(config, policy, rngs)
         self.config = config
         self.policy = policy

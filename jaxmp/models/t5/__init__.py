@@ -1,9 +1,8 @@
 """Defines the T5 family and its presets."""
 
 from jaxmp.models.family import SHORT_RUN, Family
-from jaxmp.models.t5.config import T5Config
 from jaxmp.models.t5.hugging_face import T5Converter
-from jaxmp.models.t5.model import T5
+from jaxmp.models.t5.model import T5, T5Config
 
 __all__ = ["FAMILY", "T5", "T5Config"]
 

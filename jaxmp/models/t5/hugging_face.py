@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxmp.models.hugging_face.converter import Converter, merge_copy
 from jaxmp.models.hugging_face.tensors import Tensors
-from jaxmp.models.t5.config import T5Config
+from jaxmp.models.t5.model import T5Config
 
 
 class T5Converter(Converter[T5Config]):
