@@ -109,6 +109,11 @@ def find(folder: hub.Name) -> RunRecord | None:
     if not (file := folder / RECORD).is_file():
         return None
     stored = json_text.read_object(file)
+    if isinstance(family := stored.get("family"), str) and family not in FAMILIES:
+        raise ValueError(
+            f"{file} names the model family {family!r}, but this jaxmp has {', '.join(FAMILIES)}. "
+            "Use the release that wrote it, or register that family first."
+        )
     try:
         version = operator.index(stored.pop("format_version"))
         if version in range(1, FORMAT_VERSION + 1):
@@ -116,7 +121,7 @@ def find(folder: hub.Name) -> RunRecord | None:
             if version < 3:
                 stored["dropout_masks"] = "drawn"
             record = RunRecord(folder, **stored)
-            # These raise for an unknown family or setting, and for a missing key.
+            # These raise for an unknown setting, and for a missing key.
             record.model_config()
             operator.itemgetter("tokens", "sha256")(record.corpus)
             operator.itemgetter("data", "steps", "checkpoint_every")(record.settings)

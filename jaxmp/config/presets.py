@@ -46,12 +46,12 @@ def _train_config(mesh: Mapping = {}, optimizer: Mapping = {}, **others: Any) ->
 def fine_tuning(
     pretrained: Pretrained, named: TrainConfig | None = None, peft: Kind | None = None
 ) -> TrainConfig:
-    """Returns settings for `pretrained`: those of the preset `named`, or else ones for `peft`."""
+    """Returns fine-tuning settings: those of the preset `named`, or the defaults for `peft`."""
     config = pretrained.config
     if named is not None and named.model.family != config.family:
         raise ValueError(
-            f"{pretrained.name} is a {config.family.upper()}, but the preset is a "
-            f"{named.model.family.upper()}. Leave the preset out."
+            f"{pretrained.name} is a {config.display_name()}, but the preset is a "
+            f"{named.model.display_name()}. Leave the preset out."
         )
     rate = FAMILIES[config.family].fine_tuning_rates[peft]
     base = named or TrainConfig(

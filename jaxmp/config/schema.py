@@ -14,7 +14,7 @@ from jaxmp.config.size_limits import MOST_DEVICES, check_arrays
 from jaxmp.data.records import DEFAULT_FIELD
 from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.models.config import Depth, ModelConfig
-from jaxmp.models.families import FAMILIES
+from jaxmp.models.families import DEFAULT_FAMILY, FAMILIES
 from jaxmp.parallel.collectives import check_sequence_length
 from jaxmp.peft import Adapters, LoRA, PTuning
 from jaxmp.peft.attach import Kind, read_methods
@@ -117,7 +117,7 @@ class OptimizerConfig:
     clip_norm: _Positive | None = 1.0
     """Clip the gradients to this global norm. None turns clipping off."""
     master: Literal["auto", "remainder", "full", "none"] = "auto"
-    """Storage of the fp32 master weights. auto is remainder for bf16 parameters, full for fp16."""
+    """fp32 master weights, as a copy or a remainder (the low 16 bits). auto picks by the dtype."""
     mu_dtype: Literal[Dtype, "int8"] = "fp32"
     """Storage format of the first moment. fp16 and int8 keep one scale per 32 elements."""
     nu_dtype: Literal[Dtype, "int8"] = "fp32"
@@ -155,11 +155,11 @@ class TrainConfig:
     seed: Index = 0
     """Random seed for the initial weights, the data order and dropout."""
     precision: str = "bf16-O2"
-    """fp32, bf16-O1, bf16-O2, fp16-O1 or fp16-O2. O1 keeps the parameters in fp32."""
+    """fp32, bf16-O1, bf16-O2, fp16-O1 or fp16-O2. O1 has fp32 parameters, and O2 16-bit ones."""
     grad_dtype: Dtype = "fp32"
     """The dtype in which weight gradients are computed."""
     accumulate_dtype: Literal[Dtype, "remainder"] | None = None
-    """The format in which gradients are accumulated over microbatches. By default --grad-dtype."""
+    """Gradient accumulation dtype, by default --grad-dtype. remainder is fp32 as bf16 + int16."""
     reduce_dtype: Dtype | None = None
     """The dtype in which gradients are reduced across devices. By default the accumulator's."""
     global_batch: Count = 32
@@ -179,7 +179,7 @@ class TrainConfig:
     val_fraction: Annotated[float, Range(at_least=0, at_most=0.5)] = 0.02
     """Fraction of the dataset that is held out for validation. 0 turns evaluation off."""
     sample_bytes: Annotated[int, Range(at_least=0, limit=sys.maxsize)] = 300
-    """Length of the sample text that a decoder-only model generates at the end of the run."""
+    """Characters of sample text that a decoder-only model generates at the end of the run."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, to OUT/tensorboard."""
     profile: bool = False
@@ -188,7 +188,7 @@ class TrainConfig:
     """Use the fused Pallas kernels in the layers, where the GPU and the shapes allow it."""
     cpu_devices: _Devices | None = None
     """Run on this many virtual CPU devices."""
-    model: ModelConfig = dataclasses.field(default_factory=next(iter(FAMILIES.values())).config)
+    model: ModelConfig = dataclasses.field(default_factory=DEFAULT_FAMILY.config)
     lora: LoRA = dataclasses.field(default_factory=LoRA)
     adapter: Adapters = dataclasses.field(default_factory=Adapters)
     ptuning: PTuning = dataclasses.field(default_factory=PTuning)
@@ -259,6 +259,11 @@ class TrainConfig:
         mesh, is_fp16 = self.mesh, self.policy.param_dtype == "float16"
         self.cluster.check()
         self.model.check(mesh.tensor)
+        if getattr(FAMILIES.get(self.model.family), "config", None) is not type(self.model):
+            raise ValueError(
+                f"A run would not load again as a {type(self.model).__name__}. Give that class a "
+                "`family` name of its own, and list it under that name in FAMILIES."
+            )
         check_arrays(self.model, self.global_batch, mesh.tensor)
         self._check_peft()
         self.stages()  # This raises if the layers cannot be divided among the stages.

@@ -20,7 +20,7 @@ _MOST_BYTES_CHECKED = 2**30
 
 
 class Corpus:
-    """Slices like an array of all its tokens. Reading an id from `vocab_size` on is an error."""
+    """Slices like an array of all its tokens. Reading an id >= `vocab_size` is an error."""
 
     def __init__(
         self, name: str, datasets: Sequence[IndexedDataset], vocab_size: int, remarks: Sequence[str]
@@ -158,6 +158,6 @@ def _check_writer(dataset: IndexedDataset, tokenizer: Tokenizer) -> list[str]:
     if current and not stored:
         return [
             f"{path} comes from a release that counted no unknown tokens, and ignored "
-            "added_tokens.json and some settings. If the tokenizer has such, prepare it again"
+            "added_tokens.json and some settings. If the tokenizer uses those, prepare it again"
         ]
     return []

@@ -17,7 +17,7 @@ from typing import Literal
 import numpy as np
 
 type Shuffle = Literal["computed", "table"]
-"""Runs of format 1 have "table": each epoch's whole order is drawn and kept in memory."""
+"""New runs compute a Feistel permutation. Those of format 1 keep each epoch's in memory."""
 
 _ROUNDS = 12
 

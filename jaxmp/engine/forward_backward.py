@@ -24,7 +24,7 @@ from jaxmp.utils.trees import KeyPath, PyTree
 
 @dataclasses.dataclass(frozen=True)
 class ForwardBackward:
-    """Its methods take `stored`, a pair of the trained and the frozen parameters' stored trees."""
+    """Runs one device's passes. `stored` is a pair of the trained and the frozen parameters."""
 
     model: SplitModel
     stacks: Stacks

@@ -1,7 +1,7 @@
 """The optional hooks through which the engine learns about a model that it does not know.
 
 A module may define `check_mesh(mesh)`, and a model may list its fine-tuning `methods`. Two more
-hooks stand below the engine: `nn.derived.DerivingModule` and `host_weights.PretrainedWeights`.
+hooks are in lower packages: `nn.derived.DerivingModule` and `host_weights.PretrainedWeights`.
 """
 
 from typing import Any

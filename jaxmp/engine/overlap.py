@@ -26,8 +26,8 @@ from jaxmp.parallel.accumulation import Accumulators, Arrays, Storage
 from jaxmp.parallel.reducer import ReduceSpec
 from jaxmp.utils.trees import KeyPath, PyTree
 
-_EARLY_SHARE = 0.6
-"""This share of the tail is reduced first. It is about a block's MLP, or the embedding."""
+_EARLY_FRACTION = 0.6
+"""This fraction of the last gradients is reduced first: roughly an MLP's, or the embedding's."""
 
 
 class GradBuffers(NamedTuple):
@@ -114,7 +114,7 @@ class BackwardPass:
         """No segment follows, so the largest gradients overlap with the others' matmuls."""
         sizes = {path: self.params[path].size for path in tail}
         early: Accumulators = {}
-        room = _EARLY_SHARE * sum(sizes.values())
+        room = _EARLY_FRACTION * sum(sizes.values())
         for path in sorted(sizes, key=lambda path: -sizes[path]):
             if room > 0:
                 early[path], room = tail[path], room - sizes[path]

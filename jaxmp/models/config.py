@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from flax import nnx
 
@@ -77,6 +77,11 @@ class ModelConfig:
     end_tokens: tuple[Annotated[int, Range(limit=INT32_MAX)], ...] = ()
     """Ids at which generation stops. The default is the tokenizer's end token."""
 
+    @classmethod
+    def display_name(cls) -> str:
+        """Returns the family's name for messages. Override it if that is not an acronym."""
+        return cls.family.upper()
+
     @property
     def blocks(self) -> int:
         return self.layers
@@ -125,9 +130,13 @@ class ModelConfig:
 
     def check(self, tensor: int = 1) -> None:
         """Raises a ValueError if the sizes do not fit each other, or `tensor` parallel ranks."""
-        # With `mlp_hidden`, nothing reads `mlp_ratio`, so a program may pass None for it.
-        has_unused_ratio = self.mlp_hidden and self.mlp_ratio is None
-        check_ranges(dataclasses.replace(self, mlp_ratio=1) if has_unused_ratio else self, "model.")
+        if getattr(self, "architecture", None) not in get_args(Architecture.__value__):
+            raise TypeError(
+                f'{type(self).__name__}.architecture must be "decoder", "encoder" or '
+                '"encoder-decoder". Set it in the class, and give no field that name.'
+            )
+        # A program may pass None for a setting that its model never reads.
+        check_ranges(self, "model.", skip_none=True)
         if self.head_size is None and self.hidden % self.heads:
             raise ValueError(
                 f"model.hidden {self.hidden} does not divide by model.heads {self.heads}. Use "

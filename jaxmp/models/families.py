@@ -12,9 +12,10 @@ FAMILIES: dict[str, Family] = {
     "t5": t5.FAMILY,
     "bert": bert.FAMILY,
 }
+DEFAULT_FAMILY = gpt.FAMILY
 
 
 def family_names() -> str:
     """Returns the families' names for a message, as in "GPT, T5 or BERT"."""
-    *others, last = map(str.upper, FAMILIES)
+    *others, last = (family.config.display_name() for family in FAMILIES.values())
     return f"{', '.join(others)} or {last}"

@@ -68,7 +68,7 @@ class Pretrained:
         """Returns why a model with `config` cannot take these weights, or None if it can."""
         if config.family != self.config.family:
             return (
-                f"{self.name} is a {self.config.family.upper()}, not a {config.family.upper()}. "
+                f"{self.name} is a {self.config.display_name()}, not a {config.display_name()}. "
                 "Start from its own settings."
             )
         if conflicts := self.config.conflicts(config):

@@ -101,14 +101,14 @@ class SelfAttention(Attention):
     Each tensor rank holds some of the heads. With `causal`, no token attends to a later one.
 
     Args:
-        policy, rngs: are required, as for every layer with random initial weights.
+        policy, rngs: required, as for every layer with random initial weights.
         head_size: defaults to `hidden // heads`.
         scale: multiplies the scores, and defaults to `head_size ** -0.5`.
         bias: gives each of the four projections a bias, and defaults to True.
-        dropout: is the dropout rate of the attention probabilities.
-        implementation: is "cudnn", "xla", or "auto" for cuDNN wherever it supports the case.
-        init_std: is the standard deviation of the initial query, key and value weights.
-        output_std: is that of the initial output weights.
+        dropout: the dropout rate of the attention probabilities.
+        implementation: "cudnn", "xla", or "auto" for cuDNN wherever it supports the case.
+        init_std: the standard deviation of the initial query, key and value weights.
+        output_std: that of the initial output weights.
     """
 
     def __init__(self, hidden: int, heads: int, *, causal: bool = True, **options: Any) -> None:

@@ -12,7 +12,9 @@ class AttentionInputs(NamedTuple):
     """Says which keys the queries may attend to, and where the queries are in the sequence.
 
     It is a pytree that a block passes on unread, so a new field reaches attention without a new
-    argument on the layers in between. At most one of `key_lengths` and `key_mask` is set.
+    argument on the layers in between. An attention that overrides `__call__` gets only that
+    method's keywords, so it must override `call_with` instead to see a new field. At most one of
+    `key_lengths` and `key_mask` is set.
 
     Attributes:
         key_lengths: (batch,) counts each sample's tokens. cuDNN skips the padding after them.

@@ -41,7 +41,7 @@ def pre_norm(
 
     `adds_directly` promises that nothing, such as dropout, comes between the layer and that sum.
     """
-    # Each note follows the norm's call, so that a reason against the whole kernel comes first.
+    # The norm is called before each note, because only a kernel's first reason is kept.
     if all(overrides(norm, cls, "__call__") for cls in (LayerNorm, RMSNorm)):
         normalized = norm(x)
         choices.note(layer_norm.KERNEL, _CUSTOM_NORM.format(type(norm).__name__))
@@ -68,7 +68,10 @@ def _last_linear(layer: Any) -> str | None:
     """Returns the name of the `Linear` whose output `layer` is known to return, or None."""
     for cls, (name, methods) in _LAST_LINEAR.items():
         if not overrides(layer, cls, *methods):
-            return None if overrides(getattr(layer, name), Linear, "__call__") else name
+            last = getattr(layer, name)
+            # `_replace` cannot reach an attribute that a subclass has made a property.
+            has_property = hasattr(type(layer), name) or hasattr(type(last), "bias")
+            return None if has_property or overrides(last, Linear, "__call__") else name
     return None
 
 

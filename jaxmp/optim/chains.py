@@ -21,7 +21,7 @@ class CallContext(NamedTuple):
     is_train_step: bool = False
     """The caller is `make_train_step`, which never differentiates the optimizer."""
     specs: tuple[tuple[KeyPath, P], ...] = ()
-    """If given, the caller has made these specs' axes Auto, and has unscaled the gradients."""
+    """The caller gives the parameters' specs if it unscales the gradients and uses `auto_axes`."""
     keeps_masters: bool = False
     """The caller passes the fp32 master weights as the parameters, and stores the new ones."""
     wants_labels: bool = False

@@ -21,7 +21,8 @@ def check_number(name: str, value: Any, bounds: Range) -> None:
 
 
 def check_count(name: str, value: int) -> None:
-    COUNT.check(name, 1 if value is True else value)  # As an argument, True is Python's 1.
+    """Checks an argument of a released function, where True has always counted as 1."""
+    COUNT.check(name, 1 if value is True else value)
 
 
 def at_step(name: str, value: Any, count: jax.Array) -> jax.typing.ArrayLike:

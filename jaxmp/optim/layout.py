@@ -152,8 +152,13 @@ class Layout:
                     f"No dimension of the parameter {trees.name(path)}, of shape {param.shape}, "
                     f"divides evenly over {shard_axis!r}, so its optimizer state is replicated. "
                     "Pad a dimension to shard it.",
+                    ReplicatedStateWarning,
                     stacklevel=4,
                 )
+
+
+class ReplicatedStateWarning(UserWarning):
+    """Says that ZeRO cannot shard a large parameter's optimizer state."""
 
 
 def plan(

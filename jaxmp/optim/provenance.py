@@ -33,7 +33,7 @@ def label(update: jax.Array, path: KeyPath) -> jax.Array:
 
 
 def unchanged_updates(jaxpr: Any, paths: Sequence[KeyPath]) -> set[KeyPath]:
-    """Returns the `paths` whose result from `jaxpr`, which has one per path, is that update."""
+    """Returns the `paths` whose update the chain passes on unchanged. Each has one output."""
     origins = _follow(jaxpr, [None] * len(jaxpr.invars))
     return {path for path, origin in zip(paths, origins, strict=True) if origin == repr(path)}
 

@@ -37,7 +37,7 @@ def applied(param: jax.Array, update: jax.Array) -> jax.Array:
 
 
 def reachable_remainder(old: jax.Array, new: jax.Array, remainder: jax.Array) -> jax.Array:
-    """Zeroes the remainder where no update gives exactly `new`, which is then tiny beside `old`."""
+    """Zeroes the remainder where `old + update` cannot equal `new`, as after a huge shrink."""
     is_exact = _bits(applied(old, as_update(old, new))) == _bits(new)
     return jnp.where(is_exact, remainder, jnp.int16(0))
 

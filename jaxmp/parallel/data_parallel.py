@@ -65,9 +65,9 @@ def run_data_parallel(
         outputs, stacked = on_all_devices(params, batch, arrays, scale)
     except (ValueError, NotImplementedError) as error:
         error.add_note(
-            "If loss_fn closes over an array on the mesh, JAX cannot bring it into a shard_map. "
-            "Pass it as a further argument: loss_fn(params, batch, rest), called as "
-            "f(params, batch, rest)."
+            "One possible cause: if loss_fn closes over an array on the mesh, JAX cannot bring it "
+            "into a shard_map. Pass it as a further argument: loss_fn(params, batch, rest), called "
+            "as f(params, batch, rest)."
         )
         raise
     # Within a dimension, only the axes before the first data axis still shard an accumulator.

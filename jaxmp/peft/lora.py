@@ -28,9 +28,9 @@ class LoRA(LinearMethod):
     kind = "lora"
 
     rank: Width = 8
-    """Rank of the change: the columns of A and the rows of B."""
+    """Rank of the low-rank update: the columns of A and the rows of B."""
     alpha: Annotated[float, POSITIVE] = 16.0
-    """Scale of the change, which is multiplied by alpha / rank."""
+    """Scale of the update, which is multiplied by alpha / rank."""
     dropout: Rate = 0.0
     """Dropout on the input of A."""
     targets: tuple[str, ...] = ("query", "key", "value", "output")

@@ -18,6 +18,7 @@ from jaxmp.config.schema import MeshConfig, OptimizerConfig, TrainConfig
 from jaxmp.data.tokenizer import ByteTokenizer
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import abstract_mesh, tracing_on
+from jaxmp.optim.layout import ReplicatedStateWarning
 from jaxmp.tasks.registry import task_class
 from jaxmp.tasks.task import Task
 from jaxmp.utils import nearest
@@ -70,7 +71,7 @@ def _task(config: TrainConfig) -> Task:
 def _abstract_tracing(config: TrainConfig) -> Iterator[None]:
     with abstract_mode(), nn.use_kernels(config.kernels), warnings.catch_warnings():
         # ZeRO would warn for each parameter and mesh. The plan's `zero_saving` covers them all.
-        warnings.filterwarnings("ignore", "No dimension of the parameter")
+        warnings.simplefilter("ignore", ReplicatedStateWarning)
         yield
 
 

@@ -96,7 +96,7 @@ def _advice(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str
 def _describe_model(parameters: int, config: TrainConfig) -> str:
     lengths = " + ".join(map(str, config.model.lengths))
     return (
-        f"{config.model.family.upper()} of {parameters:,} parameters in {config.precision}; a step "
+        f"{config.model.display_name()} of {parameters:,} parameters in {config.precision}; a step "
         f"takes {config.global_batch} sequences of {lengths}"
     )
 

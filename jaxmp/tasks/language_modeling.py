@@ -88,7 +88,7 @@ class EncoderDecoderPairsTask(_PairsTask):
 
 
 class MaskedTokensTask(Task):
-    """Teaches masked tokens, and sentence order if the model's config sets `sentence_order`."""
+    """Trains a masked LM, with sentence-order prediction if the model has `sentence_order`."""
 
     def objective(self) -> Objective:
         assert self.tokenizer is not None

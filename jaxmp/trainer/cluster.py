@@ -55,7 +55,7 @@ def expect_progress(config: ClusterConfig) -> None:
         faulthandler.dump_traceback_later(config.stall_timeout, exit=True)
 
 
-def _is_alone(config: ClusterConfig, task: launchers.Task | None) -> bool:
+def _is_alone(config: ClusterConfig, task: launchers.LauncherTask | None) -> bool:
     if config.num_processes is not None:
         return config.num_processes == 1
     if config.process_id or launchers.other_launcher():

@@ -62,7 +62,7 @@ class Divergence:
         if loss_is_finite and row["skipped"] and config.loss_scale is not None:
             overflow = f"The gradient overflows at a loss scale of {row['loss_scale']:g}."
             if row["loss_scale"] < 1:
-                return f"{overflow} Unscaling may do that, so raise it to 1 or more."
+                return f"{overflow} Dividing by a scale below 1 can do that, so raise it to 1."
             if config.loss_scale != "dynamic":
                 return f"{overflow} Lower --optimizer.loss-scale or leave it out{wider}."
             if row["loss_scale"] > _HARMLESS_SCALE:

@@ -15,7 +15,7 @@ import warnings
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class LauncherTask:
     """Describes one of the `count` processes of srun or mpirun. Its node has `local_count`.
 
     Only Slurm gives `gpus_per_task`, and `gpus_on_node` for this node's tasks together.
@@ -28,14 +28,14 @@ class Task:
     gpus_on_node: int | None = None
 
 
-def current_task() -> Task | None:
+def current_task() -> LauncherTask | None:
     """Returns this process's task, or None outside srun and mpirun, as in sbatch's own script."""
     # Open MPI comes first, as in JAX, because mpirun inside an allocation sees Slurm's variables.
     if count := _number("OMPI_COMM_WORLD_SIZE"):
         local_count = _number("OMPI_COMM_WORLD_LOCAL_SIZE") or count
-        return Task(count, local_count, _number("OMPI_COMM_WORLD_LOCAL_RANK") or 0)
+        return LauncherTask(count, local_count, _number("OMPI_COMM_WORLD_LOCAL_RANK") or 0)
     if "SLURM_STEP_NODELIST" in os.environ and (count := _number("SLURM_NTASKS")):
-        return Task(
+        return LauncherTask(
             count,
             _slurm_local_count(count),
             _number("SLURM_LOCALID") or 0,
@@ -45,7 +45,7 @@ def current_task() -> Task | None:
     return None
 
 
-def other_launcher(task: Task | None = None) -> str | None:
+def other_launcher(task: LauncherTask | None = None) -> str | None:
     """Returns the variable that shows a job which JAX cannot detect, such as "PMI_SIZE=4".
 
     MPICH and Intel MPI set the first pair of variables, and torchrun sets the second. They do
@@ -66,7 +66,7 @@ def pod_index() -> int | None:
     return _number("JOB_COMPLETION_INDEX") if is_pod() else None
 
 
-def local_gpus(task: Task) -> list[int] | None:
+def local_gpus(task: LauncherTask) -> list[int] | None:
     """Returns the GPUs that the task should use, numbered among those that it sees.
 
     A task takes all of them if they are bound to it. Otherwise the node's tasks see the same GPUs
@@ -101,7 +101,7 @@ def _count_listed(listed: str) -> int:
     return sum(bool(re.match(r"\s*(\d|GPU-|MIG-)", entry)) for entry in listed.split(","))
 
 
-def _count_gpus(task: Task) -> int:
+def _count_gpus(task: LauncherTask) -> int:
     """Counts the GPUs without JAX, which must not open them before it has joined the job."""
     if shutil.which("nvidia-smi") is None:
         return task.gpus_on_node or 0

@@ -166,7 +166,8 @@ class RunFolder:
     def _compare(self, stored: RunRecord) -> None:
         current = self.record
         if stored.family != current.family:
-            conflicts = [f"it trains a {stored.family.upper()}, not a {current.family.upper()}"]
+            theirs, ours = (record.model_config().display_name() for record in (stored, current))
+            conflicts = [f"it trains a {theirs}, not a {ours}"]
         else:
             conflicts = self._compare_settings(stored.settings)
         before, now = stored.tokens_by, current.tokens_by

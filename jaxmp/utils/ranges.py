@@ -14,7 +14,7 @@ import math
 import numbers
 import operator
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Annotated, Any
 
 INT32_MAX = 2**31 - 1
@@ -84,25 +84,35 @@ Width = Annotated[int, dataclasses.replace(COUNT, limit=2**24)]
 Rate = Annotated[float, RATE]
 
 
-def check_ranges(settings: Any, prefix: str = "", label: Callable[[str], str] = str) -> None:
+def check_ranges(
+    settings: Any, prefix: str = "", label: Callable[[str], str] = str, *, skip_none: bool = False
+) -> None:
     """Checks the dataclass's fields that are annotated with a `Range`, also within a tuple.
 
-    A field's name is `prefix` plus its own, and messages call it `label(name)`. None, or a word
-    such as "auto", passes only if the annotation allows it. Nested dataclasses are not visited.
-    A field that a subclass declares again keeps its range.
+    A field's name is `prefix` plus its own, and messages call it `label(name)`. A word such as
+    "auto" passes only if the annotation allows it, and so does None, unless `skip_none` is set.
+    Nested dataclasses are not visited. A field that a subclass declares again keeps its range.
     """
-    hints = [inspect.get_annotations(cls) for cls in type(settings).__mro__]
+    hints = [_annotations(cls) for cls in type(settings).__mro__]
     for field in dataclasses.fields(settings):
         name, held = prefix + field.name, getattr(settings, field.name)
         parts = [part for hint in hints for part in _flatten_hint(hint.get(field.name))]
         ranges = [part for part in parts if isinstance(part, Range)]
         takes_words = any(part is str or isinstance(part, str) for part in parts)
+        takes_none = skip_none or type(None) in parts
         is_tuple = any(typing.get_origin(part) is tuple for part in parts)
-        for value in held if is_tuple and isinstance(held, tuple | list) else [held]:
-            if (value is None and type(None) in parts) or (isinstance(value, str) and takes_words):
+        for value in held if is_tuple and isinstance(held, Collection) else [held]:
+            if (value is None and takes_none) or (isinstance(value, str) and takes_words):
                 continue
             for bounds in ranges:
                 bounds.check(name, value, label(name))
+
+
+def _annotations(cls: type) -> dict[str, Any]:
+    try:
+        return inspect.get_annotations(cls, eval_str=True)
+    except NameError:  # A user's subclass may name a type that only a type checker imports.
+        return inspect.get_annotations(cls)
 
 
 def _flatten_hint(hint: Any) -> Iterator[Any]:

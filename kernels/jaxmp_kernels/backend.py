@@ -58,7 +58,7 @@ class ModeChange(AbstractContextManager[None]):
 def interpret_mode() -> AbstractContextManager[None]:
     """Returns a context in which Pallas kernels run on the CPU, in Pallas's interpreter.
 
-    The layers then take their kernels by default, and the others with `implementation="pallas"`.
+    The layers' kernels then run by default. The other kernels need `implementation="pallas"`.
     """
     return ModeChange(interpret=True)
 
@@ -110,7 +110,7 @@ def why_not(
 ) -> str | None:
     """Says why XLA does the work of `kernel` on `arrays`, or returns None if the kernel does.
 
-    `unsupported` is the caller's own reason, such as a shape. Every reason follows "The kernel".
+    `unsupported` is the caller's own reason. A reason completes the sentence "The kernel ...".
     """
     if implementation == "xla":
         return TURNED_OFF

@@ -9,7 +9,7 @@ from jaxmp_kernels.hardware import Kernel
 
 
 class Choices:
-    """Lists the kernels in use, and the first reason why XLA does each other's work.
+    """Lists the kernels in use and, for each that falls back to XLA, the first reason.
 
     A reason completes the sentence "The kernel ...". A kernel that serves only some of its calls is
     in both `used` and `reasons`.

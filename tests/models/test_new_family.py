@@ -26,7 +26,7 @@ from jaxmp.models.pretrained import weights_of
 from jaxmp.nn.block import Block
 from jaxmp.utils.ranges import Count
 from jaxmp.utils.unprintable import printable
-from tiny_models import logits_of
+from tiny_models import CONFIG, logits_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +57,7 @@ class Toy(DecoderOnly):
                 mlp=nn.MLP(config.hidden, 8 + n * config.widening, gated=True, **shared),
                 policy=policy,
                 dropout=config.dropout,
+                checkpointing=config.checkpointing,
             )
             for n in range(config.layers)
         )
@@ -112,6 +113,39 @@ def test_it_trains_resumes_and_generates(monkeypatch, tmp_path, capsys):
     assert run(f"export {resumed} {tmp_path}/export") == 2
     assert "A TOY cannot be exported" in capsys.readouterr().err
     assert not (tmp_path / "export").exists()
+
+    monkeypatch.delitem(FAMILIES, "toy")
+    assert run(f"generate {resumed} --prompt the") == 2
+    assert "names the model family 'toy', but this jaxmp has gpt" in capsys.readouterr().err
+
+
+def test_a_config_that_would_load_as_another_family_is_refused():
+    settings = parse_train([])
+    unnamed = type("Unnamed", (type(settings.model),), {})
+    with pytest.raises(ValueError, match="would not load again as a Unnamed"):
+        dataclasses.replace(settings, model=unnamed()).check()
+
+
+def test_a_config_must_name_one_of_the_three_architectures():
+    with pytest.raises(TypeError, match=r"Odd\.architecture must be"):
+        type("Odd", (ToyConfig,), {"architecture": "gpt2-small"})().check()
+
+
+@pytest.mark.parametrize(
+    "changes", [{"end_tokens": {3}}, {"end_tokens": None}, {"mlp_ratio": None}]
+)
+def test_a_program_may_give_any_collection_of_end_tokens_and_none_for_an_unread_setting(changes):
+    config = dataclasses.replace(CONFIG, mlp_hidden=8, **changes)
+    assert config.build(policy=jaxmp.Policy(), rngs=nnx.Rngs(0)).config == config
+
+
+def test_a_range_counts_in_a_postponed_annotation():
+    @dataclasses.dataclass(frozen=True)
+    class Windowed(ToyConfig):
+        window: "Count" = 0
+
+    with pytest.raises(ValueError, match=r"model\.window must be at least 1"):
+        Windowed().check()
 
 
 def test_it_is_planned_and_its_setting_is_checked(monkeypatch, capsys):

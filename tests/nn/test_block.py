@@ -197,3 +197,14 @@ def test_like_blocks_are_traced_equally_often_however_many_there_are(monkeypatch
         step.trace(make_batch(2))
         counts.append(len(traces))
     assert counts[0] == counts[1] > 0
+
+
+def test_a_last_layer_behind_a_property_counts_its_bias_gradient_once():
+    class Renamed(nn.MLP):
+        down = property(lambda self: self.proj, lambda self, x: setattr(self, "proj", x))
+
+    shared = {"policy": jaxmp.Policy(), "rngs": nnx.Rngs(0)}
+    block = nn.TransformerBlock(8, 2, 16, **shared)
+    block.mlp = Renamed(8, 16, **shared)
+    grads = jax.grad(lambda block: block(jnp.ones((1, 1, 8))).sum())(block)
+    assert grads.mlp.down.bias[...].tolist() == [1] * 8

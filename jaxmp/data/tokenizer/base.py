@@ -44,10 +44,12 @@ class Needs(NamedTuple):
 
 
 NEEDS = {
-    "decoder": Needs("gpt"),
-    "encoder-decoder": Needs("t5", ("pad_token", "eos_token"), ("eos_token",), sentinels=True),
+    "decoder": Needs(bytes_for="gpt"),
+    "encoder-decoder": Needs(
+        bytes_for="t5", roles=("pad_token", "eos_token"), frame=("eos_token",), sentinels=True
+    ),
     "encoder": Needs(
-        "bert",
+        bytes_for="bert",
         roles=("pad_token", "cls_token", "sep_token", "mask_token"),
         frame=("cls_token", "sep_token"),
         token_types=True,

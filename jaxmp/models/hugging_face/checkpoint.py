@@ -41,7 +41,7 @@ def write(
     settings = converter.to_json(config) | {"dtype": dtype.name} | token_ids
     if differing := sorted(weights.keys() ^ parameter_shapes(config).keys()):
         raise ValueError(
-            f"The model differs from a plain {config.family.upper()} in the parameter "
+            f"The model differs from a plain {config.display_name()} in the parameter "
             f"{'.'.join(differing[0])}, so transformers cannot load it. Save it with "
             "jaxmp.Checkpoints."
         )
@@ -62,7 +62,7 @@ def converter_for(config: ModelConfig) -> Converter:
     """Returns the first converter of the family that supports `config`, or else its first."""
     if config.family not in FAMILIES or not (converters := FAMILIES[config.family].converters):
         raise ValueError(
-            f"A {config.family.upper()} cannot be exported, because its family has no Hugging Face "
+            f"A {config.display_name()} cannot be exported, because its family has no Hugging Face "
             "converter. Keep its run or checkpoint, which jaxmp loads."
         )
     return next((x for x in converters if not x.unsupported_reason(config)), converters[0])
@@ -90,7 +90,7 @@ def _read_config(repository: hub.Repository) -> tuple[Converter, ModelConfig]:
     if stored.get("auto_map"):
         warnings.warn(
             f"{where} has an auto_map, but jaxmp runs none of the code that comes with a model. It "
-            f"is loaded as a plain {config.family.upper()}, which may compute something else.",
+            f"is loaded as a plain {config.display_name()}, which may compute something else.",
             stacklevel=2,
         )
     return converter, config

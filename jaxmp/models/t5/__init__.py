@@ -2,9 +2,9 @@
 
 from jaxmp.models.family import SHORT_RUN, Family
 from jaxmp.models.t5.hugging_face import T5Converter
-from jaxmp.models.t5.model import T5, T5Config
+from jaxmp.models.t5.model import T5, LastEncoderBlock, T5Config
 
-__all__ = ["FAMILY", "T5", "T5Config"]
+__all__ = ["FAMILY", "T5", "LastEncoderBlock", "T5Config"]
 
 _TINY = T5Config(layers=2, hidden=96, heads=4, sequence_length=64, target_length=32, vocab_size=384)
 _NEMO_41B = T5Config(
