@@ -3,9 +3,8 @@
 PYTHON ?= python3
 UV := $(or $(shell command -v uv),.bootstrap/bin/uv)
 BIN := .venv/bin
-PYTEST := pytest -q -n 2 --dist worksteal
-CORE_TESTS := kernels tests/kernels tests/optim tests/parallel tests/test_examples.py \
-	tests/trainer/test_gpus.py tests/checkpoint/test_saving.py -k "not wheel and not fine_tune"
+# Each target prints its slowest tests, and records every test's duration in .pytest_cache/TARGET.xml.
+PYTEST = pytest -q -n 2 --dist worksteal --durations=25 --junitxml=.pytest_cache/$@.xml
 
 # Without stored bytecode, each process that a test starts spends seconds on compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,7 +15,8 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 CUDA := $(if $(DRIVER),$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
 	| awk '$$1 + 0 < 7.5 { old = 1 } END { print (NR && !old && $(DRIVER) >= 580) ? ",cuda" : ",cuda12" }'))
 
-.PHONY: train test lint test-pinned test-newest test-gpu setup wheel wrong-cuda
+.PHONY: train test lint test-quick test-pinned test-gpu setup wheel wrong-cuda \
+	newest test-newest test-newest-numerics test-newest-internals
 
 train: setup
 	$(BIN)/jaxmp train $(ARGS)
@@ -29,18 +29,41 @@ lint: .venv/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Compiling takes most of the time, so XLA's CPU back end has its defaults only in test-newest.
-QUICK_COMPILER := --xla_backend_optimization_level=0 \
-	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true
+# Compiling takes much of the time, so XLA's CPU back end has its defaults only in test-newest-numerics.
+QUICK_COMPILER := XLA_FLAGS='--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
+	--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true'
 
 test-pinned: .venv/.tools
-	JAX_PLATFORMS=cpu XLA_FLAGS='$(QUICK_COMPILER)' $(BIN)/$(PYTEST)
+	JAX_PLATFORMS=cpu $(QUICK_COMPILER) $(BIN)/$(PYTEST)
 
-test-newest: | $(UV)
+# This leaves out the large meshes, the subprocesses, and most runs of the command.
+test-quick: lint
+	JAX_PLATFORMS=cpu $(QUICK_COMPILER) $(BIN)/$(PYTEST) jaxmp kernels \
+		$(addprefix tests/,config data kernels nn optim parallel tasks utils) \
+		$(addprefix tests/engine/test_,init.py own_models.py schedule.py stash.py) \
+		$(addprefix tests/models/test_,generation.py hugging_face_files.py new_family.py) \
+		tests/checkpoint/test_saving.py tests/peft/test_methods.py tests/plan/test_plan_memory.py \
+		tests/docs/test_references.py tests/test_released_interface.py \
+		--ignore tests/optim/test_zero.py -k "not uneven_model"
+
+test-newest: test-newest-numerics test-newest-internals
+
+newest: | $(UV)
 	$(UV) venv --quiet --allow-existing .venv-newest
 	$(UV) pip install --quiet --python .venv-newest --upgrade --editable '.[hf]' --group test
 	$(UV) pip list --quiet --python .venv-newest | grep -E '^(jax|flax|optax|orbax-checkpoint) '
-	JAX_PLATFORMS=cpu .venv-newest/bin/$(PYTEST) $(CORE_TESTS)
+
+test-newest-numerics: newest
+	JAX_PLATFORMS=cpu .venv-newest/bin/$(PYTEST) kernels tests/kernels tests/parallel \
+		$(addprefix tests/optim/test_,adamw.py optax_contract.py orbax.py)
+
+# The pipeline, the planner, checkpoints and the kernels' lowering lean most on JAX's and Orbax's internals.
+test-newest-internals: newest
+	JAX_PLATFORMS=cpu $(QUICK_COMPILER) .venv-newest/bin/$(PYTEST) \
+		$(addprefix tests/engine/test_,init.py pipeline.py stash.py) \
+		$(addprefix tests/plan/test_,plan.py plan_memory.py) \
+		$(addprefix tests/checkpoint/test_,checkpoints.py damage.py saving.py) \
+		tests/trainer/test_gpus.py -m "not pinned_only"
 
 test-gpu: .venv/.tools
 	XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -q -m gpu

@@ -23,6 +23,10 @@ jax.config.update("jax_num_cpu_devices", 8)
 gc.set_threshold(200_000)
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # pytest and Python would each search those objects several times as they exit.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and hardware.default().capability != (9, 0):
         pytest.skip("needs an H100 or another Hopper GPU; run `make test-gpu`")

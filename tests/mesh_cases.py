@@ -49,7 +49,6 @@ class Case(NamedTuple):
 
 EVERYTHING = {"microbatches": 2, "virtual_stages": 2, "sequence_parallel": True}
 CASES = {
-    "sequence": Case(tensor=2, options={"sequence_parallel": True}),
     "interleaved": Case(pipeline=2, options={"microbatches": 3, "virtual_stages": 2}),
     "odd-data": Case(data=3, options={"microbatches": 2}),
     "4-stages": Case(data=2, pipeline=4, options={"microbatches": 3}),
@@ -60,9 +59,10 @@ CASES = {
     "tuned-t5-tensor-pipeline": Case(1, 2, 2, {"microbatches": 2}, TUNED_T5),
 }
 GPU_CASES = CASES | {
-    # On a CPU, "odd-data", "4-stages" and the meshes of test_step.py cover these four.
+    # On a CPU, the cases above and the meshes of test_step.py cover these five.
     "data": Case(data=2),
     "tensor": Case(tensor=2),
+    "sequence": Case(tensor=2, options={"sequence_parallel": True}),
     "pipeline": Case(pipeline=2, options={"microbatches": 4}),
     "2x2x2": Case(2, 2, 2, {"microbatches": 2}),
     "2x2x2-bf16": Case(2, 2, 2, EVERYTHING, FUSED),

@@ -13,7 +13,7 @@ def make_step(sizes, precision="bf16-O2", zero=True, chain=False, pad=8, vocabul
     tx = jaxmp.adamw(0.1, shard_axis="data" if zero else None, loss_scale="dynamic")
     model = make_model(
         precision,
-        layers=5,
+        layers=4,
         pad_vocab_to=pad,
         vocab_size=vocabulary,
         tie_embeddings=False,
@@ -30,9 +30,12 @@ def random_state(step):
     return jax.tree.map(lambda x: np.asarray(generator.uniform(1, 30000, x.shape), x.dtype), like)
 
 
-@pytest.mark.parametrize(("precision", "chain"), [("bf16-O2", False), ("fp16-O2", True)])
+@pytest.mark.parametrize(
+    ("precision", "chain"),
+    [pytest.param("bf16-O2", False, marks=pytest.mark.pinned_only), ("fp16-O2", True)],
+)
 def test_a_state_survives_a_tour_of_meshes_bit_for_bit(tmp_path, precision, chain):
-    tour = [((2, 2, 2), {"virtual_stages": 2}), ((2, 1, 3), {"stage_layers": [0, 4, 1]})]
+    tour = [((2, 2, 2), {"virtual_stages": 2}), ((2, 1, 3), {"stage_layers": [0, 3, 1]})]
     if not chain:  # A chain's state is never stacked, so more layouts add nothing for it.
         tour += [((1, 2, 4), {"zero": False}), ((3, 1, 1), {})]
     tour.append(((1, 1, 1), {}))

@@ -16,9 +16,9 @@ from jaxmp.trainer.run_folder import RunFolder
 
 
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
-@pytest.mark.parametrize("flags", ["", "--precision fp16-O2 --mesh.data 2 --micro-batch 1"])
-def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys, flags):
-    flags += " --steps 10 --checkpoint-every 3"
+def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys):
+    """test_faults.py kills and resumes a run with the default settings."""
+    flags = "--precision fp16-O2 --mesh.data 2 --micro-batch 1 --steps 10 --checkpoint-every 3"
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     assert train(whole, flags) == 0
     log = RunFolder.log

@@ -17,6 +17,8 @@ from helpers import assert_close, assert_same_bits, cast, collectives, equations
 from jaxmp.models import GPT
 from tiny_models import CONFIG, flat, make_batch, make_model, params_of
 
+PINNED = pytest.mark.pinned_only
+
 
 def abstract_step(mesh, *, layers=2, checkpointing="none", **options):
     model = make_model("bf16-O2", layers=layers, checkpointing=checkpointing)
@@ -31,9 +33,9 @@ def compiled(step):
     ("precision", "grad_dtype", "options", "checkpointing"),
     [
         ("bf16-O2", "fp32", {"accumulate_dtype": "remainder", "reduce_dtype": "bf16"}, "none"),
-        ("bf16-O1", "bf16", {"sequence_parallel": True}, "selective"),
+        pytest.param("bf16-O1", "bf16", {"sequence_parallel": True}, "selective", marks=PINNED),
         ("fp16-O2", "fp16", {"sequence_parallel": True}, "full"),
-        ("fp16-O1", "fp32", {}, "none"),
+        pytest.param("fp16-O1", "fp32", {}, "none", marks=PINNED),
     ],
 )
 def test_each_recipe_has_the_reference_gradient(precision, grad_dtype, options, checkpointing):
@@ -85,6 +87,7 @@ def test_nothing_is_recomputed_unless_asked_for():
     ("sequence_parallel", "expected"),
     [(False, {"all-reduce": 4}), (True, {"all-gather": 6, "reduce-scatter": 4})],
 )
+@PINNED
 def test_a_layer_has_megatrons_collectives(sequence_parallel, expected):
     def count(layers):
         mesh = jaxmp.make_mesh(tensor=2)

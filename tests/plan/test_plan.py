@@ -127,6 +127,7 @@ def test_the_bubble_is_the_published_one(ranks, chunks, microbatches):
 @pytest.mark.parametrize(
     ("preset", "devices", "billions"), [("t5-41b", 256, 41), ("gpt3-175b", 1024, 175)]
 )
+@pytest.mark.pinned_only
 def test_zero_saves_all_that_it_should_in_the_large_presets(preset, devices, billions):
     """The table in docs/planning.md must also give the right size for their state."""
     config = settings(preset)

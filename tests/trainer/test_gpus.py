@@ -80,7 +80,10 @@ def test_the_default_step_lowers_for_each_gpu_with_the_kernels_that_it_reports(c
 
 
 @pytest.mark.parametrize("preset", LACKING)
-@pytest.mark.parametrize("capability", gpus.GPUS)
+@pytest.mark.parametrize(
+    "capability",
+    [x if x == "9.0" else pytest.param(x, marks=pytest.mark.pinned_only) for x in gpus.GPUS],
+)
 def test_each_full_size_presets_layers_lower_for_each_gpu(capability, preset):
     """Adam's choice does not depend on a model's shapes, and is the default step's."""
     config, expected = one_layer(PRESETS[preset]()), BY_GPU[capability] - LACKING[preset]
