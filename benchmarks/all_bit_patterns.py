@@ -48,7 +48,7 @@ IMPLEMENTATIONS = {
 
 
 def fields(bits):
-    """The sign, and the upper and lower half of the magnitude. The judges work on these."""
+    """The sign, and the upper and lower half of the magnitude. The checks work on these."""
     return [x.astype(jnp.int32) for x in (bits >> 31, bits // HALF % 2**15, bits % HALF)]
 
 
@@ -72,7 +72,7 @@ def number_classes(bits):
     }
 
 
-def judge_split(bits, high, remainder):
+def check_split(bits, high, remainder):
     """The nearer bf16 neighbour, the outer one of a tie, and the distance from it. NaN stays."""
     sign, upper, lower = fields(bits)
     outward = HALF - lower <= lower
@@ -82,12 +82,12 @@ def judge_split(bits, high, remainder):
     return number_classes(bits), jnp.where(is_nan(bits), high % 2**15 > INFINITY, right)
 
 
-def judge_round_trip(bits, joined):
+def check_round_trip(bits, joined):
     joined = view(joined, jnp.uint32)
     return number_classes(bits), jnp.where(is_nan(bits), is_nan(joined), joined == bits)
 
 
-def judge_join(bits, joined):
+def check_join(bits, joined):
     """`remainder` fp32 places outward of `high`, but never past zero or infinity."""
     sign, upper, lower = fields(bits)
     remainder = jnp.where(lower < HALF // 2, lower, lower - HALF)
@@ -105,9 +105,9 @@ def judge_join(bits, joined):
 
 
 @jax.jit(static_argnums=0)
-def tally(judge, bits, *results):
+def tally(check, bits, *results):
     """For each class, its patterns and its mismatches; and the greatest pattern that is wrong."""
-    classes, right = judge(bits, *results)
+    classes, right = check(bits, *results)
     counts, left = {}, True
     for name, holds in classes.items():
         members, left = holds & left, ~holds & left
@@ -129,9 +129,9 @@ def sweep(split, join, chunks):
         x, any_pair = as_inputs(bits)
         pair = split(x)
         found = {
-            "split": tally(judge_split, bits, *pair),
-            "join of split": tally(judge_round_trip, bits, join(*pair)),
-            "join of any pair": tally(judge_join, bits, join(*any_pair)),
+            "split": tally(check_split, bits, *pair),
+            "join of split": tally(check_round_trip, bits, join(*pair)),
+            "join of any pair": tally(check_join, bits, join(*any_pair)),
         }
         for check, (counts, example) in jax.device_get(found).items():
             for name, (patterns, mismatches) in counts.items():

@@ -72,7 +72,7 @@ def plain(preset):
     config = parse_train(flags_of(preset))
     batches = jax.device_put(batches_of(config))
     init, step = plain_gpt.make_step(config.model, make_schedule(config))
-    # cuBLAS for every product is a little faster than the default, and compiles sooner.
+    # cuBLAS for every matmul is a little faster than the default, and compiles sooner.
     options = {"xla_gpu_enable_triton_gemm": False}
     lowered = jax.jit(step, donate_argnums=0).lower(jax.eval_shape(init), batches[0])
     compiled, ready = lowered.compile(options), iter(batches)
