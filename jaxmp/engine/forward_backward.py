@@ -100,9 +100,8 @@ def _differentiate_one_stage(
 
     final = final_paths(segments)
     add_last = functools.partial(add_microbatch, final=final) if final else None
-    no_losses = jnp.zeros((0, *loss_grad.shape))
     return accumulation.accumulate(
-        add_microbatch, backward.params, backward.storage, batches, add_last, no_losses
+        add_microbatch, backward.params, backward.storage, batches, add_last
     )
 
 

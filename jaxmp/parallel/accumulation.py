@@ -63,15 +63,13 @@ def accumulate(
     storage: Mapping[KeyPath, Storage],
     batches: PyTree,
     add_last: AddMicrobatch | None = None,
-    no_outputs: PyTree = None,
 ) -> tuple[Accumulators, PyTree]:
     """Runs `add_microbatch` on each of `batches`. Returns the accumulators and the summed outputs.
 
     A single microbatch needs no loop, and starts from no accumulators instead of zeros. `add_last`
-    runs the last microbatch after the loop, where it can overlap with reductions. `no_outputs` may
-    stand for the stacked outputs of a loop that is left out.
+    runs the last microbatch after the loop, where it can overlap with reductions.
     """
-    count, accumulators, looped = leading_size(batches), {}, no_outputs
+    count, accumulators, looped = leading_size(batches), {}, None
     if count > 1:
         accumulators = zeros(params, storage)
         in_loop = batches if add_last is None else select(batches, slice(-1))
