@@ -36,7 +36,7 @@ QUICK_COMPILER := XLA_FLAGS='--xla_backend_optimization_level=0 --xla_llvm_disab
 test-pinned: .venv/.tools
 	JAX_PLATFORMS=cpu $(QUICK_COMPILER) $(BIN)/$(PYTEST)
 
-# This leaves out the large meshes, the subprocesses, and most runs of the command.
+# This leaves out the large meshes, the signal and multi-process jobs, and most runs of the command.
 test-quick: lint
 	JAX_PLATFORMS=cpu $(QUICK_COMPILER) $(BIN)/$(PYTEST) jaxmp kernels \
 		$(addprefix tests/,config data kernels nn optim parallel tasks utils) \

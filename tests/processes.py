@@ -35,9 +35,10 @@ def sharing_one_gpu(number):
 
 def shared_compilations():
     """Returns the variables with which a subprocess uses the test session's compilation cache."""
+    threshold = jax.config.jax_persistent_cache_min_compile_time_secs
     return {
         "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir or "",
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.02",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": str(threshold),
     }
 
 

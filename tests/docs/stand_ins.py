@@ -8,9 +8,8 @@ import re
 import jaxmp
 from helpers import PEERS
 from jaxmp.checkpoint import run_record
-from tiny_models import make_model
+from tiny_models import CONFIGS, make_model
 
-ARCHITECTURES = {"gpt": "decoder", "t5": "encoder-decoder", "bert": "encoder"}
 HUB = {"openai-community/gpt2": "gpt", "google-t5/t5-small": "t5"}
 _TEXT = (PEERS.parent / "text.txt").read_text() * 40
 _STEPS, _DEVICES = 10, 8
@@ -35,7 +34,7 @@ def hub_model(name, folder):
     assert name in HUB, f"{name} has no stand-in. Add it to HUB, or name one of {list(HUB)}."
     family = HUB[name]
     if not (folder / family).exists():
-        tokenizer = jaxmp.load_tokenizer(PEERS / "tokenizer").fit(ARCHITECTURES[family])
+        tokenizer = jaxmp.load_tokenizer(PEERS / "tokenizer").fit(CONFIGS[family].architecture)
         model = make_model(family=family, vocab_size=tokenizer.size, sequence_length=1024)
         jaxmp.save_pretrained(model, folder / family, tokenizer=tokenizer)
     return folder / family
