@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmp.engine.overlap import BackwardPass, GradBuffers, final_paths
+from jaxmp.engine import residuals
+from jaxmp.engine.data_shards import DataShards
+from jaxmp.engine.overlap import BackwardPass, GradBuffers, ShardedBackwardPass
 from jaxmp.engine.pipeline.runner import Pipeline
-from jaxmp.engine.pipeline.stacks import Stacks
-from jaxmp.engine.segments import Segment, trace_segments
+from jaxmp.engine.prefetch import LocalParams, Prefetcher
+from jaxmp.engine.segments import Pullback, Segment, trace_segments
 from jaxmp.engine.split_model import Measure, SplitModel
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
 from jaxmp.nn import sample_keys
 from jaxmp.parallel import accumulation
-from jaxmp.parallel.accumulation import Accumulators, Arrays, leading_size, select, split_batch
+from jaxmp.parallel.accumulation import Accumulators, leading_size, select, split_batch
 from jaxmp.parallel.reducer import ReduceSpec
 from jaxmp.utils.trees import KeyPath, PyTree
 
@@ -27,10 +29,11 @@ class ForwardBackward:
     """Runs one device's passes. `stored` is a pair of the trained and the frozen parameters."""
 
     model: SplitModel
-    stacks: Stacks
-    frozen_stacks: Stacks
+    trained: DataShards
+    frozen: DataShards
     stage_blocks: Sequence[range]
     reduce_specs: Mapping[KeyPath, ReduceSpec]
+    shards_gradients: bool
 
     def gradients(
         self, microbatches: int, stored: PyTree, batch: PyTree, key: jax.Array, scale: jax.Array
@@ -43,14 +46,18 @@ class ForwardBackward:
         # Every tensor rank computes the same loss, and takes an equal share: see collectives.py.
         divisor = jnp.where(count == 0, 1, count) * manual_size(TENSOR)
         segments, outputs = self._trace(params, batches)
-        backward = BackwardPass(params, self.reduce_specs)
+        is_sharded = self.shards_gradients and manual_size(DATA) > 1
+        backward_type = ShardedBackwardPass if is_sharded else BackwardPass
+        backward = backward_type(params.for_tracing, self.reduce_specs)
         if manual_size(PIPELINE) > 1:
             pipeline = Pipeline(segments, outputs, self.stage_blocks, params, batches)
             grads, loss = pipeline.differentiate(backward, scale / divisor)
         else:
-            grads, loss = _differentiate_one_stage(segments, backward, batches, scale / divisor)
+            grads, loss = _differentiate_one_stage(
+                segments, params, backward, batches, scale / divisor
+            )
         loss = (lax.psum(loss, (PIPELINE, DATA, TENSOR)) / divisor).sum()
-        return loss, self.stacks.from_local(backward.finalize(grads))
+        return loss, self.trained.stacks.from_local(backward.finalize(grads))
 
     def evaluate(
         self, microbatches: int, measure: Measure | None, stored: PyTree, batch: PyTree
@@ -64,22 +71,28 @@ class ForwardBackward:
         return lax.psum(total, (PIPELINE, DATA)), self._token_count(batches[0])
 
     def _trace(
-        self, params: Arrays, batches: PyTree, measure: Measure | None = None
+        self, params: LocalParams, batches: PyTree, measure: Measure | None = None
     ) -> tuple[list[Segment], list[PyTree]]:
-        trained, frozen = self.stacks, self.frozen_stacks
+        trained, frozen = self.trained.stacks, self.frozen.stacks
         segments = self.model.segments(trained.stacked_paths | frozen.stacked_paths, measure)
         sharded = trained.tensor_sharded | frozen.tensor_sharded
-        return trace_segments(segments, params, self.reduce_specs, sharded, select(batches, 0))
+        microbatch = select(batches, 0)
+        return trace_segments(segments, params.for_tracing, self.reduce_specs, sharded, microbatch)
 
-    def _local(self, stored: PyTree) -> Arrays:
-        return self.stacks.to_local(stored[0]) | self.frozen_stacks.to_local(stored[1])
+    def _local(self, stored: PyTree) -> LocalParams:
+        arrays = self.trained.stacks.to_local(stored[0]) | self.frozen.stacks.to_local(stored[1])
+        return LocalParams(arrays, self.trained.layouts | self.frozen.layouts)
 
     def _token_count(self, batches: PyTree) -> jax.Array:
         return lax.psum(jax.vmap(self.model.count)(batches).sum(0), DATA)
 
 
 def _differentiate_one_stage(
-    segments: Sequence[Segment], backward: BackwardPass, batches: PyTree, loss_grad: jax.Array
+    segments: Sequence[Segment],
+    params: LocalParams,
+    backward: BackwardPass,
+    batches: PyTree,
+    loss_grad: jax.Array,
 ) -> tuple[Accumulators, jax.Array]:
     """Returns the gradients of `loss_grad * loss`, and this device's summed `loss`.
 
@@ -90,26 +103,41 @@ def _differentiate_one_stage(
         accumulators: Accumulators, microbatch: PyTree, final: Collection[KeyPath] = ()
     ) -> tuple[Accumulators, jax.Array]:
         buffers = backward.buffers(accumulators) if final else GradBuffers(accumulators, {})
+        # The last segment's backward pass follows its forward pass, and uses the same weights.
+        prefetcher = Prefetcher(params, [*segments, *segments[-2::-1]])
         x: PyTree = None
-        pullbacks = []
+        inputs, pullbacks = [], []
         for index, segment in enumerate(segments):
-            x, pullback = segment.forward(backward.params, x, microbatch, index)
+            x, weights = prefetcher.next(x)
+            inputs.append(x)
+            x, pullback = segment.forward(weights, x, microbatch, index)
             pullbacks.append(pullback)
-        _, buffers = backward.run(segments, pullbacks, loss_grad, buffers, final)
+
+        def pullback_of(index: int, grad: PyTree) -> tuple[PyTree, Pullback]:
+            if not params.layouts or index == len(segments) - 1:
+                return grad, pullbacks[index]
+            grad, weights = prefetcher.next(grad)
+            arguments = segments[index], weights, inputs[index], microbatch
+            return grad, residuals.with_weights(pullbacks[index], *arguments)
+
+        _, buffers = backward.run(segments, pullback_of, loss_grad, buffers, final)
         return buffers.latest(), x
 
-    final = final_paths(segments)
+    final = backward.final_paths(segments)
     add_last = functools.partial(add_microbatch, final=final) if final else None
     return accumulation.accumulate(
-        add_microbatch, backward.params, backward.storage, batches, add_last
+        add_microbatch, backward.accumulator_shapes, backward.storage, batches, add_last
     )
 
 
-def _evaluate_one_stage(segments: Sequence[Segment], params: Arrays, batches: PyTree) -> PyTree:
+def _evaluate_one_stage(
+    segments: Sequence[Segment], params: LocalParams, batches: PyTree
+) -> PyTree:
     def run(microbatch: PyTree) -> PyTree:
-        x = None
+        x, prefetcher = None, Prefetcher(params, segments)
         for index, segment in enumerate(segments):
-            x = segment.apply(params, x, microbatch, index)
+            x, weights = prefetcher.next(x)
+            x = segment.apply(weights, x, microbatch, index)
         return x
 
     return jax.tree.map(lambda x: x.sum(0), lax.map(run, batches))

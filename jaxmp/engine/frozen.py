@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
 
 from jaxmp.engine import fingerprint, hooks
 from jaxmp.engine.abstract_params import AbstractModule, abstract_params
+from jaxmp.engine.data_shards import DataShards, plan_layouts
 from jaxmp.engine.init import Loader, overriding
 from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.engine.state import State
@@ -22,12 +22,18 @@ from jaxmp.utils.trees import KeyPath, PyTree
 class FrozenPlan:
     """Shards and stacks the `Frozen` variables as parameters are. `Stacks` explains `stages`."""
 
-    def __init__(self, model: nnx.Module, stages: Mapping[KeyPath, int], mesh: Mesh) -> None:
+    def __init__(
+        self, model: nnx.Module, stages: Mapping[KeyPath, int], trained: DataShards, sharded: bool
+    ) -> None:
+        mesh = trained.stacks.mesh
         self.stacks = Stacks(abstract_params(model, mesh, Frozen) or None, stages, {}, mesh)
         self.methods = hooks.describe_methods(model)
         modules = dict(deriving_modules(model))
         self.derived_paths = [(*path, name) for path, x in modules.items() for name in x.derived]
         self.base_paths = self.stacks.logical_leaves.keys() - self.derived_paths
+        layouts = plan_layouts(self.stacks, pad=True) if sharded else {}
+        base_layouts = {path: x for path, x in layouts.items() if path not in self.derived_paths}
+        self.shards, self._trained = DataShards(self.stacks, base_layouts), trained
         self._deriving = {path: AbstractModule(module) for path, module in modules.items()}
         self.unpadded_rows = unpadded_rows(model)
 
@@ -38,7 +44,7 @@ class FrozenPlan:
             like = self.stacks.logical_leaves[path]
             return np.zeros(like.shape, like.dtype)
 
-        return self.stacks.build(overriding(load, self.derived_paths, zeros))
+        return self.shards.build(overriding(load, self.derived_paths, zeros))
 
     def refreshed(self, state: State) -> PyTree:
         """Returns `state.frozen`, with its derived values computed from the current parameters."""
@@ -46,7 +52,11 @@ class FrozenPlan:
             return state.frozen
         leaves = trees.by_path(state.frozen) | trees.by_path(state.params)
         for root, abstract in self._deriving.items():
-            values = {p[len(root) :]: x for p, x in leaves.items() if p[: len(root)] == root}
+            values = {
+                path[len(root) :]: self.shards.gather_leaf(path, self._trained.gather_leaf(path, x))
+                for path, x in leaves.items()
+                if path[: len(root)] == root
+            }
             with jax.set_mesh(self.stacks.mesh):
                 module = abstract.with_values(values)
                 module.refresh()
@@ -57,7 +67,10 @@ class FrozenPlan:
         """Returns the base model's fingerprint, or None if nothing is frozen."""
         base = {p: x for p, x in trees.by_path(frozen).items() if p not in self.derived_paths}
         with jax.set_mesh(self.stacks.mesh):
-            hashes = {path: fingerprint.hash_rows(x) for path, x in base.items()}
+            hashes = {
+                path: fingerprint.hash_rows(self.shards.gather_leaf(path, x))
+                for path, x in base.items()
+            }
         for stack, paths in self.stacks.members.items():
             members = zip(paths, np.split(hashes.pop(stack), len(paths)), strict=True)
             hashes |= {path: rows for path, rows in members if path}

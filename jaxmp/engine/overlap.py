@@ -6,13 +6,15 @@ once its backward pass is done, so they can be reduced while the block before it
     compute   backward 3 | backward 2 | backward 1 | backward 0, embedding
     network              | reduce 3   | reduce 2   | reduce 1            | reduce the tail
 
+From ZeRO-2 on, every microbatch is reduced in this way, and the accumulators are shards.
+
 Left alone, XLA would put off all weight gradients, and so all reductions, until the end. An
 `optimization_barrier` at each | holds this order. `parallel/reducer.py` makes the collectives.
 """
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -28,6 +30,12 @@ from jaxmp.utils.trees import KeyPath, PyTree
 
 _EARLY_FRACTION = 0.6
 """This fraction of the last gradients is reduced first: roughly an MLP's, or the embedding's."""
+
+type PullbackSource = Callable[[int, PyTree], tuple[PyTree, Pullback]]
+"""This takes a segment's index and its output's gradient, and returns that with the pullback.
+
+The gradient passes through it so that gathering the segment's weights can wait for its turn.
+"""
 
 
 class GradBuffers(NamedTuple):
@@ -51,6 +59,22 @@ class BackwardPass:
     def storage(self) -> dict[KeyPath, Storage]:
         return {path: spec.storage for path, spec in self.specs.items()}
 
+    @property
+    def accumulator_shapes(self) -> Arrays:
+        """Has an array of each accumulator's shape."""
+        return self.params
+
+    def final_paths(
+        self, segments: Iterable[Segment], to_come: Iterable[Segment] = ()
+    ) -> frozenset[KeyPath]:
+        """Returns the gradients to reduce during the last microbatch's pass through `segments`.
+
+        It leaves out those that the segments `to_come` still add to. One data rank reduces none.
+        """
+        paths = {path for segment in segments for path in segment.trained_paths}
+        paths -= {path for segment in to_come for path in segment.trained_paths}
+        return frozenset(paths if manual_size(DATA) > 1 else ())
+
     def buffers(self, accumulators: Accumulators) -> GradBuffers:
         """Adds a buffer for each reduced gradient that cannot replace its accumulator."""
         paths = [p for p in self.specs if p in accumulators and not self._reduces_in_place(p)]
@@ -59,7 +83,7 @@ class BackwardPass:
     def run(
         self,
         segments: Sequence[Segment],
-        pullbacks: Sequence[Pullback],
+        pullback_of: PullbackSource,
         grad: PyTree,
         buffers: GradBuffers,
         final: Collection[KeyPath] = (),
@@ -77,7 +101,8 @@ class BackwardPass:
         # An embedding has no matmul to overlap a reduction with, so block 0 joins it in the tail.
         tail_segments = 2 if segments[0].is_first else 1
         for index, segment in backwards:
-            grads, grad = segment.backward(pullbacks[index], grad)
+            grad, pullback = pullback_of(index, grad)
+            grads, grad = segment.backward(pullback, grad)
             sums = accumulation.add(accumulators, grads, self.storage)
             ready = [path for path in sums if last_use.get(path) == index]
             if final and index >= tail_segments:
@@ -131,11 +156,35 @@ class BackwardPass:
         return jnp.zeros(layout.shard_shape(self.params[path].shape), dtype)
 
 
-def final_paths(segments: Iterable[Segment], to_come: Iterable[Segment] = ()) -> frozenset[KeyPath]:
-    """Returns the gradients to reduce during the last microbatch's pass through `segments`.
+class ShardedBackwardPass(BackwardPass):
+    """Reduce-scatters every microbatch's gradients, and accumulates the shards (ZeRO-2 and 3)."""
 
-    It leaves out those that the segments `to_come` still add to. One data rank reduces none.
-    """
-    paths = {path for segment in segments for path in segment.trained_paths}
-    paths -= {path for segment in to_come for path in segment.trained_paths}
-    return frozenset(paths if manual_size(DATA) > 1 else ())
+    @property
+    def accumulator_shapes(self) -> Arrays:
+        return {path: self._zero_gradient(path) for path in self.specs}
+
+    def final_paths(
+        self, segments: Iterable[Segment], to_come: Iterable[Segment] = ()
+    ) -> frozenset[KeyPath]:
+        return frozenset()  # The last microbatch is like any other.
+
+    def run(
+        self,
+        segments: Sequence[Segment],
+        pullback_of: PullbackSource,
+        grad: PyTree,
+        buffers: GradBuffers,
+        final: Collection[KeyPath] = (),
+    ) -> tuple[PyTree, GradBuffers]:
+        accumulators = dict(buffers.accumulators)
+        in_flight: Arrays = {}
+        for index, segment in reversed(list(enumerate(segments))):
+            grad, pullback = pullback_of(index, grad)
+            grads, grad = segment.backward(pullback, grad)
+            grads = {p: reducer.as_array(x, self.specs[p].dtype) for p, x in grads.items()}
+            sums = accumulation.add(accumulators, in_flight, self.storage)
+            grad, grads, sums = lax.optimization_barrier((grad, grads, sums))
+            accumulators |= sums
+            in_flight = self._reduce(dict(grads))
+        accumulators |= accumulation.add(accumulators, in_flight, self.storage)
+        return grad, GradBuffers(accumulators, {})

@@ -57,12 +57,14 @@ class Segment:
     Attributes:
         names: pairs each of the function's parameter names with the path of its stored array.
         trained: lists the names that get a gradient. `trace_segments` finds them.
+        read_paths: lists the stored arrays that the function reads, and is found there too.
         is_first: is true for the segment that takes no hidden states.
     """
 
     function: SegmentFunction
     names: tuple[tuple[KeyPath, KeyPath], ...]
     trained: tuple[KeyPath, ...] = ()
+    read_paths: tuple[KeyPath, ...] = ()
     is_first: bool = False
 
     @property
@@ -119,12 +121,10 @@ def trace_segments(
         jaxpr, names = trace.jaxpr, sorted(segment.names)  # These are the jaxpr's first inputs.
         used = {id(x) for equation in jaxpr.eqns for x in equation.invars}
         used.update(map(id, jaxpr.outvars))
-        trained = tuple(
-            name
-            for (name, path), x in zip(names, jaxpr.invars, strict=False)
-            if id(x) in used and path in trainable and is_float(params[path])
-        )
-        traced.append(dataclasses.replace(segment, trained=trained, is_first=not traced))
+        read = {name: p for (name, p), x in zip(names, jaxpr.invars, strict=False) if id(x) in used}
+        trained = tuple(name for name, p in read.items() if p in trainable and is_float(params[p]))
+        read_paths = tuple(dict.fromkeys(read.values()))
+        traced.append(Segment(segment.function, segment.names, trained, read_paths, not traced))
         outputs.append(trace.out_info)
         hidden = zeros(trace.out_info)
         marks = [path in tensor_sharded for _, path in names] + differs

@@ -11,11 +11,12 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmp.engine import apply_optimizer
+from jaxmp.engine.data_shards import DataShards, plan_layouts
 from jaxmp.engine.pipeline import reshard
 from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.mesh import DATA, tracing_on
 from jaxmp.optim.base import Optimizer, unwrap
-from jaxmp.optim.layout import sharded_over
+from jaxmp.optim.layout import as_axes, sharded_over
 from jaxmp.optim.state import find_states
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
@@ -24,7 +25,8 @@ from jaxmp.utils.trees import KeyPath, PyTree
 class TrainState(NamedTuple):
     """`step` counts the batches seen, also skipped ones. `params` is nested as the model is.
 
-    With a pipeline the blocks' parameters are stacked, and `TrainStep.unstack` takes them apart.
+    With a pipeline the blocks' parameters are stacked, and ZeRO may pad a sharded array.
+    `TrainStep.unstack` undoes both.
     """
 
     step: jax.Array
@@ -56,30 +58,53 @@ def with_frozen(state: State, frozen: PyTree) -> State:
 class StatePlan:
     """Lays out, creates and updates the state.
 
-    `jaxmp.adamw` is elementwise, so it updates a pipeline's stacks as they are stored. Any other
-    optimizer gets the logical tree from `pipeline/reshard.py`, and keeps its state in that form.
+    `jaxmp.adamw` is elementwise, so it updates a pipeline's stacks as they are stored, and padded
+    shards too. Any other optimizer gets the logical tree from `pipeline/reshard.py`, with no
+    padding, and keeps its state in that form.
+
+    Attributes:
+        params: is the form in which the state holds the parameters.
+        layouts: says how each reduced gradient is sharded.
     """
 
     def __init__(
-        self, tx: optax.GradientTransformation, stacks: Stacks, grad_dtypes: Mapping[KeyPath, Any]
+        self,
+        tx: optax.GradientTransformation,
+        stacks: Stacks,
+        grad_dtypes: Mapping[KeyPath, Any],
+        zero_stage: int,
+        pad_shards: bool,
     ) -> None:
-        stacked_tx = None
-        if stacks.members and isinstance(tx, Optimizer):
-            stacked_tx = unwrap(tx).for_stacked(stacks.logical, stacks.stored, stacks.stacked_paths)
-        self._stacks, self._reshards = stacks, bool(stacks.members) and stacked_tx is None
+        pads = stacks.mesh.shape[DATA] > 1 and (zero_stage > 1 or (pad_shards and _asks_zero(tx)))
+        stored_tx = None
+        if (stacks.members or pads) and isinstance(tx, Optimizer):
+            stored_tx = unwrap(tx).for_stacked(stacks.logical, stacks.stored, stacks.stacked_paths)
+        self._stacks, self._keeps_stored_form = stacks, stored_tx is not None
+        self._reshards = bool(stacks.members) and stored_tx is None
         if self._reshards:
             reshard.warn_of_replicated(stacks)
-        leaves = {p: x.update(dtype=grad_dtypes[p]) for p, x in stacks.stored_leaves.items()}
+        self.layouts = plan_layouts(stacks, pad=pads and stored_tx is not None)
+        # At stage 1 the optimizer takes its own shards, unless they need padding.
+        gives_shards = zero_stage > 1 or any(layout.padding for layout in self.layouts.values())
+        self._updated = DataShards(stacks, self.layouts if gives_shards else {})
+        self.params = self._updated if zero_stage == 3 else DataShards(stacks, {})
+        if zero_stage > 1:
+            self._updated.warn_of_replicated()
+
+        updated = self._updated.abstract
+        leaves = {p: x.update(dtype=grad_dtypes[p]) for p, x in trees.by_path(updated).items()}
         with tracing_on(stacks.mesh):
-            params = self._eval_shape(self._for_optimizer, stacks.stored)
-            grads = self._eval_shape(self._for_optimizer, trees.rebuild(stacks.stored, leaves))
-            self._updater = apply_optimizer.Updater(stacked_tx or tx, grads, params)
+            params = self._eval_shape(self._to_logical, updated)
+            grads = self._eval_shape(self._to_logical, trees.rebuild(updated, leaves))
+            self._updater = apply_optimizer.Updater(stored_tx or tx, grads, params)
             optimizer = self._eval_shape(self._updater.init, params)
             ours = jax.tree.leaves(find_states(optimizer))
-            self.uses_zero = any(sharded_over(x, DATA) for x in ours)
+            if not gives_shards and not any(sharded_over(x, DATA) for x in ours):
+                self.layouts = plan_layouts(stacks, None)
             optimizer = self._updater.abstract_after_a_step(grads, optimizer, params)
         step: Any = jax.ShapeDtypeStruct((), jnp.int32)
-        self.abstract = jax.tree.map(self._on_mesh, TrainState(step, stacks.stored, optimizer))
+        state = TrainState(step, self.params.abstract, optimizer)
+        self.abstract = jax.tree.map(self._on_mesh, state)
 
     def init(self, params: PyTree) -> TrainState:
         """Returns the initial state for the stored `params`."""
@@ -95,23 +120,35 @@ class StatePlan:
     @jax.named_scope("optimizer")
     def update(self, state: State, grads: PyTree, loss: jax.Array) -> apply_optimizer.UpdateResult:
         params = self._for_optimizer(state.params)
-        result = self._updater.apply(self._for_optimizer(grads), state.optimizer, params, loss)
+        result = self._updater.apply(self._to_logical(grads), state.optimizer, params, loss)
+        new = result.params
         if self._reshards:
-            return result._replace(params=reshard.to_stored(self._stacks, result.params))
-        return result
+            new = reshard.to_stored(self._stacks, new, self._updated.specs)
+        return result._replace(params=new if self.params.layouts else self._updated.gather(new))
 
-    def map_stacked(self, convert: Callable[..., PyTree], state: State, *others: Any) -> State:
-        """Applies `convert` to each of the states' stacked trees, as `jax.tree.map` would."""
+    def unstack(self, state: State) -> State:
+        return self._map_stored(DataShards.unstack, state)
+
+    def stack(self, unstacked: State) -> State:
+        return self._map_stored(DataShards.stack, unstacked, self.abstract)
+
+    def _map_stored(self, convert: Callable[..., PyTree], state: State, *others: Any) -> State:
+        """Calls `convert(shards, *trees)` for each of the states' trees that has a stored form."""
         states, optimizer = (state, *others), state.optimizer
-        if not self._stacks.members:
-            return state
-        if not self._reshards:
+        if self._keeps_stored_form:
             fields = [name for name, x in optimizer._asdict().items() if isinstance(x, dict)]
-            new = {name: convert(*(getattr(s.optimizer, name) for s in states)) for name in fields}
+            new = {
+                name: convert(self._updated, *(getattr(s.optimizer, name) for s in states))
+                for name in fields
+            }
             optimizer = optimizer._replace(**new)
-        return state._replace(params=convert(*(s.params for s in states)), optimizer=optimizer)
+        params = convert(self.params, *(s.params for s in states))
+        return state._replace(params=params, optimizer=optimizer)
 
-    def _for_optimizer(self, stored: PyTree) -> PyTree:
+    def _for_optimizer(self, params: PyTree) -> PyTree:
+        return self._to_logical(params if self.params.layouts else self._updated.take(params))
+
+    def _to_logical(self, stored: PyTree) -> PyTree:
         return reshard.to_logical(self._stacks, stored) if self._reshards else stored
 
     def _eval_shape(self, function: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
@@ -120,6 +157,10 @@ class StatePlan:
     def _on_mesh(self, x: Any) -> jax.ShapeDtypeStruct:
         sharding = NamedSharding(self._stacks.mesh, x.sharding.spec if x.sharding else P())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+
+def _asks_zero(tx: optax.GradientTransformation) -> bool:
+    return isinstance(tx, Optimizer) and DATA in as_axes(unwrap(tx).options.shard_axis)
 
 
 def shardings(tree: PyTree) -> PyTree:

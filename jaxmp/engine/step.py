@@ -18,19 +18,19 @@ from jaxmp.engine.forward_backward import ForwardBackward
 from jaxmp.engine.frozen import FrozenPlan
 from jaxmp.engine.init import ModelSource, as_module
 from jaxmp.engine.model_checks import check_model, check_same_model, check_same_weights
-from jaxmp.engine.pipeline import reshard
 from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.engine.split_model import Measure, SplitModel
 from jaxmp.engine.state import State, StatePlan, TrainState, shardings, with_frozen
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, tracing_on
 from jaxmp.nn.derived import reading_derived
-from jaxmp.optim import layout as layouts
 from jaxmp.optim.hyperparams import check_count
 from jaxmp.parallel.accumulation import check_batch
 from jaxmp.parallel.host_weights import PretrainedWeights, Weights
 from jaxmp.parallel.reducer import ReduceSpec, gradient_dtypes
+from jaxmp.parallel.weight import LayerVariable
 from jaxmp.utils import trees
+from jaxmp.utils.ranges import ZERO_STAGE
 from jaxmp.utils.trees import KeyPath, PyTree
 
 _GPU_OPTIONS = {
@@ -71,6 +71,8 @@ def make_train_step(
     accumulate_dtype: Any = None,
     reduce_dtype: Any = None,
     seed: int = 0,
+    zero_stage: int = 1,
+    pad_shards: bool = False,
 ) -> "TrainStep":
     """Builds the training step of `model` over the data, tensor and pipeline axes of `mesh`.
 
@@ -92,6 +94,11 @@ def make_train_step(
             side gets stages in proportion to its blocks.
         sequence_parallel: whether the tensor ranks shard the sequence axis of the hidden states.
         seed: the seed of the dropout masks.
+        zero_stage: what the data ranks shard. At 1 it is the state of an optimizer that has
+            `shard_axis="data"`. At 2 it is any optimizer's state and the gradients, which are then
+            reduced in every microbatch. At 3 it is also the parameters, trained or frozen.
+        pad_shards: whether stage 1 pads a matrix that the data ranks do not divide, as the other
+            stages do, so that its state is sharded too. That changes the state's shapes.
     """
     if mesh.explicit_axes != (PIPELINE, DATA, TENSOR):
         raise ValueError(
@@ -99,6 +106,7 @@ def make_train_step(
             "Make the mesh with jaxmp.make_mesh."
         )
     check_count("microbatches", microbatches)
+    ZERO_STAGE.check("zero_stage", zero_stage)
     with tracing_on(mesh):
         module = as_module(model)
     check_model(module, mesh, sequence_parallel=sequence_parallel)
@@ -115,14 +123,13 @@ def make_train_step(
     dtypes = gradient_dtypes(abstract.variables, paths, accumulate_dtype, reduce_dtype)
     stacks = Stacks(params, stages, dtypes, mesh)
     dtypes = {stacks.stacked_paths.get(path, path): pair for path, pair in dtypes.items()}
-    plan = StatePlan(tx, stacks, {path: sent for path, (_, sent) in dtypes.items()})
-    layout = layouts.plan(stacks.stored_leaves, DATA if plan.uses_zero else None, None)
-    reduce_specs = {
-        path: ReduceSpec(*dtypes[path], leaf)
-        for path, leaf in zip(stacks.stored_leaves, layout.leaves, strict=True)
-    }
-    frozen = FrozenPlan(module, stages, mesh)
-    passes = ForwardBackward(split, stacks, frozen.stacks, stage_blocks, reduce_specs)
+    sent = {path: dtype for path, (_, dtype) in dtypes.items()}
+    plan = StatePlan(tx, stacks, sent, zero_stage, pad_shards)
+    specs = {path: ReduceSpec(*dtypes[path], layout) for path, layout in plan.layouts.items()}
+    frozen = FrozenPlan(module, stages, plan.params, sharded=zero_stage == 3)
+    passes = ForwardBackward(
+        split, plan.params, frozen.shards, stage_blocks, specs, shards_gradients=zero_stage > 1
+    )
     return TrainStep(model, abstract, passes, plan, frozen, microbatches, seed)
 
 
@@ -143,9 +150,9 @@ class TrainStep:
         self.unpadded_rows = frozen_plan.unpadded_rows
         self._source, self._module, self._passes, self._plan = source, module, passes, plan
         self._microbatches, self._seed = microbatches, seed
-        self._stacks, self._frozen_stacks = passes.stacks, frozen_plan.stacks
-        self._specs = self._stacks.specs, self._frozen_stacks.specs
-        self._mesh = mesh = self._stacks.mesh
+        self._trained, self._frozen = passes.trained, passes.frozen
+        self._specs = self._trained.specs, self._frozen.specs
+        self._mesh = mesh = self._trained.stacks.mesh
         self._batch_sharding = NamedSharding(mesh, P(DATA))
         options: Any = None
         if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "gpu":
@@ -173,8 +180,8 @@ class TrainStep:
             if model is not None or isinstance(source, nnx.Module):  # It may have changed since.
                 check_same_model(as_module(source), expected)
             load = self._loader(source, weights)
-            trained = self._plan.init(self._stacks.build(load))
-            state = with_frozen(trained, self._frozen_stacks.build(load))
+            trained = self._plan.init(self._trained.build(load))
+            state = with_frozen(trained, self._frozen.build(load))
         if weights is None:
             return state
         state = self.unstack(state)
@@ -185,7 +192,7 @@ class TrainStep:
 
         Values derived from trained parameters are zeros, because they are refreshed before use.
         """
-        if self._frozen_stacks.stored is None:
+        if self._frozen.abstract is None:
             return None
         expected, source, weights = self._abstract_model(), self._source, None
         with jax.set_mesh(self._mesh):
@@ -198,7 +205,7 @@ class TrainStep:
 
     def abstract_state(self) -> State:
         """Returns the state's shapes, dtypes and shardings."""
-        return with_frozen(self._plan.abstract, self._frozen_stacks.stored)
+        return with_frozen(self._plan.abstract, self._frozen.abstract)
 
     def __call__(self, state: State, batch: PyTree) -> tuple[State, StepMetrics]:
         """Takes a step on the global `batch`. The old `state` cannot be used afterwards."""
@@ -255,26 +262,30 @@ class TrainStep:
     def unstack(self, state: State) -> State:
         """Returns `state`, which may be abstract, with the names and shapes of a one-device run.
 
-        Each block stays on its pipeline rank. The arrays share their memory with `state`.
+        Each block stays on its pipeline rank. The arrays share their memory with `state`, but for
+        those that ZeRO padded, which are copied to as many data ranks as divide them.
         """
-        unstacked = self._plan.map_stacked(self._stacks.unstack, state)
-        return with_frozen(unstacked, self._frozen_stacks.unstack(state.frozen))
+        return with_frozen(self._plan.unstack(state), self._frozen.unstack(state.frozen))
 
     def stack(self, unstacked: State) -> State:
         """Undoes `unstack`, also for a state from another mesh or from the host."""
         like = self.abstract_state()
         placed = jax.device_put(unstacked, shardings(self.unstack(like)))
-        stacked = self._plan.map_stacked(self._stacks.stack, placed, like)
-        return with_frozen(stacked, self._frozen_stacks.stack(placed.frozen, like.frozen))
+        return with_frozen(self._plan.stack(placed), self._frozen.stack(placed.frozen, like.frozen))
 
     def model(self, state: State) -> Any:
-        """Returns a model with the parameters of `state`. Every pipeline rank gets all blocks."""
-        frozen = reshard.gather(self._frozen_stacks, self.frozen_plan.refreshed(state))
-        params = reshard.gather(self._stacks, state.params)
-        return self._module.with_values(trees.by_path(params) | trees.by_path(frozen))
+        """Returns a model with the parameters of `state`. Every pipeline rank gets all blocks.
+
+        Under ZeRO-3 no device gets the whole model. The layers of `jaxmp.nn` keep their shards, and
+        gather a weight when they use it. Other weights, and padded ones, come as NumPy arrays.
+        """
+        variables = trees.variables_by_path(self._module.variables)
+        gathering = {path for path, x in variables.items() if isinstance(x, LayerVariable)}
+        leaves = self._frozen.for_model(self.frozen_plan.refreshed(state), gathering)
+        return self._module.with_values(leaves | self._trained.for_model(state.params, gathering))
 
     def _abstract_leaves(self) -> dict[KeyPath, Any]:
-        return self._stacks.logical_leaves | self._frozen_stacks.logical_leaves
+        return self._trained.stacks.logical_leaves | self._frozen.stacks.logical_leaves
 
     def _abstract_model(self) -> Any:
         return self._module.with_values(self._abstract_leaves())

@@ -42,7 +42,8 @@ class LeafLayout:
     """Describes the sharding of one parameter and of its state. The specs name no manual axis.
 
     `param_axes` shard the parameter. `zero_axes` shard its state further, into `num_shards` along
-    `dim`. `block_axes` shard the last dimension in the middle of a block of compact moments.
+    `dim`, after a device's parameter has been given `padding` rows of zeros there. `block_axes`
+    shard the last dimension in the middle of a block of compact moments.
     """
 
     param_spec: P
@@ -52,6 +53,7 @@ class LeafLayout:
     dim: int = 0
     num_shards: int = 1
     block_axes: Axes = ()
+    padding: int = 0
 
     @property
     def scales_spec(self) -> P:
@@ -63,7 +65,15 @@ class LeafLayout:
         return tuple(sorted({*self.param_axes, *self.zero_axes}))
 
     def shard_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(n // self.num_shards if d == self.dim else n for d, n in enumerate(shape))
+        return tuple(
+            (n + self.padding) // self.num_shards if d == self.dim else n
+            for d, n in enumerate(shape)
+        )
+
+    def gathered_shape(self, shard: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(
+            n * self.num_shards - self.padding if d == self.dim else n for d, n in enumerate(shard)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +161,7 @@ class Layout:
                 warnings.warn(
                     f"No dimension of the parameter {trees.name(path)}, of shape {param.shape}, "
                     f"divides evenly over {shard_axis!r}, so its optimizer state is replicated. "
-                    "Pad a dimension to shard it.",
+                    "Pad a dimension to shard it, or give make_train_step pad_shards=True.",
                     ReplicatedStateWarning,
                     stacklevel=4,
                 )
@@ -168,8 +178,13 @@ def plan(
     *,
     setting: str = "shard_axis",
     shard_state: bool = True,
+    pad: bool = False,
 ) -> Layout:
-    """Returns the layout of `params` and their state. In errors, `setting` names `shard_axis`."""
+    """Returns the layout of `params` and their state. In errors, `setting` names `shard_axis`.
+
+    With `pad`, a matrix that does not divide is padded. An optimizer never asks for that, since its
+    state has the parameters' shapes. The training step does, and pads the parameters for it.
+    """
     mesh = _find_mesh([*params.values(), *(specs or {}).values()])
     shard_axes = as_axes(shard_axis)
     _check_axes(mesh, shard_axes, setting)
@@ -187,12 +202,12 @@ def plan(
             spec = jax.typeof(param).sharding.spec
         else:
             spec = _read_spec(specs[path], param, mesh, path)
-        leaves.append(_plan_leaf(param, spec, mesh, shard_axes if shard_state else ()))
+        leaves.append(_plan_leaf(param, spec, mesh, shard_axes if shard_state else (), pad))
     return Layout(mesh, tuple(leaves), non_manual if known and params else ())
 
 
 def _plan_leaf(
-    param: jax.Array, spec: P, mesh: Mesh | AbstractMesh, shard_axes: Axes
+    param: jax.Array, spec: P, mesh: Mesh | AbstractMesh, shard_axes: Axes, pad: bool
 ) -> LeafLayout:
     entries = [as_axes(entry) for entry in spec] + [()] * (param.ndim - len(spec))
     param_axes = tuple(sorted({axis for entry in entries for axis in entry} | varying_axes(param)))
@@ -206,14 +221,27 @@ def _plan_leaf(
         return block_splitting_axes(param.shape[-1], axes, mesh) if axes else ()
 
     num_shards = math.prod(mesh.shape[axis] for axis in zero_axes)
-    for dim, entry in enumerate(entries):
-        param_shards = math.prod(mesh.shape[axis] for axis in entry if axis in non_manual)
-        if zero_axes and param.shape[dim] % (param_shards * num_shards) == 0:
-            # The ZeRO axes go last, so that a state shard lies within its device's parameter shard.
-            entries[dim] = entry + zero_axes
-            specs = param_spec, restrict(P(*entries), non_manual)
-            return LeafLayout(*specs, param_axes, zero_axes, dim, num_shards, block_axes())
-    return LeafLayout(param_spec, param_spec, param_axes, block_axes=block_axes())
+    lengths = [
+        length // math.prod(mesh.shape[axis] for axis in entry if axis in non_manual)
+        for length, entry in zip(param.shape, entries, strict=True)
+    ]
+    dim = _dim_to_shard(lengths, num_shards, pad) if zero_axes else None
+    if dim is None:
+        return LeafLayout(param_spec, param_spec, param_axes, block_axes=block_axes())
+    # The ZeRO axes go last, so that a state shard lies within its device's parameter shard.
+    entries[dim] += zero_axes
+    specs, padding = (param_spec, restrict(P(*entries), non_manual)), -lengths[dim] % num_shards
+    return LeafLayout(*specs, param_axes, zero_axes, dim, num_shards, block_axes(), padding)
+
+
+def _dim_to_shard(lengths: Sequence[int], num_shards: int, pad: bool) -> int | None:
+    """Returns the first dimension that divides, or with `pad` the one that grows least."""
+    dim = next((d for d, length in enumerate(lengths) if length % num_shards == 0), None)
+    if dim is not None or not pad:
+        return dim
+    # The last dimension is never padded, because blocks of compact moments run along it.
+    growth = {d: -n % num_shards / n for d, n in enumerate(lengths[:-1]) if n > 1}
+    return min(growth, key=growth.__getitem__, default=None)
 
 
 def block_splitting_axes(length: int, axes: Axes, mesh: Mesh | AbstractMesh) -> Axes:

@@ -12,10 +12,16 @@ from jaxmp.optim.layout import Axes, LeafLayout
 from jaxmp_kernels.remainder import Gradient, widen
 
 
+def pad(x: jax.Array, dim: int, rows: int) -> jax.Array:
+    """Appends `rows` rows of zeros to `x` along `dim`."""
+    return jnp.pad(x, [(0, rows if d == dim else 0) for d in range(x.ndim)]) if rows else x
+
+
 def take(x: jax.Array, layout: LeafLayout) -> jax.Array:
     """Returns this device's ZeRO shard of `x`."""
     if not layout.zero_axes:
         return x
+    x = pad(x, layout.dim, layout.padding)
     length = x.shape[layout.dim] // layout.num_shards
     return lax.dynamic_slice_in_dim(
         x, lax.axis_index(layout.zero_axes) * length, length, layout.dim
@@ -30,12 +36,15 @@ def gather(shard: jax.Array, layout: LeafLayout) -> jax.Array:
     bits = lax.bitcast_convert_type(shard, jnp.uint16) if shard.dtype.itemsize == 2 else shard
     to = "invarying" if tracks_variance() else "varying"
     gathered = lax.all_gather(bits, layout.zero_axes, axis=layout.dim, tiled=True, to=to)
-    return lax.bitcast_convert_type(gathered, shard.dtype)
+    if layout.padding:
+        gathered = lax.slice_in_dim(gathered, 0, -layout.padding, axis=layout.dim)
+    return gathered if bits is shard else lax.bitcast_convert_type(gathered, shard.dtype)
 
 
 def reduce_scatter(x: jax.Array, axes: Axes, layout: LeafLayout) -> jax.Array:
     """Sums `x` over `axes` and returns this device's shard of the sum."""
     if layout.zero_axes and set(layout.zero_axes) <= set(axes):
+        x = pad(x, layout.dim, layout.padding)
         x = lax.psum_scatter(x, layout.zero_axes, scatter_dimension=layout.dim, tiled=True)
         return lax.psum(x, tuple(axis for axis in axes if axis not in layout.zero_axes))
     return take(lax.psum(x, axes), layout)

@@ -151,6 +151,7 @@ def _reduce_scatter(
 
 
 def _row_per_rank(x: jax.Array, layout: LeafLayout) -> jax.Array:
+    x = shards.pad(x, layout.dim, layout.padding)
     x = x.reshape(*x.shape[: layout.dim], layout.num_shards, -1)
     return jnp.moveaxis(x, layout.dim, 0).reshape(layout.num_shards, -1)
 

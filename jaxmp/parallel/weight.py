@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
@@ -24,7 +25,8 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from jaxmp.mesh import TENSOR, mark_varying, varying_axes
+from jaxmp.mesh import DATA, TENSOR, mark_varying, varying_axes
+from jaxmp.optim.layout import named_sharding, restrict, sharded_over
 from jaxmp.policy import float_dtype
 
 
@@ -60,6 +62,7 @@ class LayerVariable(nnx.Variable[Any]):
         """Returns the value and the sink, typed as varying over the same axes as `beside`."""
         raw = self.get_raw_value()
         value, sink = (raw.value, raw.sink) if isinstance(raw, WithSink) else (raw, raw)
+        value, sink = _gathered(value), _gathered(sink)
         axes = () if beside is None else varying_axes(beside)
         value = mark_varying(value, axes)
         if self.is_frozen:
@@ -104,6 +107,15 @@ def sink_dtype(weight: Weight) -> jnp.dtype:
 
 def tensor_spec(tensor_dim: int | None) -> P:
     return P() if tensor_dim is None else P(*[None] * tensor_dim, TENSOR)
+
+
+def _gathered(x: Any) -> jax.Array:
+    """Gathers a weight that an Explicit data axis shards, as ZeRO-3 leaves it outside the step."""
+    sharding = named_sharding(x)
+    if sharding is None or not sharded_over(jax.typeof(x), DATA):
+        return jnp.asarray(x) if isinstance(x, np.ndarray) else x
+    others = set(sharding.mesh.axis_names) - {DATA}
+    return jax.reshard(x, sharding.update(spec=restrict(sharding.spec, others)))
 
 
 @jax.custom_vjp

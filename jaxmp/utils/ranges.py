@@ -76,6 +76,7 @@ INDEX = Range(at_least=0, limit=INT32_MAX, whole=True)
 POSITIVE = Range(above=0)
 NON_NEGATIVE = Range(at_least=0)
 RATE = Range(at_least=0, below=1)
+ZERO_STAGE = Range(at_least=1, at_most=3, whole=True)
 
 Count = Annotated[int, COUNT]
 Index = Annotated[int, INDEX]

@@ -37,13 +37,14 @@ def to_logical(stacks: Stacks, stored: PyTree, *, replicate: bool = False) -> Py
     return trees.rebuild(stacks.logical, leaves)
 
 
-def to_stored(stacks: Stacks, logical: PyTree) -> PyTree:
-    leaves = trees.by_path(logical)
+def to_stored(stacks: Stacks, logical: PyTree, specs: PyTree) -> PyTree:
+    """Undoes `to_logical`, for a stored tree that had these `specs`."""
+    leaves, stored_specs = trees.by_path(logical), trees.by_path(specs)
     for stack, paths in stacks.members.items():
         like = leaves[next(filter(None, paths))]
         dim = next((d for d, entry in enumerate(_spec(like)) if PIPELINE in as_axes(entry)), None)
         exchange = functools.partial(_to_stack, dim=dim)
-        spec = stacks.stored_leaves[stack].sharding.spec
+        spec = stored_specs[stack]
         members = [leaves[path] if path else jnp.zeros_like(like) for path in paths]
         leaves[stack] = jax.shard_map(exchange, out_specs=spec, check_vma=False)(members)
     return trees.rebuild(stacks.stored, leaves)

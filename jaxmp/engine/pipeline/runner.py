@@ -20,13 +20,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmp.engine.overlap import BackwardPass, GradBuffers, final_paths
+from jaxmp.engine.overlap import BackwardPass, GradBuffers
 from jaxmp.engine.pipeline.schedule import IDLE, PassTable, one_forward_one_backward
 from jaxmp.engine.pipeline.stash import Ring, Stash
-from jaxmp.engine.segments import Segment, zeros
+from jaxmp.engine.prefetch import LocalParams, Prefetcher
+from jaxmp.engine.segments import Pullback, Segment, zeros
 from jaxmp.mesh import PIPELINE, manual_size
 from jaxmp.parallel import accumulation
-from jaxmp.parallel.accumulation import Accumulators, Arrays, select
+from jaxmp.parallel.accumulation import Accumulators, select
 from jaxmp.policy import is_float
 from jaxmp.utils.trees import KeyPath, PyTree
 
@@ -66,7 +67,7 @@ class Pipeline:
         segments: Sequence[Segment],
         outputs: Sequence[PyTree],
         stage_blocks: Sequence[range],
-        params: Arrays,
+        params: LocalParams,
         batches: PyTree,
     ) -> None:
         _check_hidden_states(outputs[:-1])
@@ -88,8 +89,10 @@ class Pipeline:
         def forward(stage: _Stage, now: _Pass, hidden: PyTree, total: PyTree) -> Any:
             microbatch = select(self._batches, now.microbatch)
             x = None if stage.is_first else hidden
+            prefetcher = Prefetcher(self._params, stage.segments)
             for index, segment in enumerate(stage.segments):
-                x = segment.apply(self._params, x, microbatch, now.first_segment + index)
+                x, params = prefetcher.next(x)
+                x = segment.apply(params, x, microbatch, now.first_segment + index)
             return (hidden, jax.tree.map(jnp.add, total, x)) if stage.is_last else (x, total)
 
         stages, passes = self._look_up(self._schedule.forward, range(self._schedule.cooldown + 1))
@@ -115,7 +118,7 @@ class Pipeline:
         # An iteration runs one tick's backward pass and the next tick's forward pass. So the steady
         # loop has all the forward passes, and the cooldown, of fixed length, all the reductions.
         ticks = len(schedule.forward.stage)
-        reduces = any(final_paths(stage.segments) for stage in self._stages)
+        reduces = any(backward.final_paths(stage.segments) for stage in self._stages)
         steady_ticks = schedule.cooldown if reduces else ticks
         forward_stages, forwards = self._look_up(schedule.forward, range(steady_ticks + 1))
         backward_stages, backwards = self._look_up(schedule.backward, range(-1, steady_ticks))
@@ -131,12 +134,12 @@ class Pipeline:
         ring: Ring = {}
         for stash in self._stashes.values():
             ring |= stash.empty(schedule.slots)
-        buffers = GradBuffers(accumulation.zeros(self._params, backward.storage), {})
+        buffers = GradBuffers(accumulation.zeros(backward.accumulator_shapes, backward.storage), {})
         start = self._zero_hidden, ring, (self._zero_hidden, buffers, self._zero_loss)
         (hidden, ring, (grad, buffers, loss)), _ = lax.scan(steady, start, (backwards, forwards))
         if reduces:
             cooldown = range(steady_ticks, ticks)
-            stages, passes = self._look_up(schedule.backward, cooldown, reduces=True)
+            stages, passes = self._look_up(schedule.backward, cooldown, backward)
             (_, buffers, loss), _ = lax.scan(
                 lambda carry, now: (run_backward(stages, now, ring, hidden, carry), None),
                 (grad, backward.buffers(buffers.accumulators), loss),
@@ -146,8 +149,10 @@ class Pipeline:
 
     def _forward(self, stage: _Stage, now: _Pass, x: PyTree, ring: Ring) -> tuple[PyTree, Ring]:
         microbatch, x = select(self._batches, now.microbatch), None if stage.is_first else x
+        prefetcher = Prefetcher(self._params, stage.stashed)
         for index, segment in enumerate(stage.stashed):
-            x, pullback = segment.forward(self._params, x, microbatch, now.first_segment + index)
+            x, params = prefetcher.next(x)
+            x, pullback = segment.forward(params, x, microbatch, now.first_segment + index)
             ring = self._stashes[stage.segments].put(ring, now.slot, index, pullback)
         return x, ring
 
@@ -163,32 +168,42 @@ class Pipeline:
         buffers: GradBuffers,
         loss: jax.Array,
     ) -> tuple[PyTree, GradBuffers, jax.Array]:
-        microbatch, pullbacks = select(self._batches, now.microbatch), []
-        for index, segment in enumerate(stage.stashed):
-            _, pullback = segment.forward(self._params, self._zero_input(segment), microbatch, 0)
-            pullbacks.append(self._stashes[stage.segments].get(ring, now.slot, index, pullback))
+        microbatch = select(self._batches, now.microbatch)
+        prefetcher = Prefetcher(self._params, reversed(stage.segments))
         if stage.is_last:  # `hidden` is the output of its forward pass, from this same tick.
             index = now.first_segment + len(stage.stashed)
-            new_loss, pullback = stage.segments[-1].forward(self._params, hidden, microbatch, index)
-            grad, loss, pullbacks = loss_grad, loss + new_loss, [*pullbacks, pullback]
-        grad, buffers = backward.run(stage.segments, pullbacks, grad, buffers, stage.final)
+            hidden, params = prefetcher.next(hidden)
+            new_loss, loss_pullback = stage.segments[-1].forward(params, hidden, microbatch, index)
+            grad, loss = loss_grad, loss + new_loss
+
+        def pullback_of(index: int, grad: PyTree) -> tuple[PyTree, Pullback]:
+            if index == len(stage.stashed):
+                return grad, loss_pullback
+            segment, (grad, params) = stage.segments[index], prefetcher.next(grad)
+            _, pullback = segment.forward(params, self._zero_input(segment), microbatch, 0)
+            return grad, self._stashes[stage.segments].get(ring, now.slot, index, pullback)
+
+        grad, buffers = backward.run(stage.segments, pullback_of, grad, buffers, stage.final)
         return self._zero_hidden if stage.is_first else grad, buffers, loss
 
     @functools.cached_property
     def _stashes(self) -> dict[tuple[Segment, ...], Stash]:
-        microbatch, stashes = select(self._batches, 0), {}
+        microbatch, params, stashes = select(self._batches, 0), self._params.for_tracing, {}
         for stage in self._stages:
             inputs = list(map(self._zero_input, stage.stashed))
-            stashes[stage.segments] = Stash(stage.stashed, self._params, inputs, microbatch)
+            stashes[stage.segments] = Stash(stage.stashed, params, inputs, microbatch)
         return stashes
 
     def _zero_input(self, segment: Segment) -> PyTree:
         return None if segment.is_first else self._zero_hidden
 
     def _look_up(
-        self, table: PassTable, ticks: range, *, reduces: bool = False
+        self, table: PassTable, ticks: range, reducing: BackwardPass | None = None
     ) -> tuple[list[_Stage], _Pass]:
-        """Returns the branches that `ticks` need, and this rank's pass in each tick."""
+        """Returns the branches that `ticks` need, and this rank's pass in each tick.
+
+        With `reducing`, the last microbatch gets branches that reduce their final gradients.
+        """
         branches: dict[_Stage, int] = {}
         passes = np.zeros((len(_Pass._fields), len(ticks), self._ranks), np.int32)
         for row, rank in np.ndindex(len(ticks), self._ranks):
@@ -196,10 +211,11 @@ class Pipeline:
             if not 0 <= ticks[row] < len(table.stage) or (index := table.stage[at]) == IDLE:
                 continue
             stage, microbatch = self._stages[index], table.microbatch[at]
-            if reduces and microbatch == self._microbatches - 1:
+            if reducing and microbatch == self._microbatches - 1:
                 earlier_chunks = self._stages[rank : index : self._ranks]
                 to_come = (segment for chunk in earlier_chunks for segment in chunk.segments)
-                stage = dataclasses.replace(stage, final=final_paths(stage.segments, to_come))
+                final = reducing.final_paths(stage.segments, to_come)
+                stage = dataclasses.replace(stage, final=final)
             branch = branches.setdefault(stage, len(branches) + 1)
             passes[:, row, rank] = branch, microbatch, table.slot[at], self._starts[index]
         return list(branches), _Pass(*jnp.asarray(passes)[..., lax.axis_index(PIPELINE)])

@@ -19,6 +19,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
@@ -62,7 +63,6 @@ class Stacks:
             leaves[stack] = _abstract_stack(self.logical_leaves[path], mesh)
         self.stored = nnx.traversals.unflatten_mapping(leaves) if self.members else logical
         self.stored_leaves = trees.by_path(self.stored)
-        self.specs = jax.tree.map(lambda x: x.sharding.spec, self.stored)
         self.tensor_sharded = {p for p, x in self.stored_leaves.items() if sharded_over(x, TENSOR)}
 
     def holds_scalars(self, stack: KeyPath) -> bool:
@@ -77,47 +77,52 @@ class Stacks:
         arrays = {p: jnp.atleast_1d(x) if p in self.members else x for p, x in leaves.items()}
         return trees.rebuild(self.stored, arrays)
 
-    def build(self, load: Callable[[Sequence[KeyPath]], Sequence[Any]]) -> PyTree:
-        """Returns the stored tree. It calls `load(logical paths)` for one block at a time."""
-        stored = {stack: assemble([], self.stored_leaves[stack]) for stack in self.members}
-        for _, group in itertools.groupby(self.logical_leaves, lambda path: path[:2]):
+    def build(
+        self, load: Callable[[Sequence[KeyPath]], Sequence[jax.Array]], like: PyTree
+    ) -> PyTree:
+        """Returns a stored tree like the abstract `like`, from one block's arrays at a time.
+
+        `load(logical paths)` gives those arrays, sharded as in `like` but for the pipeline axis.
+        """
+        abstract = trees.by_path(like)
+        stored = {stack: assemble([], abstract[stack]) for stack in self.members}
+        for _, group in itertools.groupby(self.logical_leaves, _block_of):
             paths = list(group)
-            shardings = [self.logical_leaves[path].sharding for path in paths]
-            arrays = jax.block_until_ready(jax.device_put(list(load(paths)), shardings))
-            for path, x in zip(paths, arrays, strict=True):
+            for path, x in zip(paths, jax.block_until_ready(load(paths)), strict=True):
                 if stack := self.stacked_paths.get(path):
                     stored[stack] = _set_member(stored[stack], x, self.members[stack].index(path))
                 else:
                     stored[path] = x
-        return trees.rebuild(self.stored, stored)
+        return trees.rebuild(like, stored)
 
-    def unstack(self, stored: PyTree) -> PyTree:
+    def unstack(self, stored: PyTree, data_ranks: Mapping[KeyPath, int]) -> PyTree:
         """Returns the logical tree with each block on its rank's devices, sharing the buffers.
 
-        `stored` mirrors the parameters, but may lack some. It may be abstract.
+        `stored` mirrors the parameters, but may lack some. It may be abstract. A leaf in
+        `data_ranks` has all its values on that many data ranks, and is left on those alone.
         """
         leaves = trees.by_path(stored, is_scaled)
-        for stack in self.members.keys() & leaves.keys():
-            x = leaves.pop(stack)
-            for rank, path in enumerate(self.members[stack]):
+        for name in {*self.members, *data_ranks} & leaves.keys():
+            x, devices = leaves.pop(name), self.mesh.devices[:, : data_ranks.get(name)]
+            paths = self.members.get(name, (name,))
+            for path, own_devices in zip(paths, np.split(devices, len(paths)), strict=True):
                 if path:
-                    leaves[path] = self._view(x, rank, self.logical_leaves[path].shape)
+                    leaves[path] = self._view(x, own_devices, self.logical_leaves[path].shape)
         return trees.rebuild(self.logical, leaves)
 
-    def stack(self, logical: PyTree, like: PyTree) -> PyTree:
+    def stack(self, logical: PyTree, like: PyTree, data_ranks: Mapping[KeyPath, int]) -> PyTree:
         """Undoes `unstack`, for arrays on the devices where it puts them. `like` is abstract."""
         leaves = trees.by_path(logical, is_scaled)
-        for stack, abstract in trees.by_path(like, is_scaled).items():
-            if stack in self.members:
-                members = [leaves[path] for path in self.members[stack] if path]
-                leaves[stack] = jax.tree.map(lambda like, *x: assemble(x, like), abstract, *members)
+        for name, abstract in trees.by_path(like, is_scaled).items():
+            if name in self.members or name in data_ranks:
+                members = [leaves[path] for path in self.members.get(name, (name,)) if path]
+                leaves[name] = jax.tree.map(lambda like, *x: assemble(x, like), abstract, *members)
         return trees.rebuild(like, leaves, is_scaled)
 
-    def _view(self, x: Any, rank: int, shape: tuple[int, ...]) -> Any:
+    def _view(self, x: Any, devices: np.ndarray, shape: tuple[int, ...]) -> Any:
         if is_scaled(x):
-            scales = self._view(x.scales, rank, scales_shape(shape))
-            return ScaledArray(self._view(x.values, rank, shape), scales)
-        devices = self.mesh.devices[rank : rank + 1]
+            scales = self._view(x.scales, devices, scales_shape(shape))
+            return ScaledArray(self._view(x.values, devices, shape), scales)
         mesh = Mesh(devices, self.mesh.axis_names, axis_types=self.mesh.axis_types)
         spec = restrict(x.sharding.spec, (DATA, TENSOR)) if shape else P()
         like = jax.ShapeDtypeStruct(shape, x.dtype, sharding=NamedSharding(mesh, spec))
@@ -136,6 +141,12 @@ def assemble(arrays: Sequence[jax.Array], like: jax.ShapeDtypeStruct) -> jax.Arr
     return jax.make_array_from_single_device_arrays(
         like.shape, like.sharding, buffers, dtype=like.dtype
     )
+
+
+def _block_of(path: KeyPath) -> KeyPath:
+    """Returns the start of `path` up to its first number, or else the path of its layer."""
+    numbers = (n for n, key in enumerate(path, 1) if key.isdigit())
+    return path[: next(numbers, max(len(path) - 1, 1))]
 
 
 def _group(

@@ -1,10 +1,8 @@
 """The ring buffers in which a stage's residuals wait for its backward pass.
 
-A loop cannot carry a queue of pullbacks, only arrays of fixed shapes. But a pullback is a pytree
-whose leaves are its residuals, so the forward pass writes those into a slot of the ring. The
-backward pass traces the forward pass again, on zeros, to get a pullback of the same structure, and
-replaces its leaves with the slot's. That second forward pass is then dead code, except for the
-residuals that depend only on parameters, such as a cast weight, which are therefore never stored.
+A loop cannot carry a queue of pullbacks, only arrays of fixed shapes. So the forward pass writes a
+pullback's activations into a slot of the ring, and the backward pass puts them into a new pullback.
+`engine/residuals.py` explains that, and why a weight is never stored.
 
 A buffer has the shape (slots, size) and is named by its dtype and size. Stages share buffers of the
 same name, so the ring costs as much as the largest stage needs, not the sum of all stages.
@@ -17,16 +15,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import primitives
 
-from jaxmp.engine.jaxpr.dataflow import depends_on
+from jaxmp.engine import residuals
 from jaxmp.engine.segments import Pullback, Segment
 from jaxmp.parallel.accumulation import Arrays
 from jaxmp.utils.trees import PyTree
 
 type Ring = dict[str, jax.Array]
-
-_VIEW_PRIMITIVES = (primitives.reshape_p, primitives.name_p)
 
 
 class _Buffer(NamedTuple):
@@ -44,10 +39,7 @@ class Stash:
         self._buffers: list[list[_Buffer | None]] = []
         taken: collections.Counter[str] = collections.Counter()
         for segment, x in zip(segments, inputs, strict=True):
-            values = segment.values(params)
-            trace = segment.function.vjp.trace(segment.trained, values, x, microbatch, jnp.int32(0))
-            num_outputs = len(jax.tree.leaves(trace.out_info[0]))
-            sources = _sources(trace.jaxpr, len(values))[num_outputs:]
+            sources = residuals.sources(segment, params, x, microbatch)
             buffers = {}
             for source in dict.fromkeys(filter(None, sources)):
                 size, dtype = source.aval.size, source.aval.dtype
@@ -62,35 +54,18 @@ class Stash:
 
     def put(self, ring: Ring, slot: jax.Array, index: int, pullback: Pullback) -> Ring:
         """Stores the residuals of the stage's segment number `index`."""
-        residuals = dict(zip(self._buffers[index], jax.tree.leaves(pullback), strict=True))
+        saved = dict(zip(self._buffers[index], jax.tree.leaves(pullback), strict=True))
         return ring | {
             buffer.name: lax.dynamic_update_index_in_dim(ring[buffer.name], x.ravel(), slot, 0)
-            for buffer, x in residuals.items()
+            for buffer, x in saved.items()
             if buffer
         }
 
     def get(self, ring: Ring, slot: jax.Array, index: int, pullback: Pullback) -> Pullback:
         """Returns `pullback`, which may be for any input, with the residuals stored in `slot`."""
         leaves, structure = jax.tree.flatten(pullback)
-        residuals = [
+        saved = [
             lax.dynamic_index_in_dim(ring[buffer.name], slot, 0).reshape(x.shape) if buffer else x
             for buffer, x in zip(self._buffers[index], leaves, strict=True)
         ]
-        return jax.tree.unflatten(structure, residuals)
-
-
-def _sources(jaxpr: Any, num_params: int) -> list[Any]:
-    """Returns the variable that each output is a view of, or None if only parameters affect it.
-
-    Several reshapes of one activation thus share a buffer.
-    """
-    viewed: dict[int, Any] = {}
-    for equation in jaxpr.eqns:
-        if equation.primitive in _VIEW_PRIMITIVES and not equation.params.get("dimensions"):
-            operand, result = equation.invars[0], equation.outvars[0]
-            viewed[id(result)] = viewed.get(id(operand), operand)
-    varies = depends_on(jaxpr, [i >= num_params for i in range(len(jaxpr.invars))])
-    return [
-        viewed.get(id(x), x) if is_activation else None
-        for x, is_activation in zip(jaxpr.outvars, varies, strict=True)
-    ]
+        return jax.tree.unflatten(structure, saved)
