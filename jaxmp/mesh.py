@@ -26,12 +26,22 @@ def make_mesh(
     pipeline: int = 1,
     *,
     devices: Sequence[jax.Device] | None = None,
+    axis_types: AxisType | Sequence[AxisType] = AxisType.Explicit,
 ) -> Mesh:
-    """Returns a mesh with the Explicit axes ("pipeline", "data", "tensor"), of these sizes.
+    """Returns a mesh with the axes ("pipeline", "data", "tensor"), of these sizes.
 
     It uses as many of `jax.devices()` as it needs, or exactly `devices`. With `data=None` the data
     axis takes all the devices that the other two leave. A tensor-parallel group never spans hosts.
+
+    `axis_types` is one type for all axes, or one for each in the order above. `make_train_step`
+    needs Explicit axes. `AxisType.Auto` suits a model that does not annotate its shardings.
     """
+    types = tuple(axis_types) if isinstance(axis_types, tuple | list) else (axis_types,) * 3
+    if len(types) != 3 or not all(kind in (AxisType.Explicit, AxisType.Auto) for kind in types):
+        raise ValueError(
+            f"axis_types is {axis_types!r}. Use jax.sharding.AxisType.Explicit or AxisType.Auto, "
+            "or a tuple of three, for the pipeline, data and tensor axes."
+        )
     sizes = {DATA: 1 if data is None else data, TENSOR: tensor, PIPELINE: pipeline}
     for axis, size in sizes.items():
         COUNT.check(f"mesh.{axis}", size, f"The mesh's {axis} size")
@@ -64,7 +74,7 @@ def make_mesh(
             f"{nearest.divisors(tensor, math.gcd(*on_hosts)) or 1}, with each host's devices "
             "in a row."
         )
-    return Mesh(grid, (PIPELINE, DATA, TENSOR), _EXPLICIT)
+    return Mesh(grid, (PIPELINE, DATA, TENSOR), types)
 
 
 def abstract_mesh(data: int = 1, tensor: int = 1, pipeline: int = 1) -> AbstractMesh:
