@@ -18,7 +18,9 @@ from jaxmp.optim.layout import Axes, AxisNames, as_axes
 from jaxmp.parallel import accumulation, reducer
 from jaxmp.parallel.accumulation import Accumulators, Arrays
 from jaxmp.parallel.data_parallel import run_data_parallel
+from jaxmp.parallel.gather_on_use import gather_on_use
 from jaxmp.parallel.reducer import ReduceSpec
+from jaxmp.parallel.sharded import Sharded
 from jaxmp.parallel.weight import Weight, sink_dtype
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
@@ -38,6 +40,7 @@ def value_and_grad(
     microbatches: int = 1,
     data_axis: AxisNames = None,
     param_specs: PyTree = None,
+    arg_specs: PyTree = None,
     scatter: bool | None = None,
     accumulate_dtype: Any = None,
     reduce_dtype: Any = None,
@@ -53,6 +56,9 @@ def value_and_grad(
     communication, and one reduction follows. The gradients come multiplied by `loss_scale`, as
     `jaxmp.adamw` expects them; the loss does not.
 
+    A parameter that `data_axis` shards, as in FSDP, stays sharded. It is gathered where `loss_fn`
+    uses it, and its gradient is reduce-scattered in each microbatch. Sharded `args` stay so too.
+
     >>> f = value_and_grad(lambda w, x: (w * x).mean(), microbatches=2)
     >>> print(*f(jnp.bfloat16(2), jnp.float32([1, 2, 3, 4])))
     5.0 2.5
@@ -63,6 +69,7 @@ def value_and_grad(
         microbatches: each device splits its shard of `batch` into this many.
         data_axis: the mesh axis, or axes, over which the batch's first dimension is sharded.
         param_specs: the parameters' PartitionSpecs, which only Auto axes need.
+        arg_specs: the same for `args`, as a tuple with an entry for each, or `P()` for all.
         scatter: shard the gradients as `adamw(shard_axis=data_axis)` shards its state. If false,
             they are sharded as the parameters are. The default is true, except inside a
             `shard_map`, where other Optax transformations would mistake a shard for the array.
@@ -98,8 +105,17 @@ def value_and_grad(
         dtypes = reducer.gradient_dtypes(params, leaves, accumulate_dtype, reduce_dtype)
         specs = {p: ReduceSpec(*dtypes[p], x) for p, x in zip(leaves, layout.leaves, strict=True)}
         mean_over = microbatches * devices if average and count_fn is None else 1
+        seen = _seen_dtypes(params, leaves)
+
+        def loss_of(trained: Arrays, microbatch: PyTree, rest: PyTree) -> tuple[jax.Array, Any]:
+            whole = trees.rebuild(params, trees.by_path(rest["params"]) | trained)
+            result = loss_fn(whole, microbatch, *rest["args"])
+            loss, aux = result if has_aux else (result, None)
+            _check_outputs(loss, aux)
+            return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (loss, aux))
+
         local = _LocalGradients(
-            loss_fn, count_fn, has_aux, microbatches, mean_over, axes, specs, implementation
+            loss_of, count_fn, microbatches, mean_over, axes, specs, seen, implementation
         )
         # With nothing to send and no dtype asked for, a "remainder" pair is returned as it is.
         asked = trees.per_leaf(reduce_dtype, params, leaves, "reduce_dtype")
@@ -107,19 +123,21 @@ def value_and_grad(
 
         def reduce(accumulators: list[Gradient]) -> list[Gradient]:
             grads = dict(zip(specs, accumulators, strict=True))
-            partial = {p: reducer.scatter_like_parameter(grads[p], specs[p], axes) for p in sent}
-            for some in itertools.batched(partial.items(), _BUCKET_LEAVES):
-                grads |= reducer.reduce(dict(some), specs, axes, _BUCKET_BYTES)
+            for some in itertools.batched(sent, _BUCKET_LEAVES):
+                grads |= reducer.reduce({p: grads[p] for p in some}, specs, axes, _BUCKET_BYTES)
             return [_multiply(x, local.divisor / mean_over) for x in grads.values()]
 
         scale = jnp.asarray(1 if loss_scale is None else loss_scale, jnp.float32)
-        inputs = params, batch, args, scale
+        untrained = {path: x for path, x in trees.by_path(params).items() if path not in leaves}
+        rest = {"params": trees.rebuild(params, untrained), "args": args}
+        inputs = leaves, batch, rest, scale
         if is_local:
             outputs, accumulators = local(*inputs)
             grads = reduce(accumulators)
         else:
-            outputs, grads = run_data_parallel(local, reduce, layout, axes, inputs)
-        by_path = {path: x for path, x in trees.by_path(params).items() if not jnp.size(x)}
+            given = _given_specs(param_specs, arg_specs, params, untrained, args)
+            outputs, grads = run_data_parallel(local, reduce, layout, axes, inputs, given)
+        by_path = {path: x for path, x in untrained.items() if not jnp.size(x)}
         by_path.update(zip(leaves, grads, strict=True))
         return outputs if has_aux else outputs[0], trees.rebuild(params, by_path)
 
@@ -132,11 +150,11 @@ class _LocalGradients:
 
     loss_fn: Callable[..., Any]
     count_fn: Callable[[PyTree], jax.typing.ArrayLike] | None
-    has_aux: bool
     microbatches: int
     mean_over: int
     axes: Axes
     specs: dict[KeyPath, ReduceSpec]
+    seen_dtypes: dict[KeyPath, jnp.dtype]
     implementation: Implementation
 
     @property
@@ -148,28 +166,35 @@ class _LocalGradients:
         return 2 ** int(self.mean_over - 1).bit_length()
 
     def __call__(
-        self, params: PyTree, batch: PyTree, args: Any, scale: jax.Array
+        self, trained: Arrays, batch: PyTree, rest: PyTree, scale: jax.Array
     ) -> tuple[tuple[jax.Array, PyTree], list[Gradient]]:
-        """Returns the global (loss, aux), and this device's partial gradients."""
-        leaves, variables = trees.by_path(params), trees.variables_by_path(params)
+        """Returns the global (loss, aux), and this device's partial gradients.
+
+        Where `trained` holds a shard, its gradient is already summed over the axes that cut it.
+        """
         storage = {path: spec.storage for path, spec in self.specs.items()}
         # Unless they are typed as varying, autodiff sums over the devices in every microbatch.
-        primals = {path: mark_varying(jnp.asarray(leaves[path]), self.axes) for path in storage}
+        primals = {path: mark_varying(trained[path], self.axes) for path in storage}
         batches = accumulation.split_batch(batch, self.microbatches)
         count = jnp.float32(1)
         if self.count_fn is not None:
             count = self._psum(jnp.asarray(jax.vmap(self.count_fn)(batches), jnp.float32).sum(0))
             count = jnp.where(count == 0, 1, count)
 
-        def scaled_loss(primals: Arrays, microbatch: PyTree) -> tuple[jax.Array, Any]:
-            result = self.loss_fn(trees.rebuild(params, leaves | primals), microbatch, *args)
-            loss, aux = result if self.has_aux else (result, None)
-            _check_outputs(loss, aux)
-            loss, aux = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (loss, aux))
+        splitting = {axis for axis in self.axes if lax.axis_size(axis) > 1}
+        sharded = [p for p, spec in self.specs.items() if splitting & set(spec.layout.param_axes)]
+
+        def scaled_loss(sinks: Arrays, microbatch: PyTree) -> tuple[jax.Array, Any]:
+            weights: dict[KeyPath, Any] = dict(sinks)
+            for path in sharded:
+                spec, dtype = self.specs[path].layout.param_spec, self.seen_dtypes[path]
+                weights[path] = Sharded.of(primals[path], spec, sink=sinks[path], dtype=dtype)
+            loss, aux = gather_on_use(self.loss_fn)(weights, microbatch, rest)
             return loss * (scale / (count * self.divisor)), (loss, aux)
 
         def add_microbatch(accumulators: Accumulators, microbatch: PyTree) -> Any:
-            sinks = {path: _as_sink(x, variables.get(path)) for path, x in primals.items()}
+            sinks = {path: x.astype(self.seen_dtypes[path]) for path, x in primals.items()}
+            sinks |= {p: jnp.zeros_like(primals[p], self.specs[p].dtype) for p in sharded}
             grads, outputs = jax.grad(scaled_loss, has_aux=True)(sinks, microbatch)
             return accumulation.add(accumulators, grads, storage, self.implementation), outputs
 
@@ -182,13 +207,36 @@ class _LocalGradients:
         return lax.psum(mark_varying(x, self.axes), self.axes)
 
 
-def _as_sink(value: jax.Array, variable: Any) -> jax.Array:
-    """Makes a Weight's value its own gradient sink. The layer casts it back, and XLA drops both.
+def _given_specs(
+    param_specs: PyTree, arg_specs: PyTree, params: PyTree, untrained: Arrays, args: Any
+) -> dict[KeyPath, Any]:
+    """Returns the specs that were given for untrained parameters and for further arguments."""
+    given: dict[KeyPath, Any] = {}
+    if param_specs is not None:
+        tree = param_specs(params) if trees.is_function(param_specs) else param_specs
+        entries = trees.by_path(tree, lambda node: node is None)
+        covered = [p for p in untrained if any(p[:n] in entries for n in range(len(p) + 1))]
+        specs = trees.per_leaf(tree, params, covered, "param_specs")
+        given |= {("params", *path): spec for path, spec in specs.items()}
+    if arg_specs is not None:
+        arrays = [p for p, x in trees.by_path(args, lambda _: False).items() if hasattr(x, "dtype")]
+        specs = trees.per_leaf(arg_specs, args, arrays, "arg_specs")
+        given |= {("args", *path): spec for path, spec in specs.items()}
+    return given
 
+
+def _seen_dtypes(params: PyTree, trained: Arrays) -> dict[KeyPath, jnp.dtype]:
+    """Returns the dtype in which `loss_fn` gets each parameter.
+
+    A Weight is widened to be its own gradient sink. The layer casts it back, and XLA drops both.
     The training step's `WithSink` would not do here: `loss_fn` may use the tree's leaves directly,
     as a weight penalty does, and would find a value that gets no gradient.
     """
-    return value.astype(sink_dtype(variable)) if isinstance(variable, Weight) else value
+    variables = trees.variables_by_path(params)
+    return {
+        path: sink_dtype(variables[path]) if isinstance(variables.get(path), Weight) else x.dtype
+        for path, x in trained.items()
+    }
 
 
 def _multiply(gradient: Gradient, factor: float) -> Gradient:

@@ -254,3 +254,19 @@ def test_many_leaves_are_reduced_in_buckets_of_32():
 def test_true_counts_as_one_microbatch():
     f = jaxmp.value_and_grad(lambda w, x: (w * x).mean(), microbatches=True)
     assert f(f32(2), f32([1, 3])) == (4, 2)
+
+
+def test_flaxs_embedding_trains_on_a_mesh_of_auto_axes():
+    def loss(model, ids):
+        return (model(ids) ** 2).mean()
+
+    model, ids = nnx.Embed(8, 4, rngs=nnx.Rngs(0)), np.arange(16).reshape(8, 2) % 5
+    mesh = jaxmp.make_mesh(data=4, axis_types=AxisType.Auto)
+    with jax.set_mesh(mesh):
+        found = jax.jit(jax.value_and_grad(loss))(put(model, mesh, P()), put(ids, mesh, P("data")))
+    assert_close(found, jax.value_and_grad(loss)(model, ids), 1e-6)
+    mixed = AxisType.Explicit, AxisType.Auto, AxisType.Explicit
+    assert jaxmp.make_mesh(2, axis_types=mixed).auto_axes == ("data",)
+    for wrong in ("auto", AxisType.Manual, mixed[:2]):
+        with pytest.raises(ValueError, match=r"axis_types is .* Use jax\.sharding\.AxisType"):
+            jaxmp.make_mesh(2, axis_types=wrong)
