@@ -31,7 +31,7 @@ class IA3(LinearMethod):
 
     def attach(self, model: LanguageModel, rngs: nnx.Rngs) -> None:
         for path, layer in list(linear_layers(model)):
-            if path[-1] in SCALES_INPUT:
+            if isinstance(layer, nn.Linear) and path[-1] in SCALES_INPUT:
                 layer.adapter = Scales(layer, scales_input=SCALES_INPUT[path[-1]])
 
     def merged(self, name: str, layer: Mapping[str, Any], adapter: Arrays) -> dict[str, Any]:

@@ -5,6 +5,7 @@ one. The other matrix is replicated, so the ranks exchange only `rank` features 
 """
 
 import dataclasses
+import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
@@ -13,10 +14,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxmp import nn
-from jaxmp.models.base import LanguageModel
 from jaxmp.nn import matmuls
 from jaxmp.nn.linear import LinearAdapter
-from jaxmp.peft.method import DROPOUT_SITES, Arrays, LinearMethod, linear_layers
+from jaxmp.peft.flax_lora import FlaxLinear, LowRankDot
+from jaxmp.peft.method import Arrays, LinearMethod, dropout_site, linear_layers
 from jaxmp.utils.ranges import POSITIVE, Rate, Width
 from jaxmp.utils.trees import KeyPath
 
@@ -26,6 +27,7 @@ class LoRA(LinearMethod):
     """Adds dropout(x) @ A @ B * alpha / rank to each target layer. B starts at zero."""
 
     kind = "lora"
+    fits_any_model = True
 
     rank: Width = 8
     """Rank of the low-rank update: the columns of A and the rows of B."""
@@ -46,21 +48,39 @@ class LoRA(LinearMethod):
         if not self.targets:
             raise ValueError("lora.targets is empty. Name at least one layer, such as query.")
 
-    def check_fit(self, model: LanguageModel) -> None:
+    def check_fit(self, model: nnx.Module) -> None:
         super().check_fit(model)
-        paths = [path for path, _ in linear_layers(model)]
+        if not (layers := dict(linear_layers(model))):
+            raise ValueError(
+                "LoRA adapts the layers jaxmp.nn.Linear, nnx.Linear and nnx.LinearGeneral, and "
+                f"this {type(model).__name__} has none. Build its projections from one of them."
+            )
         for target in self.targets:
-            if not any(_matches(target, path) for path in paths):
-                names = dict.fromkeys(name for path in paths for name in path[:1:-1])
+            if not any(_matches(target, *item) for item in layers.items()):
+                names = {name: None for path in layers for name in path[::-1] if not name.isdigit()}
                 raise ValueError(
                     f"lora.targets has {target!r}, which names no layer of this model. Use "
-                    f"{', '.join(names)}, or a part of a path such as {'.'.join(paths[-1])}."
+                    f"{', '.join([*names, '* for all layers'])}, or a part of a path such as "
+                    f"{'.'.join(list(layers)[-1])}."
+                )
+        for path, layer in self._chosen(model):
+            if getattr(layer, "dot_general_cls", None) is not None:
+                raise ValueError(
+                    f"LoRA cannot adapt {'.'.join(path)}, which has a dot_general_cls. Give the "
+                    "layer a dot_general in its place, or leave it out of lora.targets."
                 )
 
-    def attach(self, model: LanguageModel, rngs: nnx.Rngs) -> None:
-        for path, layer in list(linear_layers(model)):
-            if any(_matches(target, path) for target in self.targets):
-                layer.adapter = LowRank(layer, self, DROPOUT_SITES[path[-1]], rngs)
+    def attach(self, model: nnx.Module, rngs: nnx.Rngs) -> None:
+        for path, layer in self._chosen(model):
+            if isinstance(layer, nn.Linear):
+                layer.adapter = LowRank(layer, self, dropout_site("".join(path[-1:])), rngs)
+            else:
+                adapter = LowRankDot(layer, self.rank, self.alpha / self.rank, self.dropout, rngs)
+                layer.dot_general = nnx.data(adapter)
+
+    def _chosen(self, model: nnx.Module) -> list[tuple[KeyPath, nn.Linear | FlaxLinear]]:
+        layers = linear_layers(model)
+        return [item for item in layers if any(_matches(x, *item) for x in self.targets)]
 
     def merged(self, name: str, layer: Mapping[str, Any], adapter: Arrays) -> dict[str, Any]:
         change = adapter["a", "weight"] @ adapter["b", "weight"]
@@ -92,5 +112,9 @@ class LowRank(LinearAdapter):
         ]
 
 
-def _matches(target: str, path: KeyPath) -> bool:
-    return f".{target}." in f".{'.'.join(path)}."
+def _matches(target: str, path: KeyPath, layer: nnx.Module) -> bool:
+    """Returns whether `target`, in which * stands for anything, is a run of the path's names."""
+    paths = [path]
+    if isinstance(layer, nnx.LinearGeneral) and path[-1:] == ("out",):
+        paths.append((*path[:-1], "output"))  # So the default targets fit nnx.MultiHeadAttention.
+    return any(fnmatch.fnmatchcase(f".{'.'.join(x)}.", f"*.{target}.*") for x in paths)

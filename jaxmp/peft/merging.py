@@ -5,9 +5,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
+from jaxmp import nn
+from jaxmp.peft.flax_lora import FlaxLinear, LowRankDot
 from jaxmp.peft.method import Arrays, LinearMethod, Method, by_adapted_layer, named, unmergeable
 from jaxmp.peft.ptuning import PTuning
+from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath
 
 
@@ -34,11 +38,30 @@ def changed_weights(method: LinearMethod, weights: Arrays) -> dict[KeyPath, Any]
     changed: dict[KeyPath, Any] = {}
     for path, adapter in by_adapted_layer(weights).items():
         layer = {key: weights[*path, key] for key in ("weight", "bias") if (*path, key) in weights}
-        wide = jax.tree.map(_widened, (layer, adapter))
-        with jax.default_matmul_precision("highest"):
-            new = method.merged(path[-1], *wide)
-        changed |= {(*path, key): x.astype(np.float32) for key, x in new.items()}
+        new = _merged(method, path[-1], layer, adapter)
+        changed |= {(*path, key): x for key, x in new.items()}
     return changed
+
+
+def merge_layer(method: LinearMethod, name: str, layer: nn.Linear | FlaxLinear) -> None:
+    """Moves the adapter of the layer called `name`, if it has one, into its weights."""
+    if not isinstance(layer, nn.Linear):
+        if isinstance(layer.dot_general, LowRankDot):
+            layer.dot_general.merge_into(layer)
+    elif layer.adapter is not None:
+        held = {key: x for key in ("weight", "bias") if (x := getattr(layer, key)) is not None}
+        adapter = trees.by_path(nnx.state(layer.adapter))
+        for key, x in _merged(method, name, trees.bare(held), adapter).items():
+            setattr(layer, key, held[key].replace(x.astype(held[key].dtype)))
+        layer.adapter = nnx.data(None)
+
+
+def _merged(
+    method: LinearMethod, name: str, layer: dict[str, Any], adapter: Arrays
+) -> dict[str, Any]:
+    with jax.default_matmul_precision("highest"):
+        new = method.merged(name, *jax.tree.map(_widened, (layer, adapter)))
+    return {key: x.astype(np.float32) for key, x in new.items()}
 
 
 def _widened(x: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,6 +11,9 @@ from flax import nnx
 
 from jaxmp import nn
 from jaxmp.models.base import LanguageModel
+from jaxmp.models.families import family_names
+from jaxmp.nn.linear import LinearAdapter
+from jaxmp.peft.flax_lora import FlaxLinear
 from jaxmp.utils.ranges import check_ranges
 from jaxmp.utils.trees import KeyPath
 
@@ -25,6 +29,7 @@ class Method(abc.ABC):
     """Holds a method's settings, and adds its layers to a model."""
 
     kind: ClassVar[str]
+    fits_any_model: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -40,12 +45,18 @@ class Method(abc.ABC):
         settings.pop("dropout", None)
         return {"kind": self.kind} | settings
 
-    def check_fit(self, model: LanguageModel) -> None:
-        """Raises a ValueError if `attach` would fail, before the model is changed."""
+    def check_fit(self, model: Any) -> None:
+        """Raises if `attach` would fail, before the model is changed."""
         self.check()
+        if not isinstance(model, LanguageModel) and not self.fits_any_model:
+            raise TypeError(
+                f"peft.{type(self).__name__} needs the layout of a {family_names()}, and this is a "
+                f"{type(model).__name__}. Use peft.LoRA, which adapts any model's linear layers, "
+                "or give peft.apply the part of your model that is one of those."
+            )
 
     @abc.abstractmethod
-    def attach(self, model: LanguageModel, rngs: nnx.Rngs) -> None: ...
+    def attach(self, model: Any, rngs: nnx.Rngs) -> None: ...
 
 
 class LinearMethod(Method):
@@ -57,7 +68,9 @@ class LinearMethod(Method):
 
 
 def methods_of(model: Any) -> tuple[Method, ...]:
-    return getattr(model, "methods", ())
+    methods = getattr(model, "methods", ())
+    is_ours = isinstance(methods, tuple) and all(isinstance(x, Method) for x in methods)
+    return methods if is_ours else ()
 
 
 def named(methods: Sequence[Method]) -> str:
@@ -68,11 +81,27 @@ def unmergeable(methods: Sequence[Method]) -> list[Method]:
     return [method for method in methods if not isinstance(method, LinearMethod)]
 
 
-def linear_layers(model: LanguageModel) -> Iterator[tuple[KeyPath, nn.Linear]]:
-    """Yields the linear layers of the blocks' attention and MLP, without those of adapters."""
-    for path, node in nnx.iter_graph(model.blocks):
-        if isinstance(node, nn.Linear) and len(path) == 3:
-            yield ("blocks", *map(str, path)), node
+def dropout_site(name: str) -> int:
+    """Returns the number that the adapter of a layer called `name` folds into its dropout keys."""
+    return DROPOUT_SITES.get(name, 2**21 + zlib.crc32(name.encode()) % 2**20)
+
+
+def linear_layers(model: nnx.Module) -> Iterator[tuple[KeyPath, nn.Linear | FlaxLinear]]:
+    """Yields the layers that can be adapted, which those within an adapter cannot.
+
+    In one of jaxmp's models they are those of the blocks' attention and MLP. In any other model
+    they are all of jaxmp's and Flax's linear layers.
+    """
+    if isinstance(model, LanguageModel):
+        for path, node in nnx.iter_graph(model.blocks):
+            if isinstance(node, nn.Linear) and len(path) == 3:
+                yield ("blocks", *map(str, path)), node
+        return
+    nodes = {tuple(map(str, path)): node for path, node in nnx.iter_graph(model)}
+    for path, node in nodes.items():
+        is_linear = isinstance(node, nn.Linear | nnx.Linear | nnx.LinearGeneral)
+        if is_linear and not (path and isinstance(nodes.get(path[:-1]), LinearAdapter)):
+            yield path, node
 
 
 def by_adapted_layer(weights: Arrays) -> dict[KeyPath, dict[KeyPath, Any]]:
