@@ -156,7 +156,8 @@ class Checkpoints:
                 "with restore(on_conversion=print), or use the settings that it was saved with."
             )
         base = open_pretrained(base) if isinstance(base, str | os.PathLike) else base
-        frozen = self._train_step.load_frozen(base)
+        has_base = bool(self._train_step.frozen_plan.base_paths)
+        frozen = self._train_step.load_frozen(base) if has_base else abstract.frozen
         if self._train_step.frozen_plan.identity(frozen) != notes.get("base"):
             if isinstance(base, Pretrained):
                 raise wrong_base_error(where, base.name, "Give the one that it began with.")
@@ -178,9 +179,9 @@ class Checkpoints:
         return self._train_step.stack(trees.rebuild(target, leaves))
 
     def _arrays_to_store(self, unstacked: State) -> dict[str, Any]:
-        """Returns the arrays to store. Of the frozen ones, only P-tuning's tables are stored."""
+        """Returns the arrays to store. They include constant tables, but not a frozen base."""
         frozen = trees.by_path(unstacked.frozen)
-        tables = {path: frozen[path] for path in self._train_step.frozen_plan.derived_paths}
+        tables = {path: frozen[path] for path in self._train_step.frozen_plan.stored_paths}
         return _named(with_frozen(unstacked, trees.rebuild(unstacked.frozen, tables)))
 
     def _check_notes(self, where: Path, notes: dict[str, Any]) -> None:

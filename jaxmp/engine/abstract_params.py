@@ -1,12 +1,13 @@
 """Describes a model by its abstract values: shapes, dtypes and shardings, with no arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
+from jaxmp.engine.functional import FunctionalModel
 from jaxmp.mesh import TENSOR
 from jaxmp.nn.initializers import check_divides
 from jaxmp.parallel.weight import LayerVariable, tensor_spec
@@ -15,27 +16,62 @@ from jaxmp.utils.trees import KeyPath, PyTree
 
 
 class AbstractModule:
-    """Keeps a module's structure, but none of its arrays alive."""
+    """Keeps a module's structure, but none of its arrays alive.
+
+    `variables` has all its arrays but those of its random streams, which the step does not store.
+    """
 
     def __init__(self, module: nnx.Module) -> None:
-        self.graph, variables = nnx.split(module)
-        self.variables = jax.tree.map(jax.typeof, variables)
+        self.variables = jax.tree.map(jax.typeof, variables_of(module))
+        self._function = module.function if isinstance(module, FunctionalModel) else None
+        self._graph = nnx.graphdef(module)
+        self._streams = jax.tree.map(jax.typeof, nnx.state(module, nnx.RngState))
+
+    @property
+    def has_streams(self) -> bool:
+        return bool(self._streams)
 
     def with_values(self, values: Mapping[KeyPath, Any]) -> Any:
-        return nnx.merge(self.graph, trees.rebuild(self.variables, values))
+        """Returns the module with these arrays. Its streams are abstract until it is reseeded."""
+        variables = trees.rebuild(self.variables, values)
+        if self._function is not None:
+            return FunctionalModel(self._function, variables)
+        return nnx.merge(self._graph, variables, self._streams, copy=True)
 
     def is_like(self, other: "AbstractModule") -> bool:
-        flat = jax.tree.flatten
-        return self.graph == other.graph and flat(self.variables) == flat(other.variables)
+        ours, theirs = (jax.tree.flatten((x.variables, x._streams)) for x in (self, other))
+        return self._graph == other._graph and ours == theirs
 
 
-def abstract_params(model: nnx.Module, mesh: Mesh, variable_type: Any = ...) -> PyTree:
-    """Returns the variables of that type as ShapeDtypeStructs, sharded over the tensor axis."""
-    state, ranks, leaves = nnx.state(model, variable_type), mesh.shape[TENSOR], {}
-    for path, variable in trees.variables_by_path(state).items():
-        dim = variable.tensor_dim if isinstance(variable, LayerVariable) and ranks > 1 else None
+def variables_of(module: nnx.Module, keep: Callable[[Any], bool] = lambda _: True) -> PyTree:
+    """Returns the variables and bare arrays that `keep` accepts, without any random streams."""
+    if isinstance(module, FunctionalModel):
+        return module.select(keep)
+    return nnx.state(module, lambda _, x: not isinstance(x, nnx.RngState) and keep(x))
+
+
+def is_trained(x: Any) -> bool:
+    return isinstance(x, nnx.Param)
+
+
+def abstract_params(
+    model: nnx.Module, mesh: Mesh, keep: Callable[[Any], bool] = lambda _: True
+) -> PyTree:
+    """Returns the arrays that `keep` accepts as ShapeDtypeStructs, sharded over the tensor axis."""
+    state, ranks, leaves = variables_of(model, keep), mesh.shape[TENSOR], {}
+    variables = trees.variables_by_path(state)
+    for path, x in trees.by_path(state).items():
+        x, dim = jax.typeof(x), None
+        if is_layer_variable(variables.get(path)) and ranks > 1:
+            dim = variables[path].tensor_dim
         if dim is not None:
-            check_divides(variable.shape[dim], ranks, f"The weight {trees.name(path)}")
+            check_divides(x.shape[dim], ranks, f"The weight {trees.name(path)}")
         sharding = NamedSharding(mesh, tensor_spec(dim))
-        leaves[path] = jax.ShapeDtypeStruct(variable.shape, variable.dtype, sharding=sharding)
-    return trees.rebuild(nnx.to_pure_dict(state), leaves)
+        leaves[path] = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+    plain = trees.bare(state) if isinstance(model, FunctionalModel) else nnx.to_pure_dict(state)
+    return trees.rebuild(plain, leaves)
+
+
+def is_layer_variable(x: Any) -> bool:
+    """Returns whether `x` is a weight of `jaxmp.nn`. That of a frozen Flax layer is not."""
+    return isinstance(x, LayerVariable) and x.has_metadata("tensor_dim")

@@ -1,4 +1,4 @@
-"""The frozen variables of a training step: the base model's weights, and derived values."""
+"""The arrays that a step reads but does not train: a frozen base, derived values and constants."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 
 from jaxmp.engine import fingerprint, hooks
-from jaxmp.engine.abstract_params import AbstractModule, abstract_params
+from jaxmp.engine.abstract_params import AbstractModule, abstract_params, is_trained, variables_of
 from jaxmp.engine.data_shards import DataShards, plan_layouts
 from jaxmp.engine.init import Loader, overriding
 from jaxmp.engine.pipeline.stacks import Stacks
@@ -20,19 +20,30 @@ from jaxmp.utils.trees import KeyPath, PyTree
 
 
 class FrozenPlan:
-    """Shards and stacks the `Frozen` variables as parameters are. `Stacks` explains `stages`."""
+    """Shards and stacks those arrays as parameters are. `Stacks` explains `stages`.
+
+    Attributes:
+        base_paths: are the `Frozen` weights, which a checkpoint identifies but does not store.
+        stored_paths: are the others, the derived values and the model's constant tables. Every data
+            rank holds all of them.
+    """
 
     def __init__(
         self, model: nnx.Module, stages: Mapping[KeyPath, int], trained: DataShards, sharded: bool
     ) -> None:
         mesh = trained.stacks.mesh
-        self.stacks = Stacks(abstract_params(model, mesh, Frozen) or None, stages, {}, mesh)
         self.methods = hooks.describe_methods(model)
         modules = dict(deriving_modules(model))
         self.derived_paths = [(*path, name) for path, x in modules.items() for name in x.derived]
-        self.base_paths = self.stacks.logical_leaves.keys() - self.derived_paths
+        frozen = trees.by_path(variables_of(model, lambda x: isinstance(x, Frozen)))
+        self.base_paths = frozen.keys() - self.derived_paths
+        logical = abstract_params(model, mesh, lambda x: not is_trained(x))
+        is_base = {path: path in self.base_paths for path in trees.by_path(logical)}
+        self.stacks = Stacks(logical if is_base else None, stages, is_base, mesh)
+        self.stored_paths = [path for path in is_base if not is_base[path]]
+        self._stored_base = {self.stacks.stacked_paths.get(p, p) for p in self.base_paths}
         layouts = plan_layouts(self.stacks, pad=True) if sharded else {}
-        base_layouts = {path: x for path, x in layouts.items() if path not in self.derived_paths}
+        base_layouts = {path: x for path, x in layouts.items() if path in self._stored_base}
         self.shards, self._trained = DataShards(self.stacks, base_layouts), trained
         self._deriving = {path: AbstractModule(module) for path, module in modules.items()}
         self.unpadded_rows = unpadded_rows(model)
@@ -65,13 +76,14 @@ class FrozenPlan:
 
     def identity(self, frozen: PyTree) -> str | None:
         """Returns the base model's fingerprint, or None if nothing is frozen."""
-        base = {p: x for p, x in trees.by_path(frozen).items() if p not in self.derived_paths}
+        base = {p: x for p, x in trees.by_path(frozen).items() if p in self._stored_base}
         with jax.set_mesh(self.stacks.mesh):
             hashes = {
                 path: fingerprint.hash_rows(self.shards.gather_leaf(path, x))
                 for path, x in base.items()
             }
-        for stack, paths in self.stacks.members.items():
+        for stack in self.stacks.members.keys() & base.keys():
+            paths = self.stacks.members[stack]
             members = zip(paths, np.split(hashes.pop(stack), len(paths)), strict=True)
             hashes |= {path: rows for path, rows in members if path}
         unpadded = {path: rows[: self.unpadded_rows.get(path)] for path, rows in hashes.items()}

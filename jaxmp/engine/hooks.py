@@ -19,5 +19,7 @@ def check_mesh(model: nnx.Module, mesh: Mesh) -> None:
 
 def describe_methods(model: nnx.Module) -> list[dict[str, Any]]:
     """Returns the settings of the model's fine-tuning methods, as a checkpoint stores them."""
-    descriptions = [method.describe() for method in getattr(model, "methods", ())]
+    methods = getattr(model, "methods", ())  # A user's model may mean something else by it.
+    methods = methods if isinstance(methods, tuple | list) else ()
+    descriptions = [method.describe() for method in methods if hasattr(method, "describe")]
     return sorted(descriptions, key=lambda description: description["kind"])

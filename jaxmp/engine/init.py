@@ -1,13 +1,17 @@
 """Creates or loads a model's parameters a few at a time, so that no device ever holds them all."""
 
 import functools
+import inspect
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import linen, nnx
 
+from jaxmp.engine.abstract_params import variables_of
+from jaxmp.engine.functional import FunctionalModel
 from jaxmp.engine.jaxpr.slicing import ProgramSlicer
 from jaxmp.optim.state import find_states, map_states
 from jaxmp.parallel.host_weights import Weights, shard_weight
@@ -22,24 +26,84 @@ type Loader = Callable[[Sequence[KeyPath]], list[Any]]
 
 def as_module(source: ModelSource) -> nnx.Module:
     """Returns a model as it is, and traces a function abstractly, which creates no arrays."""
-    return source if isinstance(source, nnx.Module) else nnx.eval_shape(source)
+    if isinstance(source, nnx.Module):
+        return _with_tables_as_state(source, abstract=True)
+    if isinstance(source, linen.Module):
+        raise _not_a_model(f"the Linen module {type(source).__name__}")
+    if not callable(source):
+        raise _not_a_model(f"a {type(source).__name__}")
+    try:
+        inspect.signature(source).bind()
+    except TypeError as error:
+        raise _not_a_model(f"a function that takes arguments ({error})") from None
+    # nnx.eval_shape would forget which constants are weakly typed.
+    graph, state = jax.eval_shape(lambda: nnx.split(_traced(source)))
+    return _with_tables_as_state(nnx.merge(graph, state), abstract=True)
+
+
+def _traced(make: Callable[[], nnx.Module]) -> nnx.Module:
+    if not isinstance(model := make(), nnx.Module):
+        raise _not_a_model(f"a function that returns a {type(model).__name__}")
+    return _with_tables_as_state(model, abstract=False)
+
+
+def _with_tables_as_state(model: nnx.Module, *, abstract: bool) -> nnx.Module:
+    """Makes Flax count the model's bare arrays as state, in place, however they were made.
+
+    It takes an array that was assigned under a trace for a static setting. In a module that is no
+    pytree, it does the same with an abstract array, for which zeros without memory then stand in.
+    """
+
+    def is_missed(x: Any) -> bool:
+        return isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)
+
+    def mend(is_pytree: bool, x: Any) -> Any:
+        if not (abstract and is_missed(x)):
+            return x
+        if is_pytree:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
+        return np.broadcast_to(np.zeros((), x.dtype), x.shape)
+
+    for _, node in list(nnx.iter_modules(model)):
+        for name, value in list(vars(node).items()):
+            leaves, structure = jax.tree.flatten(value, nnx.is_data)
+            if any(map(is_missed, leaves)):
+                is_pytree = not jax.tree_util.all_leaves([node])
+                mended = jax.tree.unflatten(structure, [mend(is_pytree, x) for x in leaves])
+                setattr(node, name, nnx.data(mended))
+    return model
+
+
+def _not_a_model(given: str) -> TypeError:
+    return TypeError(
+        f"The step needs an nnx.Module or a function of no arguments that makes one, not {given}. "
+        "A Linen module, or a function loss(params, batch), goes to make_train_step together with "
+        "its parameters: params=module.init(key, batch)."
+    )
 
 
 def model_loader(source: ModelSource) -> Loader:
     """Reads a model's values, or runs only as much of its function as the given paths need."""
     if isinstance(source, nnx.Module):
-        values = trees.by_path(nnx.state(source))
+        values = trees.by_path(variables_of(source))
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in values.values()):
             raise ValueError(
                 "The model is abstract, so it has no values to start from. Give a real one, or "
                 "make the step from a function that builds it."
             )
+        if isinstance(source, FunctionalModel):  # A step would donate what its caller still holds.
+            return lambda paths: [_copy(values[path]) for path in paths]
         return lambda paths: [values[path] for path in paths]
 
-    trace = jax.make_jaxpr(lambda: trees.by_path(nnx.state(source())), return_shape=True)
+    trace = jax.make_jaxpr(lambda: trees.by_path(variables_of(_traced(source))), return_shape=True)
     program, outputs = trace()
     slicer, indices = ProgramSlicer(program), {path: i for i, path in enumerate(sorted(outputs))}
     return lambda paths: slicer.run([indices[path] for path in paths])
+
+
+def _copy(x: Any) -> Any:
+    with jax.set_mesh(None):
+        return jnp.copy(x) if isinstance(x, jax.Array) else x
 
 
 def pretrained_loader(

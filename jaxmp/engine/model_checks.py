@@ -8,11 +8,13 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxmp.engine import hooks
+from jaxmp.engine import hooks, losses
+from jaxmp.engine.abstract_params import is_trained, variables_of
+from jaxmp.engine.functional import FunctionalModel
 from jaxmp.engine.split_model import why_not_split
+from jaxmp.engine.written_state import WRITTEN_STATE
 from jaxmp.mesh import PIPELINE, TENSOR
 from jaxmp.nn import StagedModel
-from jaxmp.parallel.weight import Frozen
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath
 
@@ -27,30 +29,31 @@ _MIXING_TOKENS = (
 
 
 def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
-    name = type(model).__name__
     unsplit_reason = why_not_split(model)
     staged = unsplit_reason is None
-    for method in ("begin", "finish", "count") if staged else ("loss", "count"):
-        defined = getattr(type(model), method, None)
-        if not callable(defined) or (method != "loss" and defined is getattr(StagedModel, method)):
-            raise TypeError(
-                f"{name} has no method {method!r}. Make it a jaxmp.nn.StagedModel with begin, "
-                "finish and count, or write your own step with jaxmp.value_and_grad."
-            )
-    if staged and not isinstance(getattr(model, "blocks", None), nnx.List):
-        raise TypeError(f"{name} must keep its layers in self.blocks, an nnx.List.")
+    _check_methods(model, staged)
+    wants_more = mesh.shape[TENSOR] > 1 or mesh.shape[PIPELINE] > 1 or sequence_parallel
+    if isinstance(model, FunctionalModel) and wants_more:
+        raise ValueError(
+            "A Linen module or a loss function trains over the data axis only, with no tensor, "
+            "sequence or pipeline parallelism. Use make_mesh(data=...), with zero_stage=3 to shard "
+            "its parameters, or write the model as a jaxmp.nn.StagedModel."
+        )
     if not staged and (mesh.shape[PIPELINE] > 1 or sequence_parallel):
         raise TypeError(
             "Pipeline and sequence parallelism run a model block by block, but "
             f"{unsplit_reason}. Make it a jaxmp.nn.StagedModel that overrides begin, run_block or "
             "finish, not loss or stream."
         )
-    if others := list(trees.by_path(nnx.state(model, nnx.Not((nnx.Param, Frozen))))):
+    if not jax.tree.leaves(variables_of(model, is_trained)):
         raise ValueError(
-            "make_train_step carries only nnx.Param variables, but the model also has "
-            f"{trees.name(others[0])}. Compute constants where they are used, and take "
-            "dropout from jaxmp.nn. For other state, write a step with jaxmp.value_and_grad."
+            "The model has nothing to train. Keep its weights in nnx.Param variables, or give "
+            "floating-point arrays as params=."
         )
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.BatchNorm) and node.use_running_average is False:
+            where = trees.name(tuple(map(str, path)))
+            raise ValueError(f"The BatchNorm {where} updates its statistics, and {WRITTEN_STATE}")
     shards_sequence = sequence_parallel and mesh.shape[TENSOR] > 1
     for path, node in nnx.iter_graph(model.blocks) if shards_sequence else ():
         if isinstance(node, _MIXING_TOKENS):
@@ -62,6 +65,24 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
             )
             break
     hooks.check_mesh(model, mesh)
+
+
+def _check_methods(model: Any, staged: bool) -> None:
+    name = type(model).__name__
+    needed = ["begin", "finish"] if staged else ["loss"]
+    for method in [*needed, "count"] if isinstance(model, StagedModel) else needed:
+        defined = getattr(type(model), method, None)
+        if not callable(defined) or (method != "loss" and defined is getattr(StagedModel, method)):
+            fix = "Give it loss(batch), which returns the mean loss, make"
+            raise TypeError(
+                f"{name} has no method {method!r}. {fix if method == 'loss' else 'Make'} it a "
+                "jaxmp.nn.StagedModel with begin, finish and count, or write your own step with "
+                "jaxmp.value_and_grad."
+            )
+    if not staged:
+        losses.loss_options(model)
+    elif not isinstance(getattr(model, "blocks", None), nnx.List):
+        raise TypeError(f"{name} must keep its layers in self.blocks, an nnx.List.")
 
 
 def check_same_model(given: nnx.Module, expected: nnx.Module) -> None:
@@ -89,5 +110,5 @@ def check_same_weights(
 
 
 def _describe_weights(model: nnx.Module) -> dict[KeyPath, str]:
-    leaves = {path: jax.typeof(x) for path, x in trees.by_path(nnx.state(model)).items()}
+    leaves = {path: jax.typeof(x) for path, x in trees.by_path(variables_of(model)).items()}
     return {path: f"{x.dtype}{list(x.shape)}" for path, x in leaves.items()}

@@ -11,9 +11,14 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxmp.engine import apply_optimizer
+from jaxmp.engine import apply_optimizer, functional, streams
 from jaxmp.engine import init as loading
-from jaxmp.engine.abstract_params import AbstractModule, abstract_params
+from jaxmp.engine.abstract_params import (
+    AbstractModule,
+    abstract_params,
+    is_layer_variable,
+    is_trained,
+)
 from jaxmp.engine.forward_backward import ForwardBackward
 from jaxmp.engine.frozen import FrozenPlan
 from jaxmp.engine.init import ModelSource, as_module
@@ -28,7 +33,6 @@ from jaxmp.optim.hyperparams import check_count
 from jaxmp.parallel.accumulation import check_batch
 from jaxmp.parallel.host_weights import PretrainedWeights, Weights
 from jaxmp.parallel.reducer import ReduceSpec, gradient_dtypes
-from jaxmp.parallel.weight import LayerVariable
 from jaxmp.utils import trees
 from jaxmp.utils.ranges import ZERO_STAGE
 from jaxmp.utils.trees import KeyPath, PyTree
@@ -59,7 +63,7 @@ class StepMetrics(NamedTuple):
 
 
 def make_train_step(
-    model: ModelSource,
+    model: ModelSource | Callable[..., Any],
     tx: optax.GradientTransformation,
     mesh: Mesh,
     *,
@@ -73,6 +77,7 @@ def make_train_step(
     seed: int = 0,
     zero_stage: int = 1,
     pad_shards: bool = False,
+    params: PyTree = None,
 ) -> "TrainStep":
     """Builds the training step of `model` over the data, tensor and pipeline axes of `mesh`.
 
@@ -83,7 +88,9 @@ def make_train_step(
     Args:
         model: a `jaxmp.nn.StagedModel`, or a function that makes one. Given the function, `init`
             creates one block at a time. Without pipeline and sequence parallelism, any module
-            with `loss(batch, keys)` and `count(batch)` will do.
+            with `loss(batch)` will do. With `params`, it is a Linen module that has such a method,
+            or a function `loss(params, batch)`. A loss is the microbatch's mean, unless the module
+            has `count(batch)`, and then its sum.
         tx: any Optax transformation. It is also given the loss, as `value`. A jaxmp optimizer on
             its own updates the parameters in place.
         mesh: a mesh from `jaxmp.make_mesh`.
@@ -99,6 +106,8 @@ def make_train_step(
             reduced in every microbatch. At 3 it is also the parameters, trained or frozen.
         pad_shards: whether stage 1 pads a matrix that the data ranks do not divide, as the other
             stages do, so that its state is sharded too. That changes the state's shapes.
+        params: the parameters of a Linen module or a loss function, or a function of no arguments
+            that makes them. Such a model trains over the data axis only.
     """
     if mesh.explicit_axes != (PIPELINE, DATA, TENSOR):
         raise ValueError(
@@ -107,6 +116,7 @@ def make_train_step(
         )
     check_count("microbatches", microbatches)
     ZERO_STAGE.check("zero_stage", zero_stage)
+    model = functional.adapt(model, params)
     with tracing_on(mesh):
         module = as_module(model)
     check_model(module, mesh, sequence_parallel=sequence_parallel)
@@ -118,10 +128,10 @@ def make_train_step(
     stage_of = {block: stage for stage, blocks in enumerate(stage_blocks) for block in blocks}
     stages = {path: stage_of[block] for path, block in split.owning_blocks().items()}
 
-    abstract, params = AbstractModule(module), abstract_params(module, mesh, nnx.Param)
-    paths = trees.by_path(params)
+    abstract, trained = AbstractModule(module), abstract_params(module, mesh, is_trained)
+    paths = trees.by_path(trained)
     dtypes = gradient_dtypes(abstract.variables, paths, accumulate_dtype, reduce_dtype)
-    stacks = Stacks(params, stages, dtypes, mesh)
+    stacks = Stacks(trained, stages, dtypes, mesh)
     dtypes = {stacks.stacked_paths.get(path, path): pair for path, pair in dtypes.items()}
     sent = {path: dtype for path, (_, dtype) in dtypes.items()}
     plan = StatePlan(tx, stacks, sent, zero_stage, pad_shards)
@@ -170,11 +180,14 @@ class TrainStep:
         Pass `model` if the step was made from an abstract one (`nnx.eval_shape`). Or pass
         `jaxmp.open_pretrained(name)`: its weights go straight to their devices, and a jaxmp
         optimizer's master weights keep the bits that 16-bit parameters drop. Parameters that it
-        lacks, such as adapters, get their values from the step's model.
+        lacks, such as adapters, get their values from the step's model. For a step that was made
+        with `params`, `model` is other such parameters, and they are copied.
         """
         if pretrained is not None and model is not None:
             raise ValueError("init takes its weights from a model or from pretrained. Give one.")
         expected, source = self._abstract_model(), self._source if model is None else model
+        if model is not None and isinstance(expected, functional.FunctionalModel):
+            source = expected.with_params(model)
         weights = None if pretrained is None else pretrained.weights_for(expected)
         with jax.set_mesh(self._mesh):
             if model is not None or isinstance(source, nnx.Module):  # It may have changed since.
@@ -278,17 +291,21 @@ class TrainStep:
 
         Under ZeRO-3 no device gets the whole model. The layers of `jaxmp.nn` keep their shards, and
         gather a weight when they use it. Other weights, and padded ones, come as NumPy arrays.
+        A step that was made with `params` returns a pytree like those.
         """
         variables = trees.variables_by_path(self._module.variables)
-        gathering = {path for path, x in variables.items() if isinstance(x, LayerVariable)}
+        gathering = {path for path, x in variables.items() if is_layer_variable(x)}
         leaves = self._frozen.for_model(self.frozen_plan.refreshed(state), gathering)
-        return self._module.with_values(leaves | self._trained.for_model(state.params, gathering))
+        model = self._module.with_values(leaves | self._trained.for_model(state.params, gathering))
+        if self._module.has_streams:
+            streams.reseed(model, jax.random.fold_in(jax.random.key(self._seed), int(state.step)))
+        return model.values() if isinstance(model, functional.FunctionalModel) else model
 
     def _abstract_leaves(self) -> dict[KeyPath, Any]:
         return self._trained.stacks.logical_leaves | self._frozen.stacks.logical_leaves
 
     def _abstract_model(self) -> Any:
-        return self._module.with_values(self._abstract_leaves())
+        return as_module(self._module.with_values(self._abstract_leaves()))
 
     def _loader(self, source: ModelSource, weights: Weights | None) -> loading.Loader:
         if weights is None:

@@ -24,8 +24,7 @@ def freeze(model: nnx.Module, kind: type[nnx.Param[Any]]) -> None:
 
     def frozen(x: Any) -> Any:
         former = {} if type(x) is Weight else {_WAS: type(x)}
-        metadata = {"tensor_dim": None} | x.get_metadata() | former
-        return Frozen.from_metadata(x.get_raw_value(), metadata)
+        return Frozen.from_metadata(x.get_raw_value(), x.get_metadata() | former)
 
     _replace(model, kind, frozen)
 
@@ -36,8 +35,6 @@ def thaw(model: nnx.Module) -> None:
     def trainable(x: Frozen) -> Any:
         metadata = x.get_metadata()
         kind = metadata.pop(_WAS, Weight)
-        if not issubclass(kind, Weight):
-            del metadata["tensor_dim"]
         # A step donates its parameters, and another state may still hold these as its frozen base.
         return kind.from_metadata(x.get_raw_value().copy(), metadata)
 

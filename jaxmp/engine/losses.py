@@ -1,0 +1,97 @@
+"""Calls a user's loss with what its signature asks for, and turns a mean into a sum.
+
+The engine works with a summed loss and a count of what it sums. A loss that comes with no `count`
+is the mean over its microbatch, as in `jaxmp.value_and_grad`, so its count is the samples.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmp.engine import streams
+from jaxmp.parallel.accumulation import leading_size
+from jaxmp.utils.trees import PyTree
+
+_ONE_KEY = ("key", "rng")
+_MODES = {"train": True, "training": True, "is_training": True, "deterministic": False}
+"""These are the values in training."""
+_KNOWN = {"keys", *_ONE_KEY, *_MODES}
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def options_of(loss: Callable[..., Any], leading: tuple[str, ...], name: str) -> set[str]:
+    """Returns the names of the arguments that `loss` gets after the `leading` ones."""
+    signature = inspect.signature(loss)
+    try:
+        given = signature.bind_partial(*leading).arguments
+    except TypeError:
+        given = None
+    rest = [x for x in signature.parameters.values() if x.name not in (given or ())]
+    required = {x.name for x in rest if x.default is x.empty and x.kind not in _VARIADIC}
+    if given is None or required - _KNOWN:
+        raise TypeError(
+            f"The step calls {name}({', '.join(leading)}), but it takes "
+            f"({', '.join(signature.parameters)}). Put all inputs in the batch, as a tuple or a "
+            "dict. For dropout it may also take arguments named key, keys, train or deterministic."
+        )
+    return {x.name for x in rest} & _KNOWN
+
+
+def call(loss: Callable[..., Any], options: set[str], keys: jax.Array | None, *leading: Any) -> Any:
+    """Calls `loss`. In evaluation its `key` is None, unless another argument tells it the mode."""
+    training = keys is not None
+    values: dict[str, Any] = {name: training == x for name, x in _MODES.items()} | {"keys": keys}
+    wants_key = options.intersection(_ONE_KEY)
+    has_key = training or bool(options & _MODES.keys())
+    # A model's own streams fold smaller numbers into this key.
+    values |= {
+        name: jax.random.fold_in(streams.microbatch_key(keys), 2**30 + number) if has_key else None
+        for number, name in enumerate(_ONE_KEY)
+        if name in wants_key
+    }
+    try:
+        return loss(*leading, **{name: values[name] for name in options})
+    except Exception as error:
+        if wants_key and not has_key:
+            error.add_note(
+                f"jaxmp: in evaluation the loss's {min(wants_key)} is None, for no dropout. To "
+                "get a key there too, give the loss an argument named train or deterministic."
+            )
+        raise
+
+
+def loss_options(model: Any) -> set[str] | None:
+    """Returns `options_of` a model's `loss`, or None for the plain call `loss(batch, keys)`."""
+    parameters = list(inspect.signature(model.loss).parameters.values())
+    if has_count(model) and not {x.name for x in parameters[1:]} & (_KNOWN - {"keys", *_ONE_KEY}):
+        try:
+            inspect.signature(model.loss).bind("batch", "keys")
+            return None
+        except TypeError:
+            pass
+    return options_of(model.loss, ("batch",), f"{type(model).__name__}.loss")
+
+
+def summed_loss(model: Any, batch: PyTree, keys: jax.Array | None) -> Any:
+    """Returns the sum that `count` counts, from the `loss` of a model that runs as one segment."""
+    options = loss_options(model)
+    loss = model.loss(batch, keys) if options is None else call(model.loss, options, keys, batch)
+    if has_count(model):
+        return loss
+    if getattr(loss, "shape", None) != ():
+        raise TypeError(
+            "The loss must be one number, the microbatch's mean, but has the shape "
+            f"{jax.tree.map(jnp.shape, loss)}. Take its mean, and return nothing beside it."
+        )
+    return loss.astype(jnp.float32) * leading_size(batch)
+
+
+def count(model: Any, batch: PyTree) -> jax.Array:
+    return jnp.asarray(model.count(batch) if has_count(model) else leading_size(batch))
+
+
+def has_count(model: Any) -> bool:
+    return inspect.isroutine(getattr(model, "count", None))
