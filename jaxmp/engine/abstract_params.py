@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
@@ -68,8 +69,11 @@ def abstract_params(
             check_divides(x.shape[dim], ranks, f"The weight {trees.name(path)}")
         sharding = NamedSharding(mesh, tensor_spec(dim))
         leaves[path] = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-    plain = trees.bare(state) if isinstance(model, FunctionalModel) else nnx.to_pure_dict(state)
-    return trees.rebuild(plain, leaves)
+    if not isinstance(model, FunctionalModel):
+        return trees.rebuild(nnx.to_pure_dict(state), leaves)
+    # In an optimizer's state, None stands for a parameter that needs no remainder, not for a gap.
+    tree, gap = trees.rebuild(trees.bare(state), leaves), optax.MaskedNode()
+    return jax.tree.map(lambda x: gap if x is None else x, tree, is_leaf=lambda x: x is None)
 
 
 def is_layer_variable(x: Any) -> bool:

@@ -4,9 +4,8 @@ The engine matches arrays by their paths. `FunctionalModel` keeps the user's own
 variable around each array, so the state has the user's paths and structure.
 """
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax
@@ -15,17 +14,10 @@ from flax import linen, nnx
 from jax.sharding import AbstractMesh
 
 from jaxmp.engine import losses, streams
-from jaxmp.engine.written_state import WRITTEN_STATE
 from jaxmp.policy import is_float
 from jaxmp.utils.trees import PyTree
 
 _LINEN_DROPOUT = (linen.Dropout, linen.MultiHeadDotProductAttention)
-_MISSING = (
-    flax.errors.ScopeCollectionNotFound,
-    flax.errors.ScopeParamNotFoundError,
-    flax.errors.ScopeVariableNotFoundError,
-    flax.errors.ScopeParamShapeError,
-)
 _AS_FUNCTION = "pass a function loss(params, batch) that calls its apply and returns the mean loss"
 
 
@@ -89,8 +81,7 @@ class _Function:
         self._loss, self._options = loss, losses.options_of(loss, ("params", "batch"), name)
 
     def __call__(self, params: PyTree, batch: PyTree, keys: jax.Array | None) -> Any:
-        with _explaining_linen():
-            return losses.call(self._loss, self._options, keys, params, batch)
+        return losses.call(self._loss, self._options, keys, params, batch)
 
 
 class _Linen:
@@ -113,13 +104,13 @@ class _Linen:
             variables = given if "params" in given else {"params": given}
             return self._module.apply(variables, batch, method=self._method, rngs=rngs, **options)
 
-        with _explaining_linen(), linen.intercept_methods(_setting_mode(keys is not None)):
+        with linen.intercept_methods(_setting_mode(keys is not None)):
             if self._method == "loss":
                 return losses.call(apply, self._options, keys, batch)
             fix = f"Give {self._name} a method loss(batch), or {_AS_FUNCTION}."
             try:
                 loss = losses.call(apply, self._options, keys, batch)
-            except flax.errors.FlaxError:
+            except (flax.errors.FlaxError, NotImplementedError):
                 raise
             except Exception as error:
                 raise TypeError(
@@ -196,21 +187,6 @@ def _setting_mode(training: bool) -> Any:
         return call(*args, **kwargs)
 
     return intercept
-
-
-@contextlib.contextmanager
-def _explaining_linen() -> Iterator[None]:
-    try:
-        yield
-    except flax.errors.ModifyScopeVariableError as error:
-        raise ValueError(
-            f"The forward pass writes to a Linen collection, and {WRITTEN_STATE} ({error})"
-        ) from error
-    except _MISSING as error:
-        raise ValueError(
-            "params= does not fit the Linen module. Give all that its init returns, for a batch "
-            f"of the same kind. ({error})"
-        ) from error
 
 
 def _is_variable(x: Any) -> bool:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 
+from jaxmp.engine import user_errors
 from jaxmp.engine.abstract_params import variables_of
 from jaxmp.engine.functional import FunctionalModel
 from jaxmp.engine.jaxpr.slicing import ProgramSlicer
@@ -42,7 +43,9 @@ def as_module(source: ModelSource) -> nnx.Module:
 
 
 def _traced(make: Callable[[], nnx.Module]) -> nnx.Module:
-    if not isinstance(model := make(), nnx.Module):
+    with user_errors.explained():
+        model = make()
+    if not isinstance(model, nnx.Module):
         raise _not_a_model(f"a function that returns a {type(model).__name__}")
     return _with_tables_as_state(model, abstract=False)
 

@@ -4,12 +4,14 @@ The engine works with a summed loss and a count of what it sums. A loss that com
 is the mean over its microbatch, as in `jaxmp.value_and_grad`, so its count is the samples.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import linen, nnx
 
 from jaxmp.engine import streams
 from jaxmp.parallel.accumulation import leading_size
@@ -18,11 +20,13 @@ from jaxmp.utils.trees import PyTree
 _ONE_KEY = ("key", "rng")
 _MODES = {"train": True, "training": True, "is_training": True, "deterministic": False}
 """These are the values in training."""
-_KNOWN = {"keys", *_ONE_KEY, *_MODES}
+_KNOWN = frozenset({"keys", *_ONE_KEY, *_MODES})
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-def options_of(loss: Callable[..., Any], leading: tuple[str, ...], name: str) -> set[str]:
+def options_of(
+    loss: Callable[..., Any], leading: tuple[str, ...], name: str, known: frozenset[str] = _KNOWN
+) -> set[str]:
     """Returns the names of the arguments that `loss` gets after the `leading` ones."""
     signature = inspect.signature(loss)
     try:
@@ -31,13 +35,13 @@ def options_of(loss: Callable[..., Any], leading: tuple[str, ...], name: str) ->
         given = None
     rest = [x for x in signature.parameters.values() if x.name not in (given or ())]
     required = {x.name for x in rest if x.default is x.empty and x.kind not in _VARIADIC}
-    if given is None or required - _KNOWN:
+    if given is None or required - known:
         raise TypeError(
             f"The step calls {name}({', '.join(leading)}), but it takes "
             f"({', '.join(signature.parameters)}). Put all inputs in the batch, as a tuple or a "
             "dict. For dropout it may also take arguments named key, keys, train or deterministic."
         )
-    return {x.name for x in rest} & _KNOWN
+    return {x.name for x in rest} & known
 
 
 def call(loss: Callable[..., Any], options: set[str], keys: jax.Array | None, *leading: Any) -> Any:
@@ -46,12 +50,10 @@ def call(loss: Callable[..., Any], options: set[str], keys: jax.Array | None, *l
     values: dict[str, Any] = {name: training == x for name, x in _MODES.items()} | {"keys": keys}
     wants_key = options.intersection(_ONE_KEY)
     has_key = training or bool(options & _MODES.keys())
-    # A model's own streams fold smaller numbers into this key.
-    values |= {
-        name: jax.random.fold_in(streams.microbatch_key(keys), 2**30 + number) if has_key else None
-        for number, name in enumerate(_ONE_KEY)
-        if name in wants_key
-    }
+    for number, name in enumerate((*_ONE_KEY, "rngs")):
+        if name in options:  # A model's own streams fold smaller numbers into this key.
+            key = jax.random.fold_in(streams.microbatch_key(keys), 2**30 + number)
+            values[name] = nnx.Rngs(key) if name == "rngs" else key if has_key else None
     try:
         return loss(*leading, **{name: values[name] for name in options})
     except Exception as error:
@@ -65,14 +67,12 @@ def call(loss: Callable[..., Any], options: set[str], keys: jax.Array | None, *l
 
 def loss_options(model: Any) -> set[str] | None:
     """Returns `options_of` a model's `loss`, or None for the plain call `loss(batch, keys)`."""
-    parameters = list(inspect.signature(model.loss).parameters.values())
-    if has_count(model) and not {x.name for x in parameters[1:]} & (_KNOWN - {"keys", *_ONE_KEY}):
-        try:
-            inspect.signature(model.loss).bind("batch", "keys")
+    signature = inspect.signature(model.loss)
+    if has_count(model) and not signature.parameters.keys() & _MODES.keys():
+        with contextlib.suppress(TypeError):
+            signature.bind("batch", "keys")
             return None
-        except TypeError:
-            pass
-    return options_of(model.loss, ("batch",), f"{type(model).__name__}.loss")
+    return options_of(model.loss, ("batch",), f"{type(model).__name__}.loss", _KNOWN | {"rngs"})
 
 
 def summed_loss(model: Any, batch: PyTree, keys: jax.Array | None) -> Any:
@@ -94,4 +94,5 @@ def count(model: Any, batch: PyTree) -> jax.Array:
 
 
 def has_count(model: Any) -> bool:
-    return inspect.isroutine(getattr(model, "count", None))
+    count = getattr(model, "count", None)  # A layer or a variable may have that name too.
+    return callable(count) and not isinstance(count, nnx.Variable | nnx.Module | linen.Module)

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from jaxmp.engine import losses, streams
+from jaxmp.engine import losses, streams, user_errors
 from jaxmp.engine.abstract_params import AbstractModule, is_trained, variables_of
 from jaxmp.engine.functional import FunctionalModel
 from jaxmp.engine.segments import Segment, SegmentFunction
@@ -66,10 +66,8 @@ class SplitModel:
         def paths_by_name(prefix: str, module: nnx.Module) -> dict[KeyPath, KeyPath]:
             return {(prefix, *name): paths[n] for name, n in _arrays(module).items()}
 
-        self._outer, self._outer_paths = (
-            AbstractModule(outer),
-            paths_by_name(_OUTER, numbered_outer),
-        )
+        self._outer = AbstractModule(outer)
+        self._outer_paths = paths_by_name(_OUTER, numbered_outer)
         self._block_paths = [paths_by_name(_BLOCK, block) for block in numbered_blocks]
         self._begin, self._finish = self._jit(self._run_begin), self._jit(self._run_finish)
         self._blocks: list[SegmentFunction] = []
@@ -135,12 +133,9 @@ class SplitModel:
     def _jit(self, run: Callable[..., Any], block: AbstractModule | None = None) -> SegmentFunction:
         """Makes a function of arrays from `run(outer, [block,] hidden, batch, keys)`."""
         abstract = {_OUTER: self._outer} | ({_BLOCK: block} if block else {})
-        variables = {prefix: module.variables for prefix, module in abstract.items()}
-        typed = trees.variables_by_path(variables)
-        arrays = trees.by_path(variables)
-        weak = [
-            name for name, x in arrays.items() if x.weak_type and not is_trained(typed.get(name))
-        ]
+        state = {prefix: module.variables for prefix, module in abstract.items()}
+        variables, arrays = trees.variables_by_path(state), trees.by_path(state)
+        weak = [p for p, x in arrays.items() if x.weak_type and not is_trained(variables.get(p))]
 
         def function(values: Any, hidden: PyTree, microbatch: PyTree, index: jax.Array) -> PyTree:
             batch, keys = microbatch
@@ -151,19 +146,16 @@ class SplitModel:
             def run_modules(values: Any) -> tuple[PyTree, Any, Any]:
                 modules = _build(abstract, values, keys, own_positions)
                 before = _named_arrays(modules)
-                with collectives.partial_gradients(True):
-                    return (
-                        run(*modules.values(), hidden, batch, keys),
-                        before,
-                        _named_arrays(modules),
-                    )
+                with collectives.partial_gradients(True), user_errors.explained():
+                    result = run(*modules.values(), hidden, batch, keys)
+                return result, before, _named_arrays(modules)
 
             values = values | {name: _weakly_typed(values[name]) for name in weak}
             if any(isinstance(x, WithSink) for x in values.values()):
                 return run_modules(values)[0]  # Every segment is also traced without sinks.
             return run_read_only(run_modules, values)
 
-        sink_dtypes = {name: sink_dtype(x) for name, x in typed.items() if isinstance(x, Weight)}
+        sink_dtypes = {p: sink_dtype(x) for p, x in variables.items() if isinstance(x, Weight)}
         return SegmentFunction(function, sink_dtypes)
 
     def _run_begin(self, outer: Any, _: None, batch: PyTree, keys: Any) -> PyTree:

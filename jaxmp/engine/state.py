@@ -39,7 +39,7 @@ class TrainState(NamedTuple):
 
 
 class TunedState(NamedTuple):
-    """`frozen` holds what no step writes to: the base of adapters, and any constant tables."""
+    """With adapters, `params` holds those, and `frozen` the base model, which no step writes to."""
 
     step: jax.Array
     params: PyTree

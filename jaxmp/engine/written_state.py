@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxmp.engine.jaxpr.dataflow import only_passes_on
+from jaxmp.engine.jaxpr.forwarding import only_passes_on
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath
 

@@ -127,6 +127,21 @@ def test_a_plain_model_follows_flax_and_does_not_depend_on_the_mesh():
     assert abs(alone[0] - loss) > 0.01
 
 
+class TakesRngs(nnx.Module):
+    def __init__(self):
+        self.weight, self.dropout = nnx.Param(jnp.ones(64)), nnx.Dropout(0.5)
+
+    def loss(self, batch, rngs):
+        return self.dropout(batch * self.weight[...], rngs=rngs).mean()
+
+
+def test_a_loss_may_ask_for_rngs():
+    step = jaxmp.make_train_step(TakesRngs, optax.sgd(64), jaxmp.make_mesh())
+    state, batch = step.init(), np.ones((1, 64), "f4")
+    assert step.evaluate(state, batch) == (1, 1)
+    assert set(step(state, batch)[0].params["weight"].tolist()) == {-1, 1}
+
+
 class Tables(nnx.Module, pytree=False):
     def __init__(self, seed, shared):
         generator = np.random.default_rng(seed)

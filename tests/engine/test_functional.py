@@ -82,6 +82,23 @@ def test_a_function_of_one_array_gets_a_key_and_other_initial_values():
     assert len(np.unique(found[0])) > 2
 
 
+def test_an_fp16_function_with_an_integer_table_skips_its_overflow():
+    def loss(params, batch):
+        return (params["weight"][params["order"]] * batch.astype("f2")).astype("f4").mean()
+
+    params = {"weight": np.ones(2, "f2"), "order": np.array([1, 1]), "bias": None}
+    tx = jaxmp.with_master_weights(optax.sgd(0.5), loss_scale=1024.0)
+    step = jaxmp.make_train_step(loss, tx, jaxmp.make_mesh(2), params=params)
+    state, metrics = step(step.init(), np.full((2, 2), 1000.0))
+    assert metrics.skipped
+    trained = step.model(step(state, np.ones((2, 2)))[0])
+    assert jax.tree.map(lambda x: x.tolist(), trained) == {
+        "weight": [1, 0.5],
+        "order": [1, 1],
+        "bias": None,
+    }
+
+
 class Net(linen.Module):
     rate: float = 0.0
 
@@ -181,6 +198,8 @@ class Logits(linen.Module):
         (Logits(), {"by": 1.0}, (), r"Give Logits a method loss\(batch\)"),
         (mlp_loss, {"name": "mlp"}, (), "is a str"),
         (mlp_loss, {"ids": np.arange(2)}, (), "nothing to train"),
+        (lambda w, batch, key: jax.random.poisson(key, w), 1.0, (), "jax.vmap the sampler"),
+        (lambda: nnx.Param(jnp.ones(2), out_sharding=("model",)), None, (), "Remove that sharding"),
         (lambda params, x, y: 0, mlp_params, (), "Put all inputs in the batch"),
         (lambda params, batch: (mlp_loss(params, batch), {}), mlp_params, (), "one number"),
     ],
@@ -189,3 +208,11 @@ def test_what_is_refused_names_the_way_out(model, params, sizes, message):
     mesh = jaxmp.make_mesh(*sizes)
     with pytest.raises((TypeError, ValueError), match=message):
         jaxmp.make_train_step(model, optax.sgd(1), mesh, params=params).trace(BATCH)
+
+
+def test_a_closure_over_an_array_on_the_mesh_is_explained():
+    with jax.set_mesh(mesh := jaxmp.make_mesh(2)):
+        table = jnp.ones(2)
+    step = jaxmp.make_train_step(lambda w, _: (w * table).sum(), optax.sgd(1), mesh, params=1.0)
+    with pytest.raises(ValueError, match="Make it a NumPy array"):
+        step.trace(BATCH)

@@ -3,12 +3,11 @@
 The walk enters calls. It treats any other equation, also a loop or a conditional, as one operation.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.extend import core
 from jax.extend.core import primitives
-from jax.interpreters import partial_eval
 
 from jaxmp.mesh import TENSOR
 from jaxmp.optim.layout import as_axes
@@ -41,14 +40,6 @@ def differs_by_tensor_rank(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
     return _propagate(jaxpr, inputs, rule)
 
 
-def only_passes_on(jaxpr: Any, numbers: Collection[int]) -> bool:
-    """Returns whether these outputs are their inputs, moved only by calls, scans and transposes."""
-    wanted = [n in numbers for n in range(len(jaxpr.outvars))]
-    pruned, used = partial_eval.dce_jaxpr(jaxpr, wanted)
-    moves = (*CALL_PRIMITIVES, primitives.scan_p, primitives.transpose_p)
-    return all(used[n] for n in numbers) and all(x.primitive in moves for x in _behind(pruned))
-
-
 def _propagate(
     jaxpr: Any, inputs: Sequence[bool], rule: Callable[[Any, list[bool]], bool]
 ) -> list[bool]:
@@ -62,17 +53,6 @@ def _propagate(
             marks = [rule(equation, marks)] * len(equation.outvars)
         marked |= {id(x) for x, mark in zip(equation.outvars, marks, strict=True) if mark}
     return [id(x) in marked for x in jaxpr.outvars]
-
-
-def _behind(jaxpr: Any) -> Iterator[Any]:
-    """Yields the equations that the outputs need, without those kept only for a side effect."""
-    needed = set(map(id, jaxpr.outvars))
-    for equation in reversed(jaxpr.eqns):
-        if any(id(x) in needed for x in equation.outvars):
-            needed.update(map(id, equation.invars))
-            yield equation
-            for inner in core.jaxprs_in_params(equation.params):
-                yield from _behind(inner)
 
 
 def _replicates(equation: Any) -> bool:
