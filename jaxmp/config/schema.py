@@ -21,7 +21,7 @@ from jaxmp.peft.attach import Kind, read_methods
 from jaxmp.peft.method import Method
 from jaxmp.policy import Policy
 from jaxmp.utils import nearest, ranges
-from jaxmp.utils.ranges import Count, Index, Range, Rate, SettingError, check_ranges
+from jaxmp.utils.ranges import ZERO_STAGE, Count, Index, Range, Rate, SettingError, check_ranges
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 _Positive = Annotated[float, ranges.POSITIVE]
@@ -166,6 +166,8 @@ class TrainConfig:
     """Global batch size: sequences per step, over all devices."""
     micro_batch: Count | None = None
     """Microbatch size. By default a data-parallel rank's whole batch, or less with a pipeline."""
+    zero_stage: Annotated[int, ZERO_STAGE] = 1
+    """The data ranks shard the optimizer state (1), also the gradients (2), or also weights (3)."""
     checkpoint_every: _HostCount = 500
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: _HostCount = 2
@@ -272,6 +274,11 @@ class TrainConfig:
                 check_sequence_length(length, mesh.tensor)
         if mesh.data is not None:
             self.microbatches(mesh.data)
+        if self.zero_stage > 1 and not self.optimizer.zero:
+            raise ValueError(
+                f"--zero-stage {self.zero_stage} shards the optimizer state, which "
+                "--optimizer.no-zero forbids. Leave one of them out."
+            )
         if is_fp16 and (master := self.optimizer.master) in ("remainder", "none"):
             raise ValueError(
                 f"{self.precision} cannot train with --optimizer.master {master}: fp16 parameters "
