@@ -51,21 +51,33 @@ EVERYTHING = {"microbatches": 2, "virtual_stages": 2, "sequence_parallel": True}
 CASES = {
     "interleaved": Case(pipeline=2, options={"microbatches": 3, "virtual_stages": 2}),
     "odd-data": Case(data=3, options={"microbatches": 2}),
+    "odd-data-zero-3": Case(data=3, options={"microbatches": 2, "zero_stage": 3}),
+    "odd-data-pipeline-zero-2": Case(3, 1, 2, {"microbatches": 2, "zero_stage": 2}),
     "4-stages": Case(data=2, pipeline=4, options={"microbatches": 3}),
     "2x2x2-interleaved-sequence": Case(2, 2, 2, EVERYTHING),
+    "t5-2x2x2-zero-3": Case(2, 2, 2, EVERYTHING | {"split_rank": 3, "zero_stage": 3}, T5),
+    "bert-odd-data-tensor-zero-2": Case(3, 2, 1, {"zero_stage": 2}, BERT),
+    "tuned-odd-data-pipeline-zero-3": Case(
+        3, 1, 2, {"microbatches": 2, "zero_stage": 3}, TUNED_GPT
+    ),
     "t5-2x2x2-interleaved-sequence": Case(2, 2, 2, EVERYTHING | {"split_rank": 3}, T5),
     "bert-2x2x2-sequence": Case(2, 2, 2, EVERYTHING | {"virtual_stages": 1}, BERT),
     "tuned-2x2x2-sequence": Case(2, 2, 2, EVERYTHING | {"virtual_stages": 1}, TUNED_GPT),
     "tuned-t5-tensor-pipeline": Case(1, 2, 2, {"microbatches": 2}, TUNED_T5),
 }
 GPU_CASES = CASES | {
-    # On a CPU, the cases above and the meshes of test_step.py cover these five.
+    # On a CPU, the cases above and the meshes of test_step.py cover these.
     "data": Case(data=2),
     "tensor": Case(tensor=2),
     "sequence": Case(tensor=2, options={"sequence_parallel": True}),
     "pipeline": Case(pipeline=2, options={"microbatches": 4}),
     "2x2x2": Case(2, 2, 2, {"microbatches": 2}),
     "2x2x2-bf16": Case(2, 2, 2, EVERYTHING, FUSED),
+    "zero-2": Case(data=2, options={"microbatches": 2, "zero_stage": 2}),
+    "zero-3": Case(data=2, options={"zero_stage": 3}),
+    "2x2x2-zero-2": Case(2, 2, 2, {"microbatches": 2, "zero_stage": 2}),
+    "2x2x2-zero-3": Case(2, 2, 2, EVERYTHING | {"zero_stage": 3}),
+    "zero-3-bf16": Case(3, 1, 1, {"zero_stage": 3}, FUSED),
     # The MLP's kernels need microbatches of 256 tokens.
     "sequence-bf16": Case(1, 2, 1, {"microbatches": 3, "sequence_parallel": True}, FUSED),
     "pipeline-bf16": Case(1, 1, 2, {"microbatches": 3}, FUSED),

@@ -21,7 +21,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxmp.checkpoint import integrity, orbax_io, orbax_layout, shared_folder, step_folder
+from jaxmp.checkpoint import integrity, orbax_io, orbax_layout, shared_folder, spread, step_folder
 from jaxmp.parallel.multihost import is_primary
 from jaxmp.utils.atomic_io import DRAFT
 from jaxmp.utils.ranges import Range
@@ -48,7 +48,10 @@ class Saver:
             if is_primary():
                 self._folder.mkdir(parents=True, exist_ok=True)
                 step_folder.clear_unfinished(self._folder)
-            wait = orbax_io.start_writing(draft, arrays, mesh, notes, self._timeout)
+            written = spread.across_processes(arrays, mesh)
+            if shapes := {n: list(x.shape) for n, x in arrays.items() if x.size < written[n].size}:
+                notes = notes | {"format_version": step_folder.PADDED_FORMAT, "shapes": shapes}
+            wait = orbax_io.start_writing(draft, written, notes, self._timeout)
         pool, barrier = ThreadPoolExecutor(1, "jaxmp-save"), orbax_io.new_barrier(self._timeout)
         self._pending = pool.submit(self._verify_and_commit, step, sorted(arrays), wait, barrier)
         self.step = step

@@ -140,7 +140,7 @@ def _master_changes(
         if old:
             like = targets[new][path] if new else values_of(mus.get(path, param))
             stored[names[old]] = jax.ShapeDtypeStruct(
-                param.shape, _MASTER_DTYPES[old], sharding=like.sharding
+                param.shape, _MASTER_DTYPES[old], sharding=_working_sharding(param, like)
             )
         text = f"the master weights of {{}} from {_MASTER_NAMES[old]} to {_MASTER_NAMES[new]}"
         if new is None:
@@ -153,10 +153,21 @@ def _convert_master(arrays: list[jax.Array], wanted: list[Any]) -> list[jax.Arra
     (param, *old), (like, *new) = arrays, wanted
     if not new:
         return [param]
-    shard = jax.device_put(param, new[0].sharding)
-    with jax.set_mesh(new[0].sharding.mesh):
+    sharding, target = _working_sharding(like, new[0]), new[0].sharding
+    shard = jax.device_put(param, sharding)
+    with jax.set_mesh(sharding.mesh):
         high, other = _with_master(shard, old, new[0].dtype)
+    if sharding != target:  # Each of the target's data ranks has a replica to cut its shard from.
+        other = assemble([other], new[0].update(sharding=target.update(spec=sharding.spec)))
+        other = (
+            jax.device_put(other, target) if target.addressable_devices else assemble([], new[0])
+        )
     return [jax.device_put(high, like.sharding), other]
+
+
+def _working_sharding(param: Any, state: Any) -> Any:
+    """Returns the sharding of `state`, unless ZeRO's padding leaves that on fewer devices."""
+    return state.sharding if state.sharding.mesh == param.sharding.mesh else param.sharding
 
 
 @functools.partial(jax.jit, static_argnums=2)

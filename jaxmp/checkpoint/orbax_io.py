@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
-import numpy as np
 from etils import epath
-from jax.sharding import Mesh, NamedSharding
 from orbax.checkpoint import multihost
 from orbax.checkpoint import v1 as ocp
 
-from jaxmp.engine.pipeline.stacks import assemble
+from jaxmp.checkpoint import orbax_layout
 
 _barriers = itertools.count()
 
@@ -31,14 +29,13 @@ class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
 
 
 def start_writing(
-    where: Path, arrays: dict[str, Any], mesh: Mesh, notes: dict[str, Any], timeout: int
+    where: Path, arrays: dict[str, Any], notes: dict[str, Any], timeout: int
 ) -> Callable[[], object]:
     """Returns once `arrays` are on the host, with a function that waits for the rest."""
-    context, fillers = _context(), dict[Any, jax.Array]()
-    context.array.saving.use_replica_parallel = False  # See _on_all_devices.
+    context = _context()
+    context.array.saving.use_replica_parallel = False  # In spread.py, later replicas are zeros.
     context.asynchronous.timeout_secs = timeout
     with context, jax.set_mesh(None):
-        arrays = {name: _on_all_devices(x, mesh, fillers) for name, x in arrays.items()}
         return ocp.save_async(where.resolve(), arrays, custom_metadata=notes).result
 
 
@@ -54,9 +51,10 @@ def check_names(where: Path, names: list[str]) -> None:
 
 
 def stored_arrays(where: Path) -> dict[str, Any]:
-    """Returns the shape and dtype of each array in the checkpoint, by name."""
+    """Returns the shape and dtype of each array by name, without any rows that ZeRO added."""
     with _explaining_failure(where):
-        return _metadata(where)
+        arrays, shapes = _metadata(where), orbax_layout.custom_metadata(where).get("shapes", {})
+        return arrays | {n: jax.ShapeDtypeStruct(x, arrays[n].dtype) for n, x in shapes.items()}
 
 
 def read(where: Path, wanted: dict[str, Any]) -> dict[str, Any]:
@@ -121,21 +119,3 @@ def _explaining_failure(where: Path) -> Iterator[None]:
             f"Could not read {where}: {short_cause(error)}. If it is damaged, move it out of that "
             "folder to use the one before it."
         ) from error
-
-
-def _on_all_devices(x: jax.Array, mesh: Mesh, fillers: dict[Any, jax.Array]) -> jax.Array:
-    """Returns a pipeline stage's array as one that spans all devices, without copying it.
-
-    In a job of several processes, Orbax refuses an array that lies within one, as a stage's may.
-    But it writes only the first replica. So the mesh is rolled until the stage comes first, and
-    the other stages hold zeros that are never read.
-    """
-    sharding: NamedSharding = x.sharding  # type: ignore[assignment]
-    if sharding.mesh.size == mesh.size:
-        return x
-    rank = list(mesh.devices[:, 0, 0]).index(next(iter(sharding.mesh.devices.flat)))
-    rolled = Mesh(np.roll(mesh.devices, -rank, 0), mesh.axis_names, axis_types=mesh.axis_types)
-    abstract = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(rolled, sharding.spec))
-    if abstract not in fillers:
-        fillers[abstract] = assemble([], abstract)
-    return assemble([fillers[abstract], x], abstract)

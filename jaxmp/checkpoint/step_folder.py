@@ -11,10 +11,11 @@ from typing import Any
 from jaxmp.checkpoint import integrity, orbax_layout
 from jaxmp.utils import atomic_io, json_text
 
-FULL_FORMAT, ADAPTER_FORMAT, SCALED_FORMAT = 1, 2, 3
+FULL_FORMAT, ADAPTER_FORMAT, SCALED_FORMAT, PADDED_FORMAT = 1, 2, 3, 4
 """Format 1 holds the full state. Format 2 leaves out the frozen base, and notes its fingerprint and
 the adapters' settings. Format 3 is either of them with fp16 or int8 moments, each stored as
-`NAME.values` and `NAME.scales`."""
+`NAME.values` and `NAME.scales`. Format 4 is any of these in which some arrays end in rows of zeros,
+and notes their real `shapes`: see spread.py."""
 
 _DISCARDED = f"{orbax_layout.TEMPORARY}-old"
 _UNFINISHED = (f"[0-9]*{atomic_io.DRAFT}", f"[0-9]*{orbax_layout.TEMPORARY}*")
@@ -112,6 +113,6 @@ def _notes(checkpoint: Path) -> dict[str, Any]:
         version = notes["format_version"]
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return {}
-    if version not in range(1, SCALED_FORMAT + 1):
-        raise json_text.newer_format(checkpoint, "checkpoint", version, SCALED_FORMAT)
+    if version not in range(1, PADDED_FORMAT + 1):
+        raise json_text.newer_format(checkpoint, "checkpoint", version, PADDED_FORMAT)
     return notes

@@ -52,7 +52,7 @@ class _PlanArguments(_Arguments):
     """Estimates the memory and communication of `jaxmp train` with the same flags, on a CPU."""
 
     devices: int | None = None
-    """Rank the possible meshes for this many devices. A parallel size that you give stays fixed."""
+    """Rank the meshes and ZeRO stages for this many devices. Those that you give stay fixed."""
     hardware: Annotated[Hardware, tyro.conf.OmitArgPrefixes] = H100
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
     """Print JSON, with sizes in bytes."""
@@ -65,6 +65,7 @@ class PlanRequest(NamedTuple):
     hardware: Hardware
     devices: int | None
     given_axes: dict[str, int]
+    zero_stages: tuple[int, ...]
     json: bool
 
 
@@ -77,7 +78,9 @@ def parse_plan(argv: Sequence[str]) -> PlanRequest:
     config = arguments.settings
     sizes = {axis: getattr(config.mesh, axis) for axis in AXES if f"mesh.{axis}" in given}
     axes = {axis: size for axis, size in sizes.items() if size is not None}
-    return PlanRequest(config, arguments.hardware, arguments.devices, axes, arguments.json)
+    is_fixed = "zero_stage" in given or not config.optimizer.zero
+    stages = (config.zero_stage,) if is_fixed else (1, 2, 3)
+    return PlanRequest(config, arguments.hardware, arguments.devices, axes, stages, arguments.json)
 
 
 def _parse[A: _Arguments](command: type[A], prog: str, argv: Sequence[str]) -> tuple[A, set[str]]:

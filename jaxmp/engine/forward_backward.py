@@ -105,6 +105,7 @@ def _differentiate_one_stage(
         buffers = backward.buffers(accumulators) if final else GradBuffers(accumulators, {})
         # The last segment's backward pass follows its forward pass, and uses the same weights.
         prefetcher = Prefetcher(params, [*segments, *segments[-2::-1]])
+        microbatch = prefetcher.start(microbatch)
         x: PyTree = None
         inputs, pullbacks = [], []
         for index, segment in enumerate(segments):
@@ -135,6 +136,7 @@ def _evaluate_one_stage(
 ) -> PyTree:
     def run(microbatch: PyTree) -> PyTree:
         x, prefetcher = None, Prefetcher(params, segments)
+        microbatch = prefetcher.start(microbatch)
         for index, segment in enumerate(segments):
             x, weights = prefetcher.next(x)
             x = segment.apply(weights, x, microbatch, index)

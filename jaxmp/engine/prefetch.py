@@ -52,6 +52,14 @@ class Prefetcher:
         )
         self._ready: Arrays | None = None
 
+    def start(self, microbatch: PyTree) -> PyTree:
+        """Gathers the first weights once `microbatch` is there, so that no loop hoists them out."""
+        if self._params.layouts:
+            first = {path: self._params.stored[path] for path in self._upcoming[0]}
+            microbatch, first = lax.optimization_barrier((microbatch, first))
+            self._ready = self._gather(first)
+        return microbatch
+
     def next(self, hidden: PyTree) -> tuple[PyTree, Arrays]:
         """Takes the next segment's input, and returns it with parameters for that segment."""
         paths, stored = self._upcoming.popleft(), self._params.stored

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -11,18 +12,18 @@ from jaxmp.engine.pipeline.schedule import IDLE, one_forward_one_backward
 from jaxmp.engine.state import bytes_per_device
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import AXES, DATA, PIPELINE, TENSOR
-from jaxmp.optim.layout import as_axes
+from jaxmp.parallel.reducer import ReduceSpec
 from jaxmp.plan import abstract_run, ir, memory, traffic
 from jaxmp.plan.hardware import H100, Fit, Hardware
 from jaxmp.utils import trees
-from jaxmp.utils.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
     """Counts the bytes on one device. Pipeline ranks run one program, so all need the same.
 
-    `parameters` includes a frozen base, and `activations` every array that lasts less than a step.
+    `parameters` includes a frozen base. `activations` has every array that lasts less than a step,
+    such as the weights that ZeRO-3 gathers.
     `reused` is what gradients take over from activations no longer needed; `total` subtracts it.
     """
 
@@ -36,14 +37,15 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Holds the estimate for one mesh. Its fields are the keys of `jaxmp plan --json`.
+    """Estimates one mesh at one ZeRO stage. Its fields are the keys of `jaxmp plan --json`.
 
-    `zero_saving` is ZeRO's saving as a fraction of the ideal, or None without ZeRO. `sent` has the
-    bytes that the busiest device sends over each axis per step. `cost` is a step's seconds at
-    data-sheet rates, which serves to rank meshes and does not predict a real step's time.
+    `zero_saving` is the optimizer state that ZeRO saves as a fraction of the ideal, or None without
+    ZeRO. `sent` has the bytes that the busiest device sends over each axis per step. `cost` is a
+    step's seconds at data-sheet rates, which serves to rank plans and does not predict a real time.
     """
 
     mesh: dict[str, int]
+    zero_stage: int
     parameters: int
     microbatches: int
     micro_batch: int
@@ -69,11 +71,12 @@ def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
     cost = traffic.cost(traced, mesh.shape, hardware)
     return Plan(
         mesh={axis: mesh.shape[axis] for axis in AXES},
+        zero_stage=config.zero_stage,
         parameters=sum(x.size for x in jax.tree.leaves(abstract_run.model_of(config))),
         microbatches=microbatches,
         micro_batch=config.global_batch // (data * microbatches),
         memory=needed,
-        zero_saving=_zero_saving(step.abstract_state().optimizer, data) if is_sharded else None,
+        zero_saving=_zero_saving(config, step, data) if is_sharded else None,
         fits=hardware.fits(needed.total),
         sent=dict(zip(AXES, map(round, cost.sent.max(0)), strict=True)),
         bubble=bubble(ranks, config.mesh.virtual_stages, microbatches),
@@ -93,7 +96,7 @@ def unsharded_bytes(config: TrainConfig) -> tuple[int, int, int]:
     step = abstract_run.abstract_step(alone)
     state = step.abstract_state()
     parameters = bytes_per_device((state.params, state.frozen))
-    return parameters, _gradient_bytes(step)[0], bytes_per_device(state.optimizer)
+    return parameters, _gradient_bytes(alone, step)[0], bytes_per_device(state.optimizer)
 
 
 def bubble(ranks: int, chunks: int, microbatches: int) -> float:
@@ -105,18 +108,16 @@ def bubble(ranks: int, chunks: int, microbatches: int) -> float:
     return float(idle[~idle.all(1)].mean())
 
 
-def _zero_saving(optimizer: PyTree, data: int) -> float:
-    leaves = jax.tree.leaves(optimizer)
-    shards = [x for x in leaves if any(DATA in as_axes(entry) for entry in x.sharding.spec)]
-    saved = bytes_per_device(shards) * (data - 1)
-    return saved / ((bytes_per_device(leaves) + saved) * (1 - 1 / data))
+def _zero_saving(config: TrainConfig, step: TrainStep, data: int) -> float:
+    wholes, shards, _ = zip(*_sizes(config, step), strict=True)
+    return (1 - sum(shards) / sum(wholes)) / (1 - 1 / data)
 
 
 def _memory(config: TrainConfig, step: TrainStep, traced: ir.Program) -> Memory:
     # The optimizer updates in place, so the peak lies in the forward and backward passes.
     [passes] = next(x.bodies for x in traced.operations if x.primitive is ir.SHARD_MAP)
     state, peak = step.abstract_state(), memory.peak(passes)
-    accumulators, reduced, zero_shards = _gradient_bytes(step)
+    accumulators, reduced, zero_shards = _gradient_bytes(config, step)
     if config.mesh.pipeline > 1:  # A pipeline's last loop also carries ZeRO's shards.
         gradients, activations = accumulators + zero_shards, peak - accumulators - zero_shards
     elif config.microbatches(abstract_run.mesh_of(config).shape[DATA]) > 1:
@@ -129,13 +130,21 @@ def _memory(config: TrainConfig, step: TrainStep, traced: ir.Program) -> Memory:
     return Memory(parameters, gradients, optimizer, activations, reused, total)
 
 
-def _gradient_bytes(step: TrainStep) -> tuple[int, int, int]:
-    """Returns the bytes of the accumulators, the reduced gradients, and their ZeRO shards."""
+def _gradient_bytes(config: TrainConfig, step: TrainStep) -> tuple[int, int, int]:
+    """Returns the bytes of the accumulators, the reduced gradients, and ZeRO-1's shards of them."""
     accumulators = reduced = zero_shards = 0
-    for path, x in trees.by_path(step.abstract_state().params).items():
-        size = math.prod(x.sharding.shard_shape(x.shape))
-        storage, dtype, layout = step.reduce_specs[path]
-        accumulators += size * (4 if isinstance(storage, str) else storage.itemsize)
-        reduced += (shard := size // layout.num_shards * dtype.itemsize)
-        zero_shards += shard if layout.zero_axes else 0
+    for whole, shard, (storage, dtype, layout) in _sizes(config, step):
+        itemsize = 4 if isinstance(storage, str) else storage.itemsize
+        accumulators += (whole if config.zero_stage == 1 else shard) * itemsize
+        reduced += shard * dtype.itemsize
+        zero_shards += shard * dtype.itemsize if layout.zero_axes and config.zero_stage == 1 else 0
     return accumulators, reduced, zero_shards
+
+
+def _sizes(config: TrainConfig, step: TrainStep) -> Iterator[tuple[int, int, ReduceSpec]]:
+    """Yields the elements of each parameter that a device computes with, and of its ZeRO shard."""
+    for path, x in trees.by_path(step.abstract_state().params).items():
+        shape, spec = x.sharding.shard_shape(x.shape), step.reduce_specs[path]
+        if config.zero_stage == 3:
+            shape = spec.layout.gathered_shape(shape)
+        yield math.prod(shape), math.prod(spec.layout.shard_shape(shape)), spec

@@ -1,7 +1,7 @@
-"""Plans every mesh of a number of devices, and ranks the plans."""
+"""Plans every mesh of a number of devices at each ZeRO stage, and ranks the plans."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 from jaxmp.config.schema import MeshConfig, TrainConfig
@@ -17,8 +17,11 @@ NO_ROOM = "Parameters, gradients and optimizer state alone do not fit."
 
 @dataclasses.dataclass(frozen=True)
 class LeftOut:
+    """Says why a mesh was not planned at one `zero_stage`, or with None at any."""
+
     mesh: dict[str, int]
     reason: str
+    zero_stage: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,7 @@ def rank(
     devices: int,
     hardware: Hardware,
     given: Mapping[str, int],
+    zero_stages: Sequence[int],
     track: Callable[[list[TrainConfig]], Iterable[TrainConfig]],
 ) -> Ranking:
     """Returns the plans that fit, by cost, and then the others, by memory.
@@ -53,11 +57,18 @@ def rank(
             if mesh[PIPELINE] > config.model.blocks and not config.mesh.stage_layers:
                 raise ValueError("The pipeline has more ranks than the model has layers.")
             candidate.check()
-            if _least_bytes(candidate, mesh, unsharded) > hardware.limit(LARGEST_SHARE):
-                raise ValueError(NO_ROOM)  # This saves the slow trace.
-            possible.append(candidate)
         except ValueError as error:
             left_out.append(LeftOut(mesh, str(error)))
+            continue
+        # On one data rank, all stages are the same program.
+        stages = zero_stages if mesh[DATA] > 1 else zero_stages[:1]
+        staged = [dataclasses.replace(candidate, zero_stage=stage) for stage in stages]
+        limit = hardware.limit(LARGEST_SHARE)  # A lower bound that exceeds it saves the slow trace.
+        if have_room := [x for x in staged if _least_bytes(x, mesh, unsharded) <= limit]:
+            possible += have_room
+            left_out += [LeftOut(mesh, NO_ROOM, x.zero_stage) for x in staged if x not in have_room]
+        else:
+            left_out.append(LeftOut(mesh, NO_ROOM))
     plans = [estimate(candidate, hardware) for candidate in track(possible)]
     return Ranking(sorted(plans, key=_order), left_out)
 
@@ -77,9 +88,10 @@ def _meshes(devices: int) -> Iterator[dict[str, int]]:
 def _least_bytes(config: TrainConfig, mesh: Mapping[str, int], unsharded: tuple[int, ...]) -> float:
     """Returns a lower bound on a device's memory: no activations, and everything sharded evenly."""
     parameters, accumulators, optimizer = unsharded
-    least = parameters + optimizer / (mesh[DATA] if config.optimizer.zero else 1)
+    least = optimizer / (mesh[DATA] if config.optimizer.zero else 1)
+    least += parameters / (mesh[DATA] if config.zero_stage == 3 else 1)
     if mesh[PIPELINE] > 1 or config.microbatches(mesh[DATA]) > 1:
-        least += accumulators
+        least += accumulators / (mesh[DATA] if config.zero_stage > 1 else 1)
     return least / (mesh[TENSOR] * mesh[PIPELINE])
 
 

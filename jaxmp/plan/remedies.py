@@ -95,7 +95,7 @@ class Search:
                 return None
             self._bytes[config] = memory_of(config, step).total
         total = self._bytes[config]
-        return Remedy(savings, total) if total <= limit else None
+        return Remedy(_without_overridden(savings), total) if total <= limit else None
 
 
 def _unused_savings(config: TrainConfig, data: int) -> Iterator[Saving]:
@@ -104,6 +104,10 @@ def _unused_savings(config: TrainConfig, data: int) -> Iterator[Saving]:
         yield Saving({"optimizer.zero": True}, "shards the optimizer's state")
     if mesh.tensor > 1 and not mesh.sequence_parallel:
         yield Saving({"mesh.sequence_parallel": True}, "shards more of the activations")
+    needs_zero = {} if optimizer.zero else {"optimizer.zero": True}
+    for stage, effect in ((2, "shards the gradients"), (3, "shards the gradients and the weights")):
+        if data > 1 and stage > config.zero_stage:
+            yield Saving(needs_zero | {"zero_stage": stage}, effect)
     if config.model.checkpointing != "full":
         yield Saving({"model.checkpointing": "full"}, "recomputes activations")
     if config.policy.param_dtype == "float32":
@@ -113,6 +117,15 @@ def _unused_savings(config: TrainConfig, data: int) -> Iterator[Saving]:
         yield Saving(changes, "rounds Adam's moments")
     if config.init_from and not config.peft:
         yield Saving({"peft": "lora"}, "trains few weights, in a new run")
+
+
+def _without_overridden(savings: list[Saving]) -> list[Saving]:
+    """Drops a saving whose settings a later one sets too, as a higher ZeRO stage does."""
+    return [
+        saving
+        for number, saving in enumerate(savings, 1)
+        if not any(saving.changes.keys() <= later.changes.keys() for later in savings[number:])
+    ]
 
 
 def _changed(config: TrainConfig, savings: Iterable[Saving]) -> TrainConfig:

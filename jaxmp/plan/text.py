@@ -1,7 +1,8 @@
 """Formats plans and rankings as lines of text."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Iterator, Sequence
 
 from jaxmp.config.schema import TrainConfig
 from jaxmp.mesh import DATA, PIPELINE
@@ -20,6 +21,7 @@ def describe_plan(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterat
     yield _describe_model(plan.parameters, config)
     yield (
         f"{data * tensor * pipeline} device(s): data {data}, tensor {tensor}, pipeline {pipeline}; "
+        f"{f'ZeRO-{plan.zero_stage}; ' if plan.zero_stage > 1 else ''}"
         f"{plan.microbatches} microbatch(es) of {plan.micro_batch} on each"
     )
     rows = {
@@ -45,15 +47,25 @@ def describe_plan(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterat
 def describe_ranking(ranking: Ranking, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
     if plans := ranking.plans:
         yield _describe_model(plans[0].parameters, config) + "\n"
-        header = [*plans[0].mesh, "microbatches", "memory", "sent", "bubble", "cost", "fits"]
+        header = [
+            *plans[0].mesh,
+            "ZeRO",
+            "microbatches",
+            "memory",
+            "sent",
+            "bubble",
+            "cost",
+            "fits",
+        ]
         yield from _table([header, *(_row(plan, plans[0].cost) for plan in plans)])
         yield (
-            "\nMeshes that fit come first, by cost: a step's matmuls, traffic and waiting at an "
+            "\nPlans that fit come first, by cost: a step's matmuls, traffic and waiting at an "
             "H100's nominal rates.\n"
         )
     reasons = collections.defaultdict(list)
     for entry in ranking.left_out:
-        reasons[entry.reason].append("x".join(map(str, entry.mesh.values())))
+        stage = f" at ZeRO-{entry.zero_stage}" if entry.zero_stage else ""
+        reasons[entry.reason].append("x".join(map(str, entry.mesh.values())) + stage)
     if reasons:
         yield "Left out (data x tensor x pipeline):"
         for reason, meshes in reasons.items():
@@ -61,12 +73,12 @@ def describe_ranking(ranking: Ranking, config: TrainConfig, hardware: Hardware) 
             yield f"  {', '.join(meshes[:_LISTED])}{more}: {reason}"
         yield ""
     if plans and plans[0].fits != "no":
-        yield f"Best: {_flags(plans[0].mesh, config)}"
+        yield f"Best: {_flags(plans[0], config)}"
         yield from _describe_fit(plans[0], config, hardware)
     elif plans or NO_ROOM in reasons:
         yield "No mesh fits. Try more --devices."
         if plans:
-            yield f"The mesh that takes the least memory is {_flags(plans[0].mesh, config)}."
+            yield f"The mesh that takes the least memory is {_flags(plans[0], config)}."
             yield from _advice(plans[0], config, hardware)
     else:
         yield "No mesh of these devices can run these settings, for the reasons above."
@@ -81,7 +93,7 @@ def describe_remedies(remedies: Sequence[Remedy]) -> Iterator[str]:
 
 def _advice(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
     """Yields only settings with which the run has been planned again, and fits."""
-    search = Search(on_mesh(config, plan.mesh))
+    search = Search(dataclasses.replace(on_mesh(config, plan.mesh), zero_stage=plan.zero_stage))
     for share, condition in ((DEFAULT_SHARE, ""), (LARGEST_SHARE, f"{_MAX_SHARE} and ")):
         if remedies := search.remedies(hardware.limit(share)):
             yield f"It would fit with {condition}any one of these lines:"
@@ -116,21 +128,24 @@ def _describe_fit(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterat
     if plan.zero_saving is not None and plan.zero_saving < _GOOD_ZERO_SAVING:
         yield (
             f"Some parameters have no dimension that divides by --mesh.data {plan.mesh[DATA]}, so "
-            "each device keeps their full optimizer state. A size that divides --model.hidden "
-            f"{config.model.hidden} would shard it."
+            "ZeRO pads such a matrix, and replicates such a vector. A size that divides "
+            f"--model.hidden {config.model.hidden} would save more."
         )
 
 
-def _flags(mesh: Mapping[str, int], config: TrainConfig) -> str:
-    flags = " ".join(f"--mesh.{axis} {size}" for axis, size in mesh.items())
-    if config.mesh.virtual_stages > 1 and mesh[PIPELINE] == 1:
+def _flags(plan: Plan, config: TrainConfig) -> str:
+    flags = " ".join(f"--mesh.{axis} {size}" for axis, size in plan.mesh.items())
+    if config.mesh.virtual_stages > 1 and plan.mesh[PIPELINE] == 1:
         flags += " --mesh.virtual-stages 1"
+    if plan.zero_stage > 1:
+        flags += f" --zero-stage {plan.zero_stage}"
     return flags
 
 
 def _row(plan: Plan, unit: float) -> list[str]:
     return [
         *map(str, plan.mesh.values()),
+        "off" if plan.zero_saving is None else str(plan.zero_stage),
         f"{plan.microbatches} of {plan.micro_batch}",
         _size(plan.memory.total),
         _size(sum(plan.sent.values())),

@@ -29,7 +29,7 @@ def explaining_memory(config: TrainConfig, data: int) -> Iterator[None]:
         lines = [
             f"A device ran out of memory ({cause}).",
             *_advice(config, data),
-            "More devices, with --mesh.tensor or --mesh.pipeline, would shard the model.",
+            "More devices can shard the model: see --zero-stage, --mesh.tensor, --mesh.pipeline.",
             "`jaxmp plan`, with the same preset and settings, says what fits.",
         ]
         raise MemoryError("\n".join(lines)) from error

@@ -32,6 +32,11 @@ def before_training(setup: RunSetup, kernels: Choices | None) -> Iterator[str]:
         f"{config.microbatches(sizes[DATA])} microbatch(es) per device"
     )
     yield from kernel_report.lines(kernels)
+    if config.zero_stage > 1 and sizes[DATA] == 1:
+        yield f"Note: --zero-stage {config.zero_stage} shards nothing on one data rank."
+    elif config.zero_stage > 1:
+        weights = ", gradients and weights" if config.zero_stage == 3 else " and gradients"
+        yield f"ZeRO-{config.zero_stage}: the data ranks shard the optimizer state{weights}"
     if sizes[PIPELINE] > 1:
         yield f"Layers in each stage: {' '.join(str(len(x)) for x in config.stages())}"
     if setup.pretrained:

@@ -146,13 +146,38 @@ def test_zero_saves_all_that_it_should_in_the_large_presets(preset, devices, bil
         assert re.search(rf"`{preset}` \| {zero} \|.*\| {size / 2**30:.2f} \|", manual)
 
 
-def test_the_saving_leaves_out_state_that_does_not_divide():
+def test_the_saving_leaves_out_padding_and_vectors_that_do_not_divide():
     flags = f"{TINY} --model.layers 1 --model.mlp-hidden 48 --mesh.data 3 --global-batch 3"
     on, off = (estimate(settings(flags + more)) for more in ("", " --optimizer.no-zero"))
     saved = off.memory.optimizer - on.memory.optimizer
-    assert saved == 10 * (2 * 16 * 48 + 48) * 2 / 3  # The MLP's two weights and first bias.
+    divided = (2 * 16 * 48 + 48) * 2 / 3  # The MLP's two weights and first bias.
+    padded = (4 * (16 - 6) + (256 - 86) + (8 - 3)) * 16  # Attention, tokens and positions.
+    assert saved == 10 * (divided + padded)
     assert on.zero_saving == pytest.approx(saved / (off.memory.optimizer * 2 / 3), rel=1e-3)
     assert off.zero_saving is None
+
+
+@pytest.mark.pinned_only
+def test_forty_data_ranks_shard_the_state_of_a_t5_41b_layer():
+    config = settings("t5-41b --model.layers 1 --mesh.data 40 --mesh.pipeline 2")
+    state = abstract_run.abstract_step(config).abstract_state()
+    unsharded = 10 * bytes_per_device(state.params) / 2
+    assert bytes_per_device(state.optimizer) == pytest.approx(unsharded / 40, rel=0.02)
+
+
+def test_each_stage_shards_more_and_sends_more():
+    flags = f"{TINY} --model.layers 2 --mesh.data 4 --global-batch 12 --micro-batch 1"
+    one, two, three = (estimate(settings(f"{flags} --zero-stage {n}")) for n in (1, 2, 3))
+    count, table, blocks = one.parameters, 256 * 16, 2 * (12 * 16**2 + 2 * 16)
+    held = [(x.memory.parameters / count, x.memory.gradients / count) for x in (one, two, three)]
+    assert held == [(2, 4), (2, 1), (0.5, 1)]
+    # The LM head gathers and scatters the tied table once more. Blocks are gathered twice,
+    # but for their biases, which no backward pass reads.
+    scattered, gathered = 3 * 4 * (count + table), 3 * 2 * (count + table + blocks)
+    sent = [4 * count + 2 * count, scattered + 2 * count, scattered + gathered]
+    assert [x.sent["data"] for x in (one, two, three)] == pytest.approx(
+        [size * 3 / 4 for size in sent], abs=32
+    )
 
 
 def test_a_model_that_no_machine_holds_is_planned():

@@ -51,10 +51,10 @@ def test_jax_takes_three_quarters_of_a_device(gib, fit):
 
 
 def test_a_plan_that_does_not_fit_says_what_would_help(printed):
-    text = printed("--mesh.data 3 --global-batch 6 --model.hidden 1024 --device-memory 0.1")
+    text = printed("--mesh.data 3 --global-batch 6 --device-memory 1e-6")
     for phrase in ("It does not fit", "more devices", "no dimension that divides by --mesh.data 3"):
         assert phrase in text
-    assert "--micro-batch" not in text  # The weights are the cause.
+    assert not suggestions(text)
 
 
 def suggestions(text):
@@ -70,9 +70,9 @@ def test_the_suggested_micro_batch_is_the_largest_that_fits(printed):
 
 
 def test_savings_that_fit_only_together_are_suggested_together(printed):
-    flags = "--global-batch 2 --mesh.data 2 --model.hidden 512 --model.checkpointing full"
-    flags += " --optimizer.no-zero"
-    savings = "--optimizer.zero --optimizer.mu-dtype int8 --optimizer.nu-dtype int8"
+    flags = "--global-batch 4 --mesh.data 4 --model.hidden 512 --model.checkpointing full"
+    flags += " --model.layers 6 --optimizer.no-zero"
+    savings = "--optimizer.zero --zero-stage 3 --optimizer.mu-dtype int8 --optimizer.nu-dtype int8"
     needed = printed(f"{flags} {savings} --json")["memory"]["total"] / 2**30 / 0.75
     assert suggestions(printed(f"{flags} --device-memory {needed * 1.01}")) == [savings]
 
@@ -138,14 +138,25 @@ def test_a_ranking_accounts_for_every_mesh(printed):
         return [tuple(entry["mesh"].values()) for entry in entries]
 
     plans = ranking["plans"]
-    assert sorted(meshes(plans)) == [(2, 2, 1), (4, 1, 1)]
+    found = sorted(zip(meshes(plans), (plan["zero_stage"] for plan in plans), strict=True))
+    assert found == [(mesh, stage) for mesh in ((2, 2, 1), (4, 1, 1)) for stage in (1, 2, 3)]
     assert sorted(meshes(ranking["left_out"])) == [(1, 1, 4), (1, 2, 2), (1, 4, 1), (2, 1, 2)]
-    assert plans[0]["cost"] < plans[1]["cost"]
+    assert [plan["cost"] for plan in plans] == sorted(plan["cost"] for plan in plans)
+
+
+def test_a_ranking_takes_a_higher_stage_only_when_the_lower_ones_do_not_fit(printed):
+    flags = "--devices 8 --mesh.data 8 --model.hidden 256 --model.layers 6 --micro-batch 1"
+    plans = printed(f"{flags} --json")["plans"]
+    assert [plan["zero_stage"] for plan in plans] == [1, 2, 3]
+    needed = plans[2]["memory"]["total"] / 2**30 / 0.75
+    text = printed(f"{flags} --device-memory {needed * 1.01}")
+    assert "Best: --mesh.data 8 --mesh.tensor 1 --mesh.pipeline 1 --zero-stage 3" in text
+    assert "8x1x1 at ZeRO-1: Parameters, gradients and optimizer state alone" in text
 
 
 def test_a_mesh_that_fits_comes_before_a_cheaper_one(printed):
     """Sharding the weights saves memory, but here the activations make much more traffic."""
-    flags = "--devices 2 --model.hidden 1024 --global-batch 4096 --micro-batch 1"
+    flags = "--devices 2 --model.hidden 1024 --global-batch 4096 --micro-batch 1 --zero-stage 1"
     cheap, small = printed(f"{flags} --json")["plans"]
     assert (cheap["mesh"]["data"], small["mesh"]["tensor"]) == (2, 2)
     between = (cheap["memory"]["total"] + small["memory"]["total"]) / 2
@@ -174,6 +185,8 @@ def test_a_ranking_says_why_no_mesh_is_left(printed, flags, phrases):
         ("--mesh.data 5", "--global-batch 16 does not divide"),
         ("--cpu-devices 3 --mesh.tensor 2", "3 CPU devices do not divide by tensor 2"),
         ("--mesh.tensor 2 --devices-per-host 1", "would span hosts"),
+        ("--zero-stage 4", "--zero-stage must be"),
+        ("--zero-stage 2 --optimizer.no-zero", "which --optimizer.no-zero forbids"),
         ("--devices 0", "--devices must be at least 1"),
         ("--devices 6 --mesh.tensor 4", "No mesh of --devices 6 has --mesh.tensor 4"),
         ("--device-memory nan", "--device-memory must be above 0"),

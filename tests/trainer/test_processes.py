@@ -1,4 +1,4 @@
-"""`jaxmp train` in two real processes on loopback."""
+"""`jaxmp train` in real processes on loopback."""
 
 import os
 import signal
@@ -17,10 +17,10 @@ def settings(out, flags):
     return ["train", *map(str, files), *fixed.split(), *flags.split()]
 
 
-def launches(out, flags, launcher="flags"):
+def launches(out, flags, launcher="flags", processes=2):
     port = free_port()
-    for number in range(2):
-        own = f" --coordinator 127.0.0.1:{port} --num-processes 2 --process-id {number}"
+    for number in range(processes):
+        own = f" --coordinator 127.0.0.1:{port} --num-processes {processes} --process-id {number}"
         environment = {
             "flags": {},
             "flags, on a GPU": sharing_one_gpu(number),
@@ -69,6 +69,21 @@ def test_two_processes_train_save_and_resume_as_one_device_does(tmp_path):
         np.testing.assert_allclose(
             [found[i][name] for i in steps], [expected[i][name] for i in steps], rtol=1e-4
         )
+
+
+def test_padded_shards_are_saved_and_converted_by_processes_that_hold_none_of_them(tmp_path):
+    """Three data ranks divide no dimension, so a checkpoint's matrices lie on the first two."""
+    out, alone = tmp_path / "run", tmp_path / "alone"
+    both = "--precision bf16-O2 --global-batch 6 --model.layers 1 --optimizer.decay-steps 4"
+    for flags in ("--steps 2 --zero-stage 3 --sample-bytes 4", "--steps 4 --optimizer.master full"):
+        flags = f"{both} {flags} --cpu-devices 2 --mesh.data 3 --mesh.tensor 2"
+        codes, outputs = run_job(tmp_path, launches(out, flags, processes=3))
+        assert codes == [0, 0, 0], "\n".join(outputs)
+    assert "--zero-stage was 3 and is now 1" in outputs[0]
+    assert "from remainders to full copies" in outputs[0]
+    assert main(settings(alone, f"{both} --steps 4")) == 0
+    losses = ([row["loss"] for row in rows(run)] for run in (out, alone))
+    np.testing.assert_allclose(*losses, rtol=2**-9)
 
 
 @pytest.mark.gpu

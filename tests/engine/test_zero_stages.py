@@ -1,0 +1,220 @@
+"""ZeRO-2 and ZeRO-3: what a device holds, and that results and checkpoints ignore the stage.
+
+test_meshes.py compares twenty steps at each stage with one device.
+"""
+
+import functools
+import math
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxmp
+from helpers import assert_close, assert_same_bits, collectives
+from jaxmp import peft
+from jaxmp.engine.state import bytes_per_device
+from jaxmp.models import GPTConfig
+from jaxmp.optim.layout import ReplicatedStateWarning
+from jaxmp.utils import trees
+from tiny_models import flat, logits_of, make_batch, make_model
+
+COMPACT = {"mu_dtype": "int8", "nu_dtype": "int8"}
+
+
+def adam(**options):
+    return jaxmp.adamw(0.01, eps=1e-4, clip_norm=1.0, **options)
+
+
+def train(step, state=None, steps=2):
+    state, losses = step.init() if state is None else state, []
+    for _ in range(steps):
+        state, metrics = step(state, make_batch(seed=int(state.step)))
+        losses.append(float(metrics.loss))
+    return state, np.array(losses)
+
+
+def abstract_gpt(data, tx=None, method=None, layers=4, hidden=512, **options):
+    config = GPTConfig(layers=layers, hidden=hidden, heads=4, sequence_length=8, vocab_size=256)
+
+    def build():
+        model = config.build(policy=jaxmp.Policy.from_name("bf16-O2"), rngs=nnx.Rngs(0))
+        return peft.apply(model, method) if method else model
+
+    count = sum(x.size for x in jax.tree.leaves(nnx.eval_shape(build)))
+    return jaxmp.make_train_step(build, tx or adam(), jaxmp.make_mesh(data), **options), count
+
+
+def largest_shard(arrays):
+    return max(math.prod(x.sharding.shard_shape(x.shape)) / x.size for x in arrays if x.ndim > 1)
+
+
+@pytest.mark.parametrize("data", [3, 4, 7])
+@pytest.mark.parametrize(
+    ("options", "moments", "whole", "sharded"),
+    [
+        ({"zero_stage": 1, "pad_shards": True}, {}, 2, 10),
+        ({"zero_stage": 2}, {}, 2, 10),
+        ({"zero_stage": 3}, {}, 0, 12),
+        ({"zero_stage": 3}, COMPACT, 0, 6.125),
+        ({"zero_stage": 3, "method": peft.IA3()}, {}, 0, 2),
+    ],
+)
+def test_a_device_holds_its_share_on_any_number_of_ranks(data, options, moments, whole, sharded):
+    step, count = abstract_gpt(data, adam(shard_axis="data", **moments), **options)
+    per_parameter = bytes_per_device(step.abstract_state()) / count
+    assert per_parameter == pytest.approx(whole + sharded / data, rel=0.08)
+
+
+def test_stage_1_keeps_the_released_shapes_unless_it_may_pad():
+    with pytest.warns(ReplicatedStateWarning, match="pad_shards=True"):
+        step, _ = abstract_gpt(3, adam(shard_axis="data"), layers=1)
+    state = step.abstract_state()
+    shapes = functools.partial(jax.tree.map, np.shape)
+    assert shapes(state.optimizer.mu) == shapes(state.optimizer.remainder) == shapes(state.params)
+
+
+def test_an_optimizer_that_cannot_take_padding_says_what_stays_whole():
+    with pytest.warns(ReplicatedStateWarning, match=r"mlp.*3 data ranks.*jaxmp.adamw on its own"):
+        abstract_gpt(3, optax.lamb(0.01), layers=1, zero_stage=3)
+
+
+@functools.cache
+def compiled(zero_stage, layers):
+    step, count = abstract_gpt(8, layers=layers, hidden=128, zero_stage=zero_stage, microbatches=2)
+    return step.lower(step.abstract_state(), make_batch(16)).compile(), count
+
+
+@pytest.mark.parametrize("zero_stage", [2, 3])
+def test_each_microbatch_scatters_its_gradients_and_gathers_16_bits_twice(zero_stage):
+    program, count = compiled(zero_stage, 2)
+    totals = {}
+    for c in collectives(program):
+        if c.size > 1:
+            totals[c.kind, c.dtype, c.in_loop] = (
+                totals.get((c.kind, c.dtype, c.in_loop), 0) + c.size
+            )
+    table, blocks = 256 * 128, 2 * 12 * 128**2
+    # The embedding and the LM head each gather the tied table, and each scatter its gradient.
+    gathered = count if zero_stage == 2 else count + table + blocks
+    assert totals == {
+        ("reduce-scatter", "f32", True): (count + table) / 8,
+        ("all-gather", "u16", zero_stage == 3): pytest.approx(gathered, rel=0.01),
+    }
+
+
+def test_another_block_costs_a_device_only_its_share():
+    """Keeping the block's gathered weights would add 2 bytes a parameter, and its gradients 4."""
+    (small, few), (large, many) = compiled(3, 2), compiled(3, 6)
+    grown = large.memory_analysis().temp_size_in_bytes - small.memory_analysis().temp_size_in_bytes
+    assert grown / (many - few) < 2
+
+
+@pytest.mark.parametrize(
+    ("make_tx", "mesh", "zero_stage"),
+    [
+        (lambda: optax.chain(optax.clip_by_global_norm(1.0), adam()), (2, 2), 2),
+        (lambda: optax.chain(optax.clip_by_block_rms(0.01), optax.sgd(1.0, 0.9)), (2, 1, 2), 3),
+    ],
+)
+def test_any_optimizer_keeps_its_state_sharded(make_tx, mesh, zero_stage):
+    expected, losses = train(
+        jaxmp.make_train_step(make_model(layers=2), make_tx(), jaxmp.make_mesh())
+    )
+    mesh = jaxmp.make_mesh(*mesh)
+    step = jaxmp.make_train_step(make_model(layers=2), make_tx(), mesh, zero_stage=zero_stage)
+    state, found = train(step)
+    assert_close(found, losses, 2e-6)
+    assert_close(flat(step.unstack(state).params), flat(expected.params), 1e-5)
+    assert largest_shard(jax.tree.leaves(state.optimizer)) <= 1 / 2
+
+
+def test_an_overflow_on_one_rank_skips_the_step_on_all():
+    tx = adam(loss_scale=jaxmp.DynamicLossScale(initial=2.0**40))
+    mesh = jaxmp.make_mesh(3)
+    step = jaxmp.make_train_step(make_model("fp16-O2"), tx, mesh, zero_stage=3, microbatches=2)
+    state = step.init()
+    before = jax.device_get((state.params, state.optimizer.master))
+    state, metrics = step(state, make_batch())
+    assert metrics.skipped
+    assert_same_bits((state.params, state.optimizer.master), before)
+
+    scale = state.optimizer.loss_scale
+    scale = scale._replace(scale=jax.device_put(np.float32(256), scale.scale.sharding))
+    state, losses = train(
+        step, state._replace(optimizer=state.optimizer._replace(loss_scale=scale))
+    )
+    reference = jaxmp.make_train_step(
+        make_model("fp16-O2"), adam(loss_scale=256), jaxmp.make_mesh()
+    )
+    start = reference.init()
+    assert_close(losses, train(reference, start._replace(step=start.step + 1))[1], 2**-10)
+
+
+def test_a_checkpoint_resumes_at_any_stage_on_any_mesh(tmp_path):
+    """Every layout holds the same bits, with remainders and int8 moments, and trains on alike."""
+
+    def make_step(*mesh, **options):
+        model, tx = make_model("bf16-O2", layers=2, hidden=64), adam(shard_axis="data", **COMPACT)
+        return jaxmp.make_train_step(model, tx, jaxmp.make_mesh(*mesh), **options)
+
+    first = make_step(3, 2, zero_stage=3, microbatches=2, accumulate_dtype="remainder")
+    state, _ = train(first)
+    saved = jax.device_get(first.unstack(state))
+    assert largest_shard(jax.tree.leaves(first.unstack(state).params)) <= 1 / 2
+    with jaxmp.Checkpoints(tmp_path / "0", first) as checkpoints:
+        checkpoints.save(state)
+    _, expected = train(first, state)
+
+    others = make_step(1), make_step(3, 1, 2, zero_stage=2), make_step(5, pad_shards=True), first
+    for number, step in enumerate(others):
+        with jaxmp.Checkpoints(tmp_path / str(number), step) as checkpoints:
+            state = checkpoints.restore()
+        assert_same_bits(step.unstack(state), saved)
+        with jaxmp.Checkpoints(tmp_path / str(number + 1), step) as checkpoints:
+            checkpoints.save(state)
+        if number == 0:
+            assert_close(train(step, state)[1], expected, 2**-7)
+    assert_same_bits(train(first, state)[1], expected)
+
+
+@pytest.mark.parametrize("data", [2, 3])
+def test_loading_and_exporting_keep_the_weights_sharded(data, tmp_path):
+    original = make_model(layers=4)
+    jaxmp.save_pretrained(original, tmp_path / "before")
+    mesh = jaxmp.make_mesh(data)
+    abstract = nnx.eval_shape(lambda: original)
+    step = jaxmp.make_train_step(abstract, adam(), mesh, zero_stage=3)
+    state = step.init(pretrained=jaxmp.open_pretrained(tmp_path / "before"))
+    model = step.model(state)
+    on_devices = [x for x in jax.tree.leaves((state, model)) if isinstance(x, jax.Array)]
+    assert largest_shard(on_devices) < 0.51
+    with jax.set_mesh(mesh):
+        found = logits_of(model, make_batch())
+    assert_close(found, logits_of(original, make_batch()), 2e-6)
+    jaxmp.save_pretrained(model, tmp_path / "after")
+    files = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("before", "after")]
+    assert files[0] == files[1]
+
+
+def test_weights_that_come_sharded_stay_so_or_the_step_says_so():
+    mesh = jaxmp.make_mesh(4)
+
+    def sharded_model():
+        return jax.device_put(make_model(), NamedSharding(mesh, P("data")))
+
+    with pytest.warns(UserWarning, match="came sharded.*zero_stage=3"):
+        jaxmp.make_train_step(sharded_model(), adam(), mesh).init()
+    state = jaxmp.make_train_step(sharded_model(), adam(), mesh, zero_stage=3).init()
+    assert largest_shard(trees.by_path(state.params).values()) == 1 / 4
+    assert_same_bits(state.params, nnx.state(make_model()))
+
+
+@pytest.mark.parametrize("zero_stage", [0, 4, 2.5, "3", None])
+def test_other_stages_are_refused(zero_stage):
+    with pytest.raises((TypeError, ValueError), match="zero_stage must be"):
+        jaxmp.make_train_step(make_model(), adam(), jaxmp.make_mesh(), zero_stage=zero_stage)
