@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmp.engine import residuals
+from jaxmp.engine import residuals, unsplit_zero
 from jaxmp.engine.data_shards import DataShards
 from jaxmp.engine.overlap import BackwardPass, GradBuffers, ShardedBackwardPass
 from jaxmp.engine.pipeline.runner import Pipeline
@@ -46,9 +46,11 @@ class ForwardBackward:
         # Every tensor rank computes the same loss, and takes an equal share: see collectives.py.
         divisor = jnp.where(count == 0, 1, count) * manual_size(TENSOR)
         segments, outputs = self._trace(params, batches)
-        is_sharded = self.shards_gradients and manual_size(DATA) > 1
-        backward_type = ShardedBackwardPass if is_sharded else BackwardPass
-        backward = backward_type(params.for_tracing, self.reduce_specs)
+        backward = BackwardPass(params.for_tracing, self.reduce_specs)
+        if self.shards_gradients and manual_size(DATA) > 1:
+            reduced = () if len(segments) > 1 else params.layouts
+            backward = ShardedBackwardPass(params.for_tracing, self.reduce_specs, reduced)
+        segments, params = self._gathering_on_use(segments, params)
         if manual_size(PIPELINE) > 1:
             pipeline = Pipeline(segments, outputs, self.stage_blocks, params, batches)
             grads, loss = pipeline.differentiate(backward, scale / divisor)
@@ -64,6 +66,7 @@ class ForwardBackward:
     ) -> tuple[Any, jax.Array]:
         params, batches = self._local(stored), split_batch((batch, None), microbatches)
         segments, outputs = self._trace(params, batches, measure)
+        segments, params = self._gathering_on_use(segments, params)
         if manual_size(PIPELINE) > 1:
             total = Pipeline(segments, outputs, self.stage_blocks, params, batches).evaluate()
         else:
@@ -78,6 +81,15 @@ class ForwardBackward:
         sharded = trained.tensor_sharded | frozen.tensor_sharded
         microbatch = select(batches, 0)
         return trace_segments(segments, params.for_tracing, self.reduce_specs, sharded, microbatch)
+
+    def _gathering_on_use(
+        self, segments: list[Segment], params: LocalParams
+    ) -> tuple[list[Segment], LocalParams]:
+        """Lets an unsplit model gather its own weights, which leaves nothing to prefetch."""
+        if len(segments) > 1 or not params.layouts:
+            return segments, params
+        segment = unsplit_zero.on_shards(segments[0], params.layouts, self.reduce_specs)
+        return [segment], LocalParams(params.stored, {})
 
     def _local(self, stored: PyTree) -> LocalParams:
         arrays = self.trained.stacks.to_local(stored[0]) | self.frozen.stacks.to_local(stored[1])

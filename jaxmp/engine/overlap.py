@@ -156,8 +156,12 @@ class BackwardPass:
         return jnp.zeros(layout.shard_shape(self.params[path].shape), dtype)
 
 
+@dataclasses.dataclass(frozen=True)
 class ShardedBackwardPass(BackwardPass):
     """Reduce-scatters every microbatch's gradients, and accumulates the shards (ZeRO-2 and 3)."""
+
+    already_reduced: Collection[KeyPath] = ()
+    """The segments return these gradients as summed shards."""
 
     @property
     def accumulator_shapes(self) -> Arrays:
@@ -185,6 +189,7 @@ class ShardedBackwardPass(BackwardPass):
             sums = accumulation.add(accumulators, in_flight, self.storage)
             grad, grads, sums = lax.optimization_barrier((grad, grads, sums))
             accumulators |= sums
-            in_flight = self._reduce(dict(grads))
+            whole: Accumulators = {p: x for p, x in grads.items() if p not in self.already_reduced}
+            in_flight = grads | self._reduce(whole)
         accumulators |= accumulation.add(accumulators, in_flight, self.storage)
         return grad, GradBuffers(accumulators, {})

@@ -33,19 +33,19 @@ class SegmentFunction:
     def __init__(
         self, function: Callable[..., PyTree], sink_dtypes: Mapping[KeyPath, jnp.dtype]
     ) -> None:
-        self._function, self._sink_dtypes = function, sink_dtypes
+        self.function, self.sink_dtypes = function, dict(sink_dtypes)
         self.apply = jax.jit(function)
         self.vjp = jax.jit(self._vjp, static_argnums=0)
 
     def _vjp(
         self, trained: tuple[KeyPath, ...], values: Arrays, hidden: PyTree, *rest: Any
     ) -> tuple[PyTree, Pullback]:
-        dtypes = {name: self._sink_dtypes[name] for name in trained if name in self._sink_dtypes}
+        dtypes = {name: self.sink_dtypes[name] for name in trained if name in self.sink_dtypes}
         sinks = {name: jnp.zeros_like(values[name], dtype) for name, dtype in dtypes.items()}
 
         def run(primals: Arrays, hidden: PyTree) -> PyTree:
             weights = {name: WithSink(values[name], primals[name]) for name in sinks}
-            return self._function(values | primals | weights, hidden, *rest)
+            return self.function(values | primals | weights, hidden, *rest)
 
         return jax.vjp(run, {name: values[name] for name in trained} | sinks, hidden)
 

@@ -9,7 +9,7 @@ from orbax.checkpoint import v1 as ocp
 
 import jaxmp
 from commands import FIXTURES, losses, run
-from helpers import as_float64, assert_same_bits
+from helpers import as_float64, assert_close, assert_same_bits
 from jaxmp.checkpoint import step_folder
 from jaxmp.utils import trees
 from tiny_models import make_model
@@ -35,6 +35,23 @@ def test_a_stored_compact_run_opens_and_continues_with_other_moment_dtypes(tmp_p
     with_fp32_moments = [5.5551, 5.4399, 5.2971, 4.9907]
     np.testing.assert_allclose(losses(out), with_fp32_moments, rtol=1e-3)
     assert [format_of(out / "checkpoints" / step) for step in "24"] == [3, 3]
+
+
+def test_a_stored_run_with_padded_arrays_opens_and_continues(tmp_path):
+    """Made by TRAIN with these flags, --steps 2 and --zero-stage 3, in three processes with data 3
+    and tensor 2. Never make it again: users have such runs."""
+    out, flags = (
+        shutil.copytree(FIXTURES / "run-padded", tmp_path / "run"),
+        "--global-batch 6 --precision fp32",
+    )
+    assert run(f"{TRAIN} {flags} --steps 2 --out {tmp_path}/alone") == 0
+    found, expected = (jaxmp.open_pretrained(x).weights() for x in (out, tmp_path / "alone"))
+    matrices = [path for path, x in expected.items() if x.ndim > 1]
+    assert_close([found[p] for p in matrices], [expected[p] for p in matrices], 1e-4)
+    for folder in (out, tmp_path / "alone"):
+        assert run(f"{TRAIN} {flags} --steps 4 --out {folder}") == 0
+    np.testing.assert_allclose(losses(out), losses(tmp_path / "alone"), rtol=1e-5)
+    assert [format_of(out / "checkpoints" / step) for step in "24"] == [4, 1]
 
 
 def test_an_adapter_run_resumes_with_other_moment_dtypes(tmp_path, capsys):

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmp
 from helpers import assert_close, assert_same_bits, collectives
-from jaxmp import peft
+from jaxmp import nn, peft
 from jaxmp.engine.state import bytes_per_device
 from jaxmp.models import GPTConfig
 from jaxmp.optim.layout import ReplicatedStateWarning
@@ -131,6 +131,51 @@ def test_any_optimizer_keeps_its_state_sharded(make_tx, mesh, zero_stage):
     assert_close(found, losses, 2e-6)
     assert_close(flat(step.unstack(state).params), flat(expected.params), 1e-5)
     assert largest_shard(jax.tree.leaves(state.optimizer)) <= 1 / 2
+
+
+class Unsplit(nnx.Module):
+    """Has Flax's layers and jaxmp's, and no blocks that the step could gather in turn."""
+
+    def __init__(self, layers, width, precision="bf16-O2"):
+        rngs, policy = nnx.Rngs(0), jaxmp.Policy.from_name(precision)
+        self.embed = nnx.Embed(29, width, rngs=rngs)
+        self.ours = nnx.List(
+            nn.Linear(width, width, policy=policy, rngs=rngs) for _ in range(layers)
+        )
+        self.flax = nnx.List(nnx.Linear(width, width, rngs=rngs) for _ in range(layers))
+
+    def loss(self, batch):
+        x = self.embed(batch["ids"])
+        for ours, theirs in zip(self.ours, self.flax, strict=True):
+            x += theirs(jax.nn.tanh(ours(x)))
+        logits = self.embed.attend(x)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"]).mean()
+
+
+@pytest.mark.parametrize("method", [None, peft.LoRA(rank=2, targets=("ours", "flax"))])
+def test_an_unsplit_model_trains_as_on_one_device(method):
+    def run(data, **options):
+        model = Unsplit(2, 16, "fp32")
+        model = peft.apply(model, method) if method else model
+        step = jaxmp.make_train_step(model, adam(), jaxmp.make_mesh(data), **options)
+        state, losses = train(step, steps=3)
+        total, count = step.evaluate(state, make_batch())
+        return [*losses, total / count], flat(step.unstack(state).params)
+
+    (losses, params), expected = run(3, zero_stage=3, microbatches=2), run(1)
+    assert_close(losses, expected[0], 2e-6)
+    assert_close(params, expected[1], 1e-5)
+
+
+def test_an_unsplit_model_is_never_gathered_whole():
+    def temporaries(layers):
+        build, mesh = functools.partial(Unsplit, layers, 256), jaxmp.make_mesh(8)
+        step = jaxmp.make_train_step(build, adam(), mesh, zero_stage=3, microbatches=2)
+        program = step.lower(step.abstract_state(), make_batch(16)).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    # Whole weights would take 3 bytes a parameter on average, and whole gradients 4.
+    assert (temporaries(8) - temporaries(2)) / (6 * 2 * 256**2) < 2
 
 
 def test_an_overflow_on_one_rank_skips_the_step_on_all():
