@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import jaxmp
 from helpers import PEERS
 from tiny_models import make_model
@@ -36,12 +38,15 @@ def test_flax_on_a_mesh():
     assert "2.5 bytes of state a parameter on each of 4 devices" in output
 
 
-def test_orbax_another_mesh():
-    assert python(ROOT / "examples/orbax_another_mesh.py").splitlines() == [
-        "saved in shards of (2, 4)",
-        "restored in shards of (4, 4)",
-        "master weight 0.999000, unchanged: True",
-    ]
+def test_own_transformer():
+    whole, resumed = python(ROOT / "examples/own_transformer.py").split("Resumed")
+    first, _, *expected = map(float, re.findall(r"loss ([\d.]+)", whole))
+    assert expected[-1] < first / 2
+    # The matmuls are in bf16, and another mesh sums them in another order.
+    found = list(map(float, re.findall(r"loss ([\d.]+)", resumed)))
+    assert found == pytest.approx(expected, abs=5e-3)
+    assert "shard is (2, 16, 256)" in whole
+    assert "shard is (2, 32, 256)" in resumed
 
 
 def test_own_model_on_three_axes():
