@@ -23,6 +23,17 @@ from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels.remainder import Gradient
 
+_CLOSURE_NOTE = (
+    "One possible cause: if loss_fn closes over an array on the mesh, JAX cannot bring it into a "
+    "shard_map. Pass it as a further argument: loss_fn(params, batch, rest), called as "
+    "f(params, batch, rest)."
+)
+_CONSTRAINT_NOTE = (
+    "loss_fn runs on one device's rows, so its sharding constraints cannot name the data axis. "
+    "Take that axis out of them. Linen's partitioned parameters bring such constraints: pass "
+    "flax.linen.unbox(params), with param_specs=flax.linen.get_partition_spec(params)."
+)
+
 
 def run_data_parallel(
     accumulate: Callable[..., tuple[Any, list[Gradient]]],
@@ -90,9 +101,7 @@ def run_data_parallel(
         outputs, stacked = on_all_devices(trained, batch, arrays, scale)
     except (ValueError, NotImplementedError) as error:
         error.add_note(
-            "One possible cause: if loss_fn closes over an array on the mesh, JAX cannot bring it "
-            "into a shard_map. Pass it as a further argument: loss_fn(params, batch, rest), called "
-            "as f(params, batch, rest)."
+            _CONSTRAINT_NOTE if "with_sharding_constraint" in str(error) else _CLOSURE_NOTE
         )
         raise
     return outputs, layout.per_device(reduce_stacked, (stacked_specs,), layout.state_specs)(stacked)

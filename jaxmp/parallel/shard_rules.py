@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -60,6 +61,21 @@ def _on_cut_dims(x: Sharded, local: Any, elsewhere: Any) -> tuple[Any, ...]:
 
 def _same_shape(equation: Any, x: Sharded) -> Results:
     return [x.map(lambda shard: _bind(equation, shard))]
+
+
+def _reverse(equation: Any, x: Sharded) -> Results:
+    if any(x.cuts[dim].axes for dim in equation.params["dimensions"]):
+        return None
+    return _same_shape(equation, x)
+
+
+def _reshard(equation: Any, x: Sharded) -> Results:
+    """Shards an array over other axes, if those have their dimensions to themselves."""
+    sharding = equation.params.get("sharding") or equation.params["dst_sharding"]
+    spec = getattr(sharding, "spec", None)
+    if spec is None or any(cut.axes and entry for cut, entry in zip(x.cuts, spec, strict=False)):
+        return None
+    return _same_shape(equation, x)
 
 
 def _cast(equation: Any, x: Sharded) -> Results:
@@ -142,15 +158,21 @@ def _stack(equation: Any, *xs: Any) -> Results:
 
 def _elementwise(equation: Any, *operands: Any) -> Results:
     first = next(x for x in operands if isinstance(x, Sharded))
-    alike = (
-        (x.cuts, x.shape) == (first.cuts, first.shape)
-        if isinstance(x, Sharded)
-        else not jnp.ndim(x)
-        for x in operands
-    )
-    if not all(alike) or _is_padded(first) or not jnp.issubdtype(first.dtype, jnp.floating):
+
+    def shard_of(x: Any) -> Any:
+        if isinstance(x, Sharded):
+            return x.local() if (x.cuts, x.shape) == (first.cuts, first.shape) else None
+        if not jnp.ndim(x):
+            return x
+        is_whole = x.shape == first.shape and not any(jax.typeof(x).sharding.spec)
+        return first.matching_shard(x) if is_whole else None
+
+    if _is_padded(first) or not jnp.issubdtype(first.dtype, jnp.floating):
         return None
-    result = _bind(equation, *(x.local() if isinstance(x, Sharded) else x for x in operands))
+    shards = list(map(shard_of, operands))
+    if any(x is None for x in shards):
+        return None
+    result = _bind(equation, *shards)
     return [Sharded(result, result.astype(first.sink.dtype), first.cuts, result.dtype)]
 
 
@@ -169,8 +191,12 @@ _RULES: dict[str, Callable[..., Results]] = {
     "convert_element_type": _cast,
     "copy": _same_shape,
     "dynamic_slice": _dynamic_slice,
+    "name": _same_shape,
     "reduce_sum": _sum,
     "reshape": _reshape,
+    "reshard": _reshard,
+    "rev": _reverse,
+    "sharding_constraint": _reshard,
     "slice": _slice,
     "split": _split,
     "squeeze": _squeeze,

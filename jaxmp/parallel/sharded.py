@@ -92,6 +92,10 @@ class Sharded:
         """Returns the shard in `dtype`. Its gradient goes to the sink."""
         return _gather((), self.dtype, self.sink.dtype, self.value, self.sink)
 
+    def matching_shard(self, whole: jax.Array) -> jax.Array:
+        """Returns this device's shard of another array of the same shape."""
+        return functools.reduce(shards.take, _layouts(self.cuts), whole)
+
     def map(self, function: Callable[[jax.Array], jax.Array], cuts: Any = None) -> Self:
         """Rearranges the shard's elements with `function`, after which it has these `cuts`."""
         cuts = self.cuts if cuts is None else tuple(cuts)

@@ -4,9 +4,11 @@ import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -59,8 +61,10 @@ MODELS = {
     "groups of layers": in_groups,
     "a loop over indices": by_index,
     "static indices": lambda w, x: unrolled([w[i] for i in range(len(w))], x),
-    "a penalty": lambda w, x: scanned(w, x) + 0.01 * (w**2).sum(),
+    "a penalty": lambda w, x: scanned(w, x) + 0.01 * (w**2).sum() + optax.tree.norm(w),
+    "a constant mask": lambda w, x: scanned(w * (np.asarray(STACK) > 0), x),
     "a changed stack": lambda w, x: scanned(jnp.swapaxes(0.5 * w, 1, 2)[1:], x),
+    "a reversed stack": lambda w, x: scanned(checkpoint_name(w[::-1], "weights"), x),
     "restacked": lambda w, x: scanned(jnp.stack(list(w)[::-1]), x),
     "a weight of weights": lambda w, x: scanned(w, x, lambda x, w: layer(x, w + jnp.sin(w))),
 }
@@ -163,6 +167,23 @@ def test_flaxs_scans_gather_one_layer_in_the_compute_dtype(make):
     assert sent == {("all-gather", "u16"), ("reduce-scatter", "f32")}
 
 
+def test_linens_partitioned_parameters_are_unboxed_first():
+    init = flax.linen.with_partitioning(flax.linen.initializers.lecun_normal(), ("data", None))
+    model, mesh = flax.linen.Dense(WIDTH, kernel_init=init), mesh_of(AxisType.Auto, data=4)
+    boxed = model.init(jax.random.key(0), X)
+    params, specs = flax.linen.unbox(boxed), flax.linen.get_partition_spec(boxed)
+
+    def loss_fn(params, x):
+        return (model.apply(params, x) ** 2).mean()
+
+    f = jax.jit(jaxmp.value_and_grad(loss_fn, data_axis="data", param_specs=specs))
+    with jax.set_mesh(mesh):
+        with pytest.raises(ValueError, match=r"flax\.linen\.unbox"):
+            f(put(boxed, mesh, specs), X)
+        found = f(put(params, mesh, specs), X)
+    assert_close(found, jax.value_and_grad(loss_fn)(params, X), 1e-5)
+
+
 def jaxmp_layers(count, width):
     policy, rngs = jaxmp.Policy.from_name("bf16-O2"), nnx.Rngs(0)
     return nnx.Sequential(
@@ -202,8 +223,14 @@ def test_with_a_model_axis_and_two_data_axes(kind, spec):
     def whole(x, w):
         return jnp.tanh(jax.reshard(x @ w, P()) if kind == AxisType.Explicit else x @ w)
 
+    def loss_fn(w, x):
+        if spec == P(None, "data", "model"):
+            place = jax.reshard if kind == AxisType.Explicit else lax.with_sharding_constraint
+            w = place(w, P(None, None, "model"))
+        return scanned(w, x, whole)
+
     f = jaxmp.value_and_grad(
-        lambda w, x: scanned(w, x, whole),
+        loss_fn,
         microbatches=2,
         data_axis=("replica", "data"),
         param_specs=spec,
