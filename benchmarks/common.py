@@ -4,6 +4,7 @@ import collections
 import contextlib
 import importlib.metadata
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -12,14 +13,17 @@ import time
 from pathlib import Path
 
 import jax
+from jax.experimental import topologies
 
 import jaxmp
 from jaxmp.cli.settings import parse_train
+from jaxmp.config.build import make_step
 from jaxmp.data.batches import Batches
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.objectives import NextToken
 from jaxmp.data.sources import find_sources
 from jaxmp.data.tokenizer import ByteTokenizer
+from jaxmp.plan.abstract_run import batch_types
 from jaxmp.trainer.loop import Trainer
 from turns import wait_for_turn
 
@@ -119,6 +123,23 @@ def train_in_turn(flags):
     """The metrics of `jaxmp train`, in a process that `turns.in_turns` may have started."""
     with tempfile.TemporaryDirectory() as folder:
         return _TimedTrainer(parse_train([*flags, "--out", folder])).rows()
+
+
+def compile_for_h100s(config):
+    """The compiled step of `config` and its mesh, of H100s that need not be there."""
+    sizes = config.mesh.data, config.mesh.tensor, config.mesh.pipeline
+    count = math.prod(sizes)
+    hosts = topologies.get_topology_desc(platform="cuda", topology=f"{math.ceil(count / 8)}x1x8")
+    mesh = jaxmp.make_mesh(*sizes, devices=hosts.devices[:count])
+    step = make_step(config, mesh)
+    return step.lower(step.abstract_state(), batch_types(config)).compile(), mesh
+
+
+def device_bytes(compiled):
+    """What XLA's buffer assignment gives one device: arguments, temporaries and new results."""
+    found = compiled.memory_analysis()
+    results = found.output_size_in_bytes - found.alias_size_in_bytes
+    return found.argument_size_in_bytes + found.temp_size_in_bytes + results
 
 
 def peak_gib():

@@ -99,8 +99,8 @@ def measure(program):
         "compile_s": round(seconds, 1),
         "temporary_mib": round(compiled.memory_analysis().temp_size_in_bytes / 2**20),
         "cudnn_and_pallas": "cudnn$fmha" in text and "mosaic_gpu" in text,
-        "overlapped_share": overlapped_share(reductions),
-        "overlapped_share_by_stage": [overlapped_share(stage) for stage in by_stage.values()],
+        "overlapped_share": hlo.overlapped_share(reductions),
+        "overlapped_share_by_stage": list(map(hlo.overlapped_share, by_stage.values())),
         "reductions": len(reductions),
         "reduced_mib": round(sum(c.bytes for c in reductions) / 2**20),
         "trips_of_loops_with_data_traffic": sorted(
@@ -112,11 +112,6 @@ def measure(program):
         ),
         "tensor_collectives_by_computation": list(map(dict, per_pass.values())),
     }
-
-
-def overlapped_share(reductions):
-    hidden = sum(c.bytes for c in reductions if c.matmuls)
-    return round(hidden / sum(c.bytes for c in reductions), 3)
 
 
 def main():

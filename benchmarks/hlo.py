@@ -41,6 +41,11 @@ def collectives(text, mesh):
     return list(_walk(program, "entry", None, mesh))
 
 
+def overlapped_share(found):
+    """The fraction of these collectives' bytes that are in flight during some matmul."""
+    return round(sum(c.bytes for c in found if c.matmuls) / sum(c.bytes for c in found), 3)
+
+
 def arrays(kind):
     """The dtype and the bytes of each array in an instruction's type."""
     return [

@@ -11,7 +11,6 @@ import argparse
 import concurrent.futures
 import contextlib
 import json
-import math
 import os
 import subprocess
 import sys
@@ -20,13 +19,9 @@ import traceback
 from pathlib import Path
 
 import jax
-from jax.experimental import topologies
 
-import jaxmp
-from common import RESULTS, peak_gib, train_in_turn, write_results
+from common import RESULTS, compile_for_h100s, device_bytes, peak_gib, train_in_turn, write_results
 from jaxmp.cli.settings import parse_train
-from jaxmp.config.build import make_step
-from jaxmp.plan.abstract_run import batch_types
 from jaxmp.plan.estimate import estimate
 from turns import READY, TAKES_TURNS
 
@@ -61,23 +56,13 @@ GROWTH = 1.5
 def measure(case):
     config = parse_train(case.split())
     if config.mesh.data:
-        row = {"how": "compiled", "peak_gib": compiled_gib(config)}
+        row = {"how": "compiled", "peak_gib": device_bytes(compile_for_h100s(config)[0]) / 2**30}
     else:
         train_in_turn(f"{case} {SHORT} {NOT_EVALUATING if ' ' in case else EVALUATING}".split())
         row = {"how": "run", "peak_gib": peak_gib()}
     device = jax.devices()[0]
     limit = device.memory_stats()["bytes_limit"] / 2**30
     return row | {"device": device.device_kind, "default_limit_gib": round(limit, 2)}
-
-
-def compiled_gib(config):
-    sizes = config.mesh.data, config.mesh.tensor, config.mesh.pipeline
-    hosts = math.prod(sizes) // 8
-    devices = topologies.get_topology_desc(platform="cuda", topology=f"{hosts}x1x8").devices
-    step = make_step(config, jaxmp.make_mesh(*sizes, devices=devices))
-    found = step.lower(step.abstract_state(), batch_types(config)).compile().memory_analysis()
-    results = found.output_size_in_bytes - found.alias_size_in_bytes
-    return (found.argument_size_in_bytes + found.temp_size_in_bytes + results) / 2**30
 
 
 def planned_gib(case):
