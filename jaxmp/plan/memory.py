@@ -49,10 +49,15 @@ def peak(program: Program, *, outputs: bool = True) -> int:
     for x in counted:
         allocated[born[x]] += x.bytes
         allocated[dies.get(x, born[x]) + 1] -= x.bytes
+    from_matmuls = {x for step in steps if step.primitive is lax.dot_general_p for x in step.outputs}
     for time, operation in enumerate(steps):
+        # cuBLAS returns its result in a tuple, whose buffers XLA does not hand on to a fusion.
+        reusable = counted.intersection(operation.inputs)
+        if operation.primitive not in (KERNEL, lax.add_p, primitives.add_jaxvals_p):
+            reusable -= from_matmuls
         # Except in a matmul, a result can reuse the buffer of a dying operand of the same size.
         if operation.primitive is not lax.dot_general_p:
-            freed = _sizes(x for x in counted.intersection(operation.inputs) if dies[x] == time)
+            freed = _sizes(x for x in reusable if dies[x] == time)
             taken = _sizes(x for x in operation.outputs if x in counted and born[x] == time)
             transient[time] -= sum((freed & taken).elements())
         if operation.bodies and operation.primitive is not KERNEL:
