@@ -14,7 +14,6 @@ and its bucket is a matrix with a row for each rank. For the gradients a and b o
 A `ReduceSpec` says what happens to each gradient, and the caller says when and over which axes.
 """
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -23,11 +22,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec as P
 
 from jaxmp.mesh import varying_axes
 from jaxmp.optim import shards
-from jaxmp.optim.layout import Axes, LeafLayout, as_axes
+from jaxmp.optim.layout import Axes, LeafLayout
 from jaxmp.parallel.accumulation import Arrays, Storage
 from jaxmp.policy import float_dtype
 from jaxmp.utils import trees
@@ -106,20 +104,6 @@ def reduce(
                 else:
                     arrays |= _all_reduce(bucket, summed)
         return arrays
-
-
-def scatter_like_parameter(gradient: Gradient, spec: ReduceSpec, axes: Axes) -> Gradient:
-    """Reduce-scatters the gradient of a parameter that was gathered over `axes`, as in FSDP.
-
-    This comes before `reduce`, which leaves out the axes that shard a parameter.
-    """
-    for dim, entry in enumerate(spec.layout.param_spec):
-        # Gathering over one of a dimension's axes also gathered over the axes after it.
-        for axis in itertools.dropwhile(lambda axis: axis not in axes, as_axes(entry)):
-            layout = LeafLayout(P(), P(), (), (axis,), dim, lax.axis_size(axis))
-            summed = (axis,) if axis in axes else ()
-            gradient = shards.reduce_scatter(as_array(gradient, spec.dtype), summed, layout)
-    return gradient
 
 
 def _buckets(arrays: Arrays, capacity: float) -> list[Arrays]:
