@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxmp.optim import moment_storage, shards
+from jaxmp.optim import moment_storage, shards, traced_clipping
 from jaxmp.optim.adam_program import AdamProgram
 from jaxmp.optim.arguments import Inputs
 from jaxmp.optim.base import MixedPrecisionOptimizer, Optimizer, Options, Outputs, state_tree
@@ -81,8 +81,9 @@ def adamw(
         w -= learning_rate * (mu / (1 - b1**t) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
                               + weight_decay * w)
 
-    In your own loop over 16-bit parameters, it must come last in an `optax.chain`. For another
-    order, wrap the chain in `with_master_weights`. `make_train_step` accepts any order.
+    In your own loop over 16-bit parameters, nothing after it in an `optax.chain` may change its
+    updates. For another order, wrap the chain in `with_master_weights`. `make_train_step` accepts
+    any order.
 
     A step that is too small to move a bf16 parameter still moves its master weight:
 
@@ -215,6 +216,9 @@ class _Adam(MixedPrecisionOptimizer[AdamState]):
         mu, nu = layout.per_bucket(zeros, (layout.param_specs,), out_specs)(list(params.values()))
         return {"mu": state_tree(tree, list(params), mu), "nu": state_tree(tree, list(params), nu)}
 
+    def _placeholder_fields(self, placeholder: PyTree) -> dict[str, Any]:
+        return {"mu": placeholder, "nu": placeholder}
+
     def _step(
         self, inputs: Inputs, state: AdamState, as_updates: bool, extra_args: dict[str, Any]
     ) -> Outputs:
@@ -222,22 +226,21 @@ class _Adam(MixedPrecisionOptimizer[AdamState]):
         nu = moment_storage.read_field(inputs, state.nu, "nu", self.moment_dtypes[1])
         settings = self._leaf_settings(inputs.tree, inputs.paths)
         distinct = sorted(set(settings))
-        implementation = self.implementation
-        if as_updates and implementation is None:
-            implementation = "xla"  # XLA's code fuses with apply_updates, which a kernel cannot.
         program = AdamProgram(
             inputs.layout,
-            dataclasses.replace(self.rule, fp32_deltas=as_updates),
+            dataclasses.replace(self.rule, as_updates=as_updates, resets_stale=inputs.may_be_stale),
             tuple(map(distinct.index, settings)),
             self.options.may_skip,
-            implementation,
+            self.implementation,
         )
         leaves = [
             AdamLeaf(param, m, v, *stored)
             for param, m, v, stored in zip(inputs.params, mu, nu, inputs.masters, strict=True)
         ]
         scalars = [self._scalars(state.count, self.groups[n], decays) for n, decays in distinct]
-        leaves, clip = program.run(leaves, inputs.grads, scalars, inputs.clip_settings)
+        unclipped, inverse_norm, max_norm = traced_clipping.find(inputs.grads, inputs.layout.leaves)
+        scalars = [s._replace(inverse_norm=inverse_norm, max_norm=max_norm) for s in scalars]
+        leaves, clip = program.run(leaves, inputs.grads, unclipped, scalars, inputs.clip_settings)
         fields = {
             "mu": state_tree(inputs.tree, inputs.paths, [leaf.mu for leaf in leaves]),
             "nu": state_tree(inputs.tree, inputs.paths, [leaf.nu for leaf in leaves]),

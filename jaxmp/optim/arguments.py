@@ -26,6 +26,8 @@ class Inputs(NamedTuple):
     grads: list[Gradient]
     masters: list[StoredMaster]
     clip_settings: ClipSettings
+    may_be_stale: bool = False
+    """An Optax wrapper may have moved the parameters away from their fp32 copies."""
 
 
 def trainable(tree: PyTree) -> dict[KeyPath, jax.Array]:

@@ -20,13 +20,16 @@ from jaxmp.mesh import tracks_variance
 from jaxmp.optim import arguments, chains, loss_scale, master, provenance, shards, updates
 from jaxmp.optim.arguments import Inputs
 from jaxmp.optim.clipping import ClipResult, ClipSettings
+from jaxmp.optim.conditional_wrappers import check_branches
 from jaxmp.optim.derivatives import forbid_differentiation
 from jaxmp.optim.hyperparams import check_number
 from jaxmp.optim.layout import AxisNames, Layout, as_axes, plan
 from jaxmp.optim.state import AdamState, MasterWeightsState
+from jaxmp.optim.tree_map_params import prepare_if_placeholder
 from jaxmp.utils import trees
 from jaxmp.utils.ranges import POSITIVE
 from jaxmp.utils.trees import KeyPath, PyTree
+from jaxmp_kernels.updates import applied, as_update
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
@@ -55,7 +58,10 @@ class _Update:
     def __call__(
         self, grads: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, Any]:
-        return self.implementation.take_step(grads, state, params, extra_args, as_updates=True)
+        results = self.implementation.take_step(grads, state, params, extra_args, as_updates=True)
+        if not chains.caller.value.is_train_step:  # That caller adapts the gradients itself.
+            check_branches()
+        return results
 
 
 def unwrap(tx: Optimizer) -> "MixedPrecisionOptimizer[Any]":
@@ -117,6 +123,10 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
         """Returns the subclass's state fields for `params`, the trainable leaves of `tree`."""
 
     @abc.abstractmethod
+    def _placeholder_fields(self, placeholder: PyTree) -> dict[str, Any]:
+        """Returns those fields with `placeholder` for each tree that mirrors the parameters."""
+
+    @abc.abstractmethod
     def _step(
         self, inputs: Inputs, state: S, as_updates: bool, extra_args: dict[str, Any]
     ) -> Outputs:
@@ -136,6 +146,12 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
 
     def init(self, tree: PyTree) -> S:
         chains.report_options(self.options.may_skip, self.options.loss_scale)
+        setting = self.options.loss_scale
+        scale = None if setting is None else loss_scale.initial_state(setting)
+        if prepare_if_placeholder(tree):
+            checksum = 0 if self.options.check_params else None
+            fields = {"remainder": tree, "master": tree, "checksum": checksum}
+            return self.state_type(**_counters(scale), **fields, **self._placeholder_fields(tree))
         params = arguments.trainable(tree)
         modes = self._master_modes(params)
         layout = self._plan(tree, params)
@@ -143,18 +159,11 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
 
         def allocate(bucket: slice, params: list[jax.Array], scale: Any) -> tuple[Any, Any]:
             local = map(shards.take, params, layout.leaves[bucket])
-            counters = {
-                "count": jnp.zeros((), jnp.int32),
-                "skipped": jnp.zeros((), jnp.int32),
-                "grad_norm": jnp.zeros((), jnp.float32),
-                "loss_scale": scale,
-            }
-            return list(map(master.initial, local, modes[bucket])), counters
+            return list(map(master.initial, local, modes[bucket])), _counters(scale)
 
-        setting = self.options.loss_scale
         masters, counters = layout.per_bucket(
             allocate, (layout.param_specs, P()), (layout.state_specs, P())
-        )(list(params.values()), None if setting is None else loss_scale.initial_state(setting))
+        )(list(params.values()), scale)
         if layout.mapped_axes and isinstance(first := next(iter(params.values())), jax.core.Tracer):
             # jit drops unused arguments, and with them the mesh's devices, so use one of them.
             counters["grad_norm"] += jnp.where(False, first.astype(jnp.float32).sum(), 0)
@@ -173,8 +182,7 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
         inputs = self._read(grads, state, tree, dict(caller.specs) or None)
         if caller.specs:  # Such a caller has unscaled the gradients already.
             inputs = inputs._replace(clip_settings=ClipSettings(None, self.options.clip_norm))
-        if as_updates and not caller.is_train_step:
-            inputs = inputs._replace(masters=_reset_stale_copies(inputs))
+        inputs = inputs._replace(may_be_stale=as_updates and not caller.is_train_step)
         # What our caller has arranged does not hold for an optimizer nested in this one.
         with chains.caller(chains.CallContext()):
             outputs = self._step(inputs, state, as_updates, extra_args)
@@ -184,9 +192,9 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
         results, new_params = list(outputs.params), list(outputs.params)
         for i, old in enumerate(inputs.params):
             if as_updates and old.dtype != jnp.float32:
-                results[i] = updates.as_update(old, results[i])
+                results[i] = as_update(old, results[i])
                 if self.options.check_params:
-                    new_params[i] = updates.applied(old, results[i])
+                    new_params[i] = applied(old, results[i])
         checksum = self._checksum(new_params, inputs.masters, inputs.layout)
         if checksum is not None and state.checksum is not None:
             found = self._checksum(inputs.params, inputs.masters, inputs.layout)
@@ -267,17 +275,13 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
         return updates.checksum((layout.leaves[i].param_axes, params[i]) for i in with_master)
 
 
-def _reset_stale_copies(inputs: Inputs) -> list[master.StoredMaster]:
-    if all(full is None for _, full in inputs.masters):
-        return inputs.masters
-    layout, specs = inputs.layout, inputs.layout.state_specs
-
-    def on_device(bucket: slice, params: list[jax.Array], masters: list[Any]) -> Any:
-        local = map(shards.take, params, layout.leaves[bucket])
-        return (list(map(master.reset_if_stale, local, masters)),)
-
-    reset = layout.per_bucket(on_device, (layout.param_specs, specs), (specs,))
-    return reset(inputs.params, inputs.masters)[0]
+def _counters(scale: loss_scale.LossScaleState | None) -> dict[str, Any]:
+    return {
+        "count": jnp.zeros((), jnp.int32),
+        "skipped": jnp.zeros((), jnp.int32),
+        "grad_norm": jnp.zeros((), jnp.float32),
+        "loss_scale": scale,
+    }
 
 
 def _master_fields(

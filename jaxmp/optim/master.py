@@ -57,21 +57,6 @@ def initial(shard: jax.Array, mode: MasterMode) -> StoredMaster:
     )
 
 
-def reset_if_stale(shard: jax.Array, stored: StoredMaster) -> StoredMaster:
-    """Resets an fp32 copy to its parameter wherever it no longer rounds to that parameter.
-
-    Optax lets a wrapper such as `optax.lookahead` move the parameters, and a stale copy would move
-    them back. A remainder is relative to its parameter, and so follows it without help.
-    """
-    full = stored[1]
-    if full is None:
-        return stored
-    rounded, _, _ = write_master(full, shard, None, full)
-    # The bits are compared, since XLA may leave out a rounding whose result it widens again.
-    unchanged = updates.value_bits(rounded) == updates.value_bits(shard)
-    return None, jnp.where(unchanged, full, shard.astype(jnp.float32))
-
-
 def master_params(params: PyTree, state: PyTree) -> PyTree:
     """Returns the fp32 master weights of `params`, sharded as the optimizer's state is.
 

@@ -1,45 +1,22 @@
-"""Turns new 16-bit parameters into Optax updates, and checks that they were applied.
-
-`optax.apply_updates` adds an update to a parameter and rounds the sum. The state already holds the
-new master weight, so that sum must be exactly the master's 16-bit value. The true fp32 step would
-not give it: added to the old, rounded parameter, it would often round away. So the update is the
-difference between the new and the old 16-bit value. For a small step it is zero or one unit in the
-last place, which is why no later transformation in a chain may rescale it.
-"""
+"""Checks that the caller applied the Optax updates, which `jaxmp_kernels.updates` defines."""
 
 from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
 
 from jaxmp.optim import shards
 from jaxmp.optim.layout import Axes
 from jaxmp.policy import is_float
+from jaxmp_kernels.bits import value_bits
 from jaxmp_kernels.rounding import mix
-
-
-def as_update(old: jax.Array, new: jax.Array) -> jax.Array:
-    """Returns the fp32 update with which `optax.apply_updates` turns `old` into `new`."""
-    difference = new.astype(jnp.float32) - old.astype(jnp.float32)
-    return jnp.where(difference == 0, jnp.float32(-0.0), difference)  # See `no_change`.
 
 
 def no_change(param: jax.Array) -> jax.Array:
     """Returns an update of -0.0, since adding +0.0 would turn a parameter's -0.0 into +0.0."""
     return -jnp.zeros_like(param) if is_float(param) else jnp.zeros_like(param)
-
-
-def applied(param: jax.Array, update: jax.Array) -> jax.Array:
-    return optax.apply_updates(param.astype(jnp.float32), update).astype(param.dtype)
-
-
-def reachable_remainder(old: jax.Array, new: jax.Array, remainder: jax.Array) -> jax.Array:
-    """Zeroes the remainder where `old + update` cannot equal `new`, as after a huge shrink."""
-    is_exact = _bits(applied(old, as_update(old, new))) == _bits(new)
-    return jnp.where(is_exact, remainder, jnp.int16(0))
 
 
 def checksum(params: Iterable[tuple[Axes, jax.Array]]) -> jax.Array:
@@ -71,12 +48,3 @@ def _zero_or_raise(matches: jax.Array) -> np.int32:
         "jaxmp.with_master_weights), apply each update once, and change weights with "
         "jaxmp.set_master_params."
     )
-
-
-def value_bits(x: jax.Array) -> jax.Array:
-    """Returns the bits of a 16-bit array, with those of 0 in place of those of -0."""
-    return jnp.where(_bits(x) == -0x8000, 0, _bits(x))
-
-
-def _bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, jnp.int16).astype(jnp.int32)

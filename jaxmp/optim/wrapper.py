@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from jaxmp.optim import chains, clipping, shards, skipping, updates
+from jaxmp.optim import chains, clipping, shards, skipping
 from jaxmp.optim.arguments import Inputs
 from jaxmp.optim.base import MixedPrecisionOptimizer, Optimizer, Options, Outputs, state_tree
 from jaxmp.optim.clipping import ClipResult, ClipSettings
@@ -21,8 +21,9 @@ from jaxmp.optim.master import MasterMode, StoredMaster
 from jaxmp.optim.state import MasterWeightsState, find_states
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
-from jaxmp_kernels.adam import read_master, write_master
+from jaxmp_kernels.adam import read_master, reset_if_stale, write_master
 from jaxmp_kernels.remainder import Gradient, widen
+from jaxmp_kernels.updates import reachable_remainder
 
 
 def with_master_weights(
@@ -99,12 +100,21 @@ class _MasterWeights(MixedPrecisionOptimizer[MasterWeightsState]):
             )
         return {"inner_state": _shard_like_weights(inner_state, weights, layout)}
 
+    def _placeholder_fields(self, placeholder: PyTree) -> dict[str, Any]:
+        return {"inner_state": self.inner.init(placeholder)}
+
     def _step(
         self, inputs: Inputs, state: MasterWeightsState, as_updates: bool, extra_args: Any
     ) -> Outputs:
         layout, may_skip = inputs.layout, self.options.may_skip
         weights, grads, clip = _read_shards(
-            layout, may_skip, inputs.params, inputs.masters, inputs.grads, inputs.clip_settings
+            layout,
+            may_skip,
+            inputs.may_be_stale,
+            inputs.params,
+            inputs.masters,
+            inputs.grads,
+            inputs.clip_settings,
         )
         as_tree = functools.partial(state_tree, inputs.tree, inputs.paths)
         arrays = {k: v for k, v in extra_args.items() if not callable(v)}
@@ -155,16 +165,22 @@ class _MasterWeights(MixedPrecisionOptimizer[MasterWeightsState]):
         return changes, _shard_like_weights(state, weights, layout)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _read_shards(
     layout: Layout,
     may_skip: bool,
+    may_be_stale: bool,
     params: list[jax.Array],
     masters: list[StoredMaster],
     grads: list[Gradient],
     settings: ClipSettings,
 ) -> Any:
     """Returns the fp32 weights, the unscaled and clipped fp32 gradients, and the `ClipResult`."""
+
+    def read(shard: jax.Array, stored: StoredMaster) -> jax.Array:
+        if may_be_stale and (full := stored[1]) is not None:
+            return reset_if_stale(shard, full)
+        return read_master(shard, *stored)
 
     def on_device(
         bucket: slice,
@@ -177,15 +193,14 @@ def _read_shards(
         layouts = layout.leaves[bucket]
         grads = list(map(shards.gradient_shard, grads, params, layouts))
         clip = clip or clipping.unscale_and_clip(grads, layouts, settings, may_skip)
-        local = map(shards.take, params, layouts)
-        weights = [read_master(shard, *pair) for shard, pair in zip(local, masters, strict=True)]
+        weights = list(map(read, map(shards.take, params, layouts), masters))
         return weights, [widen(grad) * clip.grad_scale for grad in grads], clip
 
     clip = clipping.across_buckets(layout, params, grads, settings, may_skip)
     specs = layout.state_specs
     in_specs = (layout.param_specs, specs, specs, P(), P())
-    read = layout.per_bucket(on_device, in_specs, (specs, specs, P()))
-    return read(params, masters, grads, settings, clip)
+    read_all = layout.per_bucket(on_device, in_specs, (specs, specs, P()))
+    return read_all(params, masters, grads, settings, clip)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -209,7 +224,7 @@ def _write_shards(layout: Layout, as_updates: bool, *args: Any) -> Any:
             if as_updates and param.dtype == jnp.float32:
                 param = delta
             if as_updates and remainder is not None:
-                remainder = updates.reachable_remainder(old[0], param, remainder)
+                remainder = reachable_remainder(old[0], param, remainder)
             new_params.append(shards.gather(param, leaf))
             new_masters.append((remainder, master))
         return new_params, new_masters

@@ -148,8 +148,8 @@ def dispatch[T](
         return xla(*args)
     if mode().abstract:
         return stand_in(xla, *args)
-    if kernel.in_layer and not mode().interpret:
-        pallas = _with_transformation_rules(pallas, xla)
+    if (kernel.in_layer or kernel.differentiable) and not mode().interpret:
+        pallas = _with_transformation_rules(pallas, xla, differentiable=kernel.differentiable)
     if _ignores_device(kernel, implementation):
         return pallas(*args)
     # Without a mesh, the arguments of a jitted function may still turn out to lie on the CPU.
@@ -161,8 +161,10 @@ def _ignores_device(kernel: Kernel, implementation: Implementation) -> bool:
     return implementation == "pallas" or (kernel.in_layer and mode().interpret)
 
 
-def _with_transformation_rules(pallas: Callable[..., Any], xla: Callable[..., Any]) -> Any:
-    """Wraps `pallas` so that `vmap` runs `xla` instead, and a derivative raises a clear error."""
+def _with_transformation_rules(
+    pallas: Callable[..., Any], xla: Callable[..., Any], *, differentiable: bool
+) -> Any:
+    """Wraps `pallas` so that `vmap` runs `xla`, as does a derivative if it is `differentiable`."""
     batchable = jax.custom_batching.custom_vmap(lambda *args: pallas(*args))
 
     @batchable.def_vmap
@@ -178,5 +180,5 @@ def _with_transformation_rules(pallas: Callable[..., Any], xla: Callable[..., An
         )
 
     kernel = jax.custom_jvp(lambda *args: batchable(*args))
-    kernel.defjvp(refuse)
+    kernel.defjvp(functools.partial(jax.jvp, xla) if differentiable else refuse)
     return kernel

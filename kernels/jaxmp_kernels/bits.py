@@ -1,4 +1,4 @@
-"""Converts between fp32 numbers and their bits, as int32."""
+"""Converts between floating-point numbers and their bits, as int32."""
 
 import jax
 import jax.numpy as jnp
@@ -23,3 +23,13 @@ def from_bits(bits: jax.Array) -> jax.Array:
 def upper_half(bits: jax.Array) -> jax.Array:
     """Returns the bf16 array that is held in the upper half of int32 `bits`."""
     return lax.bitcast_convert_type((bits >> 16).astype(jnp.int16), jnp.bfloat16)
+
+
+def half_bits(x: jax.Array) -> jax.Array:
+    """Returns the bits of a 16-bit array, extended by their sign."""
+    return lax.bitcast_convert_type(x, jnp.int16).astype(jnp.int32)
+
+
+def value_bits(x: jax.Array) -> jax.Array:
+    """Returns the bits of a 16-bit array, with those of 0 in place of those of -0."""
+    return jnp.where(half_bits(x) == -0x8000, 0, half_bits(x))

@@ -32,6 +32,7 @@ def map_in_place[T](
     sums: bool = False,
     approximate: bool = False,
     skip: int | None = None,
+    keep_first: bool = False,
 ) -> tuple[list[T], list[jax.Array]]:
     """Applies the hashable `rule(state, operand, scalars, tile) -> (new state, summand or None)`.
 
@@ -40,6 +41,9 @@ def map_in_place[T](
 
     If `approximate`, square roots may be a few units off in the last place. With `skip`, states are
     written only if `scalars[skip]` is zero.
+
+    With `keep_first`, each state's first array is only read, and its new value goes to a new array,
+    whatever `skip` says. XLA would otherwise copy an array that the caller still needs.
     """
     results, partial_sums = list(states), []
     nonempty = [i for i, state in enumerate(states) if jax.tree.leaves(state)[0].size]
@@ -48,7 +52,7 @@ def map_in_place[T](
     for launch in tiling.launches(signatures):
         members = [nonempty[i] for i in launch]
         arguments = [states[i] for i in members], [operands[i] for i in members], scalars
-        new_states, partial_sum = _launch(rule, sums, approximate, skip, *arguments)
+        new_states, partial_sum = _launch(rule, sums, approximate, skip, keep_first, *arguments)
         partial_sums += partial_sum
         for i, state in zip(members, new_states, strict=True):
             results[i] = state
@@ -56,12 +60,13 @@ def map_in_place[T](
 
 
 # Under jit, launches with the same shapes are traced, lowered and compiled once.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _launch(
     rule: Rule,
     sums: bool,
     approximate: bool,
     skip: int | None,
+    keep_first: bool,
     states: list[Any],
     operands: list[Any],
     scalars: jax.Array,
@@ -77,7 +82,9 @@ def _launch(
     )
     # Without the barrier, XLA may pass a slice as a pointer that lacks Mosaic's alignment.
     flat_states, flat_operands = lax.optimization_barrier((flat_states, flat_operands))
-    state_refs = jax.tree.map(jax.new_ref, flat_states)
+    arrays, structures = zip(*map(jax.tree.flatten, flat_states), strict=True)
+    first = int(keep_first)  # The arrays from this one on are overwritten.
+    kept, overwritten = [x[:first] for x in arrays], [x[first:] for x in arrays]
     work = [
         (leaf, span)
         for leaf, state in enumerate(states)
@@ -85,12 +92,19 @@ def _launch(
     ]
     *first_blocks, blocks = itertools.accumulate((span.tiles for _, span in work), initial=0)
 
-    def kernel(operand_refs: list[Any], scalar_ref: Any, *sum_refs: Any) -> None:
+    def kernel(
+        state_refs: Any,
+        kept_refs: Any,
+        operand_refs: Any,
+        scalar_ref: Any,
+        fresh: Any,
+        sum_refs: Any,
+    ) -> None:
         block = lax.axis_index("block")
         values = [scalar_ref[i] for i in range(scalars.size)]
 
         def on_tile(block: jax.Array, action: Any, low: int = 0, high: int = len(work)) -> None:
-            """Finds `block`'s span in `work[low:high]` and calls `action(tile, refs)`.
+            """Finds `block`'s span in `work[low:high]` and calls `action(tile, leaf)`.
 
             It bisects, because a chain of tests costs registers and up to 8% of the speed.
             """
@@ -101,15 +115,21 @@ def _launch(
                 return lax.cond(block < first_blocks[middle], lower, upper)
             leaf, span = work[low]
             tile = tile_types[leaf](span, block - first_blocks[low])
-            action(tile, (state_refs[leaf], operand_refs[leaf]))
+            action(tile, leaf)
 
-        def run(tile: tiles.FlatTile, refs: tuple[Any, Any]) -> None:
-            state, operand = tile.load(refs)
+        def inputs(leaf: int) -> tuple[Any, Any]:
+            state = jax.tree.unflatten(structures[leaf], [*kept_refs[leaf], *state_refs[leaf]])
+            return state, operand_refs[leaf]
+
+        def run(tile: tiles.FlatTile, leaf: int) -> None:
+            state, operand = tile.load(inputs(leaf))
             state, summand = rule(state, operand, values, tile)
+            new = jax.tree.leaves(state)
+            jax.tree.map(tile.store, fresh[leaf], new[:first])
 
             @pl.when(skip is None or values[skip] == 0)
             def _() -> None:
-                jax.tree.map(tile.store, refs[0], state)
+                jax.tree.map(tile.store, state_refs[leaf], new[first:])
 
             for ref in sum_refs:
                 ref[block] = tile.total(summand)
@@ -119,17 +139,29 @@ def _launch(
 
             @pl.when(ahead < blocks)
             def _() -> None:
-                on_tile(ahead, lambda tile, refs: tile.prefetch(refs))
+                on_tile(ahead, lambda tile, leaf: tile.prefetch(inputs(leaf)))
 
         on_tile(block, run)
 
-    partial_sums = as_kernel(
-        kernel,
-        [jax.ShapeDtypeStruct((blocks,), jnp.float32)] if sums else [],
-        name=getattr(rule, "__name__", type(rule).__name__),
-        approximate=approximate,
-        grid=(blocks,),
-        grid_names=("block",),
-    )(flat_operands, scalars)
-    new_states = jax.tree.map(lambda ref, x: jax.freeze(ref).reshape(x.shape), state_refs, states)
+    def run_in_place(refs: tuple[Any, Any]) -> None:
+        state_refs, result_refs = refs
+        results = as_kernel(
+            functools.partial(kernel, state_refs),
+            jax.tree.map(lambda ref: jax.ShapeDtypeStruct(ref.shape, ref.dtype), result_refs),
+            name=getattr(rule, "__name__", type(rule).__name__),
+            approximate=approximate,
+            grid=(blocks,),
+            grid_names=("block",),
+        )(kept, flat_operands, scalars)
+        jax.tree.map(lambda ref, x: ref.set(x), result_refs, list(results))
+
+    # jax.new_ref would not do, because its effect cannot pass through custom_vmap. The blanks only
+    # carry the results out, and are never computed.
+    blanks = [jax.tree.map(jnp.zeros_like, kept), [jnp.zeros(blocks, jnp.float32)] if sums else []]
+    overwritten, (fresh, partial_sums) = pl.run_state(run_in_place)((overwritten, blanks))
+    flat_states = [
+        jax.tree.unflatten(structure, [*new, *rest])
+        for structure, new, rest in zip(structures, fresh, overwritten, strict=True)
+    ]
+    new_states = jax.tree.map(lambda flat, x: flat.reshape(x.shape), flat_states, states)
     return jax.tree.map(lambda x: retype(x, varying), (new_states, list(partial_sums)))

@@ -39,8 +39,9 @@ H100 = Device("NVIDIA H100", (9, 0), 227 * KIB, 132)
 class Kernel:
     """Gives a fused kernel's name for users, and the compute capabilities that it compiles for.
 
-    One of its thread blocks asks for `shared_memory` bytes. A kernel that is `in_layer` may be
-    traced under `vmap` and `grad`, unlike the optimizer's, and needs every mesh axis to be manual.
+    One of its thread blocks asks for `shared_memory` bytes. A kernel that is `in_layer` needs
+    every mesh axis to be manual, and its layer supplies its derivative. One that is
+    `differentiable` leaves a derivative to its XLA reference. Under `vmap` both kinds run in XLA.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Kernel:
     shared_memory: int = RESERVED_SHARED_MEMORY
     shared_memory_holds: str = "its tiles"
     in_layer: bool = False
+    differentiable: bool = False
 
     def unmet_need(self, device: Device) -> str | None:
         """Says what `device` lacks, in words that follow "The kernel", or returns None."""

@@ -34,12 +34,12 @@ def multiprocessors() -> int:
 
 def as_kernel(
     body: Callable[..., None],
-    outputs: Sequence[jax.ShapeDtypeStruct],
+    outputs: Sequence[Any],
     *,
     name: str,
     approximate: bool,
     **options: Any,
-) -> Callable[..., list[jax.Array]]:
+) -> Callable[..., list[Any]]:
     """Returns `plgpu.kernel(body, **options)` for the GPU, or for the interpreter in that mode."""
     return plgpu.kernel(
         body,

@@ -136,7 +136,7 @@ def test_the_kernel_matches_float64_and_the_reference(where, mu_dtype, nu_dtype)
 @pytest.mark.parametrize(("mu_dtype", "nu_dtype", "deltas"), [(i8, f16, True), (f32, i8, False)])
 def test_the_kernel_lowers_for_cuda_in_place(mu_dtype, nu_dtype, deltas):
     leaves, grads = jax.eval_shape(lambda: make_leaves([(2, 1024)], mu_dtype, nu_dtype))
-    traced = stepper("pallas", AdamRule(fp32_deltas=deltas)).trace(leaves, grads, SCALARS)
+    traced = stepper("pallas", AdamRule(as_updates=deltas)).trace(leaves, grads, SCALARS)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == 1
-    assert text.count("output_operand_alias<") == len(jax.tree.leaves(leaves))
+    assert text.count("output_operand_alias<") == len(jax.tree.leaves(leaves)) - deltas

@@ -19,9 +19,8 @@ from helpers import (
     run,
     via_updates,
 )
-from jaxmp.optim import updates
 from jaxmp.optim.base import unwrap
-from jaxmp_kernels import interpret_mode
+from jaxmp_kernels import interpret_mode, updates
 
 SHAPES = {"w": (33, 17), "b": (17,)}
 

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxmp
-from helpers import assert_close, bf16, f16, f32, mesh_of, put, run, wrapped_adamw
+from helpers import assert_close, bf16, f16, f32, mesh_of, put, run, via_updates, wrapped_adamw
 
 both = pytest.mark.parametrize("make", [jaxmp.adamw, wrapped_adamw])
 
@@ -107,3 +107,20 @@ def test_flattening_and_a_schedules_lookup_table_are_allowed_in_a_shard_map():
     inner = optax.flatten(optax.sgd(lambda count: jnp.array([0.5, 0.2, 0.1])[count]))
     step, params = in_a_shard_map(inner)
     assert_close(jax.jit(step)(params), np.arange(8) / 2, 0)
+
+
+def test_an_average_of_the_master_weights_is_that_of_fp32_training():
+    def averaged(tx, params, read):
+        ema, state = optax.ema(0.99), tx.init(params)
+
+        def step(carry, _):
+            params, state = via_updates(tx)(jnp.ones(2), carry[1], carry[0])
+            average, ema_state = ema.update(read(params, state), carry[2])
+            return (params, state, ema_state), average
+
+        return jax.lax.scan(step, (params, state, ema.init(read(params, state))), length=300)[1]
+
+    expected = averaged(optax.adamw(1e-4), jnp.ones(2), lambda params, _: params)
+    assert_close(
+        averaged(jaxmp.adamw(1e-4), jnp.ones(2, bf16), jaxmp.master_params), expected, 1e-6
+    )
