@@ -8,6 +8,7 @@ FlashOptim's rows need `pip install flashoptim flashoptim-jax`. A peer that fail
 import argparse
 import concurrent.futures
 import functools
+import gc
 import importlib.metadata
 import json
 import math
@@ -16,88 +17,15 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.experimental import serialize_executable
 
-import jaxmp
+from adam_variants import FLASHOPTIM, OPTAX, VARIANTS
 from common import RESULTS, device_ms, wall_ms, write_results
 from trees import TREES
-
-SETTINGS = {"learning_rate": 1e-3, "b2": 0.95, "weight_decay": 0.1}
-OPTAX, FLASHOPTIM = "Optax on fp32 masters, with the bf16 copy", "FlashOptim for JAX"
-
-
-class Variant(NamedTuple):
-    init: Callable
-    step: Callable
-    """From `(params, state)` and the gradients to the next pair."""
-    more_bytes: int = 0
-    """A parameter, beyond reading the gradient and reading and writing all else once."""
-
-
-def in_place(moments="fp32", **options):
-    tx = jaxmp.adamw(**SETTINGS, mu_dtype=moments, nu_dtype=moments, **options)
-
-    def step(carry, grads):
-        return tx.step(grads, carry[1], carry[0])
-
-    return Variant(tx.init, step, 2 * ("clip_norm" in options))
-
-
-def through_updates(**options):
-    tx = jaxmp.adamw(**SETTINGS, **options)
-
-    def step(carry, grads):
-        updates, state = tx.update(grads, carry[1], carry[0])
-        return optax.apply_updates(carry[0], updates), state
-
-    return Variant(tx.init, step, 2 * ("clip_norm" in options))
-
-
-def optax_on_masters():
-    tx = optax.adamw(**SETTINGS)
-
-    def init(params):
-        masters = optax.tree.cast(params, jnp.float32)
-        return masters, tx.init(masters)
-
-    def step(carry, grads):
-        masters, state = carry[1]
-        updates, state = tx.update(optax.tree.cast(grads, jnp.float32), state, masters)
-        masters = optax.apply_updates(masters, updates)
-        return optax.tree.cast(masters, jnp.bfloat16), (masters, state)
-
-    return Variant(init, step, -2)  # The bf16 copy is never read.
-
-
-def flashoptim():
-    @functools.cache
-    def tx():
-        return importlib.import_module("flashoptim_jax").flash_adamw(**SETTINGS)
-
-    return Variant(lambda params: tx().init(params), lambda carry, grads: tx().step(*carry, grads))
-
-
-# The slowest to compile come first.
-VARIANTS = {
-    FLASHOPTIM: flashoptim(),
-    "jaxmp update + apply_updates": through_updates(),
-    "jaxmp update + apply_updates, clipped": through_updates(clip_norm=1.0),
-    "jaxmp step, XLA": in_place(implementation="xla"),
-    "jaxmp step, Pallas": in_place(implementation="pallas"),
-    "jaxmp step, Pallas, clipped": in_place(implementation="pallas", clip_norm=1.0),
-    **{
-        f"jaxmp step, Pallas, {moments} moments": in_place(moments, implementation="pallas")
-        for moments in ("bf16", "fp16", "int8")
-    },
-    OPTAX: optax_on_masters(),
-}
 
 
 def random_arrays(shapes, seed):
@@ -117,21 +45,33 @@ def streaming_bytes_a_second():
 
 
 def compile_step(tree, name):
-    """The serialized program, and the seconds taken to trace, lower and compile it."""
+    """The serialized program, the seconds taken to trace and compile it, and its temporaries."""
     variant, params = VARIANTS[name], [jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in TREES[tree]]
-    carry = params, jax.eval_shape(variant.init, params)
+    carry = jax.eval_shape(variant.init, params)
     jax.devices()
     start = time.perf_counter()
     step = jax.jit(variant.step, donate_argnums=0, keep_unused=True)
     compiled = step.lower(carry, params).compile()
     seconds = time.perf_counter() - start
-    return serialize_executable.serialize(compiled), seconds
+    temporaries = compiled.memory_analysis().temp_size_in_bytes / 2**30
+    program, _, _ = serialize_executable.serialize(compiled)
+    return program, {"compile_s": seconds, "temporary_gib": temporaries}
+
+
+@functools.cache
+def load(program, carry_structure, grads_structure):
+    """The pytree structures are found anew, since Flax's hold functions that cannot be pickled."""
+    carry, grads = (x.unflatten([0] * x.num_leaves) for x in (carry_structure, grads_structure))
+    inputs = jax.tree.structure(((carry, grads), {}))
+    return serialize_executable.deserialize_and_load(program, inputs, carry_structure)
 
 
 def measure(timer, program, init, params, grads):
     """The time of a step, and the bytes a parameter of the weights, gradients and state."""
-    params = [x.copy() for x in params]
-    carry = jax.block_until_ready(program((params, init(params)), grads))
+    gc.collect()  # Or a Flax module in a reference cycle could keep the last row's arrays.
+    carry = init([x.copy() for x in params])
+    program = load(program, jax.tree.structure(carry), jax.tree.structure(grads))
+    carry = jax.block_until_ready(program(carry, grads))
     held = sum(x.nbytes for x in jax.tree.leaves((carry, grads))) / sum(x.size for x in grads)
     return timer(lambda carry: program(carry, grads), carry)[0], held
 
@@ -151,8 +91,7 @@ def compile_all(trees, say):
         if name == FLASHOPTIM and (error := job.exception()):
             failures[name] = f"{type(error).__name__}: {error}"[:300]
         else:
-            program, seconds = job.result()
-            programs[tree, name] = serialize_executable.deserialize_and_load(*program), seconds
+            programs[tree, name] = job.result()
     return programs, failures
 
 
@@ -182,7 +121,7 @@ def main():
     say(pytorch)
 
     arrays = {tree: [random_arrays(TREES[tree], n) for n in (0, 1)] for tree in arguments.trees}
-    measured = {key: {"compile_s": seconds} for key, (_, seconds) in programs.items()}
+    measured = {key: row for key, (_, row) in programs.items()}
     # Every wall time comes first: once the profiler has run, launches stay slower.
     for column, timer in (("wall_ms", wall_ms), ("device_ms", device_ms)):
         for (tree, name), (program, _) in programs.items():
@@ -202,7 +141,10 @@ def main():
         for name, row in rows.items():
             row["floor_ms"] = row["bytes_moved"] * sum(map(math.prod, TREES[tree])) / rate * 1e3
             row["share_of_floor"] = row["floor_ms"] / row["device_ms"]
-            row["times_optax"] = rows[OPTAX]["device_ms"] / row["device_ms"]
+            variant = VARIANTS.get(name, VARIANTS[OPTAX])
+            row["times_optax"] = rows[variant.optax_row]["device_ms"] / row["device_ms"]
+            if variant.step_row:
+                row["of_steps_time"] = row["device_ms"] / rows[variant.step_row]["device_ms"]
             results[tree][name] = {key: round(value, 3) for key, value in row.items()}
     say("Did not run:", results["did_not_run"])
     write_results(arguments.out, results)
