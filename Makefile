@@ -60,7 +60,7 @@ test-newest-numerics: newest
 # The pipeline, the planner, checkpoints and the kernels' lowering lean most on JAX's and Orbax's internals.
 test-newest-internals: newest
 	JAX_PLATFORMS=cpu $(QUICK_COMPILER) .venv-newest/bin/$(PYTEST) \
-		$(addprefix tests/engine/test_,init.py pipeline.py stash.py) \
+		$(addprefix tests/engine/test_,flax_state.py functional.py init.py pipeline.py stash.py) \
 		$(addprefix tests/plan/test_,plan.py plan_memory.py) \
 		$(addprefix tests/checkpoint/test_,checkpoints.py damage.py saving.py) \
 		tests/trainer/test_gpus.py -m "not pinned_only"

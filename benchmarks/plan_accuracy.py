@@ -42,6 +42,7 @@ CASES = [
     "gpt2-124m --global-batch 128 --micro-batch 8 --mesh.data 8 --optimizer.no-zero",
     "gpt2-124m --micro-batch 2 --mesh.data 2 --mesh.tensor 2 --mesh.pipeline 2 "
     "--mesh.sequence-parallel --mesh.virtual-stages 2",
+    "gpt2-124m --mesh.data 4 --mesh.tensor 2",
     "gpt3-175b --model.layers 32",
     "t5-41b --model.layers 8",
 ]

@@ -46,6 +46,11 @@ class Case(NamedTuple):
     def family(self):
         return self.model.get("family", "gpt")
 
+    @property
+    def job(self):
+        """Cases that agree in this run over NCCL in the same processes."""
+        return self.devices, self.family, f"zero{self.options.get('zero_stage', 1)}"
+
 
 EVERYTHING = {"microbatches": 2, "virtual_stages": 2, "sequence_parallel": True}
 CASES = {

@@ -39,7 +39,7 @@ class TrainState(NamedTuple):
 
 
 class TunedState(NamedTuple):
-    """With adapters, `params` holds those, and `frozen` the base model, which no step writes to."""
+    """`frozen` holds what no step writes to: the base model of adapters, and constant tables."""
 
     step: jax.Array
     params: PyTree

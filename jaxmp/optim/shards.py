@@ -45,9 +45,21 @@ def reduce_scatter(x: jax.Array, axes: Axes, layout: LeafLayout) -> jax.Array:
     """Sums `x` over `axes` and returns this device's shard of the sum."""
     if layout.zero_axes and set(layout.zero_axes) <= set(axes):
         x = pad(x, layout.dim, layout.padding)
-        x = lax.psum_scatter(x, layout.zero_axes, scatter_dimension=layout.dim, tiled=True)
+        x = _psum_scatter(x, layout)
         return lax.psum(x, tuple(axis for axis in axes if axis not in layout.zero_axes))
     return take(lax.psum(x, axes), layout)
+
+
+def _psum_scatter(x: jax.Array, layout: LeafLayout) -> jax.Array:
+    def scatter(x: jax.Array) -> jax.Array:
+        return lax.psum_scatter(x, layout.zero_axes, scatter_dimension=layout.dim, tiled=True)
+
+    if not (explicit := jax.sharding.get_abstract_mesh().explicit_axes):
+        return scatter(x)
+    # JAX cannot lower this collective while some of the mesh's axes are Explicit.
+    return jax.sharding.auto_axes(scatter, axes=explicit, out_sharding=jax.typeof(x).sharding.spec)(
+        x
+    )
 
 
 def gradient_shard(gradient: Gradient, param: jax.Array, layout: LeafLayout) -> Gradient:

@@ -49,9 +49,7 @@ def peak(program: Program, *, outputs: bool = True) -> int:
     for x in counted:
         allocated[born[x]] += x.bytes
         allocated[dies.get(x, born[x]) + 1] -= x.bytes
-    from_matmuls = {
-        x for step in steps if step.primitive is lax.dot_general_p for x in step.outputs
-    }
+    from_matmuls = {step.outputs[0] for step in steps if step.primitive is lax.dot_general_p}
     for time, operation in enumerate(steps):
         # cuBLAS returns its result in a tuple, whose buffers XLA does not hand on to a fusion.
         reusable = counted.intersection(operation.inputs)

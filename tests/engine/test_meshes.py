@@ -37,10 +37,10 @@ def test_twenty_steps_with_dropout_equal_one_devices(name, errors, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    ("processes", "family"), sorted({(case.devices, case.family) for case in GPU_CASES.values()})
+    ("processes", "family", "stage"), sorted({case.job for case in GPU_CASES.values()})
 )
-def test_the_same_over_nccl(processes, family, errors, tmp_path):
-    cases = {n: x for n, x in GPU_CASES.items() if (x.devices, x.family) == (processes, family)}
+def test_the_same_over_nccl(processes, family, stage, errors, tmp_path):
+    cases = {name: x for name, x in GPU_CASES.items() if x.job == (processes, family, stage)}
     program = [mesh_cases.__file__, tmp_path, free_port(), processes]
     codes, outputs = run_job(
         tmp_path,

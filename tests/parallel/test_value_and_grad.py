@@ -270,3 +270,15 @@ def test_flaxs_embedding_trains_on_a_mesh_of_auto_axes():
     for wrong in ("auto", AxisType.Manual, mixed[:2]):
         with pytest.raises(ValueError, match=r"axis_types is .* Use jax\.sharding\.AxisType"):
             jaxmp.make_mesh(2, axis_types=wrong)
+
+
+def test_gradients_scatter_inside_a_shard_map_that_leaves_an_axis_explicit():
+    mesh = mesh_of(data=2, model=2)
+    w, x = np.float32(np.arange(64).reshape(8, 8)), np.float32(np.arange(32).reshape(4, 8))
+    f = jaxmp.value_and_grad(lambda w, x: (x @ w).mean(), data_axis="data", scatter=True)
+    with jax.set_mesh(mesh):
+        mapped = jax.shard_map(
+            f, in_specs=(P(), P("data")), out_specs=(P(), P("data")), axis_names={"data"}
+        )
+        found = jax.jit(mapped)(put(w, mesh, P(None, "model")), put(x, mesh, P("data")))
+    assert_close(found, jax.value_and_grad(lambda w: (x @ w).mean())(w), 1e-6)
