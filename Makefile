@@ -55,7 +55,7 @@ newest: | $(UV)
 
 test-newest-numerics: newest
 	JAX_PLATFORMS=cpu .venv-newest/bin/$(PYTEST) kernels tests/kernels tests/parallel \
-		$(addprefix tests/optim/test_,adamw.py optax_contract.py orbax.py)
+		$(addprefix tests/optim/test_,adamw.py conditional_wrappers.py optax_contract.py orbax.py tree_map_params.py)
 
 # The pipeline, the planner, checkpoints and the kernels' lowering lean most on JAX's and Orbax's internals.
 test-newest-internals: newest

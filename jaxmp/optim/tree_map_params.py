@@ -23,7 +23,7 @@ from jaxmp.utils import trees
 from jaxmp.utils.trees import PyTree
 from jaxmp_kernels.scaled import is_scaled
 
-_CODE = inspect.unwrap(optax.tree_map_params).__code__
+_CODE = inspect.unwrap(optax.tree_utils.tree_map_params).__code__
 
 
 def prepare_if_placeholder(tree: PyTree) -> bool:

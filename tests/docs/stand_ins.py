@@ -41,13 +41,15 @@ def hub_model(name, folder):
 
 
 def first_mesh_alone(block):
-    """A ranking traces each mesh, for seconds. Only its table's first row is planned again."""
+    """A ranking traces each mesh and stage, for seconds. Only its table's first row is planned again."""
     if not re.fullmatch(r"jaxmp plan .*--devices.*\n?", block.text) or block.output is None:
         return block
     lines = block.output.splitlines()
     header = next(n for n, line in enumerate(lines) if line.split()[:2] == ["data", "tensor"])
     axes = zip(lines[header].split()[:3], lines[header + 1].split(), strict=False)
     flags = "".join(f" --mesh.{axis} {size}" for axis, size in axes)
+    if (stage := lines[header + 1].split()[3]) != "off":
+        flags += f" --zero-stage {stage}"
     command = block.text.partition("#")[0].strip()
     return block._replace(text=command + flags, output="\n".join(lines[: header + 2]))
 
