@@ -99,7 +99,7 @@ def make_step(config: TrainConfig, mesh: Any, model: ModelSource | None = None) 
         reduce_dtype=config.reduce_dtype,
         seed=config.seed,
         zero_stage=config.zero_stage,
-        pad_shards=True,
+        pad_shards=config.optimizer.zero,
     )
     if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "cpu":
         _check_host_memory(bytes_per_device(step.abstract_state()) * len(mesh.local_devices))

@@ -124,15 +124,11 @@ class DataShards:
             return
         for path, x in self.stacks.logical_leaves.items():
             if x.size >= LARGE and self.layout_of(path) is None:
-                fix = (
-                    "Use jaxmp.adamw on its own, for which it is padded, or"
-                    if x.ndim > 1
-                    else "Use"
-                )
                 warnings.warn(
                     f"No dimension of {trees.name(path)}, of shape {x.shape}, divides over "
-                    f"{self.stacks.mesh.shape[DATA]} data ranks, so ZeRO leaves it replicated. "
-                    f"{fix} another data size.",
+                    f"{self.stacks.mesh.shape[DATA]} data ranks, and it cannot be padded for this "
+                    "optimizer, so ZeRO leaves it replicated. Use another data size, or for a "
+                    "matrix, jaxmp.adamw on its own.",
                     ReplicatedStateWarning,
                     stacklevel=4,
                 )

@@ -14,7 +14,7 @@ from jaxmp.engine.data_shards import DataShards
 from jaxmp.engine.overlap import BackwardPass, GradBuffers, ShardedBackwardPass
 from jaxmp.engine.pipeline.runner import Pipeline
 from jaxmp.engine.prefetch import LocalParams, Prefetcher
-from jaxmp.engine.segments import Pullback, Segment, trace_segments
+from jaxmp.engine.segments import Pullback, Segment, check_sinks_unread, trace_segments
 from jaxmp.engine.split_model import Measure, SplitModel
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, manual_size
 from jaxmp.nn import sample_keys
@@ -46,6 +46,7 @@ class ForwardBackward:
         # Every tensor rank computes the same loss, and takes an equal share: see collectives.py.
         divisor = jnp.where(count == 0, 1, count) * manual_size(TENSOR)
         segments, outputs = self._trace(params, batches)
+        check_sinks_unread(segments, params.for_tracing, outputs, select(batches, 0))
         backward = BackwardPass(params.for_tracing, self.reduce_specs)
         if self.shards_gradients and manual_size(DATA) > 1:
             reduced = () if len(segments) > 1 else params.layouts
@@ -93,10 +94,15 @@ class ForwardBackward:
 
     def _local(self, stored: PyTree) -> LocalParams:
         arrays = self.trained.stacks.to_local(stored[0]) | self.frozen.stacks.to_local(stored[1])
-        return LocalParams(arrays, self.trained.layouts | self.frozen.layouts)
+        return LocalParams(without_empty(arrays), self.trained.layouts | self.frozen.layouts)
 
     def _token_count(self, batches: PyTree) -> jax.Array:
         return lax.psum(jax.vmap(self.model.count)(batches).sum(0), DATA)
+
+
+def without_empty[T](tree: T) -> T:
+    """Makes each empty array anew, because XLA crashes on one that crosses a `shard_map`'s edge."""
+    return jax.tree.map(lambda x: x if x.size else jnp.zeros_like(x), tree)
 
 
 def _differentiate_one_stage(

@@ -12,8 +12,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
-from jaxmp.engine.jaxpr.dataflow import differs_by_tensor_rank
+from jaxmp.engine.jaxpr.dataflow import differs_by_tensor_rank, reads_named
 from jaxmp.mesh import TENSOR, manual_size
 from jaxmp.parallel.accumulation import Arrays
 from jaxmp.parallel.weight import WithSink
@@ -22,6 +23,8 @@ from jaxmp.utils.trees import KeyPath, PyTree
 
 type Pullback = Any
 """`jax.vjp` returns this: a callable pytree whose leaves are the residuals."""
+
+_SINK = "gradient sink"
 
 
 class SegmentFunction:
@@ -41,7 +44,10 @@ class SegmentFunction:
         self, trained: tuple[KeyPath, ...], values: Arrays, hidden: PyTree, *rest: Any
     ) -> tuple[PyTree, Pullback]:
         dtypes = {name: self.sink_dtypes[name] for name in trained if name in self.sink_dtypes}
-        sinks = {name: jnp.zeros_like(values[name], dtype) for name, dtype in dtypes.items()}
+        sinks = {
+            name: checkpoint_name(jnp.zeros_like(values[name], dtype), _SINK)
+            for name, dtype in dtypes.items()
+        }
 
         def run(primals: Arrays, hidden: PyTree) -> PyTree:
             weights = {name: WithSink(values[name], primals[name]) for name in sinks}
@@ -122,7 +128,11 @@ def trace_segments(
         used = {id(x) for equation in jaxpr.eqns for x in equation.invars}
         used.update(map(id, jaxpr.outvars))
         read = {name: p for (name, p), x in zip(names, jaxpr.invars, strict=False) if id(x) in used}
-        trained = tuple(name for name, p in read.items() if p in trainable and is_float(params[p]))
+        trained = tuple(
+            name
+            for name, p in read.items()
+            if p in trainable and is_float(params[p]) and params[p].size
+        )
         read_paths = tuple(dict.fromkeys(read.values()))
         traced.append(Segment(segment.function, segment.names, trained, read_paths, not traced))
         outputs.append(trace.out_info)
@@ -136,6 +146,25 @@ def trace_segments(
             "cross_entropy(..., split=True), gather_columns or tensor_sum."
         )
     return traced, outputs
+
+
+def check_sinks_unread(
+    segments: Sequence[Segment], params: Arrays, outputs: Sequence[PyTree], microbatch: PyTree
+) -> None:
+    """Raises if a segment computes with a Weight's pytree leaves, which carry no true gradient."""
+    inputs = {
+        segment.function: (segment, x)
+        for segment, x in zip(segments, [None, *outputs], strict=False)
+    }
+    for segment, hidden in inputs.values():
+        arguments = segment.trained, segment.values(params), zeros(hidden), microbatch, jnp.int32(0)
+        trace = segment.function.vjp.trace(*arguments)
+        if any(reads_named(trace.jaxpr, _SINK)[: len(jax.tree.leaves(trace.out_info[0]))]):
+            raise TypeError(
+                "The model computes with the pytree leaves of a jaxmp.nn weight, as in "
+                "jax.tree.leaves(nnx.state(model)), which would get no gradient in the step. Read "
+                "each variable as weight[...]: for _, weight in nnx.to_flat_state(state)."
+            )
 
 
 def zeros(abstract: PyTree) -> PyTree:

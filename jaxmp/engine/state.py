@@ -12,11 +12,13 @@ from jax.sharding import PartitionSpec as P
 
 from jaxmp.engine import apply_optimizer
 from jaxmp.engine.data_shards import DataShards, plan_layouts
+from jaxmp.engine.mirrors import Mirrors
 from jaxmp.engine.pipeline import reshard
 from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.mesh import DATA, tracing_on
+from jaxmp.optim import padding
 from jaxmp.optim.base import Optimizer, unwrap
-from jaxmp.optim.layout import as_axes, sharded_over
+from jaxmp.optim.layout import LeafLayout, sharded_over
 from jaxmp.optim.state import find_states
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
@@ -59,8 +61,8 @@ class StatePlan:
     """Lays out, creates and updates the state.
 
     `jaxmp.adamw` is elementwise, so it updates a pipeline's stacks as they are stored, and padded
-    shards too. Any other optimizer gets the logical tree from `pipeline/reshard.py`, with no
-    padding, and keeps its state in that form.
+    shards too. Any other optimizer gets the logical tree from `pipeline/reshard.py`, and keeps its
+    state in that form. It gets padding only without a pipeline, and if `optim/padding.py` agrees.
 
     Attributes:
         params: is the form in which the state holds the parameters.
@@ -75,7 +77,7 @@ class StatePlan:
         zero_stage: int,
         pad_shards: bool,
     ) -> None:
-        pads = stacks.mesh.shape[DATA] > 1 and (zero_stage > 1 or (pad_shards and _asks_zero(tx)))
+        pads = stacks.mesh.shape[DATA] > 1 and (zero_stage > 1 or pad_shards)
         stored_tx = None
         if (stacks.members or pads) and isinstance(tx, Optimizer):
             stored_tx = unwrap(tx).for_stacked(stacks.logical, stacks.stored, stacks.stacked_paths)
@@ -83,9 +85,12 @@ class StatePlan:
         self._reshards = bool(stacks.members) and stored_tx is None
         if self._reshards:
             reshard.warn_of_replicated(stacks)
-        self.layouts = plan_layouts(stacks, pad=pads and stored_tx is not None)
+        if pads and stored_tx is None:
+            self.layouts = _layouts_for(tx, stacks)
+        else:
+            self.layouts = plan_layouts(stacks, pad=pads)
         # At stage 1 the optimizer takes its own shards, unless they need padding.
-        gives_shards = zero_stage > 1 or any(layout.padding for layout in self.layouts.values())
+        gives_shards = zero_stage > 1 or any(x.padding for x in self.layouts.values())
         self._updated = DataShards(stacks, self.layouts if gives_shards else {})
         self.params = self._updated if zero_stage == 3 else DataShards(stacks, {})
         if zero_stage > 1:
@@ -102,8 +107,9 @@ class StatePlan:
             if not gives_shards and not any(sharded_over(x, DATA) for x in ours):
                 self.layouts = plan_layouts(stacks, None)
             optimizer = self._updater.abstract_after_a_step(grads, optimizer, params)
+        self._mirrors = Mirrors(optimizer, self._updated)
         step: Any = jax.ShapeDtypeStruct((), jnp.int32)
-        state = TrainState(step, self.params.abstract, optimizer)
+        state = TrainState(step, self.params.abstract, self._mirrors.abstract)
         self.abstract = jax.tree.map(self._on_mesh, state)
 
     def init(self, params: PyTree) -> TrainState:
@@ -142,6 +148,8 @@ class StatePlan:
                 for name in fields
             }
             optimizer = optimizer._replace(**new)
+        else:
+            optimizer = self._mirrors.map(convert, *(s.optimizer for s in states))
         params = convert(self.params, *(s.params for s in states))
         return state._replace(params=params, optimizer=optimizer)
 
@@ -159,8 +167,14 @@ class StatePlan:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
 
-def _asks_zero(tx: optax.GradientTransformation) -> bool:
-    return isinstance(tx, Optimizer) and DATA in as_axes(unwrap(tx).options.shard_axis)
+def _layouts_for(tx: optax.GradientTransformation, stacks: Stacks) -> dict[KeyPath, LeafLayout]:
+    """Returns padded layouts for an optimizer that jaxmp does not know, if it can take them."""
+    layouts = plan_layouts(stacks, pad=not stacks.members)
+    padded = DataShards(stacks, {path: x for path, x in layouts.items() if x.padding})
+    with tracing_on(stacks.mesh):
+        if padded.layouts and not padding.ignores_padding(tx, stacks.stored, padded.abstract):
+            return plan_layouts(stacks)
+    return layouts
 
 
 def shardings(tree: PyTree) -> PyTree:

@@ -19,7 +19,7 @@ from jaxmp.engine.abstract_params import (
     is_layer_variable,
     is_trained,
 )
-from jaxmp.engine.forward_backward import ForwardBackward
+from jaxmp.engine.forward_backward import ForwardBackward, without_empty
 from jaxmp.engine.frozen import FrozenPlan
 from jaxmp.engine.init import ModelSource, as_module
 from jaxmp.engine.model_checks import check_model, check_same_model, check_same_weights
@@ -27,6 +27,7 @@ from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.engine.split_model import Measure, SplitModel
 from jaxmp.engine.state import State, StatePlan, TrainState, shardings, with_frozen
+from jaxmp.engine.state_check import check_layout
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, tracing_on
 from jaxmp.nn.derived import reading_derived
 from jaxmp.optim.hyperparams import check_count
@@ -250,6 +251,7 @@ class TrainStep:
         """
         microbatches = self._microbatches if microbatches is None else microbatches
         check_count("microbatches", microbatches)
+        check_layout(state, self.abstract_state())
         stored = state.params, self.frozen_plan.refreshed(state)
         with jax.set_mesh(self._mesh), reading_derived():
             batch = self._shard_batch(batch, microbatches)
@@ -278,6 +280,7 @@ class TrainStep:
         Each block stays on its pipeline rank. The arrays share their memory with `state`, but for
         those that ZeRO padded, which are copied to as many data ranks as divide them.
         """
+        check_layout(state, self.abstract_state())
         return with_frozen(self._plan.unstack(state), self._frozen.unstack(state.frozen))
 
     def stack(self, unstacked: State) -> State:
@@ -291,8 +294,10 @@ class TrainStep:
 
         Under ZeRO-3 no device gets the whole model. The layers of `jaxmp.nn` keep their shards, and
         gather a weight when they use it. Other weights, and padded ones, come as NumPy arrays.
-        A step that was made with `params` returns a pytree like those.
+        A step that was made with `params` returns a pytree like those. The result shares arrays
+        with `state`, so the next step deletes them.
         """
+        check_layout(state, self.abstract_state())
         variables = trees.variables_by_path(self._module.variables)
         gathering = {path for path, x in variables.items() if is_layer_variable(x)}
         leaves = self._frozen.for_model(self.frozen_plan.refreshed(state), gathering)
@@ -324,6 +329,7 @@ class TrainStep:
         return jax.device_put(batch, self._batch_sharding)
 
     def _step(self, state: State, frozen: PyTree, batch: PyTree) -> tuple[State, StepMetrics]:
+        check_layout(with_frozen(state, frozen), self.abstract_state())
         scale = apply_optimizer.loss_scale(state.optimizer)
         key = jax.random.fold_in(jax.random.key(self._seed), state.step)
         grad_specs = {path: spec.layout.state_spec for path, spec in self.reduce_specs.items()}
@@ -333,7 +339,7 @@ class TrainStep:
             out_specs=(P(), trees.rebuild(state.params, grad_specs)),
             check_vma=False,
         )((state.params, frozen), batch, key, scale)
-        result = self._plan.update(state, grads, loss)
+        result = self._plan.update(state, without_empty(grads), loss)
         metrics = StepMetrics(loss, result.grad_norm, scale, result.skipped)
         return TrainState(state.step + 1, result.params, result.optimizer), metrics
 

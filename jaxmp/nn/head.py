@@ -149,12 +149,12 @@ def _forward(
             losses, dlogits = softmax.losses_and_dlogits(
                 *arguments, static.vocabulary.size, implementation=static.implementation
             )
+        x_grad = matmuls.contract(dlogits, 1, weight, 0, jnp.float32)
         is_frozen = static.grad_dtype is None
         grads = (
             None if is_frozen else matmuls.contract(dlogits, 0, chunk.x, 0, jnp.float32),
             None if bias is None else dlogits.astype(jnp.float32).sum(0),
         )
-        x_grad = matmuls.contract(dlogits, 1, weight, 0, jnp.float32)
         return grads if sums is None else jax.tree.map(jnp.add, grads, sums), (losses, x_grad)
 
     sums, (losses, x_grad) = _over_chunks(step, tokens, len(weight))

@@ -34,7 +34,7 @@ def require_elementwise(jaxpr: core.Jaxpr, shard_shapes: Collection[tuple[int, .
     watched = set(shard_shapes)
     for equation in _equations(jaxpr):
         shapes = {getattr(x.aval, "shape", ()) for x in (*equation.invars, *equation.outvars)}
-        if _is_safe(equation) or not shapes & watched:
+        if is_elementwise(equation) or not shapes & watched:
             continue
         name = equation.primitive.name
         if equation.primitive in _REGROUPING:  # What `optax.flatten` makes is a shard too.
@@ -55,7 +55,7 @@ def only_reshards(primitive: core.Primitive) -> bool:
     return primitive is p.sharding_constraint_p or primitive.name == "reshard"
 
 
-def _is_safe(equation: core.JaxprEqn) -> bool:
+def is_elementwise(equation: core.JaxprEqn) -> bool:
     primitive = equation.primitive
     if primitive is p.broadcast_in_dim_p:
         return equation.invars[0].aval.size == 1  # type: ignore[attr-defined]

@@ -225,7 +225,7 @@ def _plan_leaf(
         length // math.prod(mesh.shape[axis] for axis in entry if axis in non_manual)
         for length, entry in zip(param.shape, entries, strict=True)
     ]
-    dim = _dim_to_shard(lengths, num_shards, pad) if zero_axes else None
+    dim = _dim_to_shard(lengths, num_shards, pad) if zero_axes and param.size else None
     if dim is None:
         return LeafLayout(param_spec, param_spec, param_axes, block_axes=block_axes())
     # The ZeRO axes go last, so that a state shard lies within its device's parameter shard.

@@ -60,7 +60,8 @@ def initial(shard: jax.Array, mode: MasterMode) -> StoredMaster:
 def master_params(params: PyTree, state: PyTree) -> PyTree:
     """Returns the fp32 master weights of `params`, sharded as the optimizer's state is.
 
-    `state` may belong to any chain or wrapper around a jaxmp optimizer.
+    `state` may belong to any chain or wrapper around a jaxmp optimizer. Take both arguments of a
+    training step's state from `step.unstack(state)`, which has no stacks and no padding.
     """
     leaves = trees.by_path(params)
     stored = _find_masters(leaves, state)
@@ -94,7 +95,8 @@ def set_master_params(params: PyTree, state: PyTree, weights: PyTree) -> tuple[P
         if (weight.shape, weight.dtype) != (param.shape, wanted):
             raise ValueError(
                 f"The weight {trees.name(path)} is {weight.dtype}{list(weight.shape)}. Pass it as "
-                f"{jnp.dtype(wanted)}{list(param.shape)}."
+                f"{jnp.dtype(wanted)}{list(param.shape)}. If the parameters are a training step's, "
+                "stacked or padded, take them and the state from step.unstack(state)."
             )
         remainder, master = stored.get(path, (None, None))
         state_array = master if remainder is None else remainder

@@ -129,7 +129,7 @@ def test_the_library_passes_over_damage_only_on_request(tmp_path):
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("checkpoints/4/_CHECKPOINT_METADATA", 'version": 1', 'version": 4', "checkpoint format 4"),
+        ("checkpoints/4/_CHECKPOINT_METADATA", 'version": 1', 'version": 5', "checkpoint format 5"),
         ("checkpoints/4/checksums.0.json", 'version": 1', 'version": 2', "checksum format 2"),
         ("run.json", 'version": 3', 'version": 4', "run format 4"),
         ("run.json", '"gpt"', '"llama"', "names the model family 'llama'"),

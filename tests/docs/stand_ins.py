@@ -41,7 +41,7 @@ def hub_model(name, folder):
 
 
 def first_mesh_alone(block):
-    """A ranking traces each mesh and stage, for seconds. Only its table's first row is planned again."""
+    """A ranking traces each row for seconds, so only its table's first is planned again."""
     if not re.fullmatch(r"jaxmp plan .*--devices.*\n?", block.text) or block.output is None:
         return block
     lines = block.output.splitlines()

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmp
-from helpers import assert_close, assert_same_bits, collectives
+from helpers import assert_close, assert_same_bits, collectives, random_tree
 from jaxmp import nn, peft
 from jaxmp.engine.state import bytes_per_device
 from jaxmp.models import GPTConfig
@@ -80,7 +80,44 @@ def test_stage_1_keeps_the_released_shapes_unless_it_may_pad():
 
 def test_an_optimizer_that_cannot_take_padding_says_what_stays_whole():
     with pytest.warns(ReplicatedStateWarning, match=r"mlp.*3 data ranks.*jaxmp.adamw on its own"):
-        abstract_gpt(3, optax.lamb(0.01), layers=1, zero_stage=3)
+        abstract_gpt(3, optax.adafactor(0.01), layers=1, zero_stage=3)
+
+
+CLIP = optax.clip_by_global_norm(0.1)
+TAKE_PADDING = {
+    "optax": optax.chain(CLIP, optax.adamw(0.01)),
+    "chain": optax.chain(CLIP, jaxmp.adamw(0.01, shard_axis="data", **COMPACT), optax.ema(0.5)),
+    "wrapped": jaxmp.with_master_weights(optax.lamb(0.01), skip_nonfinite=True),
+    "every other step": optax.MultiSteps(optax.adagrad(0.1), 2),
+}
+REFUSE_PADDING = {
+    "mean": optax.chain(optax.clip_by_block_rms(0.01), optax.sgd(0.1)),
+    "factored": optax.adafactor(0.01, min_dim_size_to_factor=4),
+    "matmul": optax.contrib.muon(0.01),
+    "noise": optax.noisy_sgd(0.01, key=0),
+    "by shape": optax.adamw(0.01, mask=lambda p: jax.tree.map(lambda x: len(x) == 7, p)),
+}
+
+
+@pytest.mark.parametrize("name", TAKE_PADDING | REFUSE_PADDING)
+def test_an_optimizer_gets_padding_only_if_that_changes_nothing(name):
+    params = random_tree({"w": (7, 64), "v": (64, 5), "b": (5,), "none": (6, 0)}, np.float32)
+
+    def loss(params, x):
+        return ((x @ params["w"] @ params["v"] + params["b"]) ** 2).mean() + params["none"].sum()
+
+    def run(data, **options):
+        tx, x = (TAKE_PADDING | REFUSE_PADDING)[name], random_tree({"x": (6, 7)}, np.float32)["x"]
+        step = jaxmp.make_train_step(loss, tx, jaxmp.make_mesh(data), params=params, **options)
+        state = step.init()
+        for _ in range(2):
+            state = step.stack(step.unstack(step(state, x)[0]))
+        return state, step.unstack(state)
+
+    (state, found), (_, expected) = run(3, zero_stage=3), run(1)
+    assert state.params["w"].shape == ((9, 64) if name in TAKE_PADDING else (7, 64))
+    assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, expected)
+    assert_close(found.params, expected.params, 1e-3 if name == "chain" else 1e-5)  # int8 rounds.
 
 
 @functools.cache
@@ -257,6 +294,37 @@ def test_weights_that_come_sharded_stay_so_or_the_step_says_so():
     state = jaxmp.make_train_step(sharded_model(), adam(), mesh, zero_stage=3).init()
     assert largest_shard(trees.by_path(state.params).values()) == 1 / 4
     assert_same_bits(state.params, nnx.state(make_model()))
+
+
+@pytest.mark.parametrize("data", [2, 3])
+def test_another_stages_state_is_refused_until_it_is_converted(data):
+    mesh = jaxmp.make_mesh(data)
+    one, three = (jaxmp.make_train_step(make_model(), adam(), mesh, zero_stage=n) for n in (1, 3))
+    for step, other in ((one, three), (three, one)):
+        state, batch = other.init(), {"batch": make_batch()}
+        for call, more in ((step, batch), (step.evaluate, batch), (step.model, {})):
+            with pytest.raises(ValueError, match=r"step.stack\(other_step.unstack\(state\)\)"):
+                call(state, **more)
+        assert_same_bits(step.stack(other.unstack(state)), step.init())
+
+
+@pytest.mark.parametrize("zero_stage", [1, 3])
+def test_a_penalty_on_a_weights_leaves_is_refused_and_one_on_its_value_trains(zero_stage):
+    class Penalized(Unsplit):
+        def loss(self, batch):
+            return sum((x**2).sum() for x in self.read(nnx.state(self.ours)))
+
+    def first_step(read):
+        model = Penalized(1, 16, "fp32")
+        model.read, before = read, np.asarray(model.ours[0].weight[...])
+        mesh = jaxmp.make_mesh(2)
+        step = jaxmp.make_train_step(model, optax.sgd(0.25), mesh, zero_stage=zero_stage)
+        return before, train(step, steps=1)[0].params["ours"][0]["weight"]
+
+    with pytest.raises(TypeError, match=r"pytree leaves of a jaxmp.nn weight.*weight\[...\]"):
+        first_step(jax.tree.leaves)
+    before, after = first_step(lambda state: [x[...] for _, x in nnx.to_flat_state(state)])
+    assert_close(after, before / 2, 1e-6)
 
 
 @pytest.mark.parametrize("zero_stage", [0, 4, 2.5, "3", None])

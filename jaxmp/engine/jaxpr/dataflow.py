@@ -27,6 +27,24 @@ def depends_on(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
     return _propagate(jaxpr, inputs, lambda _, marks: any(marks))
 
 
+def reads_named(jaxpr: Any, name: str, inputs: Sequence[bool] = ()) -> list[bool]:
+    """Returns whether each output is surely computed from a value with this `checkpoint_name`.
+
+    A loop often hands such a value through unread, so this follows it into the loop's body.
+    """
+
+    def rule(equation: Any, marks: list[bool]) -> bool | list[bool]:
+        if equation.primitive is primitives.scan_p:
+            return reads_named(equation.params["jaxpr"], name, marks)
+        if len(equation.outvars) > 1 or any(core.jaxprs_in_params(equation.params)):
+            return False
+        return any(marks) or (
+            equation.primitive is primitives.name_p and equation.params["name"] == name
+        )
+
+    return _propagate(jaxpr, inputs or [False] * len(jaxpr.invars), rule)
+
+
 def differs_by_tensor_rank(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
     """Returns whether each output differs among the tensor ranks, if the marked inputs do.
 
@@ -41,7 +59,7 @@ def differs_by_tensor_rank(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
 
 
 def _propagate(
-    jaxpr: Any, inputs: Sequence[bool], rule: Callable[[Any, list[bool]], bool]
+    jaxpr: Any, inputs: Sequence[bool], rule: Callable[[Any, list[bool]], bool | list[bool]]
 ) -> list[bool]:
     marked = {id(x) for x, mark in zip(jaxpr.invars, inputs, strict=True) if mark}
     for equation in jaxpr.eqns:
@@ -50,7 +68,8 @@ def _propagate(
             [inner] = core.jaxprs_in_params(equation.params)
             marks = _propagate(inner, marks, rule)
         else:
-            marks = [rule(equation, marks)] * len(equation.outvars)
+            found = rule(equation, marks)
+            marks = found if isinstance(found, list) else [found] * len(equation.outvars)
         marked |= {id(x) for x, mark in zip(equation.outvars, marks, strict=True) if mark}
     return [id(x) in marked for x in jaxpr.outvars]
 

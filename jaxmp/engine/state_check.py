@@ -1,0 +1,37 @@
+"""Refuses a state that another training step laid out, which JAX would report obscurely."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmp.engine.state import State
+from jaxmp.mesh import DATA
+from jaxmp.optim.layout import named_sharding, sharded_over
+from jaxmp.utils import trees
+
+
+def check_layout(state: State, expected: State) -> None:
+    """Raises if an array is padded, or a parameter is sharded, unlike that of `expected`."""
+    given = trees.by_path(state)
+    for path, like in trees.by_path(expected).items():
+        if (x := given.get(path)) is None:
+            continue
+        is_placed = path[0] == "optimizer" or _is_data_shard(x) == _is_data_shard(like)
+        if np.shape(x) != like.shape or not is_placed:
+            raise ValueError(
+                f"The state's {trees.name(path)} is {_describe(x)}, but this step needs it to be "
+                f"{_describe(like)}. If a step with another zero_stage or mesh made the state, "
+                "convert it with step.stack(other_step.unstack(state))."
+            )
+
+
+def _is_data_shard(x: Any) -> bool:
+    sharding = named_sharding(x)
+    if sharding is None or sharding.mesh.shape.get(DATA, 1) == 1:
+        return False
+    return sharded_over(jax.typeof(x), DATA)
+
+
+def _describe(x: Any) -> str:
+    return f"{list(np.shape(x))}, {'sharded' if _is_data_shard(x) else 'whole'} on the data ranks"
