@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxmp.engine import apply_optimizer, functional, streams
+from jaxmp.engine import apply_optimizer, compiler_options, functional, streams
 from jaxmp.engine import init as loading
 from jaxmp.engine.abstract_params import (
     AbstractModule,
@@ -37,21 +37,6 @@ from jaxmp.parallel.reducer import ReduceSpec, gradient_dtypes
 from jaxmp.utils import trees
 from jaxmp.utils.ranges import ZERO_STAGE
 from jaxmp.utils.trees import KeyPath, PyTree
-
-_GPU_OPTIONS = {
-    # cuBLAS adds a weight gradient to its fp32 accumulator within the matmul; Triton does not.
-    "xla_gpu_enable_triton_gemm": False,
-    # Merged query, key and value matmuls have to be sliced and joined again for cuDNN.
-    "xla_gpu_dot_merger_threshold_mb": 0,
-}
-_SEVERAL_GPUS_OPTIONS = {
-    "xla_gpu_enable_latency_hiding_scheduler": True,
-    # With 1, a layer's tensor collectives and a gradient's reduction would take turns.
-    "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
-    # The reducer has already made its buckets. If XLA merged them, each would wait for the rest.
-    "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**10,
-    "xla_gpu_all_reduce_combine_threshold_bytes": 2**10,
-}
 
 
 class StepMetrics(NamedTuple):
@@ -165,9 +150,8 @@ class TrainStep:
         self._specs = self._trained.specs, self._frozen.specs
         self._mesh = mesh = self._trained.stacks.mesh
         self._batch_sharding = NamedSharding(mesh, P(DATA))
-        options: Any = None
-        if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "gpu":
-            options = _GPU_OPTIONS | (_SEVERAL_GPUS_OPTIONS if mesh.size > 1 else {})
+        gathers_weights = bool(self._trained.layouts or self._frozen.layouts)
+        options = compiler_options.for_mesh(mesh, gathers_weights=gathers_weights)
         self._jitted_step = jax.jit(self._step, donate_argnums=0, compiler_options=options)
         self._jitted_evaluate = jax.jit(
             self._evaluate, static_argnums=(0, 1), compiler_options=options
