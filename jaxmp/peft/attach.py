@@ -1,5 +1,6 @@
 """Adds PEFT methods to a model and freezes its base, or merges them back into it."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ from flax import nnx
 
 from jaxmp.models.base import LanguageModel
 from jaxmp.models.config import settings_in
-from jaxmp.parallel.weight import Weight
+from jaxmp.parallel.weight import Frozen, Weight
 from jaxmp.peft.adapters import Adapters
 from jaxmp.peft.freezing import freeze, thaw
 from jaxmp.peft.ia3 import IA3
@@ -56,16 +57,26 @@ def merge[M: nnx.Module](model: M) -> M:
     """Moves a model's LoRA or IA3 into its base weights, in place, and returns it.
 
     The merged weights are computed in fp32 and rounded to the parameter dtype. If no other method
-    is left, all weights become trainable again.
+    is left, all weights become trainable again. An adapted layer whose weight is tied to another
+    layer's gets one of its own, with a warning, so that the model computes the same function.
     """
     methods = methods_of(model)
     if not (linear := [method for method in methods if isinstance(method, LinearMethod)]):
         raise ValueError(f"Only LoRA and IA3 can be merged, and this model has {named(methods)}.")
+    before = set(trees.by_path(nnx.state(model, Frozen)))  # This has a tied weight once.
     for path, layer in list(linear_layers(model)):
         merge_layer(linear[0], "".join(path[-1:]), layer)
+    untied = sorted(trees.by_path(nnx.state(model, Frozen)).keys() - before)
     model.methods = tuple(unmergeable(methods))  # type: ignore[attr-defined]
     if not methods_of(model):
         thaw(model)
+    if untied:
+        warnings.warn(
+            f"Merging has untied {', '.join(map(trees.name, untied))} from another layer's weight, "
+            "since an adapter changes only its own layer. To keep a tie, leave its layers out of "
+            "lora.targets.",
+            stacklevel=2,
+        )
     return model
 
 

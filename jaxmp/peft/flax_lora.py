@@ -65,5 +65,7 @@ class LowRankDot(nnx.Module):
         over_rank = ((a.ndim - 1,), (len(stack),)), (stack, stack)
         sharding = matmuls.sharded(kernel, matmuls.spec_of(kernel))
         change = lax.dot_general(a, b, over_rank, "highest", out_sharding=sharding)
-        layer.kernel.set_value((kernel + self.scale * change).astype(layer.kernel.dtype))
+        merged = (kernel + self.scale * change).astype(layer.kernel.dtype)
+        # The variable is a new one, so a layer that is tied to the kernel keeps the old.
+        layer.kernel = layer.kernel.replace(merged)  # type: ignore[assignment]
         layer.dot_general = (nnx.data if nnx.is_data(self.base) else nnx.static)(self.base)

@@ -6,7 +6,9 @@ one. The other matrix is replicated, so the ranks exchange only `rank` features 
 
 import dataclasses
 import fnmatch
+import inspect
 from collections.abc import Mapping, Sequence
+from types import CodeType
 from typing import Annotated, Any, Self
 
 import jax
@@ -69,6 +71,12 @@ class LoRA(LinearMethod):
                     f"LoRA cannot adapt {'.'.join(path)}, which has a dot_general_cls. Give the "
                     "layer a dot_general in its place, or leave it out of lora.targets."
                 )
+            if reader := _own_reader_of_weight(layer):
+                raise ValueError(
+                    f"LoRA cannot adapt {'.'.join(path)}, because {reader} reads the layer's "
+                    "weight itself, and so bypasses an adapter. Multiply with "
+                    "super().__call__(x) there, or leave the layer out of lora.targets."
+                )
 
     def attach(self, model: nnx.Module, rngs: nnx.Rngs) -> None:
         for path, layer in self._chosen(model):
@@ -110,6 +118,23 @@ class LowRank(LinearAdapter):
             y + adapter.b(z.astype(jnp.float32) * adapter.scale)
             for adapter, z, y in zip(adapters, reduced, ys, strict=True)
         ]
+
+
+def _own_reader_of_weight(layer: nn.Linear | FlaxLinear) -> str | None:
+    """Names a method of a subclass, other than `__init__`, whose code mentions the weight."""
+    weight = "weight" if isinstance(layer, nn.Linear) else "kernel"
+
+    def mentions(code: Any) -> bool:
+        is_code = isinstance(code, CodeType)
+        return is_code and (weight in code.co_names or any(map(mentions, code.co_consts)))
+
+    known = {*nn.Linear.__mro__, nnx.Linear, nnx.LinearGeneral}
+    for kind in type(layer).__mro__:
+        for name, member in vars(kind).items() if kind not in known else ():
+            function = inspect.unwrap(getattr(member, "fget", member))  # A property has an fget.
+            if name != "__init__" and mentions(getattr(function, "__code__", None)):
+                return f"{kind.__name__}.{name}"
+    return None
 
 
 def _matches(target: str, path: KeyPath, layer: nnx.Module) -> bool:

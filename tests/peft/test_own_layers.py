@@ -130,6 +130,38 @@ def test_a_sharded_bf16_layer_keeps_its_dtype_and_sharding():
     assert layer.kernel.sharding.spec == P("model", None)
 
 
+class Tied(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.table = nnx.Embed(8, 8, rngs=rngs)
+        self.first, self.second = nnx.Linear(8, 8, rngs=rngs), nnx.Linear(8, 8, rngs=rngs)
+        self.first.kernel = self.second.kernel = self.table.embedding
+
+    def __call__(self, x):
+        return self.table.attend(self.second(self.first(x)))
+
+
+@pytest.mark.parametrize("targets", ["first", "*"])
+def test_merging_unties_the_adapted_layers_and_keeps_the_function(targets):
+    model = randomize(peft.apply(Tied(), peft.LoRA(2, targets=targets)))
+    tuned = model(X)
+    with pytest.warns(UserWarning, match="has untied"):
+        peft.merge(model)
+    assert_close(model(X), tuned, 1e-5)
+    assert np.abs(tuned - Tied()(X)).max() > 0.1
+    assert (model.second.kernel is model.table.embedding) == (targets == "first")
+
+
+class Direct(nnx.Linear):
+    def __call__(self, x):
+        return x @ self.kernel[...]
+
+
+def with_direct(model):
+    model.extra = nnx.LoRALinear(2, 2, lora_rank=1, rngs=nnx.Rngs(0))  # It calls its base class.
+    model.last = Direct(2, 2, rngs=nnx.Rngs(0))
+
+
 class Halved(nnx.Param):
     def get_value(self, **options):
         return super().get_value(**options) / 2
@@ -145,6 +177,7 @@ class Halved(nnx.Param):
         (lambda m: setattr(m, "methods", ["mine"]), ALL, "Rename that attribute"),
         (lambda m: setattr(m, "half", Halved(jnp.ones(1))), ALL, "own get_value"),
         (lambda m: setattr(m.attention.key, "dot_general_cls", dict), ALL, "attention.key"),
+        (with_direct, ALL, r"adapt last, because Direct\.__call__ reads"),
         (lambda m: peft.apply(m.head, ALL), ALL, "'head' already has lora"),
     ],
 )
