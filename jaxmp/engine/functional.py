@@ -10,11 +10,11 @@ from typing import Any
 
 import flax
 import jax
+import jax.numpy as jnp
 from flax import linen, nnx
 from jax.sharding import AbstractMesh
 
 from jaxmp.engine import losses, streams
-from jaxmp.policy import is_float
 from jaxmp.utils.trees import PyTree
 
 _LINEN_DROPOUT = (linen.Dropout, linen.MultiHeadDotProductAttention)
@@ -37,7 +37,7 @@ class FunctionalModel(nnx.Module):
 
     def values(self) -> PyTree:
         """Returns the user's own pytree."""
-        return jax.tree.map(lambda x: x.get_raw_value(), self.tree, is_leaf=_is_variable)
+        return jax.tree.map(_as_given, self.tree, is_leaf=_is_variable)
 
     def select(self, keep: Callable[[Any], bool]) -> PyTree:
         """Returns `tree` with None for each other variable. Linen collections go as a whole."""
@@ -57,6 +57,11 @@ def adapt(model: Any, params: PyTree) -> Any:
     if isinstance(model, type) and issubclass(model, linen.Module):
         raise TypeError(
             f"Give an instance of the Linen module, {model.__name__}(...), and params=."
+        )
+    if getattr(model, "__func__", None) is linen.Module.apply:
+        raise TypeError(
+            "Give the Linen module itself, not its apply, and give it a method loss(batch). Or "
+            f"{_AS_FUNCTION}."
         )
     if params is None:
         return model
@@ -150,16 +155,24 @@ def _as_variables(function: _Function | _Linen, params: PyTree) -> PyTree:
     has_collections = isinstance(function, _Linen) and "params" in params
 
     def wrap(path: Any, x: Any) -> nnx.Variable[Any]:
-        if not (hasattr(x, "dtype") or isinstance(x, int | float)) or _is_variable(x):
+        value = x.get_raw_value() if isinstance(x, nnx.Param) else x
+        if _is_nnx(value) or not (hasattr(value, "dtype") or isinstance(value, int | float)):
             raise TypeError(
                 f"params{jax.tree_util.keystr(path)} is a {type(x).__name__}, but params= takes a "
-                "pytree of plain arrays. Give an NNX model itself in place of the loss function, "
-                "and keep anything else in the function's closure."
+                "pytree of arrays, or of nnx.Params as in nnx.state(model, nnx.Param). Give an NNX "
+                "model with other state in place of the loss function, and keep anything else in "
+                "the function's closure."
             )
-        trains = is_float(jax.typeof(x)) and not (has_collections and path[0].key != "params")
-        return nnx.Param(x) if trains else nnx.Variable(x)
+        is_table = has_collections and path[0].key != "params"
+        trains = jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact) and not is_table
+        return (nnx.Param if trains else nnx.Variable)(value, given_as=jax.tree.structure(x))
 
-    return jax.tree.map_with_path(wrap, params, is_leaf=_is_variable)
+    return jax.tree.map_with_path(wrap, params, is_leaf=_is_nnx)
+
+
+def _as_given(x: nnx.Variable[Any]) -> Any:
+    """Returns the array, within the user's own `nnx.Param` if it came in one."""
+    return jax.tree.unflatten(x.given_as, [x.get_raw_value()])
 
 
 def _setting_mode(training: bool) -> Any:
@@ -191,6 +204,10 @@ def _setting_mode(training: bool) -> Any:
 
 def _is_variable(x: Any) -> bool:
     return isinstance(x, nnx.Variable)
+
+
+def _is_nnx(x: Any) -> bool:
+    return isinstance(x, nnx.Variable | nnx.Module)
 
 
 def _is_box(x: Any) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 
-from jaxmp.engine import user_errors
+from jaxmp.engine import tables, user_errors
 from jaxmp.engine.abstract_params import variables_of
 from jaxmp.engine.functional import FunctionalModel
 from jaxmp.engine.jaxpr.slicing import ProgramSlicer
@@ -28,7 +28,7 @@ type Loader = Callable[[Sequence[KeyPath]], list[Any]]
 def as_module(source: ModelSource) -> nnx.Module:
     """Returns a model as it is, and traces a function abstractly, which creates no arrays."""
     if isinstance(source, nnx.Module):
-        return _with_tables_as_state(source, abstract=True)
+        return tables.abstract_as_state(source)
     if isinstance(source, linen.Module):
         raise _not_a_model(f"the Linen module {type(source).__name__}")
     if not callable(source):
@@ -39,41 +39,15 @@ def as_module(source: ModelSource) -> nnx.Module:
         raise _not_a_model(f"a function that takes arguments ({error})") from None
     # nnx.eval_shape would forget which constants are weakly typed.
     graph, state = jax.eval_shape(lambda: nnx.split(_traced(source)))
-    return _with_tables_as_state(nnx.merge(graph, state), abstract=True)
+    tables.check_none_escaped(model := nnx.merge(graph, state))
+    return tables.abstract_as_state(model)
 
 
 def _traced(make: Callable[[], nnx.Module]) -> nnx.Module:
-    with user_errors.explained():
+    with user_errors.explained(), tables.traced_as_state():
         model = make()
     if not isinstance(model, nnx.Module):
         raise _not_a_model(f"a function that returns a {type(model).__name__}")
-    return _with_tables_as_state(model, abstract=False)
-
-
-def _with_tables_as_state(model: nnx.Module, *, abstract: bool) -> nnx.Module:
-    """Makes Flax count the model's bare arrays as state, in place, however they were made.
-
-    It takes an array that was assigned under a trace for a static setting. In a module that is no
-    pytree, it does the same with an abstract array, for which zeros without memory then stand in.
-    """
-
-    def is_missed(x: Any) -> bool:
-        return isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)
-
-    def mend(is_pytree: bool, x: Any) -> Any:
-        if not (abstract and is_missed(x)):
-            return x
-        if is_pytree:
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
-        return np.broadcast_to(np.zeros((), x.dtype), x.shape)
-
-    for _, node in list(nnx.iter_modules(model)):
-        for name, value in list(vars(node).items()):
-            leaves, structure = jax.tree.flatten(value, nnx.is_data)
-            if any(map(is_missed, leaves)):
-                is_pytree = not jax.tree_util.all_leaves([node])
-                mended = jax.tree.unflatten(structure, [mend(is_pytree, x) for x in leaves])
-                setattr(node, name, nnx.data(mended))
     return model
 
 

@@ -5,6 +5,7 @@ is the mean over its microbatch, as in `jaxmp.value_and_grad`, so its count is t
 """
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -23,11 +24,14 @@ _MODES = {"train": True, "training": True, "is_training": True, "deterministic":
 _KNOWN = frozenset({"keys", *_ONE_KEY, *_MODES})
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
+type Options = dict[str, bool]
+"""Says of each known argument that a loss takes whether the step sets it, or its user has."""
+
 
 def options_of(
     loss: Callable[..., Any], leading: tuple[str, ...], name: str, known: frozenset[str] = _KNOWN
-) -> set[str]:
-    """Returns the names of the arguments that `loss` gets after the `leading` ones."""
+) -> Options:
+    """Returns the known arguments that `loss` takes after the `leading` ones."""
     signature = inspect.signature(loss)
     try:
         given = signature.bind_partial(*leading).arguments
@@ -41,21 +45,30 @@ def options_of(
             f"({', '.join(signature.parameters)}). Put all inputs in the batch, as a tuple or a "
             "dict. For dropout it may also take arguments named key, keys, train or deterministic."
         )
-    return {x.name for x in rest} & known
+    bound = _bound_keywords(loss)
+    return {x.name: x.name not in bound for x in rest if x.name in known}
 
 
-def call(loss: Callable[..., Any], options: set[str], keys: jax.Array | None, *leading: Any) -> Any:
+def _bound_keywords(function: Callable[..., Any]) -> set[str]:
+    """Returns the keywords that `functools.partial` has set, also beneath a decorator."""
+    inner = inspect.unwrap(function, stop=lambda x: isinstance(x, functools.partial))
+    if not isinstance(inner, functools.partial):
+        return set()
+    return inner.keywords.keys() | _bound_keywords(inner.func)
+
+
+def call(loss: Callable[..., Any], options: Options, keys: jax.Array | None, *leading: Any) -> Any:
     """Calls `loss`. In evaluation its `key` is None, unless another argument tells it the mode."""
     training = keys is not None
     values: dict[str, Any] = {name: training == x for name, x in _MODES.items()} | {"keys": keys}
-    wants_key = options.intersection(_ONE_KEY)
-    has_key = training or bool(options & _MODES.keys())
+    wants_key = [name for name in _ONE_KEY if options.get(name)]
+    has_key = training or bool(options.keys() & _MODES.keys())
     for number, name in enumerate((*_ONE_KEY, "rngs")):
         if name in options:  # A model's own streams fold smaller numbers into this key.
             key = jax.random.fold_in(streams.microbatch_key(keys), 2**30 + number)
             values[name] = nnx.Rngs(key) if name == "rngs" else key if has_key else None
     try:
-        return loss(*leading, **{name: values[name] for name in options})
+        return loss(*leading, **{name: values[name] for name in options if options[name]})
     except Exception as error:
         if wants_key and not has_key:
             error.add_note(
@@ -65,10 +78,15 @@ def call(loss: Callable[..., Any], options: set[str], keys: jax.Array | None, *l
         raise
 
 
-def loss_options(model: Any) -> set[str] | None:
-    """Returns `options_of` a model's `loss`, or None for the plain call `loss(batch, keys)`."""
+def loss_options(model: Any) -> Options | None:
+    """Returns `options_of` a model's `loss`, or None for the plain call `loss(batch, keys)`.
+
+    A model with `count` gets the plain call if it can take it, as a StagedModel does. Its further
+    arguments keep their defaults. The exception is a flag in the place of `keys`.
+    """
     signature = inspect.signature(model.loss)
-    if has_count(model) and not signature.parameters.keys() & _MODES.keys():
+    second = list(signature.parameters)[1:2]
+    if has_count(model) and _MODES.keys().isdisjoint(second):
         with contextlib.suppress(TypeError):
             signature.bind("batch", "keys")
             return None

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
@@ -45,11 +46,7 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
             f"{unsplit_reason}. Make it a jaxmp.nn.StagedModel that overrides begin, run_block or "
             "finish, not loss or stream."
         )
-    if not jax.tree.leaves(variables_of(model, is_trained)):
-        raise ValueError(
-            "The model has nothing to train. Keep its weights in nnx.Param variables, or give "
-            "floating-point arrays as params=."
-        )
+    _check_params(model)
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.BatchNorm) and node.use_running_average is False:
             where = trees.name(tuple(map(str, path)))
@@ -65,6 +62,21 @@ def check_model(model: Any, mesh: Mesh, *, sequence_parallel: bool) -> None:
             )
             break
     hooks.check_mesh(model, mesh)
+
+
+def _check_params(model: nnx.Module) -> None:
+    if not (params := trees.by_path(variables_of(model, is_trained))):
+        raise ValueError(
+            "The model has nothing to train. Keep its weights in nnx.Param variables, or give "
+            "floating-point arrays as params=."
+        )
+    for path, x in params.items():
+        if jnp.issubdtype(jax.typeof(x).dtype, jnp.complexfloating):
+            raise TypeError(
+                f"The parameter {trees.name(path)} is complex, and the step trains only real ones. "
+                "Keep its real and imaginary parts as two parameters, and join them with "
+                "jax.lax.complex. If it is a constant, keep it out of the parameters."
+            )
 
 
 def _check_methods(model: Any, staged: bool) -> None:

@@ -18,6 +18,10 @@ WRITTEN_STATE = (
     "use_running_average=True or replace it with LayerNorm or GroupNorm, and turn caches off. To "
     "keep such state, write your own step with jaxmp.value_and_grad(has_aux=True)."
 )
+_WRITTEN_KERNEL = (
+    "nnx.WeightNorm and nnx.SpectralNorm overwrite a kernel. In their place, write a layer that "
+    "normalizes its kernel where it uses it."
+)
 
 type Values = Mapping[KeyPath, Any]
 
@@ -43,4 +47,5 @@ def run_read_only(run: Callable[[Values], tuple[Any, Values, Values]], values: V
 def _error(path: KeyPath) -> ValueError:
     part, *name = path
     where = trees.name(tuple(name)) + (" of a block" if part == "block" else "")
-    return ValueError(f"The forward pass writes to {where}, and {WRITTEN_STATE}")
+    fix = f" {_WRITTEN_KERNEL}" if name[-1:] == ["kernel"] else ""
+    return ValueError(f"The forward pass writes to {where}, and {WRITTEN_STATE}{fix}")

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import jaxmp_kernels
@@ -24,14 +25,25 @@ type Accumulators = dict[KeyPath, Gradient]
 type Storage = jnp.dtype | Literal["remainder"]
 type AddMicrobatch = Callable[[Accumulators, PyTree], tuple[Accumulators, PyTree]]
 
+_ELSEWHERE = "Repeat a number for each sample, and leave out what the loss does not read."
 
-def check_batch(batch: PyTree, microbatches: int, devices: int) -> None:
-    """Raises unless `batch` divides among `devices`, and each shard into `microbatches`."""
+
+def check_batch(batch: PyTree, microbatches: int, devices: int, fix: str = _ELSEWHERE) -> None:
+    """Raises unless `batch` divides among `devices`, and each shard into `microbatches`.
+
+    `fix` says where to put a value that has no row for each sample.
+    """
+    for path, x in jax.tree.leaves_with_path(batch):
+        if isinstance(x, str | bytes) or (isinstance(x, np.ndarray) and x.dtype.kind in "OSTU"):
+            raise ValueError(
+                f"batch{jax.tree_util.keystr(path)} holds strings or other objects, and JAX takes "
+                "only numbers. Take it out of the batch."
+            )
     shapes = [jnp.shape(x) for x in jax.tree.leaves(batch)]
     if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
         raise ValueError(
             f"The batch's arrays must share a leading dimension, but their shapes are {shapes}. "
-            "Pass anything else as a further argument."
+            + fix
         )
     size, unit = shapes[0][0], microbatches * devices
     if size % unit or not size:

@@ -99,7 +99,8 @@ def value_and_grad(
         scatters = not is_local if scatter is None else scatter
         layout = layouts.plan(leaves, axes, shardings, setting="data_axis", shard_state=scatters)
         devices = math.prod(layout.mesh.shape[axis] for axis in axes)
-        accumulation.check_batch(batch, microbatches, 1 if is_local else devices)
+        fix = "Pass anything else as a further argument."
+        accumulation.check_batch(batch, microbatches, 1 if is_local else devices, fix)
         if is_local:
             _check_local_inputs(layout, axes, batch, microbatches)
         dtypes = reducer.gradient_dtypes(params, leaves, accumulate_dtype, reduce_dtype)

@@ -1,5 +1,6 @@
 """Models that hold more than parameters: random streams, constant tables and written state."""
 
+import collections
 import functools
 
 import jax
@@ -13,6 +14,7 @@ import jaxmp
 from helpers import assert_close, assert_same_bits
 from jaxmp import nn
 from jaxmp.checkpoint.step_folder import read_notes
+from jaxmp.engine import losses
 from jaxmp.utils import trees
 
 SHAPE = 8, 4, 16
@@ -142,6 +144,78 @@ def test_a_loss_may_ask_for_rngs():
     assert set(step(state, batch)[0].params["weight"].tolist()) == {-1, 1}
 
 
+class Counted(nnx.Module):
+    def __init__(self):
+        self.weight = nnx.Param(jnp.ones(64))
+
+    def count(self, batch):
+        return len(batch)
+
+    def dropped(self, batch, keys):
+        return nn.dropout(batch * self.weight[...], 0.5, keys).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "factor"),
+    [
+        (lambda m, x, dropout_keys=None, train=True: m.dropped(x, dropout_keys) * train, 1),
+        (lambda m, x, dropout_keys, train=True: m.dropped(x, dropout_keys) * train, 1),
+        (lambda m, x, key, train=False: m.dropped(x, key) * (1 + train), 1),
+        (lambda m, x, keys, train: m.dropped(x, keys) * (1 + train), 2),
+        (lambda m, x, train=False, keys=None: m.dropped(x, keys) * (1 + train), 2),
+    ],
+)
+def test_a_model_with_count_gets_its_keys_by_position_if_it_can(loss, factor):
+    model = type("Model", (Counted,), {"loss": loss})()
+    batch, keys = np.ones((2, 64), "f4"), nn.sample_keys(jax.random.key(0), jnp.arange(2))
+    assert losses.summed_loss(model, batch, keys) == factor * model.dropped(batch, keys)
+    assert model.dropped(batch, keys) != model.dropped(batch, None)
+
+
+Pair = collections.namedtuple("Pair", ["cos", "half"])
+
+
+class Layer(nnx.Module):
+    def __init__(self):
+        self.weight, self.table = nnx.Param(jnp.ones(4)), jnp.arange(3.0)  # 3 is also the layers.
+        self.held = nnx.data({"pair": Pair(jnp.cos(jnp.arange(4.0)), jnp.array(0.5))})
+
+    def __call__(self, x):
+        cos, half = self.held["pair"]
+        assert (x.astype(jnp.bfloat16) * half).dtype == jnp.bfloat16
+        return jnp.tanh(x * self.weight[...] + cos) * self.table.sum() * half
+
+
+class Stacked(nnx.Module):
+    def __init__(self, layer=lambda _: Layer()):
+        self.layers = nnx.vmap(layer)(jnp.arange(3.0))
+        self.noise = nnx.data((jax.random.key(1), np.float32([2])))
+
+    def loss(self, batch):
+        x = nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)(batch, self.layers)
+        return jnp.square(x + jax.random.normal(self.noise[0], (4,)) * self.noise[1]).mean()
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_tables_may_lie_in_stacked_layers_and_in_containers(built):
+    step = jaxmp.make_train_step(Stacked() if built else Stacked, optax.sgd(1), jaxmp.make_mesh(2))
+    state, metrics = step(step.init(), X)
+    loss, grads = nnx.jit(nnx.value_and_grad(Stacked.loss))(Stacked(), X)
+    assert_close((metrics.loss, metrics.grad_norm), (loss, optax.tree.norm(grads)), 1e-5)
+    assert step.model(state).layers.table.shape == (3, 3)
+
+
+def test_tracing_a_model_leaves_flax_as_it_was():
+    def traced_arrays_are_state():
+        found = []
+        jax.eval_shape(lambda x: found.append(nnx.is_data(x)), X)
+        return found
+
+    before = traced_arrays_are_state()
+    jaxmp.make_train_step(Stacked, optax.sgd(1), jaxmp.make_mesh())
+    assert traced_arrays_are_state() == before
+
+
 class Tables(nnx.Module, pytree=False):
     def __init__(self, seed, shared):
         generator = np.random.default_rng(seed)
@@ -238,6 +312,14 @@ class CountsWeights(Writes):
         return (batch * self.total).sum()
 
 
+class Normalized(nnx.Module):
+    def __init__(self):
+        self.layer = nnx.WeightNorm(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+
+    def loss(self, batch):
+        return self.layer(batch).mean()
+
+
 def training_norm():
     (model := Plain()).train()
     return model
@@ -250,6 +332,8 @@ def training_norm():
         (lambda: Writes(lambda m, x: m.seen.set_value(0)), "writes to 'seen'"),
         (lambda: Writes(lambda m, x: setattr(m, "total", x.sum())), "writes to 'total'"),
         (lambda: Writes(lambda m, x: m.weight.set_value(x[0, 0])), "writes to 'weight'"),
+        (Normalized, "writes to 'layer/layer_instance/kernel'.*nnx.WeightNorm"),
+        (lambda: Stacked(Rotary), "'layers/cos' was made under.*Wrap it in nnx.Variable"),
         (training_norm, "BatchNorm 'norm' updates its statistics.*use_running_average=True"),
         (lambda: CountsWeights(None), "count may read only the batch"),
         (TwoInputs, r"takes \(inputs, labels\). Put all inputs in the batch"),

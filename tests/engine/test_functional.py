@@ -1,11 +1,15 @@
 """Linen modules and plain loss functions, against `jax.value_and_grad` and Optax on one device."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxmp
 from helpers import assert_close, assert_same_bits, via_updates
@@ -80,6 +84,29 @@ def test_a_function_of_one_array_gets_a_key_and_other_initial_values():
         found.append(step(state, BATCH)[0].params)
     assert_same_bits(*found)
     assert len(np.unique(found[0])) > 2
+
+
+def test_a_keyword_that_the_user_bound_keeps_its_value():
+    def loss(weight, batch, train, deterministic):
+        return weight * (1 + 10 * train + 100 * deterministic)
+
+    bound = jax.jit(functools.partial(loss, train=False))
+    step = jaxmp.make_train_step(bound, optax.sgd(0), jaxmp.make_mesh(), params=1.0)
+    state, metrics = step(step.init(), BATCH)
+    assert (metrics.loss, step.evaluate(state, BATCH)[0]) == (1, 8 * 101)
+
+
+def test_a_function_may_merge_the_parameters_of_an_nnx_model():
+    graph, params = nnx.split(nnx.Linear(4, 2, rngs=nnx.Rngs(0)))
+
+    def loss(params, batch):
+        return jnp.square(nnx.merge(graph, params)(batch["x"]) - 1).mean()
+
+    tx = optax.sgd(0.1)
+    step = jaxmp.make_train_step(loss, tx, jaxmp.make_mesh(2), params=params, zero_stage=3)
+    losses, state = our_steps(step, step.init())
+    assert jax.tree.structure(step.model(state)) == jax.tree.structure(params)
+    assert_close((losses, step.model(state)), plain_steps(loss, params, tx), 1e-5)
 
 
 def test_an_fp16_function_with_an_integer_table_skips_its_overflow():
@@ -172,6 +199,14 @@ def dense():
     return linen.Dense(2).init(jax.random.key(0), BATCH["x"])
 
 
+class Complex(nnx.Module):
+    def __init__(self):
+        self.z = nnx.Param(jnp.complex64(1j))
+
+    def loss(self, batch):
+        return self.z[...].imag
+
+
 class Logits(linen.Module):
     @linen.compact
     def __call__(self, batch):
@@ -196,6 +231,11 @@ class Logits(linen.Module):
         (Normed(), normed, (), "writes to a Linen collection.*use_running_average=True"),
         (linen.Dense(2), dense, (), r"Give Dense a method loss\(batch\)"),
         (Logits(), {"by": 1.0}, (), r"Give Logits a method loss\(batch\)"),
+        (Net().apply, net_variables, (), "the Linen module itself, not its apply"),
+        (mlp_loss, lambda: nnx.state(nnx.Rngs(0)), (), "is a RngCount.*Give an NNX model"),
+        (mlp_loss, {"w": 1.0, "z": np.complex64(1j)}, (), "'z' is complex.*two parameters"),
+        (Complex, None, (), "'z' is complex"),
+        (lambda w, batch: jax.lax.pmean(w, "batch"), 1.0, (), "remove a pmean"),
         (mlp_loss, {"name": "mlp"}, (), "is a str"),
         (mlp_loss, {"ids": np.arange(2)}, (), "nothing to train"),
         (lambda w, batch, key: jax.random.poisson(key, w), 1.0, (), "jax.vmap the sampler"),
@@ -208,6 +248,38 @@ def test_what_is_refused_names_the_way_out(model, params, sizes, message):
     mesh = jaxmp.make_mesh(*sizes)
     with pytest.raises((TypeError, ValueError), match=message):
         jaxmp.make_train_step(model, optax.sgd(1), mesh, params=params).trace(BATCH)
+
+
+@pytest.mark.parametrize("devices", [None, 2])
+@pytest.mark.parametrize(
+    "annotate",
+    [jax.lax.with_sharding_constraint, lambda x, to: jnp.dot(x, jnp.eye(4), out_sharding=to)],
+)
+def test_a_sharding_annotation_is_explained(annotate, devices):
+    to = P("data")
+    if devices:
+        to = NamedSharding(jax.make_mesh((devices,), ("data",), (AxisType.Explicit,)), to)
+
+    def loss(weight, batch):
+        return annotate(weight * batch["x"], to).mean()
+
+    step = jaxmp.make_train_step(loss, optax.sgd(1), jaxmp.make_mesh(2), params=1.0)
+    with pytest.raises(ValueError, match="Remove the annotation"):
+        step.trace(BATCH)
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (np.float32(1), "Repeat a number for each sample"),
+        (["text"] * 8, r"batch\['extra'\]\[0\] holds strings"),
+        (np.array(["text"] * 8), r"batch\['extra'\] holds strings"),
+    ],
+)
+def test_what_cannot_be_in_a_batch_is_named(extra, message):
+    step = jaxmp.make_train_step(mlp_loss, optax.sgd(1), jaxmp.make_mesh(), params=mlp_params)
+    with pytest.raises(ValueError, match=message):
+        step.trace(BATCH | {"extra": extra})
 
 
 def test_a_closure_over_an_array_on_the_mesh_is_explained():
