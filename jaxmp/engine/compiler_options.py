@@ -4,6 +4,8 @@ from typing import Any
 
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxmp.mesh import TENSOR
+
 _GPU_OPTIONS = {
     # cuBLAS adds a weight gradient to its fp32 accumulator within the matmul; Triton does not.
     "xla_gpu_enable_triton_gemm": False,
@@ -18,7 +20,7 @@ _SEVERAL_GPUS_OPTIONS = {
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**10,
     "xla_gpu_all_reduce_combine_threshold_bytes": 2**10,
 }
-# A block's weights take several gathers, which the tensor collectives would otherwise crowd out.
+# The tensor collectives would crowd out ZeRO-3's gathers. Without them, 4 overlaps less than 2.
 _GATHERING_OPTIONS = {"xla_gpu_experimental_parallel_collective_overlap_limit": 4}
 
 
@@ -26,4 +28,4 @@ def for_mesh(mesh: Mesh | AbstractMesh, *, gathers_weights: bool) -> Any:
     if not isinstance(mesh, Mesh) or mesh.devices.flat[0].platform != "gpu":
         return None
     options = _GPU_OPTIONS | (_SEVERAL_GPUS_OPTIONS if mesh.size > 1 else {})
-    return options | (_GATHERING_OPTIONS if gathers_weights else {})
+    return options | (_GATHERING_OPTIONS if gathers_weights and mesh.shape[TENSOR] > 1 else {})

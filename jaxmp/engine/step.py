@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxmp.engine import apply_optimizer, compiler_options, functional, streams
+from jaxmp.engine import apply_optimizer, compiler_options, functional, streams, user_errors
 from jaxmp.engine import init as loading
 from jaxmp.engine.abstract_params import (
     AbstractModule,
@@ -207,17 +207,17 @@ class TrainStep:
 
     def __call__(self, state: State, batch: PyTree) -> tuple[State, StepMetrics]:
         """Takes a step on the global `batch`. The old `state` cannot be used afterwards."""
-        with jax.set_mesh(self._mesh):
+        with jax.set_mesh(self._mesh), user_errors.explained():
             new, metrics = self._jitted_step(*self._arguments(state, batch))
         return with_frozen(new, state.frozen), metrics
 
     def lower(self, state: State, batch: PyTree) -> jax.stages.Lowered:
-        with jax.set_mesh(self._mesh):
+        with jax.set_mesh(self._mesh), user_errors.explained():
             return self._jitted_step.lower(*self._arguments(state, batch))
 
     def trace(self, batch: PyTree) -> jax.stages.Traced:
         """Traces the step for the abstract state, which needs no devices."""
-        with tracing_on(self._mesh):
+        with tracing_on(self._mesh), user_errors.explained():
             return self._jitted_step.trace(*self._arguments(self.abstract_state(), batch))
 
     def evaluate(
@@ -237,7 +237,7 @@ class TrainStep:
         check_count("microbatches", microbatches)
         check_layout(state, self.abstract_state())
         stored = state.params, self.frozen_plan.refreshed(state)
-        with jax.set_mesh(self._mesh), reading_derived():
+        with jax.set_mesh(self._mesh), reading_derived(), user_errors.explained():
             batch = self._shard_batch(batch, microbatches)
             return self._jitted_evaluate(microbatches, measure, stored, batch)
 

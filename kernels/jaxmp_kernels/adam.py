@@ -22,7 +22,7 @@ from jaxmp_kernels.elementwise import map_in_place
 from jaxmp_kernels.moments import read_moment, write_moment
 from jaxmp_kernels.remainder import Gradient, join, split, widen
 from jaxmp_kernels.scaled import BLOCK, Moment, values_of
-from jaxmp_kernels.updates import NO_CHANGE, reachable_remainder
+from jaxmp_kernels.updates import NO_CHANGE, canonical_zero, reachable_remainder
 
 KERNEL = hardware.Kernel("Adam", (9, 0), differentiable=True)
 _NOT_IN_TILES = (
@@ -187,7 +187,7 @@ def _rounded(product: jax.typing.ArrayLike) -> jax.Array:
 
     In `a * b + c * d` a compiler may fuse either multiplication, depending on the array's shape.
     """
-    return jnp.where(product == 0, NO_CHANGE, product)
+    return canonical_zero(product)
 
 
 def _unfused_on_cpu(tile: tiles.Tile, product: Any) -> jax.Array:

@@ -18,10 +18,16 @@ from jaxmp_kernels.bits import half_bits
 NO_CHANGE = np.float32(-0.0)  # Unlike +0.0, adding it keeps the sign of a zero.
 
 
+def canonical_zero(x: jax.typing.ArrayLike) -> jax.Array:
+    """Returns `x` with -0.0 in place of either zero."""
+    # XLA may merge a +0.0 with the zeros from which a scan's gradient starts, and then store it.
+    return jnp.where(x == NO_CHANGE, NO_CHANGE, x)
+
+
 def as_update(old: jax.Array, new: jax.Array) -> jax.Array:
     """Returns the fp32 update with which `optax.apply_updates` turns `old` into `new`."""
     difference = new.astype(jnp.float32) - old.astype(jnp.float32)
-    return jnp.where(difference == 0, NO_CHANGE, difference)
+    return canonical_zero(difference)
 
 
 def applied(param: jax.Array, update: jax.Array) -> jax.Array:

@@ -288,3 +288,14 @@ def test_a_closure_over_an_array_on_the_mesh_is_explained():
     step = jaxmp.make_train_step(lambda w, _: (w * table).sum(), optax.sgd(1), mesh, params=1.0)
     with pytest.raises(ValueError, match="Make it a NumPy array"):
         step.trace(BATCH)
+
+
+def test_a_constraint_on_an_auto_mesh_of_the_users_own_is_explained():
+    to = NamedSharding(jax.make_mesh((2,), ("data",), (AxisType.Auto,)), P("data"))
+
+    def loss(weight, batch):
+        return jax.lax.with_sharding_constraint(weight * batch["x"], to).mean()
+
+    step = jaxmp.make_train_step(loss, optax.sgd(1), jaxmp.make_mesh(2), params=1.0)
+    with pytest.raises(ValueError, match="Remove the annotation"):
+        step(step.init(), BATCH)
