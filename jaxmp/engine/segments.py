@@ -162,8 +162,8 @@ def check_sinks_unread(
         if any(reads_named(trace.jaxpr, _SINK)[: len(jax.tree.leaves(trace.out_info[0]))]):
             raise TypeError(
                 "The model computes with the pytree leaves of a jaxmp.nn weight, as in "
-                "jax.tree.leaves(nnx.state(model)), which would get no gradient in the step. Read "
-                "each variable as weight[...]: for _, weight in nnx.to_flat_state(state)."
+                "jax.tree.leaves(nnx.state(model)), which would get no gradient in the step. Take "
+                "the variables from nnx.to_flat_state(state), and read each as weight[...]."
             )
 
 

@@ -27,7 +27,7 @@ from jaxmp.engine.pipeline.stacks import Stacks
 from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.engine.split_model import Measure, SplitModel
 from jaxmp.engine.state import State, StatePlan, TrainState, shardings, with_frozen
-from jaxmp.engine.state_check import check_layout
+from jaxmp.engine.state_check import check_layout, placed
 from jaxmp.mesh import DATA, PIPELINE, TENSOR, tracing_on
 from jaxmp.nn.derived import reading_derived
 from jaxmp.optim.hyperparams import check_count
@@ -207,6 +207,7 @@ class TrainStep:
 
     def __call__(self, state: State, batch: PyTree) -> tuple[State, StepMetrics]:
         """Takes a step on the global `batch`. The old `state` cannot be used afterwards."""
+        state = placed(state, self.abstract_state())
         with jax.set_mesh(self._mesh), user_errors.explained():
             new, metrics = self._jitted_step(*self._arguments(state, batch))
         return with_frozen(new, state.frozen), metrics
@@ -235,7 +236,7 @@ class TrainStep:
         """
         microbatches = self._microbatches if microbatches is None else microbatches
         check_count("microbatches", microbatches)
-        check_layout(state, self.abstract_state())
+        state = self._checked(state)
         stored = state.params, self.frozen_plan.refreshed(state)
         with jax.set_mesh(self._mesh), reading_derived(), user_errors.explained():
             batch = self._shard_batch(batch, microbatches)
@@ -270,8 +271,8 @@ class TrainStep:
     def stack(self, unstacked: State) -> State:
         """Undoes `unstack`, also for a state from another mesh or from the host."""
         like = self.abstract_state()
-        placed = jax.device_put(unstacked, shardings(self.unstack(like)))
-        return with_frozen(self._plan.stack(placed), self._frozen.stack(placed.frozen, like.frozen))
+        state = jax.device_put(unstacked, shardings(self.unstack(like)))
+        return with_frozen(self._plan.stack(state), self._frozen.stack(state.frozen, like.frozen))
 
     def model(self, state: State) -> Any:
         """Returns a model with the parameters of `state`. Every pipeline rank gets all blocks.
@@ -281,7 +282,7 @@ class TrainStep:
         A step that was made with `params` returns a pytree like those. The result shares arrays
         with `state`, so the next step deletes them.
         """
-        check_layout(state, self.abstract_state())
+        state = self._checked(state)
         variables = trees.variables_by_path(self._module.variables)
         gathering = {path for path, x in variables.items() if is_layer_variable(x)}
         leaves = self._frozen.for_model(self.frozen_plan.refreshed(state), gathering)
@@ -289,6 +290,10 @@ class TrainStep:
         if self._module.has_streams:
             streams.reseed(model, jax.random.fold_in(jax.random.key(self._seed), int(state.step)))
         return model.values() if isinstance(model, functional.FunctionalModel) else model
+
+    def _checked(self, state: State) -> State:
+        check_layout(state, self.abstract_state())
+        return placed(state, self.abstract_state())
 
     def _abstract_leaves(self) -> dict[KeyPath, Any]:
         return self._trained.stacks.logical_leaves | self._frozen.stacks.logical_leaves

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -32,11 +33,13 @@ def on_shards(
         spec, padding = P(*[None] * layout.dim, layout.zero_axes), layout.padding
         if not isinstance(x, WithSink):
             return Sharded.of(x, spec, padding=padding)
-        dtype = function.sink_dtypes.get(name)
-        trained = Sharded.of(x.value, spec, padding=padding, sink=x.sink, dtype=dtype)
-        if dtype is None:
-            return trained
-        return WithSink(Sharded.of(lax.stop_gradient(x.value), spec, padding=padding), trained)  # type: ignore[arg-type]
+        if name not in function.sink_dtypes:
+            return Sharded.of(x.value, spec, padding=padding, sink=x.sink)
+        # A Weight keeps its two leaves. Nothing reads the zeros, so they are never gathered.
+        value: Any = Sharded.of(lax.stop_gradient(x.value), spec, padding=padding)
+        zeros, dtype = jnp.zeros_like(x.value), function.sink_dtypes[name]
+        sink: Any = Sharded.of(zeros, spec, padding=padding, sink=x.sink, dtype=dtype)
+        return WithSink(value, sink)
 
     def run(values: dict[KeyPath, Any], *inputs: Any) -> PyTree:
         sharded = {name: as_sharded(name, values[name]) for name in paths}

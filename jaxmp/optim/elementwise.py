@@ -32,7 +32,7 @@ def require_elementwise(jaxpr: core.Jaxpr, shard_shapes: Collection[tuple[int, .
     Arrays of other shapes, such as a schedule's table, may be used in any way.
     """
     watched = set(shard_shapes)
-    for equation in _equations(jaxpr):
+    for equation in all_equations(jaxpr):
         shapes = {getattr(x.aval, "shape", ()) for x in (*equation.invars, *equation.outvars)}
         if is_elementwise(equation) or not shapes & watched:
             continue
@@ -66,8 +66,8 @@ def is_elementwise(equation: core.JaxprEqn) -> bool:
     return primitive in _SAFE or primitive.name in _SAFE_NAMES or only_reshards(primitive)
 
 
-def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     for equation in jaxpr.eqns:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from all_equations(inner)

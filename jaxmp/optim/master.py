@@ -161,7 +161,10 @@ def _find_masters(
     for node in require_states(state):
         stored |= {path: (x, None) for path, x in trees.by_path(node.remainder).items()}
         stored |= {path: (None, x) for path, x in trees.by_path(node.master).items()}
-    fix = "Pass the parameters that this state belongs to, outside any shard_map."
+    fix = (
+        "Pass the parameters that this state belongs to, outside any shard_map. For a training "
+        "step, take both from step.unstack(state)."
+    )
     trees.check_same_paths({*stored, *params}, params, "optimizer state", fix)
     for path, pair in stored.items():
         [array] = jax.tree.leaves(pair)

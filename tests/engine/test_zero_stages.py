@@ -87,12 +87,15 @@ CLIP = optax.clip_by_global_norm(0.1)
 TAKE_PADDING = {
     "optax": optax.chain(CLIP, optax.adamw(0.01)),
     "chain": optax.chain(CLIP, jaxmp.adamw(0.01, shard_axis="data", **COMPACT), optax.ema(0.5)),
-    "wrapped": jaxmp.with_master_weights(optax.lamb(0.01), skip_nonfinite=True),
+    "wrapped": jaxmp.with_master_weights(optax.adam(0.01, eps=0.0), clip_norm=0.1),
     "every other step": optax.MultiSteps(optax.adagrad(0.1), 2),
 }
 REFUSE_PADDING = {
     "mean": optax.chain(optax.clip_by_block_rms(0.01), optax.sgd(0.1)),
     "factored": optax.adafactor(0.01, min_dim_size_to_factor=4),
+    "a sum of 0 / 0": optax.chain(optax.scale_by_adam(eps=0.0), CLIP, optax.scale(-0.1)),
+    "the same in ours": optax.chain(optax.scale_by_adam(eps=0.0), adam()),
+    "a sum of weights": optax.lamb(0.01),
     "matmul": optax.contrib.muon(0.01),
     "noise": optax.noisy_sgd(0.01, key=0),
     "by shape": optax.adamw(0.01, mask=lambda p: jax.tree.map(lambda x: len(x) == 7, p)),
@@ -323,8 +326,22 @@ def test_a_penalty_on_a_weights_leaves_is_refused_and_one_on_its_value_trains(ze
 
     with pytest.raises(TypeError, match=r"pytree leaves of a jaxmp.nn weight.*weight\[...\]"):
         first_step(jax.tree.leaves)
-    before, after = first_step(lambda state: [x[...] for _, x in nnx.to_flat_state(state)])
-    assert_close(after, before / 2, 1e-6)
+    with pytest.raises(TypeError, match="pytree leaves"):
+        first_step(lambda state: jax.lax.cond(True, *[lambda: jax.tree.leaves(state)] * 2))
+
+    def relative(state):  # This reads the leaves too, but wants no gradient through them.
+        norm = jax.lax.stop_gradient(optax.tree.norm(jax.tree.leaves(state)))
+        return [x[...] / norm for _, x in nnx.to_flat_state(state)]
+
+    before, after = first_step(relative)
+    assert_close(after, before * (1 - 0.5 / (before**2).sum()), 1e-6)
+
+
+@pytest.mark.parametrize("zero_stage", [1, 3])
+def test_a_state_from_the_host_trains_on(zero_stage):
+    tx, mesh = adam(shard_axis="data"), jaxmp.make_mesh(3)
+    step = jaxmp.make_train_step(lambda: Unsplit(1, 6, "fp32"), tx, mesh, zero_stage=zero_stage)
+    assert_same_bits(train(step, jax.device_get(step.init())), train(step))
 
 
 @pytest.mark.parametrize("zero_stage", [0, 4, 2.5, "3", None])

@@ -6,11 +6,13 @@ The walk enters calls. It treats any other equation, also a loop or a conditiona
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
 from jaxmp.mesh import TENSOR
 from jaxmp.optim.layout import as_axes
+from jaxmp.policy import is_float
 
 CALL_PRIMITIVES = (
     primitives.jit_p,
@@ -28,19 +30,23 @@ def depends_on(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
 
 
 def reads_named(jaxpr: Any, name: str, inputs: Sequence[bool] = ()) -> list[bool]:
-    """Returns whether each output is surely computed from a value with this `checkpoint_name`.
+    """Returns whether each output is a differentiable function of a value with this `name`.
 
-    A loop often hands such a value through unread, so this follows it into the loop's body.
+    Loops and conditionals often hand such a value through unread, so this enters their bodies. It
+    assumes that any other equation with a body, such as a kernel, does not read the value.
     """
 
     def rule(equation: Any, marks: list[bool]) -> bool | list[bool]:
-        if equation.primitive is primitives.scan_p:
-            return reads_named(equation.params["jaxpr"], name, marks)
-        if len(equation.outvars) > 1 or any(core.jaxprs_in_params(equation.params)):
+        primitive, bodies = equation.primitive, list(core.jaxprs_in_params(equation.params))
+        if primitive in (primitives.scan_p, primitives.cond_p):
+            marks = marks[1:] if primitive is primitives.cond_p else marks
+            return list(map(any, zip(*(reads_named(x, name, marks) for x in bodies), strict=True)))
+        if primitive is lax.optimization_barrier_p:
+            return marks
+        if bodies or primitive is primitives.stop_gradient_p:
             return False
-        return any(marks) or (
-            equation.primitive is primitives.name_p and equation.params["name"] == name
-        )
+        is_named = primitive is primitives.name_p and equation.params["name"] == name
+        return [(is_named or any(marks)) and is_float(x.aval) for x in equation.outvars]
 
     return _propagate(jaxpr, inputs or [False] * len(jaxpr.invars), rule)
 
