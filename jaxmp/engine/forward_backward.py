@@ -47,10 +47,7 @@ class ForwardBackward:
         divisor = jnp.where(count == 0, 1, count) * manual_size(TENSOR)
         segments, outputs = self._trace(params, batches)
         check_sinks_unread(segments, params.for_tracing, outputs, select(batches, 0))
-        backward = BackwardPass(params.for_tracing, self.reduce_specs)
-        if self.shards_gradients and manual_size(DATA) > 1:
-            reduced = () if len(segments) > 1 else params.layouts
-            backward = ShardedBackwardPass(params.for_tracing, self.reduce_specs, reduced)
+        backward = self._backward_pass(segments, params)
         segments, params = self._gathering_on_use(segments, params)
         if manual_size(PIPELINE) > 1:
             pipeline = Pipeline(segments, outputs, self.stage_blocks, params, batches)
@@ -82,6 +79,13 @@ class ForwardBackward:
         sharded = trained.tensor_sharded | frozen.tensor_sharded
         microbatch = select(batches, 0)
         return trace_segments(segments, params.for_tracing, self.reduce_specs, sharded, microbatch)
+
+    def _backward_pass(self, segments: list[Segment], params: LocalParams) -> BackwardPass:
+        if not self.shards_gradients or manual_size(DATA) == 1:
+            return BackwardPass(params.for_tracing, self.reduce_specs)
+        # An unsplit model reduce-scatters the gradients of the weights that it gathers itself.
+        reduced = params.layouts if len(segments) == 1 else ()
+        return ShardedBackwardPass(params.for_tracing, self.reduce_specs, reduced)
 
     def _gathering_on_use(
         self, segments: list[Segment], params: LocalParams

@@ -15,7 +15,7 @@ from flax import linen, nnx
 from jax.sharding import AbstractMesh
 
 from jaxmp.engine import losses, streams
-from jaxmp.utils.trees import PyTree
+from jaxmp.utils.trees import PyTree, is_variable
 
 _LINEN_DROPOUT = (linen.Dropout, linen.MultiHeadDotProductAttention)
 _AS_FUNCTION = "pass a function loss(params, batch) that calls its apply and returns the mean loss"
@@ -37,12 +37,12 @@ class FunctionalModel(nnx.Module):
 
     def values(self) -> PyTree:
         """Returns the user's own pytree."""
-        return jax.tree.map(_as_given, self.tree, is_leaf=_is_variable)
+        return jax.tree.map(_as_given, self.tree, is_leaf=is_variable)
 
     def select(self, keep: Callable[[Any], bool]) -> PyTree:
         """Returns `tree` with None for each other variable. Linen collections go as a whole."""
         tree = self.tree
-        kept = jax.tree.map(lambda x: x if keep(x) else None, tree, is_leaf=_is_variable)
+        kept = jax.tree.map(lambda x: x if keep(x) else None, tree, is_leaf=is_variable)
         if isinstance(self.function, _Linen) and "params" in tree:
             return type(tree)({name: x for name, x in kept.items() if jax.tree.leaves(x)})
         return kept
@@ -200,10 +200,6 @@ def _setting_mode(training: bool) -> Any:
         return call(*args, **kwargs)
 
     return intercept
-
-
-def _is_variable(x: Any) -> bool:
-    return isinstance(x, nnx.Variable)
 
 
 def _is_nnx(x: Any) -> bool:

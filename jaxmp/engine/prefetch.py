@@ -53,7 +53,12 @@ class Prefetcher:
         self._ready: Arrays | None = None
 
     def start(self, microbatch: PyTree) -> PyTree:
-        """Gathers the first weights once `microbatch` is there, so that no loop hoists them out."""
+        """Starts the all-gather for the first segment, and returns `microbatch` for it to use.
+
+        The weights are the same for every microbatch, so XLA would move this gather out of the loop
+        over microbatches, and keep the gathered copy for the whole step. A barrier that also takes
+        the microbatch keeps the gather inside the loop.
+        """
         if self._params.layouts:
             first = {path: self._params.stored[path] for path in self._upcoming[0]}
             microbatch, first = lax.optimization_barrier((microbatch, first))

@@ -66,8 +66,10 @@ def is_elementwise(equation: core.JaxprEqn) -> bool:
     return primitive in _SAFE or primitive.name in _SAFE_NAMES or only_reshards(primitive)
 
 
-def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+def all_equations(jaxpr: core.Jaxpr, without: str | None = None) -> Iterator[core.JaxprEqn]:
+    """Yields nested equations too. It neither yields nor enters a primitive named `without`."""
     for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from all_equations(inner)
+        if equation.primitive.name != without:
+            yield equation
+            for inner in core.jaxprs_in_params(equation.params):
+                yield from all_equations(inner, without)

@@ -30,6 +30,8 @@ from jaxmp_kernels.scaled import is_scaled, values_of
 
 type Shape = tuple[int, ...]
 
+_OURS = "shard_map"
+"""Only jaxmp's own optimizers open one, and they can take padding."""
 _KEEP_ZERO = {
     p.abs_p, p.add_p, p.conj_p, p.convert_element_type_p, p.mul_p, p.neg_p, p.real_p, p.sqrt_p,
     p.square_p, p.sub_p,
@@ -49,7 +51,7 @@ class _PaddingIsSummedError(Exception):
 
 
 def ignores_padding(tx: optax.GradientTransformation, params: PyTree, padded: PyTree) -> bool:
-    """Takes the abstract parameters on their mesh, without and with the padding."""
+    """Returns whether `tx` updates the abstract `padded` parameters as it does `params`."""
     try:
         (plain_update, plain_state), (update, state) = _trace(tx, params), _trace(tx, padded)
     except Exception:
@@ -65,7 +67,7 @@ def ignores_padding(tx: optax.GradientTransformation, params: PyTree, padded: Py
     except _PaddingIsSummedError:
         return False
     return (
-        all(_is_unaffected(equation, shapes) for equation in _outer_equations(update))
+        all(_is_unaffected(equation, shapes) for equation in all_equations(update, _OURS))
         and list(_constants(update)) == list(_constants(plain_update))
         and _grown(plain_state, state).keys() == find_mirrors(state, grown).keys()
     )
@@ -118,11 +120,12 @@ def _follow(jaxpr: Any, inputs: Sequence[_Padding], shapes: set[Shape]) -> list[
         if primitive is p.reduce_sum_p and worst > _Padding.ZERO:
             raise _PaddingIsSummedError
         if primitive in (p.jit_p, p.cond_p):
-            branches = [_follow(x, operands[primitive is p.cond_p :], shapes) for x in bodies]
+            arguments = operands[1:] if primitive is p.cond_p else operands  # Without the index.
+            branches = [_follow(x, arguments, shapes) for x in bodies]
             results = [max(choices) for choices in zip(*branches, strict=True)]
         elif any(x.primitive is p.reduce_sum_p for body in bodies for x in all_equations(body)):
             # Of what a jaxmp optimizer is given, its `shard_map` sums only the gradients.
-            if worst > (_Padding.STORED if primitive.name == "shard_map" else 0):
+            if worst > (_Padding.STORED if primitive.name == _OURS else 0):
                 raise _PaddingIsSummedError
         elif only_reshards(primitive):
             results = operands
@@ -156,15 +159,6 @@ def _is_unaffected(equation: Any, shapes: set[Shape]) -> bool:
 
 
 def _constants(jaxpr: core.Jaxpr) -> Iterator[bytes]:
-    for equation in _outer_equations(jaxpr):
+    for equation in all_equations(jaxpr, _OURS):
         literals = (x for x in equation.invars if isinstance(x, core.Literal))
         yield from (np.asarray(x.val).tobytes() for x in literals)
-
-
-def _outer_equations(jaxpr: core.Jaxpr) -> Iterator[Any]:
-    """Yields all equations but the `shard_map`s, which are jaxmp's own and take padding."""
-    for equation in jaxpr.eqns:
-        if equation.primitive.name != "shard_map":
-            yield equation
-            for inner in core.jaxprs_in_params(equation.params):
-                yield from _outer_equations(inner)

@@ -21,7 +21,7 @@ type PyTree = Any
 def bare(tree: PyTree) -> PyTree:
     """Returns `tree` with each NNX variable replaced by its value."""
     return jax.tree.map(
-        lambda x: x.get_raw_value() if _is_variable(x) else x, tree, is_leaf=_is_variable
+        lambda x: x.get_raw_value() if is_variable(x) else x, tree, is_leaf=is_variable
     )
 
 
@@ -38,8 +38,8 @@ def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[
 
 
 def variables_by_path(tree: PyTree) -> dict[KeyPath, Any]:
-    flat, _ = jax.tree.flatten_with_path(tree, _is_variable)
-    return {_plain(path): node for path, node in flat if _is_variable(node)}
+    flat, _ = jax.tree.flatten_with_path(tree, is_variable)
+    return {_plain(path): node for path, node in flat if is_variable(node)}
 
 
 def rebuild(
@@ -49,6 +49,11 @@ def rebuild(
     return jax.tree.unflatten(
         jax.tree.structure(tree, is_leaf), [leaves.get(path) for path in by_path(tree, is_leaf)]
     )
+
+
+def is_variable(node: object) -> bool:
+    nnx = sys.modules.get("flax.nnx")  # If it is not loaded, there are no variables.
+    return nnx is not None and isinstance(node, nnx.Variable)
 
 
 def is_function(option: Any) -> bool:
@@ -96,8 +101,3 @@ def name(path: KeyPath) -> str:
 
 def _plain(path: jax.tree_util.KeyPath) -> KeyPath:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
-
-
-def _is_variable(node: object) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # If it is not loaded, there are no variables.
-    return nnx is not None and isinstance(node, nnx.Variable)
