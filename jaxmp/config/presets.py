@@ -27,7 +27,11 @@ class _Presets(Mapping[str, Callable[[], TrainConfig]]):
         return len(self._arguments())
 
     def _arguments(self) -> dict[str, Mapping[str, Any]]:
-        return {name: x for family in FAMILIES.values() for name, x in family.presets.items()}
+        return {
+            name: {"pack": family.packs, **arguments}
+            for family in FAMILIES.values()
+            for name, arguments in family.presets.items()
+        }
 
 
 PRESETS = _Presets()
@@ -53,10 +57,12 @@ def fine_tuning(
             f"{pretrained.name} is a {config.display_name()}, but the preset is a "
             f"{named.model.display_name()}. Leave the preset out."
         )
-    rate = FAMILIES[config.family].fine_tuning_rates[peft]
+    family = FAMILIES[config.family]
+    rate = family.fine_tuning_rates[peft]
     base = named or TrainConfig(
         global_batch=8,
         sample_bytes=0,
+        pack=family.packs,
         model=dataclasses.replace(config, sequence_length=min(config.sequence_length, 256)),
         optimizer=OptimizerConfig(learning_rate=rate, b2=0.999, weight_decay=0.01),
     )

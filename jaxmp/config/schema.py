@@ -139,9 +139,17 @@ class TrainConfig:
     steps: _HostCount = 1000
     """Total number of training steps, including those before a resume."""
     data: tuple[Path, ...] = ()
-    """Text, JSON Lines, gzip, folders or .bin/.idx files. By default Python's standard library."""
+    """Text, records, tables, folders or .bin/.idx files. By default Python's standard library."""
     text_field: str = DEFAULT_FIELD
-    """The field of a JSON Lines record that holds its text."""
+    """The field or column of a record that holds its text."""
+    input_field: str | None = None
+    """The field or column that holds a pair's input, if it has none of the usual names."""
+    output_field: str | None = None
+    """The field or column that holds a pair's output, if it has none of the usual names."""
+    chat_template: str | None = None
+    """A Jinja file, or a model whose chat template to use. By default the tokenizer's own."""
+    pack: bool = False
+    """Fill each sequence with whole samples or with documents, which do not see each other."""
     tokenizer: str | None = None
     """A hub name, a folder or "bytes". By default from --init-from or prepared data, else bytes."""
     init_from: str | None = None
@@ -268,6 +276,12 @@ class TrainConfig:
             )
         check_arrays(self.model, self.global_batch, mesh.tensor)
         self._check_peft()
+        if self.pack and self.model.architecture != "decoder":
+            raise SettingError(
+                f"--pack works for decoder-only models, and {self.model.display_name()} is an "
+                f"{self.model.architecture}. Leave it out.",
+                "pack",
+            )
         self.stages()  # This raises if the layers cannot be divided among the stages.
         if mesh.sequence_parallel:
             for length in self.model.lengths:

@@ -27,3 +27,5 @@ class Family(NamedTuple):
         "adapter+ptuning": 1e-3,
     }
     """These are the default learning rates for each value of `--peft`."""
+    packs: bool = False
+    """This is the default of `--pack`, for the presets and for fine-tuning."""

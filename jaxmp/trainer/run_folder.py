@@ -21,10 +21,13 @@ from jaxmp.utils import atomic_io, paths
 # A resumed run must keep these settings, and the model's size.
 _FIXED = (
     *("seed", "precision", "global_batch", "val_fraction", "init_from", "mask_rate", "mean_span"),
-    "peft",
+    *("peft", "pack"),
 )
 # The data and the tokenizer are compared by content, and the other flags apply to one launch.
-_NOT_COMPARED = ("data", "tokenizer", "text_field", "out", "profile", "tensorboard")
+_NOT_COMPARED = (
+    *("data", "text_field", "input_field", "output_field", "tokenizer", "chat_template"),
+    *("out", "profile", "tensorboard"),
+)
 _SCALING = ("accumulate_dtype", "reduce_dtype", "optimizer.loss_scale")
 _WARMUP = "optimizer.warmup_steps"
 _LEFTOVERS = {lock.LOCK, run_record.RECORD + atomic_io.DRAFT, "lost+found", ".DS_Store"}

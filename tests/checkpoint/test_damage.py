@@ -131,8 +131,8 @@ def test_the_library_passes_over_damage_only_on_request(tmp_path):
     [
         ("checkpoints/4/_CHECKPOINT_METADATA", 'version": 1', 'version": 5', "checkpoint format 5"),
         ("checkpoints/4/checksums.0.json", 'version": 1', 'version": 2', "checksum format 2"),
-        ("run.json", 'version": 3', 'version": 4', "run format 4"),
-        ("run.json", '"gpt"', '"llama"', "names the model family 'llama'"),
+        ("run.json", 'version": 3', 'version": 99', "run format 99"),
+        ("run.json", '"gpt"', '"mamba"', "names the model family 'mamba'"),
         ("run.json", 'version": 3', 'version": "3"', "or is damaged (TypeError"),
         ("run.json", '"sha256"', '"sha"', "or is damaged (KeyError: 'sha256')"),
         ("run.json", "}", "", "run.json is not valid JSON"),
