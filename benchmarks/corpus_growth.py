@@ -18,6 +18,7 @@ from jaxmp.data import indexed, objectives
 from jaxmp.data.batches import Batches
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.prepare import prepare
+from jaxmp.data.records import Reading
 from jaxmp.data.sources import find_sources
 from jaxmp.data.text import read_text
 from jaxmp.data.tokenizer import ByteTokenizer
@@ -85,7 +86,7 @@ def seconds(data, prefix):
     """Text is prepared first. `jaxmp train` on text does the same, into a temporary file."""
     start = time.process_time()
     if (sources := find_sources([data])).texts:
-        prepare(sources, ByteTokenizer(), data := prefix, "text", Console(quiet=True))
+        prepare(sources, ByteTokenizer(), data := prefix, Reading(), Console(quiet=True))
     corpus = open_corpus(find_sources([data]), None, vocab_size=VOCABULARY)
     corpus.fingerprint()
     if corpus.pairs:

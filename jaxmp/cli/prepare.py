@@ -5,7 +5,7 @@ from pathlib import Path
 from jaxmp.checkpoint.pretrained import load_tokenizer
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.prepare import prepare
-from jaxmp.data.records import DEFAULT_FIELD
+from jaxmp.data.records import DEFAULT_FIELD, Reading
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.data.tokenizer import BYTES
 from jaxmp.metrics.console import plain_console
@@ -37,7 +37,7 @@ def command(
         raise ValueError(f"--out {out} is a folder. Give a prefix, such as {out / 'corpus'}.")
     prefix = out.with_suffix("") if out.suffix.lower() in (".bin", ".idx") else out
     loaded, console = load_tokenizer(local_path(tokenizer)), plain_console()
-    remarks = prepare(find_sources(paths), loaded, prefix, text_field, console)
+    remarks = prepare(find_sources(paths), loaded, prefix, Reading(text_field), console)
     written = open_corpus(Sources(f"{prefix}.bin and .idx", prefixes=[prefix]), loaded)
     for remark in (*remarks, *written.remarks):
         console.print(remark)

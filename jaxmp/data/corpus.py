@@ -10,7 +10,7 @@ from rich.console import Console
 
 from jaxmp.data.indexed import IndexedDataset, open_datasets
 from jaxmp.data.prepare import temporary_dataset
-from jaxmp.data.records import PAIR_FIELDS, TEXT_FIELDS, FieldSet, RecordKind
+from jaxmp.data.records import Reading, RecordKind
 from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.data.tokenizer.unusual_tokens import remarks_on
@@ -91,7 +91,7 @@ def open_corpus(
     tokenizer: Tokenizer | None,
     *,
     vocab_size: int | None = None,
-    fields: Sequence[FieldSet] = TEXT_FIELDS + PAIR_FIELDS,
+    reading: Reading = Reading(),
     console: Console | None = None,
 ) -> Corpus:
     """Opens and checks prepared datasets, and tokenizes any text into a temporary one.
@@ -110,7 +110,7 @@ def open_corpus(
     if sources.texts or not datasets:
         if tokenizer is None:
             raise ValueError("Text needs a --tokenizer: the one that wrote the prepared data.")
-        text, more = temporary_dataset(sources, tokenizer, fields, console or Console(quiet=True))
+        text, more = temporary_dataset(sources, tokenizer, reading, console or Console(quiet=True))
         remarks = list(dict.fromkeys(remarks + more))
         datasets.append(text)
     remarks += remarks_on([dataset.notes for dataset in datasets])

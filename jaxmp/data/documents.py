@@ -2,11 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxmp.data.records import FieldSet, RecordReader
+from jaxmp.data.conversation import Conversation
+from jaxmp.data.records import Reading, RecordKind, RecordReader
 from jaxmp.data.sources import Sources
 from jaxmp.data.text import NotTextError, Progress, text_blocks, without_line_marks
 
@@ -29,11 +30,11 @@ class Piece(NamedTuple):
 class Documents:
     """Iterates over pieces. A text file or a record is one document; a pair has two sequences."""
 
-    def __init__(self, sources: Sources, fields: Sequence[FieldSet], progress: Progress) -> None:
+    def __init__(self, sources: Sources, reading: Reading, progress: Progress) -> None:
         self._sources, self._progress = sources, progress
-        self._reader = RecordReader(fields)
+        self._reading, self._reader = reading, RecordReader(reading.field_sets())
         self._first: str | None = None
-        self.are_pairs = False
+        self.kind: RecordKind = "text"
         self._binary: list[Path] = []
         self._empty_files: list[Path] = []
         self._plain: list[Path] = []
@@ -57,7 +58,7 @@ class Documents:
             remarks.append(f"Read {len(plain):,} file(s) as plain text, such as {plain[0]}")
         return remarks
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[Piece | Conversation]:
         for path in self._sources.texts:
             blocks = without_line_marks(text_blocks(path, self._progress))
             is_explicit = path in self._sources.named or _suffix(path) in _RECORD_SUFFIXES
@@ -89,7 +90,7 @@ class Documents:
         first, _, rest = start.lstrip().partition("\n")
         return self._reader.recognizes(first) or (is_json and first[:1] == rest.lstrip()[:1] == "{")
 
-    def _records(self, path: Path, blocks: Iterator[str]) -> Iterator[Piece]:
+    def _records(self, path: Path, blocks: Iterator[str]) -> Iterator[Piece | Conversation]:
         for where, texts in self._reader.read(path, blocks):
             self._check_kind(where, is_pair=len(texts) == 2)
             if not any(texts):
@@ -97,13 +98,19 @@ class Documents:
                 continue
             self._records_seen += 1
             self._half_empty += not all(texts)
+            if self.kind == "conversations":
+                turns = zip(("user", "assistant"), texts, strict=True)
+                yield Conversation([{"role": x, "content": text} for x, text in turns], where)
+                continue
             for number, text in enumerate(texts, 1):
                 yield from _pieces([text], ends_document=number == len(texts))
 
     def _check_kind(self, where: str, *, is_pair: bool) -> None:
         if self._first is None:
-            self._first, self.are_pairs = where, is_pair
-        elif is_pair != self.are_pairs:
+            self._first = where
+            if is_pair:
+                self.kind = "conversations" if self._reading.pairs_as_conversations else "pairs"
+        elif is_pair != (self.kind != "text"):
             pair, text = (where, self._first) if is_pair else (self._first, where)
             raise ValueError(
                 f"{pair} is an input with an output, but {text} is plain text. Give one kind only."

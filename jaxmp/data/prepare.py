@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from rich import progress as bars
@@ -13,7 +13,7 @@ from rich.console import Console
 from jaxmp.data import indexed, indexed_files
 from jaxmp.data.documents import Documents, Piece
 from jaxmp.data.ending import Ending
-from jaxmp.data.records import FieldSet, fields_to_read
+from jaxmp.data.records import Reading
 from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer.base import BYTE_VOCABULARY, BYTES, Tokenizer
 from jaxmp.data.tokenizer.unusual_tokens import UnusualTokens
@@ -26,7 +26,7 @@ type _Writing = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def prepare(
-    sources: Sources, tokenizer: Tokenizer, prefix: Path, text_field: str, console: Console
+    sources: Sources, tokenizer: Tokenizer, prefix: Path, reading: Reading, console: Console
 ) -> list[str]:
     """Writes a dataset atomically, and overwrites nothing. Returns remarks for the user."""
     files = indexed_files.files_of(prefix)
@@ -39,8 +39,8 @@ def prepare(
         prefix.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=f".{prefix.name}.", dir=prefix.parent)
     with scratch as folder:
-        draft, fields = Path(folder, "draft"), fields_to_read(text_field)
-        remarks = _tokenize(sources, tokenizer, draft, fields, console, writing)
+        draft = Path(folder, "draft")
+        remarks = _tokenize(sources, tokenizer, draft, reading, console, writing)
         # The notes are moved first: without them, a dataset of pairs would open as plain text.
         with writing():
             for old, new in zip(indexed_files.files_of(draft)[::-1], files[::-1], strict=True):
@@ -49,7 +49,7 @@ def prepare(
 
 
 def temporary_dataset(
-    sources: Sources, tokenizer: Tokenizer, fields: Sequence[FieldSet], console: Console
+    sources: Sources, tokenizer: Tokenizer, reading: Reading, console: Console
 ) -> tuple[indexed.IndexedDataset, list[str]]:
     """Returns `sources.texts` as a dataset, with remarks. Its files are deleted but stay open."""
     fix = "Set TMPDIR to a folder with room, or tokenize the text once with `jaxmp prepare`."
@@ -58,7 +58,7 @@ def temporary_dataset(
     with scratch as folder:
         prefix, target = Path(folder, "text"), f"a temporary file in {Path(folder).parent}"
         writing = functools.partial(atomic_io.writing, target, fix)
-        remarks = _tokenize(sources, tokenizer, prefix, fields, console, writing)
+        remarks = _tokenize(sources, tokenizer, prefix, reading, console, writing)
         return indexed.IndexedDataset(prefix), remarks
 
 
@@ -66,7 +66,7 @@ def _tokenize(
     sources: Sources,
     tokenizer: Tokenizer,
     prefix: Path,
-    fields: Sequence[FieldSet],
+    reading: Reading,
     console: Console,
     writing: _Writing,
 ) -> list[str]:
@@ -74,14 +74,14 @@ def _tokenize(
     columns = (bars.BarColumn(24), bars.DownloadColumn(), bars.TimeRemainingColumn())
     bar = bars.Progress("Tokenizing", *columns, bars.TransferSpeedColumn(), console=console)
     task = bar.add_task("", total=sum(f.stat().st_size for f in sources.texts if f.exists()))
-    documents = Documents(sources, fields, lambda count: bar.advance(task, count))
+    documents = Documents(sources, reading, lambda count: bar.advance(task, count))
     end, unusual = tokenizer.document_end, UnusualTokens(tokenizer)
     vocabulary = BYTE_VOCABULARY if tokenizer.identity == BYTES else tokenizer.size
     with bar, contextlib.ExitStack() as stack:
         with writing():
             writer = stack.enter_context(indexed.Writer(prefix, vocabulary))
-        for batch in _batches(documents):
-            is_text = not documents.are_pairs  # A pair gets its end token from the objective.
+        for batch in _batches(x for x in documents if isinstance(x, Piece)):
+            is_text = documents.kind == "text"  # A pair gets its end token from the objective.
             texts = [_with_line_feed(x) if is_text and end is None else x.text for x in batch]
             encoded = tokenizer.encode_after([piece.before for piece in batch], texts)
             with writing():
@@ -104,7 +104,7 @@ def _tokenize(
         if encoding := tokenizer.encoding_digest(tokenizer.size):
             notes |= {"tokenizer_size": tokenizer.size, "tokenizer_encoding": encoding}
         with writing():
-            writer.finish(pairs=documents.are_pairs, **notes)
+            writer.finish(pairs=documents.kind == "pairs", **notes)
     return documents.remarks()
 
 

@@ -1,5 +1,6 @@
 """Finds the text, or the input and the output, in the lines of a JSON Lines file."""
 
+import dataclasses
 import difflib
 import json
 import re
@@ -9,7 +10,7 @@ from typing import Any, Literal
 
 from jaxmp.utils import json_text
 
-type RecordKind = Literal["text", "pairs"]
+type RecordKind = Literal["text", "pairs", "conversations"]
 type FieldSet = tuple[str, ...]
 """One field is a text. Of several, the last is the output, and the others make the input."""
 
@@ -21,6 +22,7 @@ PAIR_FIELDS: tuple[FieldSet, ...] = (
     ("instruction", "output"),
     ("input", "output"),
     ("prompt", "completion"),
+    ("question", "answer"),
 )
 
 _MOST_CHARACTERS = 2**26
@@ -30,11 +32,24 @@ _ARRAY_START = re.compile(r"\s*\[\s*(\{|$)")
 _ONE_PER_LINE = "JSON Lines has one whole object on each line."
 
 
-def fields_to_read(
-    text_field: str, usual: Sequence[FieldSet] = TEXT_FIELDS + PAIR_FIELDS
-) -> Sequence[FieldSet]:
-    """Returns the `usual` field sets, unless the user chose a --text-field: then only that."""
-    return usual if text_field == DEFAULT_FIELD else [(text_field,)]
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """Says which of a record's fields are read, and what they become."""
+
+    text_field: str = DEFAULT_FIELD
+    input_field: str | None = None
+    output_field: str | None = None
+    pairs_as_conversations: bool = False
+    """A pair becomes a user's turn and an assistant's, for a model with a chat template."""
+    as_released: bool = False
+    """Files are read as jaxmp 0.1.0 read them, so that a run that began then keeps its data."""
+
+    def field_sets(self) -> Sequence[FieldSet]:
+        if self.input_field or self.output_field:
+            return [(self.input_field or "input", self.output_field or "output")]
+        if self.text_field != DEFAULT_FIELD:
+            return [(self.text_field,)]
+        return TEXT_FIELDS + PAIR_FIELDS
 
 
 class RecordReader:

@@ -11,7 +11,6 @@ from jaxmp import nn
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data import objectives
 from jaxmp.data.objectives import Objective
-from jaxmp.data.records import PAIR_FIELDS
 from jaxmp.models.base import Batch, LanguageModel
 from jaxmp.tasks.task import Evaluate, Task
 
@@ -43,8 +42,6 @@ class _DecoderTask(Task):
 
 
 class _PairsTask(Task):
-    fields = PAIR_FIELDS
-
     def config_to_record(self) -> TrainConfig:
         """Records the id that ends an output, if the tokenizer has no end token of its own."""
         if self.tokenizer is None or self.tokenizer.end is not None:

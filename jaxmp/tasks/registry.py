@@ -4,7 +4,7 @@ from rich.console import Console
 
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data.corpus import open_corpus
-from jaxmp.data.records import RecordKind, fields_to_read
+from jaxmp.data.records import Reading, RecordKind
 from jaxmp.data.sources import find_sources
 from jaxmp.models.config import Architecture
 from jaxmp.tasks import language_modeling
@@ -31,15 +31,12 @@ def task_class(architecture: Architecture, kind: RecordKind) -> type[Task]:
 
 
 def open_task(config: TrainConfig, console: Console | None = None) -> Task:
-    """Reads the run's tokenizer and records, and returns the task for them.
-
-    The kind of the records is known only once they are read, so the fields of every task count.
-    """
+    """Reads the run's tokenizer and records, and returns the task for them."""
     sources = find_sources(config.data, exclude=config.out)
     tokenizer = choose_tokenizer(config, sources)
     check_tokenizer(config, tokenizer)
-    fields = fields_to_read(config.text_field, [x for task in TASKS.values() for x in task.fields])
+    reading = Reading(config.text_field)
     corpus = open_corpus(
-        sources, tokenizer, vocab_size=config.model.vocab_size, fields=fields, console=console
+        sources, tokenizer, vocab_size=config.model.vocab_size, reading=reading, console=console
     )
     return task_class(config.model.architecture, corpus.kind)(config, corpus, tokenizer)

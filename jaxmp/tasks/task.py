@@ -2,8 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +13,6 @@ from jaxmp.config import build
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data.corpus import Corpus
 from jaxmp.data.objectives import Objective
-from jaxmp.data.records import TEXT_FIELDS, FieldSet
 from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.models.base import Batch, LanguageModel
 
@@ -28,9 +27,6 @@ class Task(abc.ABC):
     A subclass defines `objective`, and gets a line in `registry.TASKS`. By default it reads plain
     text, trains the model's own LM head, and reports the validation loss.
     """
-
-    fields: ClassVar[Sequence[FieldSet]] = TEXT_FIELDS
-    """A JSON Lines record must have one of these sets of fields."""
 
     config: TrainConfig
     corpus: Corpus

@@ -6,6 +6,7 @@ import pytest
 from helpers import PEERS
 from jaxmp import load_tokenizer
 from jaxmp.data.corpus import open_corpus
+from jaxmp.data.records import Reading
 from jaxmp.data.sources import find_sources
 from jaxmp.data.text import without_line_marks
 
@@ -101,7 +102,7 @@ def test_each_record_is_a_document(tmp_path, name):
 def test_another_field_and_a_folders_other_json(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "no", "body": "yes"}')
     (tmp_path / "b.json").write_text('{"name": "x"}')
-    assert bytes_of(load_corpus([tmp_path], fields=[("body",)])) == b'yes\n{"name": "x"}\n'
+    assert bytes_of(load_corpus([tmp_path], reading=Reading("body"))) == b'yes\n{"name": "x"}\n'
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,7 @@ def test_what_may_be_a_mistake_in_a_folder_is_said(tmp_path):
     (tmp_path / "a.json").write_text('{"body": "a"}\n{"body": "b"}')
     with pytest.raises(ValueError, match="--text-field"):
         load_corpus([tmp_path])
-    [remark] = load_corpus([tmp_path], fields=[("body",)]).remarks
+    [remark] = load_corpus([tmp_path], reading=Reading("body")).remarks
     assert remark == f"Read 1 file(s) as plain text, such as {tmp_path / 'README.md'}"
 
 

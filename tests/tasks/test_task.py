@@ -48,8 +48,6 @@ class YesOrNo(Objective):
 
 
 class Classification(Task):
-    fields = (("question", "answer"),)
-
     def objective(self):
         return YesOrNo(self.corpus)
 
