@@ -7,12 +7,13 @@ import numpy as np
 from flax import nnx
 
 import jaxmp
-from jaxmp.models import BERTConfig, GPTConfig, T5Config
+from jaxmp.models import BERTConfig, GPTConfig, LlamaConfig, T5Config
 
 SIZES = {"layers": 1, "hidden": 32, "heads": 4, "sequence_length": 8}
 SIZES |= {"vocab_size": 29, "pad_vocab_to": 8}
 CONFIG = GPTConfig(**SIZES, init_std=0.2)
 CONFIGS = {"gpt": CONFIG, "t5": T5Config(**SIZES), "bert": BERTConfig(**SIZES, init_std=0.2)}
+CONFIGS["llama"] = LlamaConfig(**SIZES, kv_heads=2, mlp_hidden=48, init_std=0.2)
 
 
 def make_model(precision="fp32", grad_dtype="fp32", family="gpt", peft=(), **changes):
@@ -34,12 +35,15 @@ def make_model(precision="fp32", grad_dtype="fp32", family="gpt", peft=(), **cha
 
 
 def make_batch(samples=12, seed=0, positions=8, family="gpt"):
-    """T5's and BERT's rows are padded, each to its own length."""
+    """T5's and BERT's rows are padded, each to its own length. Llama's are packed."""
     generator = np.random.default_rng(seed)
     tokens = generator.integers(0, 29, (samples, positions + 1), np.int32)
     batch = {"ids": tokens[:, :-1], "targets": tokens[:, 1:]}
     if family == "gpt":
         return batch
+    if family == "llama":
+        starts = generator.random((samples, positions)) < 0.25
+        return batch | {"segment_ids": starts.cumsum(1, np.int32)}
     lengths = generator.integers(2, positions + 1, samples, np.int32)
     is_token = np.arange(positions) < lengths[:, None]
     if family == "t5":
@@ -53,7 +57,8 @@ def make_batch(samples=12, seed=0, positions=8, family="gpt"):
 
 @jax.jit
 def logits_of(model, batch):
-    masks = {key: batch[key] for key in ("attention_mask", "token_type_ids") if key in batch}
+    names = "attention_mask", "token_type_ids", "segment_ids"
+    masks = {key: batch[key] for key in names if key in batch}
     return model(*(batch[key] for key in model.INPUTS), **masks)
 
 

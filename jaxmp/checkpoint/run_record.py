@@ -79,8 +79,10 @@ class RunRecord:
         """Returns the run's trained weights. `verify` reads their files to find any damage."""
         checkpoint = self.folder / CHECKPOINTS / str(newest_step(self.folder))
         checkpoint = self.newest_checkpoint if verify else checkpoint
-        # These two settings belong to the machine and the run, not to the weights.
-        config = dataclasses.replace(self.model_config(), attention="auto", checkpointing="none")
+        # These settings belong to the machine and the run, not to the weights.
+        config = dataclasses.replace(
+            self.model_config(), attention="auto", checkpointing="none", checkpointed_layers=None
+        )
         if isinstance(config, LearnedPositionsConfig):  # The next run may use shorter sequences.
             config = dataclasses.replace(config, max_positions=config.positions)
         config = dataclasses.replace(config, end_tokens=self._end_tokens(config))

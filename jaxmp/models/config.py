@@ -32,7 +32,7 @@ class ModelConfig:
     architecture: ClassVar[Architecture]
     FREE: ClassVar[frozenset[str]] = frozenset(
         {"dropout", "attention_dropout", "fp32_residual", "checkpointing", "attention"}
-        | {"init_std", "pad_vocab_to", "end_tokens"}
+        | {"checkpointed_layers", "init_std", "pad_vocab_to", "end_tokens"}
     )
     """These settings may change when a run resumes, since the weights keep their meaning."""
     LENGTHS: ClassVar[tuple[str, ...]] = ("sequence_length",)
@@ -76,6 +76,8 @@ class ModelConfig:
     """Epsilon that the norms add to the variance."""
     end_tokens: tuple[Annotated[int, Range(limit=INT32_MAX)], ...] = ()
     """Ids at which generation stops. The default is the tokenizer's end token."""
+    checkpointed_layers: Depth | None = dataclasses.field(default=None, kw_only=True)
+    """Recompute only this many blocks, evenly spaced. By default checkpointing applies to all."""
 
     @classmethod
     def display_name(cls) -> str:
@@ -107,6 +109,15 @@ class ModelConfig:
     @property
     def head_width(self) -> int:
         return self.head_size or self.hidden // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.heads
+
+    def checkpointing_of(self, block: int) -> Checkpointing:
+        """Returns a block's checkpointing. Even spacing lets every pipeline stage save memory."""
+        chosen = self.checkpointed_layers or self.blocks
+        return self.checkpointing if block * chosen % self.blocks < chosen else "none"
 
     def resolved(self) -> dict[str, Any]:
         """Returns the settings by name, with each None replaced by the value that it stands for."""
@@ -143,7 +154,16 @@ class ModelConfig:
                 f"{nearest.divisors(self.heads, self.hidden)} heads, or a hidden size of "
                 f"{nearest.multiples(self.hidden, self.heads)}."
             )
-        check_heads(self.heads, tensor)
+        if self.checkpointed_layers is not None and self.checkpointing == "none":
+            raise ValueError(
+                "model.checkpointed_layers needs model.checkpointing to be full or selective."
+            )
+        if (self.checkpointed_layers or 0) > self.blocks:
+            raise ValueError(
+                f"model.checkpointed_layers is {self.checkpointed_layers}, but the model has only "
+                f"{self.blocks} blocks. Use that or less."
+            )
+        check_heads(self.heads, self.key_heads, tensor)
         check_divides(self.mlp_width, tensor, "The MLP")
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmp.models.base import Batch, Decode, LanguageModel, batch_of
+from jaxmp.nn.attention_inputs import SHARED_SEGMENT, segment_positions
 from jaxmp.nn.cache import Cache
 
 
@@ -21,17 +22,33 @@ class DecoderOnly(LanguageModel):
         *,
         keys: jax.Array | None = None,
         position_ids: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
     ) -> jax.Array:
-        """Returns logits of shape (batch, sequence, vocab_size), in the compute dtype."""
-        batch = batch_of(ids=ids, attention_mask=attention_mask, position_ids=position_ids)
+        """Returns logits of shape (batch, sequence, vocab_size), in the compute dtype.
+
+        With `segment_ids`, attention and positions restart wherever the id changes along a row.
+        """
+        batch = batch_of(
+            ids=ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            segment_ids=segment_ids,
+        )
         return self.logits(self.stream(batch, keys))
 
     def begin(self, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
-        self._check_ids(batch["ids"])
+        self._check_ids(ids := batch["ids"])
+        if (shape := batch.get("segment_ids", ids).shape) != ids.shape:
+            raise ValueError(f"segment_ids must have the ids' shape, {ids.shape}, not {shape}.")
         return self._to_hidden_states(self._embeddings(batch), keys)
 
     def _embeddings(self, batch: Batch) -> jax.Array:
         return self._with_prompt(self.tokens(batch["ids"]))
+
+    def _position_ids(self, batch: Batch) -> jax.Array:
+        if "segment_ids" in batch and "position_ids" not in batch:
+            batch = {**batch, "position_ids": segment_positions(batch["segment_ids"])}
+        return super()._position_ids(batch)
 
     def run_block(
         self,
@@ -41,7 +58,15 @@ class DecoderOnly(LanguageModel):
         keys: jax.Array | None,
         cache: Cache | None = None,
     ) -> jax.Array:
-        return block(stream, keys, mask=self._attention_mask(batch), cache=cache)
+        return block(stream, keys, cache=cache, **self._attention_keywords(batch, cache))
+
+    def _attention_keywords(self, batch: Batch, cache: Cache | None) -> dict[str, Any]:
+        """Returns what the blocks' attention must know of the batch."""
+        keywords = {"mask": self._attention_mask(batch)}
+        if "segment_ids" in batch:
+            segment_ids = batch["segment_ids"].astype(jnp.int32)
+            keywords["segment_ids"] = self._pad_for_prompt(segment_ids, SHARED_SEGMENT)
+        return keywords
 
     def features(self, stream: jax.Array, keys: jax.Array | None = None) -> jax.Array:
         return self.final_norm(stream)

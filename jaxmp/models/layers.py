@@ -1,5 +1,6 @@
 """Builds layers with the sizes and options of a model's config."""
 
+import itertools
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ from flax import nnx
 from jaxmp import nn
 from jaxmp.mesh import TENSOR
 from jaxmp.models.config import ModelConfig
+from jaxmp.nn.block import Checkpointing
 from jaxmp.policy import Policy
 
 
@@ -18,7 +20,7 @@ class LayerFactory:
     def __init__(self, config: ModelConfig, policy: Policy, rngs: nnx.Rngs) -> None:
         self._tensor = jax.sharding.get_abstract_mesh().shape.get(TENSOR, 1)
         config.check(self._tensor)
-        self._config = config
+        self._config, self._blocks = config, itertools.count()
         self.shared: dict[str, Any] = {"policy": policy, "rngs": rngs, "init_std": config.init_std}
 
     def embedding(self, size: int, **options: Any) -> nn.Embedding:
@@ -32,6 +34,10 @@ class LayerFactory:
     def norm[N: (nn.LayerNorm, nn.RMSNorm)](self, kind: type[N]) -> N:
         return kind(self._config.hidden, policy=self.shared["policy"], eps=self._config.norm_eps)
 
+    def next_checkpointing(self) -> Checkpointing:
+        """Returns the next block's checkpointing. Call it once for each block, in order."""
+        return self._config.checkpointing_of(next(self._blocks))
+
     def block[B: nn.TransformerBlock](self, kind: type[B], **options: Any) -> B:
         config = self._config
         return kind(
@@ -44,6 +50,6 @@ class LayerFactory:
             dropout=config.dropout,
             attention_dropout=config.attention_dropout,
             attention=config.attention,
-            checkpointing=config.checkpointing,
+            checkpointing=self.next_checkpointing(),
             **self.shared | options,
         )

@@ -11,12 +11,26 @@ from jaxmp.nn.attention_impl import AttentionImplementation, Operands
 from jaxmp.nn.attention_inputs import AttentionInputs
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.linear import Linear, project_columns
+from jaxmp.nn.norm import HeadNorm
+from jaxmp.nn.rotary import Rotary
 from jaxmp.policy import Policy
 from jaxmp.utils import nearest
+from jaxmp.utils.ranges import COUNT
 from jaxmp_kernels import hardware
 
 
-def check_heads(heads: int, ranks: int) -> None:
+def check_heads(heads: int, kv_heads: int, ranks: int) -> None:
+    if heads % kv_heads:
+        raise ValueError(
+            f"{heads} query heads do not form equal groups for {kv_heads} key-value heads. Use "
+            f"{nearest.divisors(kv_heads, heads)} key-value heads."
+        )
+    if kv_heads < heads and kv_heads % ranks:
+        sizes = ", ".join(map(str, nearest.all_divisors(kv_heads)))
+        raise ValueError(
+            f"{kv_heads} key-value heads do not divide among {ranks} tensor ranks. The tensor "
+            f"sizes that do are {sizes}. Give the other devices to the data or the pipeline axis."
+        )
     if heads % ranks:
         raise ValueError(
             f"{heads} heads do not divide among {ranks} tensor ranks. Use a tensor size of "
@@ -34,9 +48,11 @@ class Attention(nnx.Module):
         *,
         policy: Policy,
         rngs: nnx.Rngs,
+        kv_heads: int | None = None,
         head_size: int | None = None,
         scale: float | None = None,
         bias: bool = True,
+        output_bias: bool | None = None,
         dropout: float = 0.0,
         implementation: AttentionImplementation = "auto",
         init_std: float = 0.02,
@@ -47,7 +63,9 @@ class Attention(nnx.Module):
                 f"hidden {hidden} does not divide into {heads} heads. Use "
                 f"{nearest.divisors(heads, hidden)} heads."
             )
-        check_heads(heads, jax.sharding.get_abstract_mesh().shape.get(TENSOR, 1))
+        self.kv_heads = heads if kv_heads is None else kv_heads
+        COUNT.check("kv_heads", self.kv_heads)
+        check_heads(heads, self.kv_heads, jax.sharding.get_abstract_mesh().shape.get(TENSOR, 1))
         self.policy = policy
         self.heads = heads
         self.head_size = head_size or hidden // heads
@@ -63,22 +81,23 @@ class Attention(nnx.Module):
         # This keeps the initial scores equally large whatever `scale` is.
         query_std = init_std * (self.head_size**-0.5 / self.scale)
         # Q, K and V are separate matmuls, because cuDNN would need copies of a fused one's slices.
-        width = heads * self.head_size
+        width, kv_width = heads * self.head_size, self.kv_heads * self.head_size
         shared: dict[str, Any] = {"policy": policy, "rngs": rngs, "bias": bias}
         self.query = Linear(hidden, width, split="column", init_std=query_std, **shared)
-        self.key = Linear(hidden, width, split="column", init_std=init_std, **shared)
-        self.value = Linear(hidden, width, split="column", init_std=init_std, **shared)
+        self.key = Linear(hidden, kv_width, split="column", init_std=init_std, **shared)
+        self.value = Linear(hidden, kv_width, split="column", init_std=init_std, **shared)
+        shared["bias"] = bias if output_bias is None else output_bias
         self.output = Linear(width, hidden, split="row", init_std=output_std, **shared)
 
     def check_mesh(self, mesh: jax.sharding.Mesh) -> None:
         """Refuses a mesh whose tensor axis cannot divide the heads. The training step calls it."""
-        check_heads(self.heads, mesh.shape[TENSOR])
+        check_heads(self.heads, self.kv_heads, mesh.shape[TENSOR])
 
     def _project(
         self, x: jax.Array, dropout_keys: jax.Array | None, *layers: Linear
     ) -> list[jax.Array]:
         """Returns each layer's projection of `x` as (batch, sequence, local heads, head size)."""
-        check_heads(self.heads, manual_size(TENSOR))
+        check_heads(self.heads, self.kv_heads, manual_size(TENSOR))
         projected = project_columns(x, *layers, keys=dropout_keys)
         return [y.reshape(*y.shape[:2], -1, self.head_size) for y in projected]
 
@@ -102,18 +121,49 @@ class SelfAttention(Attention):
 
     Args:
         policy, rngs: required, as for every layer with random initial weights.
+        kv_heads: the number of key and value heads. Fewer than `heads` give grouped queries.
         head_size: defaults to `hidden // heads`.
         scale: multiplies the scores, and defaults to `head_size ** -0.5`.
         bias: gives each of the four projections a bias, and defaults to True.
+        output_bias: overrides `bias` for the output projection.
+        rotary: a `Rotary` that turns the queries and keys by their positions.
+        qk_norm: applies an RMSNorm, with `norm_eps`, to each head's query and key before that.
+        window: a token attends only to this many of the latest tokens, itself included.
         dropout: the dropout rate of the attention probabilities.
         implementation: "cudnn", "xla", or "auto" for cuDNN wherever it supports the case.
         init_std: the standard deviation of the initial query, key and value weights.
         output_std: that of the initial output weights.
     """
 
-    def __init__(self, hidden: int, heads: int, *, causal: bool = True, **options: Any) -> None:
+    # As class attributes these stay out of a layer's pytree, which stored states mirror.
+    query_norm: HeadNorm | None = None
+    key_norm: HeadNorm | None = None
+
+    def __init__(
+        self,
+        hidden: int,
+        heads: int,
+        *,
+        causal: bool = True,
+        rotary: Rotary | None = None,
+        qk_norm: bool = False,
+        norm_eps: float = 1e-6,
+        window: int | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(hidden, heads, **options)
+        if rotary is not None:
+            rotary.check(self.head_size)
+        if window is not None:
+            COUNT.check("window", window)
+            if not causal:
+                raise ValueError("A sliding window looks back only, so it needs causal=True.")
         self.causal = causal
+        self.rotary = rotary
+        self.window = window
+        if qk_norm:
+            self.query_norm = HeadNorm(self.head_size, policy=self.policy, eps=norm_eps)
+            self.key_norm = HeadNorm(self.head_size, policy=self.policy, eps=norm_eps)
 
     def __call__(
         self,
@@ -123,14 +173,20 @@ class SelfAttention(Attention):
         mask: jax.Array | None = None,
         position_bias: jax.Array | None = None,
         cache: Cache | None = None,
+        positions: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
     ) -> jax.Array:
         """Attends from each token of `x` to the others. `keys` are dropout keys, one per sample.
 
         `mask` hides padding. It is either (batch, sequence) and true or 1 at tokens, or (batch,)
         with each sample's number of tokens, which lets cuDNN skip the padding after them.
         `position_bias`, of shape (local heads, sequence, sequence), is added to the scores.
+
+        `segment_ids`, (batch, sequence), packs several samples into a row. Attention and the rotary
+        positions restart wherever the id changes. `positions` gives other rotary positions.
         """
         inputs = AttentionInputs.of(mask, position_bias=position_bias, cache=cache)
+        inputs = inputs._replace(positions=positions, segment_ids=segment_ids)
         return self.call_with(x, keys, inputs)
 
     def call_with(
@@ -139,17 +195,24 @@ class SelfAttention(Attention):
         """Runs the layer. A variant of attention overrides this method, which gets all `inputs`."""
         with jax.named_scope("attention"):
             query, key, value = self._project(x, dropout_keys, self.query, self.key, self.value)
+            if self.query_norm is not None and self.key_norm is not None:
+                query, key = self.query_norm(query), self.key_norm(key)
+            if self.rotary is not None:
+                positions = inputs.query_positions(query.shape[1])
+                query, key = self.rotary(query, positions), self.rotary(key, positions)
+            masks = {"causal": self.causal, "window": self.window}
             offset = inputs.query_offset
             if inputs.cache is not None:
                 key, value = inputs.cache.append(key, value)
             operands = Operands(query, key, value, inputs)
-            return self._attend(operands, dropout_keys, causal=self.causal, query_offset=offset)
+            return self._attend(operands, dropout_keys, query_offset=offset, **masks)
 
 
 class CrossAttention(Attention):
     """Attends from `x` to `source`, such as an encoder's output.
 
-    It has the options of `SelfAttention`, except `causal`. Its `mask` hides padding in `source`.
+    It has the options of `SelfAttention`, except `causal`, `rotary`, `qk_norm` and `window`. Its
+    `mask` hides padding in `source`.
     """
 
     def __call__(

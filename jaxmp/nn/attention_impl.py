@@ -27,12 +27,23 @@ _MASKED_SCORE = -1e30
 
 
 class Operands(NamedTuple):
-    """Holds the query, key and value, each (batch, sequence, heads, head size), and their mask."""
+    """Holds the query, key and value, each (batch, sequence, heads, head size), and their mask.
+
+    With grouped queries there are fewer key and value heads, and each serves adjacent query heads.
+    """
 
     query: jax.Array
     key: jax.Array
     value: jax.Array
     inputs: AttentionInputs
+
+
+class _Scores(NamedTuple):
+    """Says how scores are scaled, and which of them are hidden whatever the batch holds."""
+
+    scale: float
+    causal: bool
+    window: int | None
 
 
 def attention(
@@ -43,14 +54,16 @@ def attention(
     dropout_keys: jax.Array | None,
     implementation: AttentionImplementation,
     causal: bool = False,
+    window: int | None = None,
     query_offset: jax.Array | int = 0,
 ) -> jax.Array:
     """Returns `dropout(softmax(scale * query @ key.T)) @ value`, in the shape of the query."""
     query, key, _, inputs = operands
     inputs.check(*key.shape[:2])
+    form = _Scores(scale, causal, window if window is not None and window < key.shape[1] else None)
     reason: str | None = "takes no key-value cache"
     if inputs.cache is None:
-        has_bias = inputs.position_bias is not None or inputs.key_mask is not None
+        has_bias = inputs.position_bias is not None or _needs_dense_mask(inputs, form)
         reason = why_not_cudnn(
             implementation,
             backend.target(query),
@@ -61,17 +74,17 @@ def attention(
         )
     choices.note(CUDNN, reason)
     if reason:
-        return _xla(operands, scale, causal, query_offset, dropout_rate, dropout_keys)
+        return _xla(operands, form, query_offset, dropout_rate, dropout_keys)
     if backend.mode().abstract:
-        return _cudnn_stand_in(operands, scale, causal)
+        return _cudnn_stand_in(operands, form)
     if hardware.of_mesh(query):
-        return _cudnn(operands, scale, causal)
+        return _cudnn(operands, form)
     # Without a mesh, the arguments of a jitted function may still turn out to lie on the CPU.
     # The checkpoint keeps that branch's scores out of the residuals, which a GPU would hold too.
     return lax.platform_dependent(
         operands,
-        cuda=functools.partial(_cudnn, scale=scale, causal=causal),
-        default=jax.checkpoint(functools.partial(_xla, scale=scale, causal=causal)),
+        cuda=functools.partial(_cudnn, form=form),
+        default=jax.checkpoint(functools.partial(_xla, form=form)),
     )
 
 
@@ -111,13 +124,23 @@ def why_not_cudnn(
     return reason
 
 
-def _cudnn(operands: Operands, scale: float, causal: bool) -> jax.Array:
+def _needs_dense_mask(inputs: AttentionInputs, form: _Scores) -> bool:
+    """Returns whether cuDNN needs a dense mask. Lengths alone, or a window alone, need none."""
+    has_both = inputs.key_lengths is not None and form.window is not None
+    return has_both or inputs.key_mask is not None or inputs.segment_ids is not None
+
+
+def _cudnn(operands: Operands, form: _Scores) -> jax.Array:
     query, key, value, inputs = operands
-    lengths = mask = bias = None
-    if inputs.key_lengths is not None:
-        lengths = jnp.clip(inputs.key_lengths, 1, key.shape[1]).astype(jnp.int32)
-    if inputs.key_mask is not None:
-        mask = inputs.key_mask.astype(bool)[:, None, None].repeat(query.shape[1], 2)
+    (batch, queries), keys = query.shape[:2], key.shape[1]
+    lengths = mask = bias = window = None
+    if _needs_dense_mask(inputs, form):
+        visible: Any = inputs.dense_mask(queries, keys, form.window)
+        mask = jnp.broadcast_to(visible[:, None], (batch, 1, queries, keys))
+    elif inputs.key_lengths is not None:
+        lengths = jnp.clip(inputs.key_lengths, 1, keys).astype(jnp.int32)
+    elif form.window is not None:
+        window = form.window - 1, 0
     if inputs.position_bias is not None:
         bias = inputs.position_bias[None].astype(query.dtype)
     return jax.nn.dot_product_attention(
@@ -126,20 +149,21 @@ def _cudnn(operands: Operands, scale: float, causal: bool) -> jax.Array:
         value,
         bias,
         mask,
-        scale=scale,
-        is_causal=causal,
+        scale=form.scale,
+        is_causal=form.causal,
         key_value_seq_lengths=lengths,
+        local_window_size=window,
         implementation="cudnn",
     )
 
 
-def _cudnn_stand_in(operands: Operands, scale: float, causal: bool) -> jax.Array:
+def _cudnn_stand_in(operands: Operands, form: _Scores) -> jax.Array:
     """Saves the residuals that cuDNN would, for the planner: JAX cannot trace cuDNN on a CPU."""
 
     def reference(arrays: Any, padding: AttentionInputs) -> jax.Array:
         query, key, value, bias = arrays
         inputs = padding._replace(position_bias=bias)
-        return _xla(Operands(query, key, value, inputs), scale, causal)
+        return _xla(Operands(query, key, value, inputs), form)
 
     def backward(arrays: Any, padding: AttentionInputs, output: jax.Array, grad: jax.Array) -> Any:
         return jax.vjp(lambda arrays: reference(arrays, padding), arrays)[1](grad)[0]
@@ -157,22 +181,26 @@ def _cudnn_stand_in(operands: Operands, scale: float, causal: bool) -> jax.Array
 
 def _xla(
     operands: Operands,
-    scale: float,
-    causal: bool,
+    form: _Scores,
     query_offset: jax.Array | int = 0,
     dropout_rate: float = 0.0,
     dropout_keys: jax.Array | None = None,
 ) -> jax.Array:
     query, key, value, inputs = operands
+    (batch, queries, heads, _), (_, keys, key_heads, _) = query.shape, key.shape
     einsum = functools.partial(jnp.einsum, precision=precision(query.dtype))
-    scores = einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32) * scale
+    # A group's query heads get an axis, g, so that its keys and values are not copied for each.
+    g, group = ("", ()) if heads == key_heads else ("g", (heads // key_heads,))
+    grouped = query.reshape(batch, queries, key_heads, *group, -1)
+    scores = einsum(f"bqh{g}d,bkhd->bh{g}qk", grouped, key, preferred_element_type=jnp.float32)
+    scores = scores.reshape(batch, heads, queries, keys) * form.scale
     if inputs.position_bias is not None:
         scores += inputs.position_bias[None].astype(jnp.float32)
-    if (visible := inputs.visible_keys(key.shape[1])) is not None:
-        scores = jnp.where(visible[:, None, None], scores, _MASKED_SCORE)
-    if causal:
-        query_positions, key_positions = jnp.arange(query.shape[1]), jnp.arange(key.shape[1])
-        is_past = key_positions[None] <= query_offset + query_positions[:, None]
+    if (visible := inputs.dense_mask(queries, keys, form.window, query_offset)) is not None:
+        scores = jnp.where(visible[:, None], scores, _MASKED_SCORE)
+    if form.causal:
+        is_past = jnp.arange(keys)[None] <= query_offset + jnp.arange(queries)[:, None]
         scores = jnp.where(is_past[None, None], scores, -jnp.inf)
     probabilities = dropout(jax.nn.softmax(scores), dropout_rate, dropout_keys, split=1)
-    return einsum("bhqk,bkhd->bqhd", probabilities.astype(value.dtype), value)
+    probabilities = probabilities.astype(value.dtype).reshape(batch, key_heads, *group, queries, -1)
+    return einsum(f"bh{g}qk,bkhd->bqh{g}d", probabilities, value).reshape(query.shape)

@@ -1,11 +1,17 @@
 """Defines the one value that describes an attention call's mask and positions."""
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxmp.nn.cache import Cache
+
+SHARED_SEGMENT = np.int32(-(2**31))
+"""This segment id marks a prefix, such as virtual tokens, that begins every packed sample."""
 
 
 class AttentionInputs(NamedTuple):
@@ -21,12 +27,18 @@ class AttentionInputs(NamedTuple):
         key_mask: (batch, keys) is true or 1 at tokens, and 0 at padding.
         position_bias: (local heads, queries, keys) is added to the scores.
         cache: holds earlier keys and values during generation. Attention updates it in place.
+        positions: (batch or 1, queries) has the queries' rotary positions. By default they count
+            from the start of the sequence, or of each segment.
+        segment_ids: (batch, keys) packs several samples into a row. Each run of equal ids is a
+            segment, whose tokens attend only to each other.
     """
 
     key_lengths: jax.Array | None = None
     key_mask: jax.Array | None = None
     position_bias: jax.Array | None = None
     cache: Cache | None = None
+    positions: jax.Array | None = None
+    segment_ids: jax.Array | None = None
 
     @classmethod
     def of(cls, mask: jax.Array | None, **fields: Any) -> Self:
@@ -39,6 +51,12 @@ class AttentionInputs(NamedTuple):
     def mask(self) -> jax.Array | None:
         """Returns the padding as the layers' keyword argument `mask` takes it."""
         return self.key_mask if self.key_lengths is None else self.key_lengths
+
+    def as_keywords(self) -> dict[str, Any]:
+        """Returns `SelfAttention`'s arguments, without unset ones that an override may not know."""
+        newer = {"positions": self.positions, "segment_ids": self.segment_ids}
+        always = {"mask": self.mask, "position_bias": self.position_bias, "cache": self.cache}
+        return always | {name: x for name, x in newer.items() if x is not None}
 
     @property
     def query_offset(self) -> jax.Array | int:
@@ -54,9 +72,58 @@ class AttentionInputs(NamedTuple):
                 f"The attention mask has the shape {self.mask.shape}. Give {(batch, keys)}, with 1 "
                 f"at tokens and 0 at padding, or {(batch,)}, with each row's number of tokens."
             )
+        if self.segment_ids is not None and self.cache is not None:
+            raise ValueError("A key-value cache holds one sample per row. Leave segment_ids out.")
+        if self.segment_ids is not None and self.segment_ids.shape != (batch, keys):
+            raise ValueError(
+                f"segment_ids has the shape {self.segment_ids.shape}. Give {(batch, keys)}, with "
+                "one number for each token."
+            )
 
-    def visible_keys(self, keys: int) -> jax.Array | None:
-        """Returns (batch, keys) booleans that are false at padding, or None without padding."""
+    def query_positions(self, queries: int) -> jax.Array:
+        """Returns the positions, (batch or 1, queries). Call it before appending to the cache."""
+        if self.positions is not None:
+            return self.positions
+        if self.segment_ids is not None:
+            return segment_positions(self.segment_ids)
+        return jnp.arange(queries)[None] + self.query_offset
+
+    def dense_mask(
+        self, queries: int, keys: int, window: int | None = None, query_offset: jax.Array | int = 0
+    ) -> jax.Array | None:
+        """Returns where padding, segments and a causal `window` let a query see a key.
+
+        The result broadcasts to (batch, queries, keys), or is None if they hide nothing.
+        """
+        masks, places = [], jnp.arange(keys)[None]
         if self.key_lengths is not None:
-            return jnp.arange(keys)[None] < self.key_lengths[:, None]
-        return None if self.key_mask is None else self.key_mask.astype(bool)
+            masks.append((places < self.key_lengths[:, None])[:, None])
+        if self.key_mask is not None:
+            masks.append(self.key_mask.astype(bool)[:, None])
+            places = self.key_mask.astype(bool).cumsum(1)  # Padding takes no room in a window.
+        if self.segment_ids is not None:
+            starts, is_shared = _starts(self.segment_ids), self.segment_ids == SHARED_SEGMENT
+            masks.append((starts[:, :, None] == starts[:, None]) | is_shared[:, None])
+            places = segment_positions(self.segment_ids)
+        if window is not None:
+            own = lax.dynamic_slice_in_dim(places, query_offset, queries, 1)
+            masks.append(own[:, :, None] - places[:, None] < window)
+        return functools.reduce(jnp.logical_and, masks) if masks else None
+
+
+def segment_positions(segment_ids: jax.Array) -> jax.Array:
+    """Numbers each segment's tokens from 0, or from the end of the shared prefix.
+
+    >>> segment_positions(jnp.array([[7, 7, 7, 2, 2, 7]])).tolist()
+    [[0, 1, 2, 0, 1, 0]]
+    """
+    is_shared = segment_ids == SHARED_SEGMENT
+    within = jnp.arange(segment_ids.shape[1])[None] - _starts(segment_ids)
+    return within + jnp.where(is_shared, 0, is_shared.sum(1, keepdims=True))
+
+
+def _starts(segment_ids: jax.Array) -> jax.Array:
+    """Returns the index at which each token's segment starts."""
+    previous = jnp.concatenate([segment_ids[:, :1], segment_ids[:, :-1]], 1)
+    indices = jnp.arange(segment_ids.shape[1])[None]
+    return lax.cummax(jnp.where(segment_ids != previous, indices, 0), axis=1)

@@ -81,13 +81,15 @@ class Block(nnx.Module):
         source: jax.Array | None = None,
         source_mask: jax.Array | None = None,
         cache: Cache | None = None,
+        positions: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
     ) -> jax.Array:
         """Maps hidden states (batch, sequence, hidden) to new ones. `keys` are dropout keys.
 
-        `mask` and `position_bias` go to self-attention, and `source` and `source_mask` to
-        cross-attention.
+        `source` and `source_mask` go to cross-attention, and the others to self-attention.
         """
         inputs = AttentionInputs.of(mask, position_bias=position_bias, cache=cache)
+        inputs = inputs._replace(positions=positions, segment_ids=segment_ids)
         return self.call_with(x, keys, inputs, source, AttentionInputs.of(source_mask, cache=cache))
 
     def call_with(
@@ -119,8 +121,7 @@ class Block(nnx.Module):
         # A layer with its own `__call__` gets the public keyword arguments, not the inputs.
         def attend(layer: Any, x: jax.Array, keys: jax.Array | None) -> jax.Array:
             if overrides(layer, SelfAttention, "__call__"):
-                bias = inputs.position_bias
-                return layer(x, keys=keys, mask=inputs.mask, position_bias=bias, cache=inputs.cache)
+                return layer(x, keys=keys, **inputs.as_keywords())
             return layer.call_with(x, keys, inputs)
 
         def cross_attend(layer: Any, x: jax.Array, keys: jax.Array | None) -> jax.Array:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxmp.nn import initializers, kernels
+from jaxmp.parallel.collectives import shared_by_shards
 from jaxmp.parallel.weight import Weight
 from jaxmp.policy import Policy
 from jaxmp_kernels import Implementation
@@ -41,6 +43,24 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         return norm_and_residual(self, x, dtype=dtype, residual=False)[0]
+
+
+class HeadNorm(RMSNorm):
+    """Applies one RMSNorm to each of this tensor rank's attention heads.
+
+    It takes no kernel: its rows are short, and XLA fuses it with the rotation that follows.
+    """
+
+    def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        @jax.checkpoint  # The backward pass keeps `x`, not fp32 intermediates.
+        def normalized(x: jax.Array, scale: jax.Array) -> jax.Array:
+            x = x.astype(jnp.float32)
+            y = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps)
+            y *= lax.broadcast_to_rank(scale, x.ndim)
+            return y.astype(self.policy.compute_dtype if dtype is None else dtype)
+
+        with jax.named_scope("norm"):
+            return normalized(x, shared_by_shards(self.scale.read(jnp.float32, beside=x)))
 
 
 class _Static(NamedTuple):

@@ -106,6 +106,12 @@ def with_reduced_gradient(x: jax.Array) -> jax.Array:
     return _sum_backward(x) if partial_gradients.value and manual_size(TENSOR) > 1 else x
 
 
+def shared_by_shards(x: jax.Array) -> jax.Array:
+    """Marks a replicated weight that each tensor rank applies to its own shard of the features."""
+    is_summed = manual_size(TENSOR) == 1 or partial_gradients.value or tracks_variance()
+    return x if is_summed else _sum_backward(x)
+
+
 def gather_columns(x: jax.Array) -> jax.Array:
     """All-gathers the last dimension, which a column layer or a split LM head leaves sharded."""
     if manual_size(TENSOR) == 1:

@@ -108,7 +108,10 @@ def _unused_savings(config: TrainConfig, data: int) -> Iterator[Saving]:
     for stage, effect in ((2, "shards the gradients"), (3, "shards the gradients and the weights")):
         if data > 1 and stage > config.zero_stage:
             yield Saving(needs_zero | {"zero_stage": stage}, effect)
-    if config.model.checkpointing != "full":
+    if config.model.checkpointed_layers is not None:
+        changes: dict[str, Any] = {"model.checkpointing": "full", "model.checkpointed_layers": None}
+        yield Saving(changes, "recomputes every block's activations")
+    elif config.model.checkpointing != "full":
         yield Saving({"model.checkpointing": "full"}, "recomputes activations")
     if config.policy.param_dtype == "float32":
         yield Saving({"precision": "bf16-O2"}, "halves the weights, in a new run")

@@ -33,7 +33,8 @@ class GPTConfig(LearnedPositionsConfig):
 class GPT(DecoderOnly):
     """GPT is a pre-norm decoder with learned positions. `model(ids)` returns logits.
 
-    A batch has "ids" and "targets", and may have "mask", "attention_mask" and "position_ids".
+    A batch has "ids" and "targets", and may have "mask", "attention_mask", "position_ids" and
+    "segment_ids".
     """
 
     config: GPTConfig
