@@ -51,9 +51,8 @@ class GPT(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def measure(sizes, batches):
-    with torch.device("cuda"):
-        model = GPT(*json.loads(sizes))
+def measure(model, compiled, batches):
+    """Trains `model`, whose loss is `compiled(ids, targets)`, on the batches of an .npz file."""
     stored = np.load(batches)
     ids, targets = (torch.from_numpy(stored[name]).long().cuda() for name in ("ids", "targets"))
     rates = stored["rates"].tolist()
@@ -62,7 +61,6 @@ def measure(sizes, batches):
         {"params": [x for x in model.parameters() if x.ndim == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
-    compiled = torch.compile(model, dynamic=False)
 
     def gradients(number):
         with torch.autocast("cuda", torch.bfloat16):
@@ -96,4 +94,6 @@ def measure(sizes, batches):
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:])))
+    with torch.device("cuda"):
+        gpt = GPT(*json.loads(sys.argv[1]))
+    print(json.dumps(measure(gpt, torch.compile(gpt, dynamic=False), sys.argv[2])))

@@ -2,7 +2,8 @@
 
 python benchmarks/train_step.py [--out FILE] [--rows NAME...]
 
-Each row has its own process. They compile side by side, and then take turns on the GPU.
+Each row has its own process. They compile side by side, and then take turns on the GPU. Rows
+that --rows leaves out stay in the file as they are.
 """
 
 import argparse
@@ -22,12 +23,13 @@ from jaxmp.config.build import make_schedule
 from turns import in_turns, wait_for_turn
 
 ROUND = 10
-STEPS = {"gpt2-124m": 80, "gpt-1.3b": 50, "t5-220m": 60, "bert-base": 60}
+STEPS = {"gpt2-124m": 80, "gpt-1.3b": 50, "t5-220m": 60, "bert-base": 60, "llama-1b": 40}
 TORCH, PLAIN = "torch.compile", "plain JAX + Optax"
 COMPACT = "--grad-dtype bf16 --optimizer.mu-dtype int8 --optimizer.nu-dtype int8"
 ROWS = {
     f"{preset}: {name}": (preset, way)
     for preset, name, way in [
+        ("llama-1b", TORCH, TORCH),
         ("gpt-1.3b", TORCH, TORCH),
         ("gpt2-124m", TORCH, TORCH),
         ("gpt2-124m", "jaxmp", ""),
@@ -39,6 +41,8 @@ ROWS = {
         ("gpt-1.3b", PLAIN, PLAIN),
         ("gpt-1.3b", "jaxmp, bf16 gradients", "--grad-dtype bf16"),
         ("gpt-1.3b", "jaxmp, bf16 gradients, int8 moments", COMPACT),
+        ("llama-1b", "jaxmp, --no-pack", "--no-pack"),
+        ("llama-1b", "jaxmp", ""),
         ("t5-220m", "jaxmp", ""),
         ("bert-base", "jaxmp", ""),
     ]
@@ -95,7 +99,10 @@ def command_for(name, folder):
     np.savez(path, **arrays, rates=make_schedule(config)(np.arange(config.steps)))
     model = config.model
     sizes = model.layers, model.hidden, model.heads, model.sequence_length, model.vocab_size
-    return Path(__file__).with_name("torch_gpt.py"), json.dumps(sizes), path
+    if model.family == "llama":
+        rotary = model.rotary.frequencies(model.head_width).tolist()
+        sizes += model.kv_heads, model.mlp_width, rotary
+    return Path(__file__).with_name(f"torch_{model.family}.py"), json.dumps(sizes), path
 
 
 def main():
@@ -110,7 +117,8 @@ def main():
         print(json.dumps({"step_ms": time, "peak_gib": peak_gib(), "last_loss": loss}))
         return
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    results = {}
+    stored = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
+    results = {name: row for name, row in stored.items() if name in ROWS}
     with tempfile.TemporaryDirectory() as folder:
         for name, row in in_turns({name: command_for(name, folder) for name in arguments.rows}):
             row["tokens_per_second"] = round(tokens_a_step(ROWS[name][0]) / row["step_ms"] * 1e3)

@@ -24,6 +24,8 @@ FUSED |= {"init_std": 0.05, "pad_vocab_to": 128}
 T5 = FP32 | {"family": "t5", "layers": 3, "decoder_layers": 2, "tie_embeddings": False}
 T5 |= {"gated": True, "activation": "gelu-tanh"}
 BERT = FP32 | {"family": "bert", "layers": 2}
+LLAMA = FP32 | {"family": "llama", "qkv_bias": True, "qk_norm": True, "window": 3}
+LLAMA |= {"window_layers": (1, 2), "checkpointing": "full", "checkpointed_layers": 3}
 EVERY_LAYER = peft.LoRA(rank=3, alpha=2, dropout=0.2, targets=("attention", "mlp"))
 PROMPTED = peft.Adapters(6, dropout=0.2), peft.PTuning(2, "lstm", 16)
 TUNED_GPT = FP32 | {"layers": 2, "max_positions": 10, "peft": (EVERY_LAYER, *PROMPTED)}
@@ -61,6 +63,7 @@ CASES = {
     "4-stages": Case(data=2, pipeline=4, options={"microbatches": 3}),
     "2x2x2-interleaved-sequence": Case(2, 2, 2, EVERYTHING),
     "t5-2x2x2-zero-3": Case(2, 2, 2, EVERYTHING | {"split_rank": 3, "zero_stage": 3}, T5),
+    "llama-2x2x2-zero-3": Case(2, 2, 2, EVERYTHING | {"virtual_stages": 1, "zero_stage": 3}, LLAMA),
     "bert-odd-data-tensor-zero-2": Case(3, 2, 1, {"zero_stage": 2}, BERT),
     "tuned-odd-data-pipeline-zero-3": Case(
         3, 1, 2, {"microbatches": 2, "zero_stage": 3}, TUNED_GPT
@@ -83,6 +86,7 @@ GPU_CASES = CASES | {
     "2x2x2-zero-2": Case(2, 2, 2, {"microbatches": 2, "zero_stage": 2}),
     "2x2x2-zero-3": Case(2, 2, 2, EVERYTHING | {"zero_stage": 3}),
     "zero-3-bf16": Case(3, 1, 1, {"zero_stage": 3}, FUSED),
+    "llama-sequence-bf16": Case(1, 2, 1, {"sequence_parallel": True}, FUSED | {"family": "llama"}),
     # The MLP's kernels need microbatches of 256 tokens.
     "sequence-bf16": Case(1, 2, 1, {"microbatches": 3, "sequence_parallel": True}, FUSED),
     "pipeline-bf16": Case(1, 1, 2, {"microbatches": 3}, FUSED),
@@ -109,7 +113,7 @@ def run(case, folder):
             if number == 0:
                 checkpoints.save(state)
     record = {"rows": rows, "evaluation": float(step.evaluate(state, sharded)[0].sum())}
-    if case.model is FUSED:
+    if "precision" in case.model:
         text = step.lower(state, sharded).compile().as_text()
         record["kernels"] = [name for name in ("cudnn$fmha", "mosaic_gpu") if name in text]
     if jax.process_index() == 0:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import mesh_cases
-from mesh_cases import CASES, FUSED, GPU_CASES, Case
+from mesh_cases import CASES, GPU_CASES, Case
 from processes import free_port, run_job, sharing_one_gpu
 
 
@@ -50,7 +50,7 @@ def test_the_same_over_nccl(processes, family, stage, errors, tmp_path):
     assert codes == [0] * processes, "\n".join(outputs)
     for name, case in cases.items():
         limits = 1e-4, 1e-5
-        if case.model is FUSED:
+        if "precision" in case.model:
             limits = 2**-5, 2**-5  # Sixteen roundings.
             record = json.loads((tmp_path / name / "record.json").read_text())
             assert record["kernels"] == ["cudnn$fmha", "mosaic_gpu"]

@@ -94,7 +94,7 @@ def test_gradients_on_a_tensor_axis_outside_the_step(check_vma):
     expected = jax.jit(run)(model)
     with jax.set_mesh(mesh):
         like = nnx.eval_shape(lambda: model.config.build(policy=model.policy, rngs=nnx.Rngs(0)))
-        leaves, structure = jax.tree.flatten(model)
+        structure = jax.tree.structure(model)
         specs = structure.unflatten([x.sharding.spec for x in jax.tree.leaves(like)])
         model = jax.device_put(model, specs)
         if check_vma is not None:

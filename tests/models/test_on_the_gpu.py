@@ -47,6 +47,41 @@ def test_cudnn_has_the_gradients_of_xla_in_fp32(family, padding, precision, limi
 
 
 @pytest.mark.parametrize(
+    ("window", "layout", "precision"),
+    [
+        (None, None, "bf16-O2"),
+        (5, None, "fp16-O2"),
+        (None, "segment_ids", "bf16-O2"),
+        (5, "segment_ids", "fp16-O2"),
+        (None, "lengths", "fp16-O2"),
+        (5, "lengths", "bf16-O2"),
+        (5, "left", "fp16-O2"),
+    ],
+)
+def test_cudnn_has_a_llamas_gradients_in_fp32(window, layout, precision):
+    """The limits are sixteen roundings, and the window is so short that one more key shows."""
+    sizes = SIZES | {"heads": 4, "qk_norm": True, "window": window, "init_std": 0.05}
+    batch, lengths = make_batch(12, 0, 192), np.arange(12, dtype=np.int32) * 17 + 5
+    is_token = np.arange(192) < lengths[:, None]
+    batch |= {
+        None: {},
+        "segment_ids": {"segment_ids": np.arange(192, dtype=np.int32) // lengths[:, None]},
+        "lengths": {"attention_mask": lengths, "mask": is_token},
+        "left": {"attention_mask": is_token[:, ::-1], "mask": is_token[:, ::-1]},
+    }[layout]
+    differentiate = jaxmp.value_and_grad(lambda *x: 256 * mean_loss(*x))
+    with jax.default_device(jax.devices("cpu")[0]):
+        model, wide = (make_model(precision, family="llama", **sizes) for _ in range(2))
+        expected = weights_of(jax.jit(differentiate)(jaxmp.Policy().apply(wide), batch)[1])
+    model = jax.device_put(model, jax.devices()[0])
+    compiled = jax.jit(differentiate, compiler_options=UNTUNED).lower(model, batch).compile()
+    assert compiled.as_text().count('custom_call_target="__cudnn$fmha') == 2
+    found, limit = weights_of(compiled(model, batch)[1]), 2**-5 if "bf16" in precision else 2**-8
+    errors = {p: np.linalg.norm(found[p] - x) / np.linalg.norm(x) for p, x in expected.items()}
+    assert all(error < limit for error in errors.values()), errors
+
+
+@pytest.mark.parametrize(
     ("family", "size"), [("gpt", 256), ("gpt", 136), ("gpt", 192), ("t5", 256), ("bert", 256)]
 )
 def test_wide_heads_take_cudnn_on_the_gpu_and_xla_on_its_host(family, size):
@@ -79,7 +114,7 @@ def test_odd_lengths_take_xla_unless_cudnn_is_demanded():
         mean_loss(make_model("bf16-O2", family="t5", attention="cudnn"), batch)
 
 
-@pytest.mark.parametrize("family", ["gpt", "t5"])
+@pytest.mark.parametrize("family", ["gpt", "t5", "llama"])
 def test_sixteen_bit_generation_picks_what_a_full_forward_pass_ranks_high(family):
     model, prompt = make_model("bf16-O2", family=family, **SIZES), [3, 1, 4, 1, 5]
     tokens = jaxmp.generate(model, [prompt, [2] * 9], max_tokens=12)[0]
@@ -92,6 +127,7 @@ def test_sixteen_bit_generation_picks_what_a_full_forward_pass_ranks_high(family
     ("family", "precision", "limit", "method"),
     [
         ("gpt", "bf16-O2", 2**-5, peft.LoRA(targets=("attention", "mlp"))),
+        ("llama", "bf16-O2", 2**-5, peft.LoRA(targets=("attention", "mlp"))),
         ("t5", "bf16-O2", 2**-5, peft.IA3()),
         ("bert", "fp16-O2", 2**-8, peft.LoRA()),
     ],

@@ -49,6 +49,8 @@ LACKING = {
     "t5-220m": set(),
     "t5-41b": WIDE_AND_SHARDED | {"the MLP"},
     "bert-base": set(),
+    "llama-1b": {"the MLP", "cross entropy"},
+    "llama-8b": {"the MLP", "cross entropy"},
 }
 SIZES = {"hidden": 128, "heads": 2, "sequence_length": 64, "pad_vocab_to": 128}
 
