@@ -227,7 +227,7 @@ def test_the_registry_has_no_clashing_names():
 ALLOWED = {
     "checkpoint/run_record.py": {"gpt"},  # Format 1 stored no family.
     "data/tokenizer/base.py": {"gpt", "t5", "bert"},  # Runs store these in byte tokenizers' names.
-    "data/tokenizer/classes.py": {"t5", "bert"},  # These are model types of transformers.
+    "data/tokenizer/classes.py": {"t5", "bert", "llama"},  # These are transformers' model types.
 }
 
 
