@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
-from jaxmp.data.tokenizer.base import BYTES, CONFIG_FILE, ROLE_TOKENS, ByteTokenizer, Tokenizer
+from jaxmp.data.tokenizer.base import BYTES, ROLE_TOKENS, ByteTokenizer, Tokenizer
 from jaxmp.data.tokenizer.files import read_tokenizer
+from jaxmp.data.tokenizer.settings import CONFIG_FILE
 from jaxmp.utils import json_text
 
 _DOCUMENT_END = "jaxmp_document_end"
 """Only a run's copy has this setting. A copy that lacks it was written by the first release."""
+_DOCUMENT_START = "jaxmp_document_start"
+"""A run whose copy lacks this setting never saw a BOS."""
 
 
 def is_needed(tokenizer: Tokenizer) -> bool:
@@ -16,7 +19,8 @@ def is_needed(tokenizer: Tokenizer) -> bool:
 
 def write(tokenizer: Tokenizer, folder: Path) -> None:
     tokenizer.save(folder)
-    config = json_text.read_object(folder / CONFIG_FILE) | {_DOCUMENT_END: tokenizer.document_end}
+    config = json_text.read_object(folder / CONFIG_FILE)
+    config |= {_DOCUMENT_START: tokenizer.document_start, _DOCUMENT_END: tokenizer.document_end}
     json_text.write_object(folder / CONFIG_FILE, config)
 
 
@@ -26,6 +30,8 @@ def read(folder: Path, identity: str, architecture: str) -> Tokenizer:
     # A run that started again on plain bytes leaves the copy of its first attempt.
     if copy is None or (identity == BYTES and copy.identity != BYTES):
         copy = ByteTokenizer()
+    else:
+        copy.document_start = json_text.read_object(folder / CONFIG_FILE).get(_DOCUMENT_START)
     return copy.fit(architecture)
 
 

@@ -35,7 +35,8 @@ def test_a_folder_and_its_export_agree_with_transformers(tmp_path, case):
     config = json.loads((tmp_path / "tokenizer_config.json").read_text())
     alone = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     alone.encode_special_tokens = config.get("split_special_tokens", False)
-    assert [alone.encode(text).ids for text in TEXTS] == ids_of(case)
+    start = [] if tokenizer.document_start is None else [tokenizer.document_start]
+    assert [alone.encode(text).ids for text in TEXTS] == [start + ids for ids in ids_of(case)]
     if isinstance(templates := config.get("chat_template"), list):
         config["chat_template"] = {x["name"]: x["template"] for x in templates}
     assert {name: config.get(name, x) for name, x in UNSET.items()} == CASES[case]["settings"]

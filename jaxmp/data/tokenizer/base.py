@@ -1,18 +1,22 @@
 """Defines the tokenizer interface, what each architecture needs of it, and the byte tokenizer."""
 
 import abc
+import copy
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jaxmp.data.tokenizer import named_templates
+from jaxmp.data.tokenizer.chat import ChatTemplate, templates_by_name
 from jaxmp.data.tokenizer.classes import GENERIC
+from jaxmp.data.tokenizer.settings import CONFIG_FILE, TOKENIZER_FILE, named_tokens
 from jaxmp.utils import extras, json_text
 
 BYTES, BYTE_VOCABULARY = "bytes", 256
-TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 
 ROLE_TOKENS = {
     "pad_token": ("<pad>", "[PAD]"),
@@ -27,6 +31,9 @@ ROLE_TOKENS = {
 PROBE_TEXT = "Naïve  ﬁsh, 日本語 12\n"
 """Its ids show how a tokenizer treats case, accents, spaces, Chinese and digits."""
 _SENTINELS = tuple(f"<extra_id_{n}>" for n in range(100))
+
+type Offsets = Sequence[tuple[int, int]]
+"""For each token, this has the index of its first character and the index after its last."""
 
 
 class Needs(NamedTuple):
@@ -64,6 +71,8 @@ class Tokenizer(abc.ABC):
         size: This is one more than the largest id.
         identity: Tokenizers that share a vocabulary have the same identity.
         added_tokens: These are matched in a text before it is split. Each maps to its id.
+        document_start: This id, if any, precedes a decoder's text. It is the BOS that transformers
+            adds, but a run that began without one keeps None.
         document_end: This id follows each document of a corpus. If None, a line feed does.
         legacy_encoding: A run that the first release began must keep its token ids. That release
             added an end token even after one, and encoded each piece of a long text alone.
@@ -74,6 +83,7 @@ class Tokenizer(abc.ABC):
     size: int
     identity: str
     added_tokens: dict[str, int]
+    document_start: int | None = None
     document_end: int | None = None
     legacy_encoding = False
 
@@ -83,12 +93,16 @@ class Tokenizer(abc.ABC):
         self.remarks: list[str] = []
         self._roles: dict[str, str] = {}
         self._architecture, self._class = "decoder", GENERIC
+        self._chat_template: ChatTemplate | None = None
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]: ...
 
     @abc.abstractmethod
     def encode_many(self, texts: list[str]) -> list[np.ndarray]: ...
+
+    @abc.abstractmethod
+    def encode_with_offsets(self, texts: list[str]) -> Iterator[tuple[np.ndarray, Offsets]]: ...
 
     @abc.abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -121,6 +135,43 @@ class Tokenizer(abc.ABC):
     def sentinels(self) -> list[int]:
         """Returns the ids that stand for corrupted spans, in the order of their use."""
         return [found for found in map(self.id_of, _SENTINELS) if found is not None]
+
+    @property
+    def chat_template(self) -> ChatTemplate | None:
+        if self._chat_template is None and (setting := self.settings.get("chat_template")):
+            self._chat_template = ChatTemplate(setting, self.name, self)
+        return self._chat_template
+
+    def with_chat_template(self, name: str | os.PathLike[str]) -> Self:
+        """Returns a copy with another chat template, which `save` writes as its own.
+
+        `name` is a .jinja file, a model or a run that has a template, "chatml", or the name of one
+        of this tokenizer's several templates.
+        """
+        name, own = os.fspath(name), self.settings.get("chat_template")
+        by_name = templates_by_name(own, self.name) if isinstance(own, list | dict) else {}
+        return self.with_template_setting(
+            by_name.get(name) or named_templates.read_template(name), name
+        )
+
+    def with_template_setting(self, setting: Any, name: str) -> Self:
+        """Returns a copy whose "chat_template" is `setting`, which messages are to call `name`."""
+        changed = copy.copy(self)
+        changed.settings = self.settings | {"chat_template": setting}
+        changed.remarks, changed._roles = list(self.remarks), dict(self._roles)
+        changed._chat_template = ChatTemplate(setting, name, changed)
+        return changed
+
+    def no_chat_template(self) -> ValueError:
+        """Returns the error to raise when conversations meet a tokenizer without a template."""
+        return ValueError(
+            f"Conversations need a chat template, and the tokenizer {self.name} has none. Name one "
+            f"with --chat-template: {named_templates.CHOICES}."
+        )
+
+    def named_tokens(self) -> dict[str, str]:
+        """Returns the special tokens that a chat template knows by name, such as "eos_token"."""
+        return dict(named_tokens(self.settings | self._roles))
 
     def encode_after(self, contexts: list[str], texts: list[str]) -> list[np.ndarray]:
         """Returns the ids that each text has when it follows its context.
@@ -173,6 +224,8 @@ class Tokenizer(abc.ABC):
         self._add([*lacking.values(), *sentinels])
         self._roles |= lacking
         self._architecture = architecture
+        if needs.frame:
+            self.document_start = None
         return self
 
     def save(self, folder: Path) -> None:
@@ -180,6 +233,11 @@ class Tokenizer(abc.ABC):
         backend, config = self._as_hugging_face(), self.config_for_transformers()
         if (needs := NEEDS[self._architecture]).frame:
             backend.post_processor = self._template(needs)
+        elif self.document_start is not None:
+            start = backend.id_to_token(self.document_start)
+            backend.post_processor = extras.require("tokenizers.processors").TemplateProcessing(
+                [start, "$A"], [start, "$A", f"{start}:1", "$B:1"], [(start, self.document_start)]
+            )
         elif backend.num_special_tokens_to_add(False):
             backend.post_processor = None
         if "added_tokens_decoder" in config:
@@ -197,7 +255,8 @@ class Tokenizer(abc.ABC):
         if self.identity == BYTES:
             config["jaxmp_bytes_for"] = needs.bytes_for
         if not needs.frame:
-            config |= {name: False for name in ("add_bos_token", "add_eos_token") if name in config}
+            adds = {"add_bos_token": self.document_start is not None, "add_eos_token": False}
+            config |= {name: x for name, x in adds.items() if name in config}
         given = self.settings.get("model_input_names")
         if not given or ("token_type_ids" in given) != needs.token_types:
             types = ["token_type_ids"] if needs.token_types else []
@@ -242,6 +301,11 @@ class ByteTokenizer(Tokenizer):
 
     def encode_many(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def encode_with_offsets(self, texts: list[str]) -> Iterator[tuple[np.ndarray, Offsets]]:
+        for ids in self.encode_many(texts):
+            ends = np.cumsum(ids & 0xC0 != 0x80)  # Only a character's later bytes begin with 10.
+            yield ids, np.stack([ends - 1, ends], 1).tolist()
 
     def decode(self, ids: Sequence[int]) -> str:
         pieces = [bytes([x]) for x in range(BYTE_VOCABULARY)]

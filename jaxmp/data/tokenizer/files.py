@@ -8,14 +8,20 @@ from typing import Any
 
 from jaxmp.data.text import read_text
 from jaxmp.data.tokenizer import base
-from jaxmp.data.tokenizer.base import BYTES, CONFIG_FILE, TOKENIZER_FILE, ByteTokenizer, Tokenizer
-from jaxmp.data.tokenizer.classes import BERT, GENERIC, GPT2, TokenizerClass, choose_class
+from jaxmp.data.tokenizer.base import BYTES, ByteTokenizer, Tokenizer
+from jaxmp.data.tokenizer.classes import BERT, GENERIC, GPT2, GPT_NEOX, TokenizerClass, choose_class
 from jaxmp.data.tokenizer.hugging_face import HuggingFaceTokenizer
-from jaxmp.data.tokenizer.settings import TokenizerSettings, check_followed
+from jaxmp.data.tokenizer.settings import (
+    CONFIG_FILE,
+    TOKENIZER_FILE,
+    TokenizerSettings,
+    check_followed,
+)
 from jaxmp.utils import extras, hub
 from jaxmp.utils.paths import local_path
 
 _MOST_CHARACTERS = 2**28
+_SENTENCEPIECE_FILE = "tokenizer.model"
 
 
 def read_tokenizer(name: hub.Name, *, as_stored: bool = False) -> Tokenizer:
@@ -44,7 +50,28 @@ def read_tokenizer(name: hub.Name, *, as_stored: bool = False) -> Tokenizer:
     if not as_stored:
         check_followed(config, backend, where)
     tokenizer = HuggingFaceTokenizer(where, backend, settings.to_keep(), cls)
+    if cls is not GPT_NEOX:  # That class discards the file's post-processor.
+        tokenizer.document_start = _start_token(tokenizer, stored, config, files)
     return _as_bytes(tokenizer, config.get("jaxmp_bytes_for")) or tokenizer
+
+
+def _start_token(
+    tokenizer: Tokenizer, stored: Any, config: dict[str, Any], files: list[Path]
+) -> int | None:
+    """Returns the BOS that transformers adds. Beside a tokenizer.json it ignores add_bos_token."""
+    bos = tokenizer.role("bos_token")
+    if tuple(file.name for file in files) in (BERT.files, GPT2.files):
+        return bos if config.get("add_bos_token") else None
+    if stored.post_processor is None:
+        return None
+    library = extras.require("tokenizers")
+    probe = library.Tokenizer(library.models.WordLevel({"a": 0}, "a"))
+    probe.post_processor = stored.post_processor
+    framed = probe.encode("a")
+    if framed.special_tokens_mask[:2] != [1, 0]:
+        return None
+    # An encoder's [CLS] is no BOS.
+    return framed.ids[0] if framed.ids[0] == bos or len(framed) == 2 else None
 
 
 def _vocabulary_files(repository: hub.Repository, config: dict[str, Any]) -> list[Path]:
@@ -55,6 +82,12 @@ def _vocabulary_files(repository: hub.Repository, config: dict[str, Any]) -> lis
         if len(files := list(filter(None, map(repository.find, names)))) == len(names):
             return files
     fix = "Name a tokenizer with --tokenizer: a hub name, a folder, or bytes."
+    if repository.find(_SENTENCEPIECE_FILE):
+        raise base.NoTokenizerError(
+            f"{repository.name} has only SentencePiece's {_SENTENCEPIECE_FILE}, which jaxmp does "
+            f"not read. To get a {TOKENIZER_FILE}, load it with transformers' AutoTokenizer and "
+            f"call save_pretrained. {fix}"
+        )
     raise base.NoTokenizerError(repository.missing(TOKENIZER_FILE, fix))
 
 

@@ -3,12 +3,12 @@
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxmp.data.tokenizer.base import PROBE_TEXT, ROLE_TOKENS, Tokenizer
+from jaxmp.data.tokenizer.base import PROBE_TEXT, ROLE_TOKENS, Offsets, Tokenizer
 from jaxmp.data.tokenizer.classes import TokenizerClass
 from jaxmp.utils import extras
 
@@ -44,13 +44,20 @@ class HuggingFaceTokenizer(Tokenizer):
         return self.encode_many([text])[0].tolist()
 
     def encode_many(self, texts: list[str]) -> list[np.ndarray]:
+        encodings = self._encodings(self._backend.encode_batch_fast, texts)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def encode_with_offsets(self, texts: list[str]) -> Iterator[tuple[np.ndarray, Offsets]]:
+        for encoding in self._encodings(self._backend.encode_batch, texts):
+            yield np.array(encoding.ids, np.int32), encoding.offsets
+
+    def _encodings(self, encode: Callable[..., list[Any]], texts: list[str]) -> list[Any]:
         try:
-            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+            return encode(texts, add_special_tokens=False)
         except Exception as error:  # The library raises no narrower type.
             raise ValueError(
                 f"The tokenizer {self.name} cannot encode the text: {error}. Use another."
             ) from None
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
         text = self._backend.decode(list(ids), skip_special_tokens=False)

@@ -8,6 +8,7 @@ from jaxmp.data.text import read_text
 from jaxmp.data.tokenizer.classes import T5, TokenizerClass, steps
 from jaxmp.utils import extras, hub
 
+TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 """In this order, transformers gives ids to the roles' tokens that the vocabulary lacks."""
 
@@ -15,11 +16,11 @@ _EXTRA, _ADDITIONAL = _LISTS = ("extra_special_tokens", "additional_special_toke
 """These are the new and the old name of the setting for special tokens that have no role."""
 _MODEL_SPECIFIC = "model_specific_special_tokens"
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
-_LONGEST_TEMPLATE = 2**24
+LONGEST_TEMPLATE = 2**24
 _SOURCE_ONLY = {
     *("auto_map", "tokenizer_class", "name_or_path", "is_local", "local_files_only"),
     *("tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file"),
-    *("jaxmp_bytes_for", "jaxmp_document_end"),
+    *("jaxmp_bytes_for", "jaxmp_document_end", "jaxmp_document_start", "jaxmp_chats"),
 }
 """These settings describe the files that were read, and would be wrong beside others."""
 
@@ -53,13 +54,13 @@ class TokenizerSettings:
             if self._without_role:
                 self.values[_ADDITIONAL] = self._without_role
         self.values = {**_implied_by(stored), **cls.defaults, **self.values}
-        self.values |= _read_chat_templates(repository)
+        self.values |= read_chat_templates(repository)
 
     def add_tokens_to(self, backend: Any) -> None:
         """Adds the folder's tokens in the order of their ids, then the other special tokens."""
         tokens = [token for _, token in sorted(self._added.items())]
         known = {str(x) for x in (*tokens, *backend.get_added_tokens_decoder().values())}
-        named = list(self._named_tokens())
+        named = [token for _, token in named_tokens(self.values)]
         special = named + (self._without_role or [])
         tokens += [_token(x) for x in special if str(x) not in known]
         for token in tokens:
@@ -91,12 +92,14 @@ class TokenizerSettings:
             for text, number in (repository.settings("added_tokens.json") or {}).items()
         }
 
-    def _named_tokens(self) -> Iterator[Any]:
-        names = [*ROLES, *(x for x in self.values if x.endswith("_token") and x not in ROLES)]
-        tokens = [self.values.get(name) for name in names]
-        for by_name in map(self.values.get, (_MODEL_SPECIFIC, _EXTRA)):
-            tokens += by_name.values() if isinstance(by_name, dict) else ()
-        return (token for token in tokens if token and not isinstance(token, bool | int))
+
+def named_tokens(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields the special tokens that have names, such as "eos_token", each after its name."""
+    names = [*ROLES, *(x for x in settings if x.endswith("_token") and x not in ROLES)]
+    pairs = [(name, settings.get(name)) for name in names]
+    for by_name in map(settings.get, (_MODEL_SPECIFIC, _EXTRA)):
+        pairs += by_name.items() if isinstance(by_name, dict) else ()
+    return ((name, x) for name, x in pairs if x and not isinstance(x, bool | int))
 
 
 def check_followed(settings: Mapping[str, Any], backend: Any, where: str) -> None:
@@ -153,11 +156,11 @@ def _implied_by(stored: Any) -> dict[str, Any]:
     return implied
 
 
-def _read_chat_templates(repository: hub.Repository) -> dict[str, Any]:
+def read_chat_templates(repository: hub.Repository) -> dict[str, Any]:
     """Returns the template files as a "chat_template" setting, which all transformers read."""
     if (default := repository.find("chat_template.jinja")) is None:
         return {}
     others = repository.find_all("additional_chat_templates", beside=default)
     files = {"default": default} | {file.stem: file for file in others if file.suffix == ".jinja"}
-    named = [{"name": n, "template": read_text(x, _LONGEST_TEMPLATE)} for n, x in files.items()]
+    named = [{"name": n, "template": read_text(x, LONGEST_TEMPLATE)} for n, x in files.items()]
     return {"chat_template": named if others else named[0]["template"]}
