@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jaxmp.data.tokenizer.base import BYTES, ROLE_TOKENS, ByteTokenizer, Tokenizer
 from jaxmp.data.tokenizer.files import read_tokenizer
-from jaxmp.data.tokenizer.settings import CONFIG_FILE
+from jaxmp.data.tokenizer.settings import CHATS, CONFIG_FILE
 from jaxmp.utils import json_text
 
 _DOCUMENT_END = "jaxmp_document_end"
@@ -13,13 +13,15 @@ _DOCUMENT_START = "jaxmp_document_start"
 """A run whose copy lacks this setting never saw a BOS."""
 
 
-def is_needed(tokenizer: Tokenizer) -> bool:
-    return tokenizer.identity != BYTES or bool(tokenizer.settings)
+def is_needed(tokenizer: Tokenizer, folder: Path) -> bool:
+    """Plain bytes need no copy, except to replace that of an earlier attempt in `folder`."""
+    return tokenizer.identity != BYTES or bool(tokenizer.settings) or folder.exists()
 
 
-def write(tokenizer: Tokenizer, folder: Path) -> None:
+def write(tokenizer: Tokenizer, folder: Path, *, chats: bool) -> None:
+    """Writes the copy. `chats` says whether the run trains on conversations."""
     tokenizer.save(folder)
-    config = json_text.read_object(folder / CONFIG_FILE)
+    config = json_text.read_object(folder / CONFIG_FILE) | {CHATS: chats}
     config |= {_DOCUMENT_START: tokenizer.document_start, _DOCUMENT_END: tokenizer.document_end}
     json_text.write_object(folder / CONFIG_FILE, config)
 
@@ -27,11 +29,12 @@ def write(tokenizer: Tokenizer, folder: Path) -> None:
 def read(folder: Path, identity: str, architecture: str) -> Tokenizer:
     """Returns the run's tokenizer. `identity` is the one in the run's record."""
     copy = read_tokenizer(folder, as_stored=True) if identity != BYTES or folder.exists() else None
-    # A run that started again on plain bytes leaves the copy of its first attempt.
+    # A released run that started again on plain bytes has left the copy of its first attempt.
     if copy is None or (identity == BYTES and copy.identity != BYTES):
         copy = ByteTokenizer()
     else:
         copy.document_start = json_text.read_object(folder / CONFIG_FILE).get(_DOCUMENT_START)
+    copy.chats = bool(copy.chats)
     return copy.fit(architecture)
 
 

@@ -13,6 +13,7 @@ from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer import BYTES, ByteTokenizer, NoTokenizerError, Tokenizer
 from jaxmp.data.tokenizer.base import BYTE_VOCABULARY, NEEDS
 from jaxmp.models.config import ModelConfig
+from jaxmp.utils.extras import MissingExtraError
 
 
 def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
@@ -23,12 +24,16 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
     """
     resumes = run_record.has_checkpoint(config.out)
     record = run_record.find(config.out) if config.out and resumes else None
-    if record is None or record.tokens_by is None or record.tokens_by["identity"] == BYTES:
-        return _given_tokenizer(config, sources)
-    try:
-        copy = record.tokenizer()
-    except (ValueError, OSError):  # The run's folder will check the given one by its token ids.
-        return _given_tokenizer(config, sources)
+    copy = None
+    # Without a sound copy, the run's folder will check the given tokenizer by its token ids.
+    with contextlib.suppress(ValueError, OSError):
+        copy = record and record.tokenizer()
+    if not record or not copy or (copy.identity == BYTES and not copy.chat_template):
+        given = _given_tokenizer(config, sources)
+        if given is None or config.chat_template is None:
+            return given
+        return given.with_chat_template(config.chat_template)
+    assert record.tokens_by is not None
     given = None
     # With --init-from alone, the given tokenizer would be this same copy, read a second time.
     if config.tokenizer is not None or config.init_from is None:
@@ -46,8 +51,21 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
                     f"The run goes on with its own copy of the tokenizer, whose added tokens or "
                     f"settings differ from those of {given.name}"
                 )
+    if config.chat_template is not None and not _has_template(copy, config.chat_template):
+        copy.remarks.append(
+            "The run goes on with its own copy of the chat template, and not with what "
+            f"{config.chat_template} is now. Use another --out to train with that"
+        )
     tokenizer_copy.restore_endings(copy, record.folder / run_record.TOKENIZER, given)
     return copy.fit(config.model.architecture)
+
+
+def _has_template(tokenizer: Tokenizer, name: str) -> bool:
+    """Returns whether the tokenizer's template is the named one, or that one is out of reach."""
+    try:
+        return tokenizer.with_chat_template(name).settings == tokenizer.settings
+    except (ValueError, OSError):
+        return True
 
 
 def _given_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
@@ -90,19 +108,23 @@ def _pretrained_tokenizer(config: TrainConfig) -> Tokenizer | None:
 
 
 def fitted_model(config: TrainConfig, tokenizer: Tokenizer | None) -> ModelConfig:
-    """Returns the model's config with room for the tokenizer's ids, and with its end token."""
+    """Returns the model's config with room for the tokenizer's ids, and with its end tokens."""
     model = config.model
     if tokenizer is None:
         return model
     if not config.peft:  # A frozen embedding cannot grow.
         model = dataclasses.replace(model, vocab_size=max(model.vocab_size, tokenizer.size))
-    if not model.end_tokens or tokenizer.end in model.end_tokens:
-        return model
-    # The pretrained model's config names another end token than the one that training teaches.
-    if tokenizer.end is not None:
-        return dataclasses.replace(model, end_tokens=(tokenizer.end,))
-    not_text = {*tokenizer.special_ids, *tokenizer.encode("\0")[-1:]}
-    ends = tuple(token for token in model.end_tokens if token in not_text)
+    ends, own = model.end_tokens, () if tokenizer.end is None else (tokenizer.end,)
+    if ends and tokenizer.end not in ends:
+        # The pretrained model's config names other end tokens than the one that training teaches.
+        # Special ones stay, such as Llama 3's after a tool call. Any other would cut a text short.
+        not_text = {*tokenizer.special_ids, *(() if own else tokenizer.encode("\0")[-1:])}
+        ends = (*own, *(token for token in ends if token in not_text))
+    if model.architecture == "decoder" and (template := tokenizer.chat_template):
+        # A run on plain text needs no sound template, and one on conversations reports the fault.
+        with contextlib.suppress(ValueError, MissingExtraError):
+            if lacking := [x for x in template.end_tokens if x not in (ends or own)]:
+                ends = (*lacking, *(ends or own))
     return dataclasses.replace(model, end_tokens=ends)
 
 

@@ -82,6 +82,7 @@ class RunFolder:
         self.diverged = path / "diverged"
         self.metrics = path / jsonl.NAME
         self._config, self._tokenizer = config, tokenizer
+        self._chats = corpus.kind == "conversations"
         self.record = RunRecord(
             path,
             config.model.family,
@@ -135,10 +136,10 @@ class RunFolder:
         atomic_io.replace(self.path / run_record.RECORD, self.record.as_json())
         copy = self.path / run_record.TOKENIZER
         has_copy = step > 0 and copy.exists()
-        if self._tokenizer and tokenizer_copy.is_needed(self._tokenizer) and not has_copy:
+        if self._tokenizer and tokenizer_copy.is_needed(self._tokenizer, copy) and not has_copy:
             with atomic_io.writing(copy):
                 copy.mkdir(exist_ok=True)
-                tokenizer_copy.write(self._tokenizer, copy)
+                tokenizer_copy.write(self._tokenizer, copy, chats=self._chats)
                 for path in (*copy.iterdir(), copy):
                     atomic_io.sync(path)
         jsonl.truncate_after(self.metrics, step)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxmp.data.tokenizer import named_templates
 from jaxmp.data.tokenizer.chat import ChatTemplate, templates_by_name
 from jaxmp.data.tokenizer.classes import GENERIC
-from jaxmp.data.tokenizer.settings import CONFIG_FILE, TOKENIZER_FILE, named_tokens
+from jaxmp.data.tokenizer.settings import CHATS, CONFIG_FILE, TOKENIZER_FILE, named_tokens
 from jaxmp.utils import extras, json_text
 
 BYTES, BYTE_VOCABULARY = "bytes", 256
@@ -77,6 +77,7 @@ class Tokenizer(abc.ABC):
         legacy_encoding: A run that the first release began must keep its token ids. That release
             added an end token even after one, and encoded each piece of a long text alone.
         settings: They come from tokenizer_config.json, and `save` writes them again.
+        chats: This says whether jaxmp trained the model on conversations, or is None if unknown.
         remarks: A run prints these sentences at its start.
     """
 
@@ -86,6 +87,7 @@ class Tokenizer(abc.ABC):
     document_start: int | None = None
     document_end: int | None = None
     legacy_encoding = False
+    chats: bool | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -254,6 +256,8 @@ class Tokenizer(abc.ABC):
         config |= self.settings | self._roles
         if self.identity == BYTES:
             config["jaxmp_bytes_for"] = needs.bytes_for
+        if self.chats:
+            config[CHATS] = True
         if not needs.frame:
             adds = {"add_bos_token": self.document_start is not None, "add_eos_token": False}
             config |= {name: x for name, x in adds.items() if name in config}

@@ -12,6 +12,7 @@ from jaxmp.data.tokenizer.base import BYTES, ByteTokenizer, Tokenizer
 from jaxmp.data.tokenizer.classes import BERT, GENERIC, GPT2, GPT_NEOX, TokenizerClass, choose_class
 from jaxmp.data.tokenizer.hugging_face import HuggingFaceTokenizer
 from jaxmp.data.tokenizer.settings import (
+    CHATS,
     CONFIG_FILE,
     TOKENIZER_FILE,
     TokenizerSettings,
@@ -52,7 +53,9 @@ def read_tokenizer(name: hub.Name, *, as_stored: bool = False) -> Tokenizer:
     tokenizer = HuggingFaceTokenizer(where, backend, settings.to_keep(), cls)
     if cls is not GPT_NEOX:  # That class discards the file's post-processor.
         tokenizer.document_start = _start_token(tokenizer, stored, config, files)
-    return _as_bytes(tokenizer, config.get("jaxmp_bytes_for")) or tokenizer
+    found = _as_bytes(tokenizer, config.get("jaxmp_bytes_for")) or tokenizer
+    found.chats = config.get(CHATS)
+    return found
 
 
 def _start_token(

@@ -30,6 +30,7 @@ def read_template(name: str) -> Any:
     No vocabulary is read, so the template of a tokenizer that jaxmp refuses can serve too.
     """
     path = local_path(Path(name))
+    found: Any
     if name.lower() in BUILT_IN and not path.is_file():
         return BUILT_IN[name.lower()]
     if path.is_file() and path.suffix.lower() != ".json":

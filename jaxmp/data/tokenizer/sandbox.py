@@ -151,7 +151,8 @@ class _AddHooks(jinja2.visitor.NodeTransformer):
         loop, nothing = nodes.Const(id(node)), nodes.Const(None)
         item = nodes.Name(node.target.name, "load") if isinstance(node.target, nodes.Name) else None
         node.body.insert(0, nodes.ExprStmt(_hook("at_item", item or nothing, loop)))
-        node.test = node.test and _hook("checked", node.test)
+        if isinstance(node.test, nodes.Expr):
+            node.test = _hook("checked", node.test)
         return [node, nodes.ExprStmt(_hook("at_item", nothing, loop))]
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
@@ -160,7 +161,8 @@ class _AddHooks(jinja2.visitor.NodeTransformer):
 
     def visit_Assign(self, node: nodes.Assign) -> nodes.Node:
         self.generic_visit(node)
-        node.node = _hook("checked", node.node)
+        if isinstance(node.node, nodes.Expr):
+            node.node = _hook("checked", node.node)
         return node
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:

@@ -9,6 +9,8 @@ from jaxmp.data.tokenizer.classes import T5, TokenizerClass, steps
 from jaxmp.utils import extras, hub
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+CHATS = "jaxmp_chats"
+"""This setting says that jaxmp trained the model on conversations."""
 ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 """In this order, transformers gives ids to the roles' tokens that the vocabulary lacks."""
 
@@ -20,7 +22,7 @@ LONGEST_TEMPLATE = 2**24
 _SOURCE_ONLY = {
     *("auto_map", "tokenizer_class", "name_or_path", "is_local", "local_files_only"),
     *("tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file"),
-    *("jaxmp_bytes_for", "jaxmp_document_end", "jaxmp_document_start", "jaxmp_chats"),
+    *("jaxmp_bytes_for", "jaxmp_document_end", "jaxmp_document_start", CHATS),
 }
 """These settings describe the files that were read, and would be wrong beside others."""
 
