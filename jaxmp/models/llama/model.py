@@ -1,8 +1,9 @@
 """Implements Llama's architecture (Touvron et al., 2023), which Mistral and Qwen share."""
 
 import dataclasses
+import json
 import math
-from typing import Any
+from typing import Any, Literal
 
 from flax import nnx
 
@@ -24,6 +25,7 @@ class LlamaConfig(ModelConfig):
 
     family = "llama"
     architecture = "decoder"
+    FREE = ModelConfig.FREE | {"max_positions", "export_type", "generation_config"}
 
     tie_embeddings: bool = False
     """Use the token embedding as the LM head."""
@@ -65,6 +67,10 @@ class LlamaConfig(ModelConfig):
     """yarn multiplies queries and keys by this. The default is 1 + 0.1 ln(rope_factor)."""
     rope_truncate: bool = True
     """Round the ends of yarn's blend to whole pairs of features."""
+    export_type: Literal["llama", "mistral", "qwen2", "qwen3"] | None = None
+    """The model_type of an export. By default the source's, or else the first that fits."""
+    generation_config: str = "{}"
+    """JSON for an export's generation_config.json, by default the source's. jaxmp only keeps it."""
 
     @classmethod
     def display_name(cls) -> str:
@@ -95,6 +101,13 @@ class LlamaConfig(ModelConfig):
             raise ValueError(
                 f"model.window_layers has {last}, but the blocks are 0 to {self.layers - 1}."
             )
+        try:
+            json.loads(self.generation_config).keys()
+        except (ValueError, AttributeError, RecursionError):
+            raise ValueError(
+                f"model.generation_config is {self.generation_config!r}. Give a JSON object, such "
+                'as {"top_k": 20}.'
+            ) from None
 
     def build(self, *, policy: Policy, rngs: nnx.Rngs) -> "Llama":
         return Llama(self, policy=policy, rngs=rngs)
