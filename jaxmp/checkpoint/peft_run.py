@@ -14,7 +14,7 @@ from jaxmp.checkpoint.step_folder import read_notes, wrong_base_error
 from jaxmp.engine import fingerprint
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.pretrained import Pretrained, shapes_of
-from jaxmp.parallel.host_weights import Shapes, Weights
+from jaxmp.parallel.host_weights import LazyWeights, Shapes, Weights
 from jaxmp.peft.merging import check_mergeable, merged_weights
 from jaxmp.peft.method import Method, methods_of
 from jaxmp.policy import Policy
@@ -55,8 +55,7 @@ class PeftRun(Pretrained):
 
     def _merged(self, shapes: Shapes) -> Weights:
         check_mergeable(self.methods)
-        weights = merged_weights(self.methods, self._unmerged())
-        return {path: weights[path] for path in shapes}
+        return LazyWeights(shapes, merged_weights(self.methods, self._unmerged()).__getitem__)
 
     def _unmerged(self) -> Weights:
         """Returns base and adapter. An `InferenceTable` is zeros, since its readers refresh it."""
@@ -72,8 +71,8 @@ class PeftRun(Pretrained):
             raise wrong_base_error(self._checkpoint, self._base.name, fix)
         model = abstract_model(self.config, self.methods, policy)
         tables = {path: np.zeros(x) for path, x in shapes_of(model, peft.InferenceTable).items()}
-        adapter = read_weights(self._checkpoint, shapes_of(model, nnx.Param))
-        return {**base, **tables, **adapter}
+        adapter = {**tables, **read_weights(self._checkpoint, shapes_of(model, nnx.Param))}
+        return LazyWeights([*base, *adapter], lambda p: (adapter if p in adapter else base)[p])
 
 
 def abstract_model(config: ModelConfig, methods: Sequence[Method], policy: Policy) -> Any:

@@ -135,7 +135,8 @@ def save_adapter(
         ids = _save_tokenizer(tokenizer, config, draft)
         if tokenizer is not None and config.architecture != "encoder":
             # The base's config may name another end token than the one that the adapter learned.
-            ids = hugging_face.converter_for(config).token_ids(config) | ids
+            converter = hugging_face.converter_for(config)
+            ids = converter.to_generation_json(config) | converter.token_ids(config) | ids
             json_text.write_object(draft / hugging_face.GENERATION_FILE, ids)
 
 
@@ -157,8 +158,13 @@ def _save_tokenizer(tokenizer: Any, config: ModelConfig, folder: Path) -> dict[s
     if config.architecture != "encoder" and not config.end_tokens:
         ids["eos_token_id"] = tokenizer.end
     if config.architecture == "decoder":
-        starts = (tokenizer.role("bos_token"), tokenizer.end, *config.end_tokens)
-        ids["bos_token_id"] = next((x for x in starts if x is not None), None)
+        # What the tokenizer leaves open stays as the model's source had it.
+        kept = hugging_face.converter_for(config).to_generation_json(config)
+        others = (kept["bos_token_id"],) if kept else (tokenizer.end, *config.end_tokens)
+        starts = (tokenizer.role("bos_token"), *others)
+        pads = (ids["pad_token_id"], kept.get("pad_token_id"))
+        for name, choices in (("bos_token_id", starts), ("pad_token_id", pads)):
+            ids[name] = next((x for x in choices if x is not None), None)
     return ids
 
 

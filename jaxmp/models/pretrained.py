@@ -11,7 +11,7 @@ from flax import nnx
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.families import family_names
 from jaxmp.nn.embedding import unpadded_rows
-from jaxmp.parallel.host_weights import Shapes, Weights
+from jaxmp.parallel.host_weights import LazyWeights, Shapes, Weights
 from jaxmp.policy import Policy
 from jaxmp.utils import trees
 
@@ -32,7 +32,8 @@ class Pretrained:
         weights = self._read(parameter_shapes(stored))
         if config.vocab_size == stored.vocab_size:
             return weights
-        return {path: _grown(weights[path], x[0]) for path, x in parameter_shapes(config).items()}
+        shapes = parameter_shapes(config)
+        return LazyWeights(shapes, lambda path: _grown(weights[path], shapes[path][0]))
 
     def weights_for(self, model: Any) -> Weights:
         """Returns the weights for `model`, without those of any adapters that it adds."""
@@ -50,7 +51,7 @@ class Pretrained:
             )
 
     def checked(self, config: ModelConfig) -> "Pretrained":
-        """Returns a copy whose weights are already read, so that errors come early and once."""
+        """Returns a copy whose files are already checked, so that errors come early and once."""
         self.check(config)
         name, stored = self.name, dataclasses.replace(config, vocab_size=self.config.vocab_size)
         if config.vocab_size != stored.vocab_size:
@@ -58,7 +59,7 @@ class Pretrained:
                 f", whose embedding grows from {stored.vocab_size:,} to {config.vocab_size:,} ids"
             )
         weights = self.weights(stored)
-        return Pretrained(name, stored, lambda shapes: {p: weights[p] for p in shapes})
+        return Pretrained(name, stored, lambda shapes: LazyWeights(shapes, weights.__getitem__))
 
     def check(self, config: ModelConfig) -> None:
         if message := self.misfit(config):
@@ -87,9 +88,9 @@ def _grown(x: np.ndarray, rows: int) -> np.ndarray:
     """
     if len(x) == rows:
         return x
-    mean = x.mean(0, dtype=np.float64).astype(np.float32)
-    new = np.broadcast_to(mean, (rows - len(x), *x.shape[1:]))
-    return np.concatenate([x.astype(np.float32), new])
+    grown = np.empty((rows, *x.shape[1:]), np.float32)
+    grown[: len(x)], grown[len(x) :] = x, x.mean(0, dtype=np.float64)
+    return grown
 
 
 def config_of(model: Any, need: str) -> ModelConfig:
@@ -114,6 +115,12 @@ def shapes_of(model: nnx.Module, kind: Any = ...) -> Shapes:
 
 
 def weights_of(model: nnx.Module) -> Weights:
-    """Copies the weights to the host, without the vocabulary's padding."""
+    """Returns the weights without the vocabulary's padding. Each is copied when it is read."""
     rows, arrays = unpadded_rows(model), trees.by_path(nnx.state(model))
-    return {path: np.asarray(x)[: rows.get(path)] for path, x in arrays.items()}
+
+    def read(path: trees.KeyPath) -> np.ndarray:
+        # An array keeps its copy on the host for as long as it lives, so we read a duplicate.
+        with jax.set_mesh(None):
+            return np.asarray(jax.device_put(arrays[path], may_alias=False))[: rows.get(path)]
+
+    return LazyWeights(arrays, read)

@@ -1,6 +1,12 @@
-"""Loads weights from the host, so that each device reads only its own shard."""
+"""Loads weights from the host, so that each device reads only its own shard.
 
-from collections.abc import Callable, Collection, Mapping
+The host never holds a whole model. Weights are memory maps, or are computed when they are asked
+for, and their readers take them one at a time.
+"""
+
+import math
+import typing
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -12,6 +18,37 @@ from jaxmp.utils.trees import KeyPath
 type Shapes = Mapping[KeyPath, tuple[int, ...]]
 type Weights = Mapping[KeyPath, np.ndarray]
 """These have the model's paths and no vocabulary padding, and may be memory maps."""
+
+_CHUNK = 2**22  # This many elements are cast or compared at a time.
+
+
+class LazyWeights(Mapping[KeyPath, np.ndarray]):
+    """Calls `read(path)` each time that a weight is asked for, and keeps none."""
+
+    def __init__(self, paths: Iterable[KeyPath], read: Callable[[KeyPath], np.ndarray]) -> None:
+        self._paths, self._read = dict.fromkeys(paths), read
+
+    def __getitem__(self, path: KeyPath) -> np.ndarray:
+        if path not in self._paths:
+            raise KeyError(path)
+        return self._read(path)
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._paths
+
+    def __iter__(self) -> Iterator[KeyPath]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+
+# As a pytree they are a dict, all of which is read.
+jax.tree_util.register_pytree_node(
+    LazyWeights,
+    lambda weights: ([weights[path] for path in sorted(weights)], tuple(sorted(weights))),
+    lambda paths, values: typing.cast(Any, dict(zip(paths, values, strict=True))),
+)
 
 
 @runtime_checkable
@@ -30,16 +67,39 @@ def shard_weight(
 ) -> jax.Array:
     """Returns the weight with the shape, dtype and sharding of `like`, padded with zero rows.
 
-    `convert` makes a shard from its fp32 values, in place of a cast.
+    `convert` makes some of a shard's rows from their fp32 values, in place of a cast.
     """
+    weight, shards = weights[path], dict[Any, np.ndarray]()
 
     def read(index: Any) -> np.ndarray:
-        stored = weights[path][index]
-        shard = np.zeros(like.sharding.shard_shape(like.shape), np.float32)
-        shard[: len(stored)] = cast(stored, np.float32, path)
-        return cast(shard, like.dtype, path) if convert is None else convert(shard)
+        if index not in shards:  # Replicas ask for the same shard.
+            stored = weight[index]
+            shards[index] = np.zeros(like.sharding.shard_shape(like.shape), like.dtype)
+            for rows in row_chunks(stored.shape):
+                x = cast(stored[rows], np.float32, path)
+                shards[index][rows] = cast(x, like.dtype, path) if convert is None else convert(x)
+        return shards[index]
 
     return jax.make_array_from_callback(like.shape, like.sharding, read, dtype=like.dtype)
+
+
+def row_chunks(shape: tuple[int, ...]) -> list[slice]:
+    """Divides an array's first axis into slices that each take a few megabytes."""
+    step = max(_CHUNK // max(math.prod(shape[1:]), 1), 1)
+    return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
+
+
+def groups_within[K](sizes: Mapping[K, int], limit: int) -> list[list[K]]:
+    """Divides the keys, in order, into groups of at most `limit` in size. A larger key is alone."""
+    groups: list[list[K]] = []
+    room = -1
+    for key, size in sizes.items():
+        if size > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(key)
+        room -= size
+    return groups
 
 
 def cast(x: np.ndarray, dtype: Any, path: Collection[str]) -> np.ndarray:

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxmp.models.base import LanguageModel
 from jaxmp.models.hugging_face.checkpoint import ADAPTER_CONFIG_FILE, converter_for
 from jaxmp.models.hugging_face.converter import Link
-from jaxmp.models.hugging_face.tensors import write_tensors
+from jaxmp.models.hugging_face.tensors import PendingTensor, write_file
 from jaxmp.parallel.host_weights import cast
 from jaxmp.peft.ia3 import IA3, SCALES_INPUT
 from jaxmp.peft.lora import LoRA
@@ -67,8 +67,8 @@ def write(model: LanguageModel, folder: pathlib.Path, dtype: np.dtype, base: str
     if revision:
         shared["revision"] = revision
     json_text.write_object(folder / ADAPTER_CONFIG_FILE, shared | stored)
-    rounded = {name: cast(x, dtype, [name]) for name, x in tensors.items()}
-    write_tensors(rounded, folder / _WEIGHTS_FILE, like=folder / ADAPTER_CONFIG_FILE)
+    rounded = {name: PendingTensor.of(cast(x, dtype, [name])) for name, x in tensors.items()}
+    write_file(rounded, dtype, folder / _WEIGHTS_FILE)
 
 
 def _modules(model: LanguageModel) -> _Modules:

@@ -1,5 +1,6 @@
 """Merges the weights of LoRA or IA3 into those of their base."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxmp import nn
+from jaxmp.parallel.host_weights import LazyWeights, Weights
 from jaxmp.peft.flax_lora import FlaxLinear, LowRankDot
 from jaxmp.peft.method import Arrays, LinearMethod, Method, by_adapted_layer, named, unmergeable
 from jaxmp.peft.ptuning import PTuning
@@ -15,14 +17,28 @@ from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath
 
 
-def merged_weights(methods: Sequence[Method], weights: Arrays) -> Arrays:
-    """Returns the weights of a model without adapters that computes the same function."""
+def merged_weights(methods: Sequence[Method], weights: Weights) -> Weights:
+    """Returns the weights of a model without adapters that computes the same function.
+
+    A layer is merged, into fp32, when one of its weights is read.
+    """
     check_mergeable(methods)
-    for method in methods:
-        assert isinstance(method, LinearMethod)
-        base = {path: x for path, x in weights.items() if "adapter" not in path}
-        weights = base | changed_weights(method, weights)
-    return weights
+    if not methods:
+        return weights
+    [method] = methods
+    assert isinstance(method, LinearMethod)
+    adapters = by_adapted_layer({path: path for path in weights})
+
+    @functools.lru_cache(maxsize=1)  # A layer's bias and weight are read in turn.
+    def merged_layer(path: KeyPath) -> dict[str, Any]:
+        layer = {key: weights[*path, key] for key in ("weight", "bias") if (*path, key) in weights}
+        adapter = {name: weights[where] for name, where in adapters[path].items()}
+        return layer | _merged(method, path[-1], layer, adapter)
+
+    def read(path: KeyPath) -> np.ndarray:
+        return merged_layer(path[:-1])[path[-1]] if path[:-1] in adapters else weights[path]
+
+    return LazyWeights((path for path in weights if "adapter" not in path), read)
 
 
 def check_mergeable(methods: Sequence[Method]) -> None:
@@ -31,16 +47,6 @@ def check_mergeable(methods: Sequence[Method]) -> None:
         if named(methods) == PTuning.kind:
             fix += ", or export it as an adapter for peft"
         raise ValueError(f"A plain model's weights cannot hold {named(others)}. {fix}.")
-
-
-def changed_weights(method: LinearMethod, weights: Arrays) -> dict[KeyPath, Any]:
-    """Returns the new fp32 values of those base weights that an adapter changes."""
-    changed: dict[KeyPath, Any] = {}
-    for path, adapter in by_adapted_layer(weights).items():
-        layer = {key: weights[*path, key] for key in ("weight", "bias") if (*path, key) in weights}
-        new = _merged(method, path[-1], layer, adapter)
-        changed |= {(*path, key): x for key, x in new.items()}
-    return changed
 
 
 def merge_layer(method: LinearMethod, name: str, layer: nn.Linear | FlaxLinear) -> None:

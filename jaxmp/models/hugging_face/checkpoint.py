@@ -3,7 +3,7 @@
 import functools
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ import numpy as np
 
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.families import FAMILIES
-from jaxmp.models.hugging_face.converter import Converter
-from jaxmp.models.hugging_face.tensors import WEIGHTS_FILE, Tensors, map_tensors, write_tensors
+from jaxmp.models.hugging_face.converter import Converter, Link
+from jaxmp.models.hugging_face.tensors import PendingTensor, Tensors, map_tensors, write_model
 from jaxmp.models.pretrained import Pretrained, parameter_shapes
-from jaxmp.parallel.host_weights import Shapes, Weights, cast
+from jaxmp.parallel.host_weights import Shapes, Weights, cast, row_chunks
 from jaxmp.utils import hub, json_text
+from jaxmp.utils.trees import KeyPath
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
@@ -37,25 +38,55 @@ def read(repository: hub.Repository) -> Pretrained:
 def write(
     config: ModelConfig, weights: Weights, folder: Path, dtype: np.dtype, **token_ids: Any
 ) -> None:
-    converter = converter_for(config)
-    settings = converter.to_json(config) | {"dtype": dtype.name} | token_ids
-    if differing := sorted(weights.keys() ^ parameter_shapes(config).keys()):
+    """Writes the settings, and then `weights` one at a time."""
+    converter, shapes = converter_for(config), parameter_shapes(config)
+    if converter.unsupported_reason(config):
+        reasons = (x.unsupported_reason(config) for x in FAMILIES[config.family].converters)
+        raise ValueError(
+            f"This {config.display_name()} cannot be exported: "
+            f"{' '.join(dict.fromkeys(filter(None, reasons)))} Keep its run or checkpoint, which "
+            "jaxmp loads."
+        )
+    if differing := sorted(weights.keys() ^ shapes.keys()):
         raise ValueError(
             f"The model differs from a plain {config.display_name()} in the parameter "
             f"{'.'.join(differing[0])}, so transformers cannot load it. Save it with "
             "jaxmp.Checkpoints."
         )
-    links = {path: converter.link(config, path) for path in weights}
-    tensors: dict[str, np.ndarray] = {}
-    for path in sorted(links, key=lambda path: links[path].qkv_index or 0):
-        name, transposed, _ = links[path]
-        x = cast(weights[path].T if transposed else weights[path], dtype, path)
-        if name in tensors:  # The key or the value joins a fused QKV projection.
-            x = np.concatenate([tensors[name], x], axis=0 if transposed else -1)
-        tensors[name] = x
+    members: dict[str, dict[KeyPath, Link]] = {}
+    for path in shapes:
+        link = converter.link(config, path)
+        members.setdefault(link.name, {})[path] = link
+    tensors = {name: _pending(links, weights, shapes, dtype) for name, links in members.items()}
     converter.before_writing(config, tensors)
+    settings = converter.to_json(config) | {"dtype": dtype.name} | token_ids
     json_text.write_object(folder / CONFIG_FILE, settings)
-    write_tensors(tensors, folder / WEIGHTS_FILE, like=folder / CONFIG_FILE)
+    if generation := converter.to_generation_json(config):
+        json_text.write_object(folder / GENERATION_FILE, generation | token_ids)
+    write_model(tensors, dtype, folder)
+
+
+def _pending(
+    links: Mapping[KeyPath, Link], weights: Weights, shapes: Shapes, dtype: np.dtype
+) -> PendingTensor:
+    """Describes the tensor that holds one of our parameters, or the three of a fused QKV."""
+    first, *others = paths = sorted(links, key=lambda path: links[path].qkv_index or 0)
+
+    def chunks() -> Iterator[np.ndarray]:
+        if not others:
+            x = weights[first]
+        else:
+            x = np.concatenate([cast(weights[path], dtype, path) for path in paths], -1)
+        x = x.T if links[first].transposed else x
+        if x.shape != shape:
+            raise ValueError(
+                f"The parameter {'.'.join(first)} does not have the shape {shapes[first]} that the "
+                "model's config gives, so transformers cannot load it. Save it with "
+                "jaxmp.Checkpoints."
+            )
+        return (cast(x[rows], dtype, first) for rows in row_chunks(x.shape))
+
+    return PendingTensor(shape := links[first].stored_shape(shapes[first]), chunks)
 
 
 def converter_for(config: ModelConfig) -> Converter:
@@ -82,7 +113,8 @@ def _read_config(repository: hub.Repository) -> tuple[Converter, ModelConfig]:
         if generation.get(name) is not None:
             stored[name] = generation[name]
     converter, config_class = _recognize(stored, where)
-    config = config_class(**converter.from_json(stored, where))
+    kept = converter.generation_settings(stored, generation)
+    config = config_class(**converter.from_json(stored, where), **kept)
     try:
         config.check()
     except ValueError as error:
@@ -127,20 +159,19 @@ def _weights(
     others = tensors.keys() - needed
     if unused := sorted(name for name in others if not re.fullmatch(converter.ignored, name)):
         warnings.warn(f"{where}: the model has no use for {_listed(unused)}.", stacklevel=2)
-    weights = {}
-    for path, shape in shapes.items():
-        name, transposed, qkv_index = links[path]
-        if isinstance(x := tensors[name], str):
-            raise ValueError(f"In {where}, {name} is {x}. Use a checkpoint that holds floats.")
-        fused = shape if qkv_index is None else (*shape[:-1], 3 * shape[-1])
-        if x.shape != (expected := fused[::-1] if transposed else fused):
-            raise ValueError(
-                f"In {where}, {name} has the shape {x.shape}, but {CONFIG_FILE} calls for "
-                f"{expected}. Use the config that was saved with the weights."
-            )
-        x = x.T if transposed else x
-        weights[path] = x if qkv_index is None else np.split(x, 3, -1)[qkv_index]
-    return weights
+    return {p: view(tensors[links[p].name], links[p], shape, where) for p, shape in shapes.items()}
+
+
+def view(x: np.ndarray | str, link: Link, shape: tuple[int, ...], where: str) -> np.ndarray:
+    """Returns our parameter of the shape `shape`, as a view of the tensor `x` that holds it."""
+    if isinstance(x, str):
+        raise ValueError(f"In {where}, {link.name} is {x}. Use a checkpoint that holds floats.")
+    if x.shape != link.stored_shape(shape):
+        raise ValueError(
+            f"In {where}, {link.name} has the shape {x.shape}, but {CONFIG_FILE} calls for "
+            f"{link.stored_shape(shape)}. Use the config that was saved with the weights."
+        )
+    return link.own_columns(x.T if link.transposed else x)
 
 
 def _listed(names: list[str]) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.hugging_face.tensors import Tensors
+from jaxmp.parallel.host_weights import row_chunks
 from jaxmp.utils.trees import KeyPath
 
 QKV = ("query", "key", "value")
@@ -28,6 +29,15 @@ class Link(NamedTuple):
     qkv_index: int | None = None
     """In a fused QKV projection, this says which third of the output features is ours."""
 
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the shape of the tensor, given that of our parameter."""
+        fused = shape if self.qkv_index is None else (*shape[:-1], 3 * shape[-1])
+        return fused[::-1] if self.transposed else fused
+
+    def own_columns(self, x: np.ndarray) -> np.ndarray:
+        """Returns our part of `x`, whose last axis has the output features of their layer."""
+        return x if self.qkv_index is None else np.split(x, 3, -1)[self.qkv_index]
+
 
 class Converter[C: ModelConfig]:
     """Maps one `model_type` of transformers ("theirs") to a family's config and parameters.
@@ -39,6 +49,7 @@ class Converter[C: ModelConfig]:
         architectures: lists their classes whose weights we read. An export names the first.
         fields: maps each of our settings to their name and their default.
         aliases: maps their names to those of their `attribute_map`, which win if a file has both.
+        nullable: lists their settings for which null means none, and not the default.
         required: holds their settings of which we support only one value.
         dropouts: maps their rates to ours. They are written but never read, because how a model
             was trained does not bind the next run.
@@ -53,6 +64,7 @@ class Converter[C: ModelConfig]:
     architectures: tuple[str, ...]
     fields: Mapping[str, tuple[str, Any]]
     aliases: Mapping[str, str] = {}
+    nullable: tuple[str, ...] = ()
     required: Mapping[str, Any] = {}
     dropouts: Mapping[str, str] = {}
     modules: Mapping[str, str]
@@ -63,24 +75,17 @@ class Converter[C: ModelConfig]:
 
     def from_json(self, stored: Mapping[str, Any], where: str) -> dict[str, Any]:
         """Returns our config's arguments from their config.json. Errors call the model `where`."""
-        stored = {name: x for name, x in stored.items() if x is not None}
+        stored = {name: x for name, x in stored.items() if x is not None or name in self.nullable}
         for name, value in {**self.required, "quantization_config": {}, "pruned_heads": {}}.items():
             if stored.get(name, value) != value:
-                raise ValueError(
-                    f"{where} has {name} = {stored[name]!r}, which jaxmp does not support. Use a "
-                    "checkpoint without it."
-                )
+                raise unsupported(name, stored[name], where)
         stored = self.implied_settings(stored) | stored
         values = {}
         for ours, (name, default) in self.fields.items():
             theirs = self.aliases[name] if self.aliases.get(name) in stored else name
             values[ours] = value = stored.get(theirs, default)
-            kind = int if default is None else type(default)
-            accepted = (float, int) if kind is float else (kind,)
-            if value is not None and type(value) not in accepted:
-                raise ValueError(
-                    f"In {where}, {theirs} must be of the type {kind.__name__}, not {value!r}."
-                )
+            if value is not None:
+                checked_type(value, int if default is None else type(default), theirs, where)
         if values["activation"] not in _ACTIVATIONS:
             raise ValueError(
                 f"{where} has the activation {values['activation']!r}. jaxmp supports "
@@ -93,6 +98,12 @@ class Converter[C: ModelConfig]:
 
     def implied_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the defaults that transformers derives from other settings in config.json."""
+        return {}
+
+    def generation_settings(
+        self, stored: Mapping[str, Any], generation: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Returns our config's arguments that keep their generation_config.json for an export."""
         return {}
 
     def unsupported_reason(self, config: C) -> str | None:
@@ -121,6 +132,10 @@ class Converter[C: ModelConfig]:
         """Returns the special ids with which transformers is to generate."""
         ends = config.end_tokens
         return {"eos_token_id": ends[0] if len(ends) == 1 else list(ends) or None}
+
+    def to_generation_json(self, config: C) -> dict[str, Any]:
+        """Returns the contents of their generation_config.json, or nothing if it needs none."""
+        return {}
 
     def link(self, config: C, path: KeyPath) -> Link:
         """Returns where they store our parameter at `path`."""
@@ -151,13 +166,36 @@ class Converter[C: ModelConfig]:
         """Adds to `tensors` the duplicates that transformers expects."""
 
 
+def checked_type(value: Any, kind: type, name: str, where: str) -> Any:
+    """Returns the `value` of the JSON setting `name`, after checking its type."""
+    is_whole_float = kind is float and type(value) is int and abs(value) < 2**1023
+    if type(value) is not kind and not is_whole_float:
+        raise ValueError(f"In {where}, {name} must be of the type {kind.__name__}, not {value!r}.")
+    return value
+
+
+def unsupported(name: str, value: Any, where: str) -> ValueError:
+    """Returns the error for a setting that changes what a model computes in a way that we lack."""
+    return ValueError(
+        f"{where} has {name} = {value!r}, which jaxmp does not support. Use a checkpoint without "
+        "it."
+    )
+
+
 def merge_copy(tensors: Tensors, name: str, copy: str) -> bool:
     """Keeps the tensor `copy` under `name` alone. Returns False and keeps both if they differ."""
-    if name in tensors and copy in tensors and not np.array_equal(tensors[name], tensors[copy]):
+    if name in tensors and copy in tensors and not _are_equal(tensors[name], tensors[copy]):
         return False
     if copy in tensors:
         tensors.setdefault(name, tensors.pop(copy))
     return True
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    """Compares two embeddings a few rows at a time, since each may take gigabytes."""
+    if np.shape(a) != np.shape(b) or not np.ndim(a):
+        return np.array_equal(a, b)
+    return all(np.array_equal(a[rows], b[rows]) for rows in row_chunks(a.shape))
 
 
 def _end_tokens(stored: Mapping[str, Any], where: str) -> tuple[int, ...]:

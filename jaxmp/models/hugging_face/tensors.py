@@ -1,18 +1,20 @@
-"""Maps a repository's safetensors files into memory, and writes one."""
+"""Maps a repository's safetensors files into memory, and writes such files a tensor at a time."""
 
 import json
 import math
-import shutil
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmp.utils import extras, hub
+from jaxmp.parallel.host_weights import groups_within
+from jaxmp.utils import extras, hub, json_text
 
 WEIGHTS_FILE = "model.safetensors"
 _INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+_SHARD_BYTES = 5 * 10**9  # A model above this size is written in several files.
 
 _FLOATS = {
     "F64": np.float64,
@@ -27,9 +29,24 @@ type Tensors = dict[str, np.ndarray | str]
 """A tensor that holds no floats is represented by the name of its dtype."""
 
 
+class PendingTensor(NamedTuple):
+    """Describes a tensor that is yet to be written. `chunks()` yields its rows, a few at a time."""
+
+    shape: tuple[int, ...]
+    chunks: Callable[[], Iterable[np.ndarray]]
+
+    @classmethod
+    def of(cls, x: np.ndarray) -> "PendingTensor":
+        return cls(x.shape, lambda: [x])
+
+
+def has_weights(repository: hub.Repository) -> bool:
+    return bool(repository.find(_INDEX_FILE) or repository.find(WEIGHTS_FILE))
+
+
 def map_tensors(repository: hub.Repository) -> Tensors:
     if single := repository.find(WEIGHTS_FILE):
-        return _map_file(single)
+        return map_file(single)
     if (index := repository.settings(_INDEX_FILE)) is None:
         raise repository.missing(
             WEIGHTS_FILE,
@@ -41,19 +58,47 @@ def map_tensors(repository: hub.Repository) -> Tensors:
     for shard in _shards(files, f"{repository.name}/{_INDEX_FILE}"):
         if (file := repository.find(shard)) is None:
             raise repository.missing(shard, "Its index lists that shard: fetch it again.")
-        tensors |= {n: x for n, x in _map_file(file).items() if files.get(n, shard) == shard}
+        tensors |= {n: x for n, x in map_file(file).items() if files.get(n, shard) == shard}
     return tensors
 
 
-def write_tensors(tensors: dict[str, np.ndarray], path: Path, *, like: Path) -> None:
-    """Writes a file with the permissions of `like`, because safetensors makes it private."""
+def write_model(tensors: Mapping[str, PendingTensor], dtype: np.dtype, folder: Path) -> None:
+    """Writes model.safetensors or, for a large model, its shards and their index."""
+    sizes = {name: math.prod(x.shape) * dtype.itemsize for name, x in tensors.items()}
+    if len(shards := groups_within(sizes, _SHARD_BYTES)) == 1:
+        write_file(tensors, dtype, folder / WEIGHTS_FILE)
+        return
+    files: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_file({name: tensors[name] for name in names}, dtype, folder / file)
+        files |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+    json_text.write_object(folder / _INDEX_FILE, index)
+
+
+def write_file(tensors: Mapping[str, PendingTensor], dtype: np.dtype, path: Path) -> None:
+    """Writes one safetensors file. The library's own writer needs all the tensors in memory."""
+    dtype_name = next(name for name, x in _FLOATS.items() if x == dtype)
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + math.prod(tensor.shape) * dtype.itemsize
+        entries[name] = {"dtype": dtype_name, "shape": tensor.shape, "data_offsets": (start, end)}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)  # This aligns the tensors.
     try:
-        extras.require("safetensors.numpy").save_file(tensors, path, {"format": "pt"})
-    except extras.require("safetensors").SafetensorError as error:
+        with path.open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            for tensor in tensors.values():
+                file.writelines(chunk.tobytes() for chunk in tensor.chunks())
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(path)):
+            raise  # It comes from reading the weights.
         raise OSError(
-            f"{path.name} could not be written ({error}). Free some space, or use another disk."
+            f"{path.name} could not be written ({error.strerror}). Free some space, or use another "
+            "disk."
         ) from None
-    shutil.copymode(like, path)
 
 
 def _shards(files: Any, index: str) -> list[str]:
@@ -70,7 +115,7 @@ def _shards(files: Any, index: str) -> list[str]:
     return shards
 
 
-def _map_file(path: Path) -> Tensors:
+def map_file(path: Path) -> Tensors:
     # safetensors only validates the file: its NumPy reader lacks FP8 and transposed slices.
     safetensors = extras.require("safetensors")
     try:
