@@ -105,7 +105,7 @@ def with_norm(value):
 @pytest.mark.parametrize(
     ("name", "change", "settings", "message"),
     [
-        ("gpt", dict, {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, "LlamaFor"),
+        ("gpt", dict, {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, "GemmaFor"),
         ("bert", dict, {"architectures": ["BertForTokenClassification"]}, "BertForTokenClass"),
         ("bert", dict, {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("gpt", dict, {"activation_function": "mish"}, "the activation 'mish'"),
@@ -263,7 +263,7 @@ def test_what_only_jaxmps_models_can_do_refuses_any_other(tmp_path):
     for save in (jaxmp.save_pretrained, jaxmp.save_adapter):
         with pytest.raises(TypeError, match=r"not a Linear.*jaxmp\.Checkpoints"):
             save(own, tmp_path)
-    with pytest.raises(TypeError, match="GPT, T5 or BERT, not a Linear"):
+    with pytest.raises(TypeError, match="GPT, T5, BERT or Llama, not a Linear"):
         jaxmp.open_pretrained(PEERS / "gpt").weights_for(own)
     with pytest.raises(TypeError, match=r"must come from jaxmp\.load_tokenizer"):
         jaxmp.save_pretrained(extended, tmp_path, tokenizer="bytes")

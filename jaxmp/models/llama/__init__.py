@@ -3,6 +3,7 @@
 import functools
 
 from jaxmp.models.family import SHORT_RUN, Family
+from jaxmp.models.llama.hugging_face import CONVERTERS
 from jaxmp.models.llama.model import Llama, LlamaConfig
 
 __all__ = ["FAMILY", "Llama", "LlamaConfig"]
@@ -20,6 +21,7 @@ _llama_3 = functools.partial(
 
 FAMILY = Family(
     LlamaConfig,
+    converters=CONVERTERS,
     presets={
         "llama-tiny": {
             **SHORT_RUN,
