@@ -14,7 +14,7 @@ import numpy as np
 from rich.console import Console
 
 from common import RESULTS, in_own_process, write_results
-from jaxmp.data import indexed, objectives
+from jaxmp.data import indexed, objectives, supervised
 from jaxmp.data.batches import Batches
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.prepare import prepare
@@ -90,7 +90,7 @@ def seconds(data, prefix):
     corpus = open_corpus(find_sources([data]), None, vocab_size=VOCABULARY)
     corpus.fingerprint()
     if corpus.pairs:
-        objective = objectives.DecoderPairs(corpus, LENGTH, end=0)
+        objective = supervised.DecoderPairs(corpus, LENGTH, end=0)
     else:
         objective = objectives.NextToken(corpus, LENGTH)
     opened = time.process_time()

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import datetime
 import functools
 import json
 import operator
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from jaxmp.checkpoint import step_folder, tokenizer_copy
 from jaxmp.data.order import Shuffle
@@ -23,7 +24,7 @@ from jaxmp.utils import hub, json_text
 from jaxmp.utils.extras import MissingExtraError
 from jaxmp.utils.paths import local_path
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RECORD, CHECKPOINTS, TOKENIZER = "run.json", "checkpoints", "tokenizer"
 
 
@@ -33,6 +34,9 @@ class RunRecord:
 
     `corpus` has the dataset's number of "tokens" and their "sha256". `tokens_by` has the
     tokenizer's "name" and "identity", or is None if the tokenizer is unknown.
+
+    `reader` is 1 for a run that began in format 1 to 3, and so reads its files as jaxmp 0.1.0 did:
+    with no table, chat template or start token. `date` is the day that a chat template sees.
     """
 
     folder: Path
@@ -42,6 +46,8 @@ class RunRecord:
     tokens_by: dict[str, str] | None
     shuffle: Shuffle
     dropout_masks: Masks
+    reader: Literal[1, 2]
+    date: str | None
 
     def as_json(self) -> str:
         fields = {name: x for name, x in dataclasses.asdict(self).items() if name != "folder"}
@@ -53,6 +59,10 @@ class RunRecord:
     @property
     def methods(self) -> tuple[Method, ...]:
         return read_methods(self.settings)
+
+    @property
+    def day(self) -> datetime.date | None:
+        return None if self.date is None else datetime.date.fromisoformat(self.date)
 
     def tokenizer(self) -> Tokenizer:
         if self.tokens_by is None:
@@ -122,11 +132,15 @@ def find(folder: hub.Name) -> RunRecord | None:
             stored = _from_format_1(**stored) if version == 1 else stored
             if version < 3:
                 stored["dropout_masks"] = "drawn"
+            if version < 4:
+                stored |= {"reader": 1, "date": None}
             record = RunRecord(folder, **stored)
             # These raise for an unknown setting, and for a missing key.
             record.model_config()
             operator.itemgetter("tokens", "sha256")(record.corpus)
             operator.itemgetter("data", "steps", "checkpoint_every")(record.settings)
+            if record.reader != 1 and (record.reader != 2 or record.day is None):
+                raise ValueError(f"reader {record.reader!r} with date {record.date!r}")
             return record
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(

@@ -20,15 +20,22 @@ def command(
     data: tuple[Path, ...] = (),
     tokenizer: str = BYTES,
     text_field: str = DEFAULT_FIELD,
+    input_field: str | None = None,
+    output_field: str | None = None,
+    chat_template: str | None = None,
 ) -> None:
     """Tokenizes text once, into Megatron's OUT.bin and OUT.idx, for `jaxmp train --data OUT`.
 
     Args:
-        paths: Text and JSON Lines files, plain or gzipped, and folders of them.
+        paths: Files of text, records or tables, plain or compressed, and folders of them.
         out: The prefix of the files to write.
         data: More paths, as `jaxmp train` takes them.
         tokenizer: A hub name, a folder, a tokenizer.json, or bytes.
-        text_field: The field of a JSON Lines record that holds its text.
+        text_field: The field or column of a record that holds its text.
+        input_field: The field or column that holds a pair's input.
+        output_field: The field or column that holds a pair's output.
+        chat_template: A Jinja file, "chatml", or a model whose chat template to use. By default
+            the tokenizer's own. With a template, pairs are stored as conversations.
     """
     paths, out = tuple(map(local_path, paths + data)), local_path(out)
     if not paths:
@@ -37,7 +44,15 @@ def command(
         raise ValueError(f"--out {out} is a folder. Give a prefix, such as {out / 'corpus'}.")
     prefix = out.with_suffix("") if out.suffix.lower() in (".bin", ".idx") else out
     loaded, console = load_tokenizer(local_path(tokenizer)), plain_console()
-    remarks = prepare(find_sources(paths), loaded, prefix, Reading(text_field), console)
+    if chat_template is not None:
+        loaded = loaded.with_chat_template(local_path(chat_template))
+    reading = Reading(
+        text_field,
+        input_field,
+        output_field,
+        pairs_as_conversations=loaded.chat_template is not None,
+    )
+    remarks = prepare(find_sources(paths), loaded, prefix, reading, console)
     written = open_corpus(Sources(f"{prefix}.bin and .idx", prefixes=[prefix]), loaded)
     for remark in (*remarks, *written.remarks):
         console.print(remark)

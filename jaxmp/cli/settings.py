@@ -35,6 +35,8 @@ from jaxmp.tasks.tokenizer_choice import choose_tokenizer, fitted_model
 from jaxmp.utils import hub
 from jaxmp.utils.paths import local_path
 
+_FIELDS = {"text_field", "input_field", "output_field"}
+
 
 @dataclasses.dataclass(frozen=True)
 class _Arguments:
@@ -70,7 +72,16 @@ class PlanRequest(NamedTuple):
 
 
 def parse_train(argv: Sequence[str]) -> TrainConfig:
-    return _parse(_Arguments, "jaxmp train", argv)[0].settings
+    return parse_run(argv)[0]
+
+
+def parse_run(argv: Sequence[str]) -> tuple[TrainConfig, frozenset[str]]:
+    """Returns the settings, and the names of the defaults that are yet to be fitted to the data."""
+    arguments, given = _parse(_Arguments, "jaxmp train", argv)
+    config = arguments.settings
+    if config.init_from is None or arguments.preset is not None:
+        return config, frozenset()
+    return config, FAMILIES[config.model.family].fitted_settings - given
 
 
 def parse_plan(argv: Sequence[str]) -> PlanRequest:
@@ -138,12 +149,23 @@ def _defaults(preset: TrainConfig, line: CommandLine, file: ConfigFile | None) -
                 length = int(line.value("model.sequence_length") or length)
             base = presets.with_virtual_tokens(base, length)
     given = dataclasses.replace(given, out=out, init_from=init_from, model=base.model)
-    return dataclasses.replace(base, out=out, init_from=init_from, model=_fit_to_tokenizer(given))
+    base = dataclasses.replace(base, out=out, init_from=init_from, model=_fit_to_tokenizer(given))
+    return _with_remembered_fields(base, out, {*line.values, *(file.names() if file else ())})
+
+
+def _with_remembered_fields(config: TrainConfig, out: Path, given: set[str]) -> TrainConfig:
+    """Gives a run that resumes the fields that it has read so far, unless any field is named."""
+    stored = run_record.find(out) if run_record.has_checkpoint(out) else None
+    if stored is None or given & _FIELDS:
+        return config
+    return dataclasses.replace(
+        config, **{x: stored.settings[x] for x in _FIELDS & {*stored.settings}}
+    )
 
 
 def _with_inputs(config: TrainConfig, line: CommandLine) -> TrainConfig:
     """Returns `config` with the flags that choose the weights, the tokenizer and the run."""
-    names = {"out", "init_from", "tokenizer", "peft"} & line.values.keys()
+    names = {"out", "init_from", "tokenizer", "chat_template", "peft"} & line.values.keys()
     changes: dict[str, Any] = {name: line.value(name) for name in names}
     if changes.get("out") is not None:
         changes["out"] = Path(changes["out"])
@@ -158,6 +180,7 @@ def _with_local_paths(config: TrainConfig) -> TrainConfig:
         out=config.out and local_path(config.out),
         data=tuple(map(local_path, config.data)),
         tokenizer=config.tokenizer and local_path(config.tokenizer),
+        chat_template=config.chat_template and local_path(config.chat_template),
         init_from=config.init_from and local_path(config.init_from),
     )
 

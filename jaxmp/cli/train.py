@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import jax
 
 from jaxmp.cli import interrupts
-from jaxmp.cli.settings import parse_train
+from jaxmp.cli.settings import parse_run
 from jaxmp.trainer import cluster, compilation_cache
 
 
 def command(argv: Sequence[str]) -> None:
-    config = parse_train(argv)
+    config, defaults_to_fit = parse_run(argv)
     config.check()
     if config.cpu_devices is not None:
         jax.config.update("jax_platforms", "cpu")
@@ -23,7 +23,7 @@ def command(argv: Sequence[str]) -> None:
         from jaxmp.trainer.loop import Trainer  # This loads Orbax, which --help need not wait for.
 
     logging.getLogger("absl").addFilter(_is_worth_logging)
-    Trainer(config).run()
+    Trainer(config, defaults_to_fit).run()
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

@@ -59,11 +59,12 @@ def fine_tuning(
         )
     family = FAMILIES[config.family]
     rate = family.fine_tuning_rates[peft]
+    length = min(config.sequence_length, family.fine_tuning_length)
     base = named or TrainConfig(
         global_batch=8,
         sample_bytes=0,
         pack=family.packs,
-        model=dataclasses.replace(config, sequence_length=min(config.sequence_length, 256)),
+        model=dataclasses.replace(config, sequence_length=length),
         optimizer=OptimizerConfig(learning_rate=rate, b2=0.999, weight_decay=0.01),
     )
     lengths = {name: getattr(base.model, name) for name in config.LENGTHS}

@@ -137,7 +137,7 @@ class TrainConfig:
     out: Path | None = None
     """The run's folder. By default runs/PRESET; with --init-from, runs/NAME-tuned or NAME-PEFT."""
     steps: _HostCount = 1000
-    """Total number of training steps, including those before a resume."""
+    """Total steps, with those before a resume. Fine-tuning a Llama on little data takes fewer."""
     data: tuple[Path, ...] = ()
     """Text, records, tables, folders or .bin/.idx files. By default Python's standard library."""
     text_field: str = DEFAULT_FIELD
@@ -147,7 +147,7 @@ class TrainConfig:
     output_field: str | None = None
     """The field or column that holds a pair's output, if it has none of the usual names."""
     chat_template: str | None = None
-    """A Jinja file, or a model whose chat template to use. By default the tokenizer's own."""
+    """A Jinja file, "chatml", or a model whose chat template to use. By default the tokenizer's."""
     pack: bool = False
     """Fill each sequence with whole samples or with documents, which do not see each other."""
     tokenizer: str | None = None
@@ -276,12 +276,13 @@ class TrainConfig:
             )
         check_arrays(self.model, self.global_batch, mesh.tensor)
         self._check_peft()
-        if self.pack and self.model.architecture != "decoder":
-            raise SettingError(
-                f"--pack works for decoder-only models, and {self.model.display_name()} is an "
-                f"{self.model.architecture}. Leave it out.",
-                "pack",
-            )
+        for name in ("pack", "chat_template"):
+            if getattr(self, name) and self.model.architecture != "decoder":
+                raise SettingError(
+                    f"{flag(name)} works for decoder-only models, and {self.model.display_name()} "
+                    f"is an {self.model.architecture}. Leave it out.",
+                    name,
+                )
         self.stages()  # This raises if the layers cannot be divided among the stages.
         if mesh.sequence_parallel:
             for length in self.model.lengths:

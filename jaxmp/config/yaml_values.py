@@ -34,7 +34,7 @@ def read(node: yaml.Node, hint: Any, name: str) -> Any:
     values = []
     for item in node.value if is_list and isinstance(node, yaml.SequenceNode) else [node]:
         is_text = isinstance(item, yaml.ScalarNode)
-        if is_text and name != "text_field" and _VARIABLE.search(item.value):
+        if is_text and not name.endswith("_field") and _VARIABLE.search(item.value):
             raise NodeError(item, f"{name} is {show(item)}. {_NO_VARIABLES}")
         try:
             values.append(_convert(item, typing.get_args(hint)[0] if is_list else hint))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from jaxmp.data.objectives import Batch, Objective
-from jaxmp.data.order import Shuffle, Split, permutation, spaced
+from jaxmp.data.order import Shuffle, permutation, spaced
 
 type Rows = np.ndarray | slice
 
@@ -25,9 +25,7 @@ class Batches:
         seed: int,
         shuffle: Shuffle = "computed",
     ) -> None:
-        if objective.count < (needed := 2 if val_fraction else 1):
-            raise ValueError(objective.shortage(needed))
-        self._objective, self._split = objective, Split(objective.count, val_fraction)
+        self._objective, self._split = objective, objective.split(val_fraction)
         self._size, self._seed, self._shuffle = size, seed, shuffle
 
     def training(self, step: int, rows: Rows = slice(None)) -> Batch:

@@ -1,6 +1,7 @@
-"""Joins indexed datasets and tokenized text into one sequence of tokens, or one list of pairs."""
+"""Joins indexed datasets and tokenized text into one stream of tokens, or one list of records."""
 
 import bisect
+import datetime
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,11 @@ from jaxmp.data.tokenizer.unusual_tokens import remarks_on
 
 # Every process checks the ids at every start, which would take hours for terabytes.
 _MOST_BYTES_CHECKED = 2**30
+_PLURALS: dict[RecordKind, str] = {
+    "text": "plain text",
+    "pairs": "inputs and outputs",
+    "conversations": "conversations",
+}
 
 
 class Corpus:
@@ -27,15 +33,14 @@ class Corpus:
     ) -> None:
         self.name, self.remarks = name, remarks
         self._datasets, self._vocab_size = datasets, vocab_size
-        are_pairs = {dataset.notes.get("pairs", False) for dataset in datasets}
-        if len(are_pairs) > 1:
-            raise ValueError(
-                f"{name} mixes plain text with inputs and outputs. Give one kind only."
-            )
+        kinds = [kind for kind in _PLURALS if any(x.kind == kind for x in datasets)]
+        if len(kinds) > 1:
+            mixed = " with ".join(_PLURALS[kind] for kind in kinds[:2])
+            raise ValueError(f"{name} mixes {mixed}. Give one kind only.")
+        self.kind: RecordKind = kinds[0]
         self._token_starts = [0, *itertools.accumulate(map(len, datasets))]
-        self._pair_starts = [0, *itertools.accumulate(x.sequences // 2 for x in datasets)]
-        self.pairs = self._pair_starts[-1] if are_pairs == {True} else 0
-        self.kind: RecordKind = "pairs" if self.pairs else "text"
+        self._documents_before = [0, *itertools.accumulate(x.documents for x in datasets)]
+        self.pairs = self._documents_before[-1] if self.kind == "pairs" else 0
 
     def __len__(self) -> int:
         return self._token_starts[-1]
@@ -51,24 +56,53 @@ class Corpus:
         return np.concatenate(chunks)
 
     def __str__(self) -> str:
-        documents = sum(dataset.documents for dataset in self._datasets)
-        noun, plural = "pair" if self.pairs else "document", "" if documents == 1 else "s"
+        documents = self._documents_before[-1]
+        noun = "document" if self.kind == "text" else self.kind.removesuffix("s")
+        plural = "" if documents == 1 else "s"
         return f"{self.name} ({documents:,} {noun}{plural}, {len(self):,} tokens)"
 
     def pair(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the tokens of an input and of its output."""
-        index = bisect.bisect(self._pair_starts, number) - 1
-        dataset, first = self._datasets[index], 2 * (number - self._pair_starts[index])
-        inputs, outputs = dataset.span(first), dataset.span(first + 1)
+        dataset, number = self._find_document(number)
+        inputs, outputs = dataset.span(2 * number), dataset.span(2 * number + 1)
         return self._read(dataset, *inputs), self._read(dataset, *outputs)
+
+    def pair_lengths(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the lengths of all inputs and of their outputs, in chunks."""
+        return ((x[::2], x[1::2]) for x in self._sequence_lengths())
 
     def count_pairs(self, test: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> int:
         """Returns how many pairs pass `test(input_lengths, output_lengths)`."""
-        return sum(int(test(x[::2], x[1::2]).sum()) for x in self._sequence_lengths())
+        return sum(int(test(*lengths).sum()) for lengths in self.pair_lengths())
+
+    def conversation(self, number: int, limit: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a conversation's first `limit` tokens, and whether each is trained."""
+        dataset, number = self._find_document(number)
+        start, lengths = dataset.document(number)
+        stops = np.minimum(lengths.cumsum(), limit)
+        is_trained = (np.arange(len(stops)) % 2 == 1).repeat(np.diff(stops, prepend=0))
+        return self._read(dataset, start, start + len(is_trained)), is_trained
+
+    def sequences_by_document(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields, for some documents at a time, their sequences' lengths and their boundaries."""
+        return (chunk for dataset in self._datasets for chunk in dataset.sequences_by_document())
+
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        """Returns the indices from `start` to before `stop` at which a document's tokens start."""
+        found = []
+        first = bisect.bisect(self._token_starts, start) - 1
+        for index in range(first, bisect.bisect_left(self._token_starts, stop)):
+            dataset, offset = self._datasets[index], self._token_starts[index]
+            if offset >= start:  # This holds for a dataset whose index lists no documents too.
+                found.append(np.array([offset]))
+            found.append(offset + dataset.document_starts(start - offset, stop - offset))
+        return np.concatenate(found)
 
     def fingerprint(self) -> str:
-        """Returns a SHA-256 of the tokens, which for pairs also covers where each side ends."""
+        """Returns a SHA-256 of the tokens, which also covers where a record's parts end."""
         digests = [dataset.fingerprint() for dataset in self._datasets]
+        if self.kind == "conversations":
+            digests += [dataset.notes["index_sha256"] for dataset in self._datasets]
         if len(digests) == 1 and not self.pairs:
             return digests[0]
         digest = hashlib.sha256("".join(digests).encode())
@@ -76,6 +110,10 @@ class Corpus:
             for lengths in self._sequence_lengths():
                 digest.update(lengths.data)
         return digest.hexdigest()
+
+    def _find_document(self, number: int) -> tuple[IndexedDataset, int]:
+        index = bisect.bisect(self._documents_before, number) - 1
+        return self._datasets[index], number - self._documents_before[index]
 
     def _sequence_lengths(self) -> Iterator[np.ndarray]:
         return (lengths for dataset in self._datasets for lengths in dataset.lengths())
@@ -92,16 +130,19 @@ def open_corpus(
     *,
     vocab_size: int | None = None,
     reading: Reading = Reading(),
+    today: datetime.date | None = None,
     console: Console | None = None,
 ) -> Corpus:
     """Opens and checks prepared datasets, and tokenizes any text into a temporary one.
 
-    Without a tokenizer, ids are checked against `vocab_size`. `console` shows the progress.
+    Without a tokenizer, ids are checked against `vocab_size`. `today` is the date that a chat
+    template sees, and `console` shows the progress.
     """
     datasets, remarks = open_datasets(sources.prefixes), sources.remarks()
     for dataset in datasets:
         if tokenizer and "tokenizer" in dataset.notes:
             remarks += _check_writer(dataset, tokenizer)
+            remarks += _check_framing(dataset, tokenizer, reading)
         dataset.check_index()
         dataset.check_tokens()
     vocab_size = tokenizer.size if tokenizer else vocab_size or 0
@@ -110,7 +151,8 @@ def open_corpus(
     if sources.texts or not datasets:
         if tokenizer is None:
             raise ValueError("Text needs a --tokenizer: the one that wrote the prepared data.")
-        text, more = temporary_dataset(sources, tokenizer, reading, console or Console(quiet=True))
+        today, console = today or datetime.date.today(), console or Console(quiet=True)
+        text, more = temporary_dataset(sources, tokenizer, reading, today, console)
         remarks = list(dict.fromkeys(remarks + more))
         datasets.append(text)
     remarks += remarks_on([dataset.notes for dataset in datasets])
@@ -159,5 +201,30 @@ def _check_writer(dataset: IndexedDataset, tokenizer: Tokenizer) -> list[str]:
         return [
             f"{path} comes from a release that counted no unknown tokens, and ignored "
             "added_tokens.json and some settings. If the tokenizer uses those, prepare it again"
+        ]
+    return []
+
+
+def _check_framing(dataset: IndexedDataset, tokenizer: Tokenizer, reading: Reading) -> list[str]:
+    """Refuses another chat template, and remarks on a dataset that lacks the template or BOS."""
+    path, notes = dataset.files.tokens, dataset.notes
+    template = notes.get("chat_template")
+    if template and template["template"] != tokenizer.settings.get("chat_template"):
+        raise ValueError(
+            f"{path} was prepared with the chat template of {template['name']}, and this run has "
+            "another. Leave --chat-template out, or prepare all the data with the same one."
+        )
+    if dataset.kind == "pairs" and reading.pairs_as_conversations:
+        return [
+            f"Note: the pairs of {path} were prepared without the chat template, so they train as "
+            "plain text, which a chat will not resemble. To use the template, prepare them again"
+        ]
+    if dataset.kind == "text" and tokenizer.document_start not in (
+        None,
+        notes.get("document_start"),
+    ):
+        return [
+            f"The documents of {path} lack the start token that the tokenizer puts before a text. "
+            "To add it, prepare them again"
         ]
     return []

@@ -4,8 +4,12 @@ The .bin holds all token ids end to end. They form sequences, and consecutive se
 documents. The .idx is little-endian: a header (magic, version 1, dtype code, number of sequences,
 number of document boundaries), each sequence's length in tokens as int32, each sequence's offset
 in bytes as int64, and the boundaries as int64 sequence numbers, from 0 to the end.
+
+A pair is a document of two sequences. A conversation is a document whose sequences are untrained
+and trained in turn, so the index itself says which tokens have a loss.
 """
 
+import bisect
 import contextlib
 import functools
 import hashlib
@@ -18,14 +22,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxmp.data.indexed_files import MAGIC, NOTES_VERSION, files_of, read_notes
+from jaxmp.data.indexed_files import MAGIC, NOTES_VERSION, files_of, kind_of, read_notes
 from jaxmp.data.mapped_file import MappedFile, make_room_for
 from jaxmp.utils import json_text
 
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LONGEST_SEQUENCE = 2**31 - 1
-_CHUNK = 2**18
+_CHUNK, _DOCUMENT_CHUNK = 2**18, 2**16
 _SAMPLES, _SAMPLE_BYTES = 1024, 2**14
 _COPY_AGAIN = "Copy the dataset's files again, or prepare it again."
 
@@ -35,6 +39,7 @@ class IndexedDataset:
 
     def __init__(self, prefix: Path) -> None:
         self.files, self.notes = files_of(prefix), read_notes(prefix)
+        self.kind = kind_of(self.notes)
         for file in self.files[:2]:
             if not file.is_file():
                 other = next(filter(Path.is_file, self.files), prefix)
@@ -43,6 +48,7 @@ class IndexedDataset:
         self._is_large = self._tokens.size > _SAMPLES * _SAMPLE_BYTES
         self.dtype, self.sequences, self.documents = self._read_header()
         self._offsets_start = _HEADER.size + 4 * self.sequences
+        self._boundaries_start = self._offsets_start + 8 * self.sequences
         expected = self.span(self.sequences - 1)[1] * self.dtype.itemsize if self.sequences else 0
         noted = self.notes.get("tokens", len(self)) * self.dtype.itemsize
         for size, other in ((expected, self.files.index), (noted, self.files.notes)):
@@ -70,6 +76,34 @@ class IndexedDataset:
     def lengths(self) -> Iterator[np.ndarray]:
         """Yields the lengths of all sequences, in chunks of an even size that split no pair."""
         return self._column("<i4", _HEADER.size, self.sequences)
+
+    def document(self, number: int) -> tuple[int, np.ndarray]:
+        """Returns the index of a document's first token, and the lengths of its sequences."""
+        first, stop = self._boundaries(number, number + 2).tolist()
+        return self.span(first)[0], self._lengths(first, stop)
+
+    def sequences_by_document(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields, for some documents at a time, their sequences' lengths and their boundaries."""
+        for start in range(0, self.documents, _DOCUMENT_CHUNK):
+            boundaries = self._boundaries(start, min(start + _DOCUMENT_CHUNK, self.documents) + 1)
+            yield self._lengths(boundaries[0], boundaries[-1]), boundaries - boundaries[0]
+
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        """Returns the indices from `start` to before `stop` at which a document's tokens start."""
+        documents = range(self.documents)
+        first = bisect.bisect_left(documents, start, key=self._document_start)
+        # A window holds few documents, so the search for its last starts near its first.
+        reach = 1
+        while first + reach < self.documents and self._document_start(first + reach) < stop:
+            reach *= 2
+        sequences = self._boundaries(first, min(first + reach, self.documents))
+        sequences = sequences[sequences < self.sequences]
+        if not len(sequences):
+            return sequences
+        low, high = int(sequences[0]), int(sequences[-1])
+        offsets = self._index.read("<i8", self._offsets_start + 8 * low, high - low + 1)
+        starts = offsets[sequences - low] // self.dtype.itemsize
+        return starts[starts < stop]
 
     def chunks(self, *, sampled: bool) -> Iterator[tuple[int, np.ndarray]]:
         """Yields (start, tokens) for the entire file, or for 1024 spaced chunks if `sampled`."""
@@ -100,7 +134,7 @@ class IndexedDataset:
                 wrong = number * _CHUNK + is_wrong.argmax()
                 raise self._damaged(f"the lengths and offsets disagree at sequence {wrong:,}")
             end = ends[-1]
-        start, last = start + 8 * self.sequences, 0
+        start, last = self._boundaries_start, 0
         for boundaries in self._column("<i8", start, (self._index.size - start) // 8):
             is_unordered = (boundaries < np.append(last, boundaries[:-1])).any()
             if is_unordered or boundaries[-1] > self.sequences:
@@ -108,6 +142,8 @@ class IndexedDataset:
             last = boundaries[-1]
         if self.notes.get("pairs") and self.sequences != 2 * self.documents:
             raise self._damaged(f"it does not hold the pairs that {self.files.notes.name} names")
+        if self.kind == "conversations" and self.notes["index_sha256"] != _sha256(self.files.index):
+            raise self._damaged(f"it lacks the SHA-256 that {self.files.notes.name} gives")
 
     def fingerprint(self) -> str:
         """Returns the tokens' SHA-256. A large file takes it from its notes, or is sampled."""
@@ -121,6 +157,19 @@ class IndexedDataset:
         for _, tokens in self.chunks(sampled=True):
             digest.update(tokens.data)
         return digest.hexdigest()
+
+    def _document_start(self, number: int) -> int:
+        [sequence] = self._boundaries(number, number + 1).tolist()
+        if sequence == self.sequences:
+            return len(self)
+        [offset] = self._index.read("<i8", self._offsets_start + 8 * sequence, 1).tolist()
+        return offset // self.dtype.itemsize
+
+    def _boundaries(self, start: int, stop: int) -> np.ndarray:
+        return self._index.read("<i8", self._boundaries_start + 8 * start, stop - start)
+
+    def _lengths(self, start: int, stop: int) -> np.ndarray:
+        return self._index.read("<i4", _HEADER.size + 4 * int(start), int(stop - start))
 
     def _damaged(self, cause: str) -> ValueError:
         return ValueError(f"{self.files.index} is damaged: {cause}. {_COPY_AGAIN}")
@@ -153,6 +202,11 @@ class IndexedDataset:
                 f"{expected:,}. {cause}"
             )
         return np.dtype(_DTYPES[code]), sequences, max(boundaries - 1, 0)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def open_datasets(prefixes: Sequence[Path]) -> list[IndexedDataset]:
@@ -210,6 +264,8 @@ class Writer:
                 shutil.copyfileobj(column, index)
         self._files.notes.unlink(missing_ok=True)  # Those of an earlier dataset would not fit.
         sampled = IndexedDataset(self._prefix).fingerprint()
-        about = {"format_version": NOTES_VERSION, "tokens": self.tokens}
+        about: dict[str, Any] = {"format_version": 1, "tokens": self.tokens}
+        if kind_of(notes) == "conversations":
+            about |= {"format_version": NOTES_VERSION, "index_sha256": _sha256(self._files.index)}
         digests = {"sha256": self._digest.hexdigest(), "sampled_sha256": sampled}
         json_text.write_object(self._files.notes, about | digests | notes)

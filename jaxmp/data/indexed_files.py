@@ -1,11 +1,12 @@
 """Finds the files of an indexed dataset, and reads the notes that jaxmp keeps beside them."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxmp.utils import json_text
 
-NOTES_VERSION = 1
+NOTES_VERSION = 2
+"""Only conversations have version 2, which an older release would take for text if it read it."""
 MAGIC = b"MMIDIDX\0\0"
 
 _SUFFIXES = (".bin", ".idx", ".jaxmp.json")
@@ -17,6 +18,9 @@ _NOTE_TYPES = {
     "sampled_sha256": str,
     "pairs": bool,
     "tokenizer": dict,
+    "document_start": int,
+    "chat_template": dict,
+    "index_sha256": str,
 }
 
 
@@ -70,11 +74,21 @@ def read_notes(prefix: Path) -> dict[str, Any]:
         version = notes["format_version"]
     except (ValueError, KeyError):
         raise damaged from None
-    if version != NOTES_VERSION:
+    if version not in range(1, NOTES_VERSION + 1):
         raise json_text.newer_format(path, "data", version, NOTES_VERSION)
     if any(name in notes and type(notes[name]) is not x for name, x in _NOTE_TYPES.items()):
         raise damaged
     writer = notes.get("tokenizer")
     if writer and not all(isinstance(writer.get(name), str) for name in ("name", "identity")):
         raise damaged
+    template = notes.get("chat_template", {})
+    is_whole = "index_sha256" in notes and "name" in template and template.get("template")
+    if (version > 1 or template) and not (is_whole and writer):
+        raise damaged
     return notes
+
+
+def kind_of(notes: dict[str, Any]) -> Literal["text", "pairs", "conversations"]:
+    if "chat_template" in notes:
+        return "conversations"
+    return "pairs" if notes.get("pairs") else "text"

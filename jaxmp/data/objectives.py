@@ -2,6 +2,7 @@
 
 Text is cut into windows that do not overlap, and each window or input/output pair is one sample.
 An objective that hides tokens draws them from the generator that it is given, and keeps no state.
+A decoder's pairs and conversations are in `supervised.py`, and packing is in `packing.py`.
 
 Span corruption (T5, Raffel et al. 2020) replaces random spans of a window by sentinel tokens. The
 encoder reads "a b <0> e <1>", and the decoder learns "<0> c d <1> f". Masking (BERT, Devlin et al.
@@ -19,6 +20,7 @@ import numpy as np
 
 from jaxmp.data.corpus import Corpus
 from jaxmp.data.ending import Ending
+from jaxmp.data.order import Split, Splitting
 from jaxmp.utils.ranges import Range
 
 type Sample = dict[str, np.ndarray]
@@ -37,6 +39,12 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def shortage(self, needed: int) -> str:
         """Returns the error message for a corpus that has fewer than `needed` samples."""
+
+    def split(self, val_fraction: float) -> Splitting:
+        """Returns which samples are for training, and which for validation."""
+        if self.count < (needed := 2 if val_fraction else 1):
+            raise ValueError(self.shortage(needed))
+        return Split(self.count, val_fraction)
 
     def mask_padding(self, batch: Batch, is_real: np.ndarray) -> Batch:
         """Returns `batch` with no loss on the rows where `is_real` is false."""
@@ -191,20 +199,10 @@ class MaskedTokens(_Windows):
 
 
 @dataclasses.dataclass
-class _Pairs(Objective):
-    corpus: Corpus
-
-    def shortage(self, needed: int) -> str:
-        return (
-            f"{self.corpus.name} has one pair, which is too few to hold one out. Give more, or "
-            "set --val-fraction 0."
-        )
-
-
-@dataclasses.dataclass
-class EncoderDecoderPairs(_Pairs):
+class EncoderDecoderPairs(Objective):
     """The encoder reads the input and the decoder learns the output. A long one loses its end."""
 
+    corpus: Corpus
     lengths: Sequence[int]
     start: int
     end: int
@@ -223,36 +221,15 @@ class EncoderDecoderPairs(_Pairs):
     def sample(self, number: int, rng: np.random.Generator) -> Sample:
         return _encoder_decoder(*self.corpus.pair(number), self)
 
+    def shortage(self, needed: int) -> str:
+        return too_few_records(self.corpus, "pair")
 
-@dataclasses.dataclass
-class DecoderPairs(_Pairs):
-    """Joins an input, its output and the end token, with the loss on the last two.
 
-    If a pair is too long, the input loses its start, down to half of the sequence, and then the
-    output loses its end. The end token stands in for an empty input.
-    """
-
-    length: int
-    end: int
-    single_end: bool = True
-
-    def __post_init__(self) -> None:
-        self.count, length = self.corpus.pairs, self.length
-        cut = self.corpus.count_pairs(lambda inputs, outputs: inputs.clip(1) + outputs > length)
-        self.description = (
-            f"outputs after inputs; {cut:,} pair(s) are cut to {length} tokens by "
-            "--model.sequence-length"
-        )
-
-    def sample(self, number: int, rng: np.random.Generator) -> Sample:
-        prompt, output = self.corpus.pair(number)
-        output = Ending(self.end, self.single_end).append_to(output)
-        room = max(self.length + 1 - len(output), self.length // 2, 1)
-        prompt = prompt[-room:] if len(prompt) else np.array([self.end])
-        tokens = np.concatenate([prompt, output])[: self.length + 1]
-        padded, positions = _padded(tokens, self.length + 1), np.arange(1, self.length + 1)
-        is_output = (positions >= len(prompt)) & (positions < len(tokens))
-        return {"ids": padded[:-1], "targets": padded[1:], "mask": is_output}
+def too_few_records(corpus: Corpus, noun: str) -> str:
+    return (
+        f"{corpus.name} has one {noun}, which is too few to hold one out. Give more, or set "
+        "--val-fraction 0."
+    )
 
 
 def _encoder_decoder(
@@ -263,18 +240,18 @@ def _encoder_decoder(
     inputs = ending.append_to(inputs[: lengths[0] - 1])
     outputs = ending.append_to(outputs[: lengths[1] - 1])
     return {
-        "encoder_ids": _padded(inputs, lengths[0]),
+        "encoder_ids": padded(inputs, lengths[0]),
         "attention_mask": np.array(len(inputs), np.int32),
-        "decoder_ids": _padded(np.append(objective.start, outputs[:-1]), lengths[1]),
-        "targets": _padded(outputs, lengths[1]),
+        "decoder_ids": padded(np.append(objective.start, outputs[:-1]), lengths[1]),
+        "targets": padded(outputs, lengths[1]),
         "mask": np.arange(lengths[1]) < len(outputs),
     }
 
 
-def _padded(tokens: np.ndarray, length: int) -> np.ndarray:
-    padded = np.zeros(length, np.int32)
-    padded[: len(tokens)] = tokens
-    return padded
+def padded(tokens: np.ndarray, length: int) -> np.ndarray:
+    row = np.zeros(length, np.int32)
+    row[: len(tokens)] = tokens
+    return row
 
 
 def _random_lengths(total: int, count: int, rng: np.random.Generator) -> np.ndarray:

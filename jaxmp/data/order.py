@@ -12,7 +12,7 @@ again until it is in range, which is known as cycle walking.
 import bisect
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,22 @@ class Split:
         # The key is the number of training samples that precede validation sample n.
         held = range(self.held_out)
         return index + bisect.bisect(held, index, key=lambda n: self.validation_sample(n) - n)
+
+
+class SplitInTwo(NamedTuple):
+    """Holds out the samples that follow the first `kept`."""
+
+    kept: int
+    held_out: int
+
+    def validation_sample(self, index: int) -> int:
+        return self.kept + index
+
+    def training_sample(self, index: int) -> int:
+        return index
+
+
+type Splitting = Split | SplitInTwo
 
 
 def spaced(index: int, chosen: int, total: int) -> int:

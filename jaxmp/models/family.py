@@ -27,5 +27,9 @@ class Family(NamedTuple):
         "adapter+ptuning": 1e-3,
     }
     """These are the default learning rates for each value of `--peft`."""
+    fine_tuning_length: int = 256
+    """Fine-tuning takes sequences of this length by default, if the model allows it."""
+    fitted_settings: frozenset[str] = frozenset()
+    """Fine-tuning lowers the defaults of these to suit the data. See `trainer/fitted_run.py`."""
     packs: bool = False
     """This is the default of `--pack`, for the presets and for fine-tuning."""

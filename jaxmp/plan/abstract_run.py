@@ -60,9 +60,22 @@ def batch_types(config: TrainConfig) -> dict[str, jax.ShapeDtypeStruct]:
     return _task(config).objective().abstract_batch(config.global_batch)
 
 
+class _Zeros:
+    """Stands in for a corpus that is one long document."""
+
+    def __len__(self) -> int:
+        return 2**40
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        return np.zeros(span.stop - span.start, np.int32)
+
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        return np.zeros(0, np.int64)
+
+
 def _task(config: TrainConfig) -> Task:
     """Returns the task for plain text, since a plan reads no data."""
-    corpus: Any = np.broadcast_to(np.int32(0), 2**40)  # These zeros take no memory.
+    corpus: Any = _Zeros()
     architecture = config.model.architecture
     return task_class(architecture, "text")(config, corpus, ByteTokenizer().fit(architecture))
 

@@ -1,6 +1,9 @@
-"""Defines the tasks that train a model's own LM head, on plain text or on input/output pairs."""
+"""Defines the tasks that train a model's own LM head, on text, pairs or conversations."""
 
+import abc
 import dataclasses
+import functools
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -9,9 +12,11 @@ import numpy as np
 
 from jaxmp import nn
 from jaxmp.config.schema import TrainConfig
-from jaxmp.data import objectives
+from jaxmp.data import objectives, packing, supervised
 from jaxmp.data.objectives import Objective
+from jaxmp.data.tokenizer.chat import ChatTemplate
 from jaxmp.models.base import Batch, LanguageModel
+from jaxmp.tasks import preview
 from jaxmp.tasks.task import Evaluate, Task
 
 _SAMPLE_TEMPERATURE = 0.7
@@ -19,15 +24,26 @@ _SAMPLE_TEMPERATURE = 0.7
 
 class _DecoderTask(Task):
     def final_report(self, evaluate: Evaluate, data_ranks: int) -> str | None:
-        """Samples about `sample_bytes` characters, in the first row of a batch.
+        if not self.config.sample_bytes or (tokenizer := self.tokenizer) is None:
+            return None
+        if tokenizer.document_start is not None:
+            prompt = [tokenizer.document_start]
+        elif tokenizer.end is None or self.config.pack:  # Packed, nothing follows an end token.
+            prompt = tokenizer.encode("\n")
+        else:
+            prompt = [tokenizer.end]
+        return f"Sample:\n{self._sample(evaluate, data_ranks, prompt)}"
+
+    def _sample(
+        self, evaluate: Evaluate, data_ranks: int, prompt: list[int], ends: Collection[int] = ()
+    ) -> str:
+        """Samples about `sample_bytes` characters, or up to one of `ends`, in a batch's first row.
 
         Each token takes a full forward pass. Unlike `generate`, that runs through the training
         step, so no pipeline rank has to hold all blocks.
         """
         config, tokenizer = self.config, self.tokenizer
-        if not config.sample_bytes or tokenizer is None:
-            return None
-        prompt = tokenizer.encode("\n") if tokenizer.end is None else [tokenizer.end]
+        assert tokenizer is not None
         shape, rng = (data_ranks, config.text_lengths[0]), np.random.default_rng(config.seed)
         tokens: list[int] = []
         while max(len(tokens), len(text := tokenizer.decode(tokens))) < config.sample_bytes:
@@ -38,7 +54,33 @@ class _DecoderTask(Task):
             logits, _ = evaluate(batch, _masked_logits, microbatches=1)
             scores = np.asarray(logits)[: tokenizer.size] / _SAMPLE_TEMPERATURE
             tokens.append(int(np.argmax(scores + rng.gumbel(size=tokenizer.size))))
-        return f"Sample:\n{text}"
+            if tokens[-1] in ends:
+                break
+        return text
+
+
+class _SupervisedTask(_DecoderTask):
+    @abc.abstractmethod
+    def _make_samples(self) -> supervised.Supervised: ...
+
+    @functools.cached_property
+    def samples(self) -> supervised.Supervised:
+        return self._make_samples()
+
+    def objective(self) -> Objective:
+        if not (config := self.config).pack:
+            return self.samples
+        return packing.PackedSamples(
+            self.samples, val_fraction=config.val_fraction, seed=config.seed
+        )
+
+    def first_report(self) -> Iterator[str]:
+        assert self.tokenizer is not None
+        yield (
+            f"{self.samples.trained_share():.1%} of the tokens are trained. The first sample has "
+            f"them between {preview.OPEN} and {preview.CLOSE}:"
+        )
+        yield preview.marked(self.tokenizer, *self.samples.tokens(0))
 
 
 class _PairsTask(Task):
@@ -46,19 +88,51 @@ class _PairsTask(Task):
         """Records the id that ends an output, if the tokenizer has no end token of its own."""
         if self.tokenizer is None or self.tokenizer.end is not None:
             return self.config
-        ends = tuple(dict.fromkeys((*self.config.model.end_tokens, _ending(self)["end"])))
-        model = dataclasses.replace(self.config.model, end_tokens=ends)
-        return dataclasses.replace(self.config, model=model)
+        return _with_end_tokens(self.config, *self.config.model.end_tokens, _ending(self)["end"])
 
 
 class NextTokenTask(_DecoderTask):
     def objective(self) -> Objective:
-        return objectives.NextToken(self.corpus, self.config.text_lengths[0])
+        windows = packing.PackedDocuments if self.config.pack else objectives.NextToken
+        return windows(self.corpus, self.config.text_lengths[0])
 
 
-class DecoderPairsTask(_PairsTask, _DecoderTask):
-    def objective(self) -> Objective:
-        return objectives.DecoderPairs(self.corpus, self.config.text_lengths[0], **_ending(self))
+class DecoderPairsTask(_PairsTask, _SupervisedTask):
+    def _make_samples(self) -> supervised.Supervised:
+        assert self.tokenizer is not None
+        length, start = self.config.text_lengths[0], self.tokenizer.document_start
+        return supervised.DecoderPairs(self.corpus, length, start=start, **_ending(self))
+
+
+class ConversationsTask(_SupervisedTask):
+    def _make_samples(self) -> supervised.Supervised:
+        return supervised.Conversations(self.corpus, self.config.text_lengths[0])
+
+    def config_to_record(self) -> TrainConfig:
+        """Records the ids that end a turn, before those at which generation stopped so far."""
+        assert self.tokenizer is not None
+        usual = () if self.tokenizer.end is None else (self.tokenizer.end,)
+        others = self.config.model.end_tokens or usual
+        return _with_end_tokens(self.config, *self._template.end_tokens, *others)
+
+    def final_report(self, evaluate: Evaluate, data_ranks: int) -> str | None:
+        """Has the model answer the first sample's first question."""
+        if not self.config.sample_bytes:
+            return None
+        ids, is_trained = self.samples.tokens(0)
+        prompt = ids[: 1 + is_trained[1:].argmax()].tolist()
+        answer = self._sample(
+            evaluate, data_ranks, prompt, self.config_to_record().model.end_tokens
+        )
+        if end := self._template.end_text:
+            answer = answer.partition(end)[0]
+        return f"The model's own first answer in the first sample:\n{answer}"
+
+    @property
+    def _template(self) -> ChatTemplate:
+        assert self.tokenizer is not None
+        assert self.tokenizer.chat_template is not None
+        return self.tokenizer.chat_template
 
 
 class SpanCorruptionTask(Task):
@@ -107,6 +181,11 @@ class MaskedTokensTask(Task):
             vocabulary=self.tokenizer.size,
             single_end=not self.tokenizer.legacy_encoding,
         )
+
+
+def _with_end_tokens(config: TrainConfig, *ends: int) -> TrainConfig:
+    model = dataclasses.replace(config.model, end_tokens=tuple(dict.fromkeys(ends)))
+    return dataclasses.replace(config, model=model)
 
 
 def _ending(task: Task) -> dict[str, Any]:

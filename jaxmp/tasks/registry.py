@@ -1,12 +1,19 @@
 """Picks a run's task by the model's architecture and the kind of its records."""
 
+import datetime
+
 from rich.console import Console
 
+from jaxmp.checkpoint import run_record
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data.corpus import open_corpus
+from jaxmp.data.indexed_files import read_notes
 from jaxmp.data.records import Reading, RecordKind
-from jaxmp.data.sources import find_sources
+from jaxmp.data.sources import Sources, find_sources
+from jaxmp.data.tokenizer import Tokenizer
+from jaxmp.data.tokenizing import NeedsTemplateError
 from jaxmp.models.config import Architecture
+from jaxmp.parallel.multihost import first_report
 from jaxmp.tasks import language_modeling
 from jaxmp.tasks.task import Task
 from jaxmp.tasks.tokenizer_choice import check_tokenizer, choose_tokenizer
@@ -14,6 +21,7 @@ from jaxmp.tasks.tokenizer_choice import check_tokenizer, choose_tokenizer
 TASKS: dict[tuple[Architecture, RecordKind], type[Task]] = {
     ("decoder", "text"): language_modeling.NextTokenTask,
     ("decoder", "pairs"): language_modeling.DecoderPairsTask,
+    ("decoder", "conversations"): language_modeling.ConversationsTask,
     ("encoder-decoder", "text"): language_modeling.SpanCorruptionTask,
     ("encoder-decoder", "pairs"): language_modeling.EncoderDecoderPairsTask,
     ("encoder", "text"): language_modeling.MaskedTokensTask,
@@ -31,12 +39,62 @@ def task_class(architecture: Architecture, kind: RecordKind) -> type[Task]:
 
 
 def open_task(config: TrainConfig, console: Console | None = None) -> Task:
-    """Reads the run's tokenizer and records, and returns the task for them."""
+    """Reads the run's tokenizer and records, and returns the task for them.
+
+    A run that resumes reads them by the rules, and with the date, that it began with.
+    """
     sources = find_sources(config.data, exclude=config.out)
     tokenizer = choose_tokenizer(config, sources)
     check_tokenizer(config, tokenizer)
-    reading = Reading(config.text_field)
-    corpus = open_corpus(
-        sources, tokenizer, vocab_size=config.model.vocab_size, reading=reading, console=console
+    stored = run_record.find(config.out) if config.out else None
+    as_released = (
+        stored is not None and stored.reader == 1 and run_record.has_checkpoint(config.out)
     )
-    return task_class(config.model.architecture, corpus.kind)(config, corpus, tokenizer)
+    chats = config.model.architecture == "decoder" and not as_released
+    if as_released and config.chat_template:
+        raise ValueError(
+            f"{config.out} began without a chat template, and goes on without one. Leave "
+            "--chat-template out, or use another --out."
+        )
+    if tokenizer and as_released:
+        tokenizer.document_start = None
+    if tokenizer and not config.chat_template:
+        tokenizer = _with_prepared_template(tokenizer, sources)
+    reading = Reading(
+        config.text_field,
+        config.input_field,
+        config.output_field,
+        pairs_as_conversations=chats and tokenizer is not None and bool(tokenizer.chat_template),
+        as_released=as_released,
+    )
+    today = None if as_released else (stored and stored.day) or _today()
+    try:
+        corpus = open_corpus(
+            sources,
+            tokenizer,
+            vocab_size=config.model.vocab_size,
+            reading=reading,
+            today=today,
+            console=console,
+        )
+    except NeedsTemplateError:
+        task_class(config.model.architecture, "conversations")  # No template would help a T5.
+        raise
+    task = task_class(config.model.architecture, corpus.kind)
+    return task(config, corpus, tokenizer, reading, today)
+
+
+def _today() -> datetime.date:
+    """Returns process 0's date, since a job may start at midnight or span time zones."""
+    return datetime.date.fromisoformat(str(first_report(datetime.date.today().isoformat())))
+
+
+def _with_prepared_template(tokenizer: Tokenizer, sources: Sources) -> Tokenizer:
+    """Returns the tokenizer with the template of prepared conversations, which the model learns."""
+    templates = (read_notes(prefix).get("chat_template") for prefix in sources.prefixes)
+    found = next(filter(None, templates), None)
+    if found is None or found["template"] == tokenizer.settings.get("chat_template"):
+        return tokenizer
+    tokenizer = tokenizer.with_template_setting(found["template"], found["name"])
+    tokenizer.remarks.append(f"The run takes the prepared data's chat template, {found['name']}")
+    return tokenizer

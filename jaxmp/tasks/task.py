@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterable
+import datetime
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jaxmp.config import build
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data.corpus import Corpus
 from jaxmp.data.objectives import Objective
+from jaxmp.data.records import Reading
 from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.models.base import Batch, LanguageModel
 
@@ -32,10 +34,17 @@ class Task(abc.ABC):
     corpus: Corpus
     tokenizer: Tokenizer | None
     """It is None only for a decoder on token ids that another program wrote."""
+    reading: Reading = Reading()
+    today: datetime.date | None = None
+    """This is the day on which the run began, which its chat template sees."""
 
     @abc.abstractmethod
     def objective(self) -> Objective:
         """Returns the objective that turns the corpus into samples."""
+
+    def first_report(self) -> Iterator[str]:
+        """Yields text to print before training."""
+        yield from ()
 
     def head(self, model: LanguageModel) -> nn.StagedModel:
         """Returns the model that the step trains, given the family's language model."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import time
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,11 @@ from jaxmp.trainer.startup import RunSetup
 class Trainer:
     """Trains or resumes one run. Each process of a job makes one, after `cluster.join`."""
 
-    def __init__(self, config: TrainConfig) -> None:
-        self._setup = setup = RunSetup(config)
+    def __init__(self, config: TrainConfig, defaults_to_fit: Collection[str] = ()) -> None:
+        self._setup = setup = RunSetup(config, defaults_to_fit)
         self._config, self._step = setup.config, setup.step
         self._folder, self._batches = setup.folder, setup.batches
-        self._report = Report(config.steps, quiet=not is_primary())
+        self._report = Report(setup.config.steps, quiet=not is_primary())
         self._tensorboard: TensorBoardLog | None = None
         self.data_wait = 0.0  # This is the fraction of the time spent waiting for batches.
 

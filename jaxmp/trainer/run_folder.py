@@ -10,11 +10,10 @@ from jaxmp.checkpoint import orbax_layout, run_record, shared_folder, step_folde
 from jaxmp.checkpoint.run_record import RunRecord
 from jaxmp.config.build import warmup_steps
 from jaxmp.config.schema import TrainConfig, flag, run_settings
-from jaxmp.data.corpus import Corpus
-from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.metrics import jsonl
 from jaxmp.parallel.multihost import is_primary
 from jaxmp.peft.attach import METHODS
+from jaxmp.tasks.task import Task
 from jaxmp.trainer import lock
 from jaxmp.utils import atomic_io, paths
 
@@ -74,9 +73,8 @@ def with_original_warmup(config: TrainConfig, path: Path) -> TrainConfig:
 class RunFolder:
     """Writes a run's files. The constructor only checks that `path` is empty or holds this run."""
 
-    def __init__(
-        self, path: Path, config: TrainConfig, corpus: Corpus, tokenizer: Tokenizer | None
-    ) -> None:
+    def __init__(self, path: Path, task: Task) -> None:
+        config, corpus, tokenizer = task.config_to_record(), task.corpus, task.tokenizer
         self.path = path
         self.checkpoints = path / run_record.CHECKPOINTS
         self.diverged = path / "diverged"
@@ -91,6 +89,8 @@ class RunFolder:
             tokenizer.described() if tokenizer else None,
             shuffle="computed",
             dropout_masks="hashed",
+            reader=1 if task.reading.as_released else 2,
+            date=task.today.isoformat() if task.today else None,
         )
         self.changes: list[str] = []  # These are the allowed changes from the stored settings.
         self.check()

@@ -1,7 +1,8 @@
 """Checks a run's settings, builds its mesh, data and step, and takes over its folder."""
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from jaxmp.checkpoint.manager import Checkpoints
@@ -15,22 +16,25 @@ from jaxmp.metrics.console import Report, plain_console
 from jaxmp.parallel.multihost import first_report, is_primary, require_agreement
 from jaxmp.tasks.registry import open_task
 from jaxmp.trainer import lock, run_folder
+from jaxmp.trainer.fitted_run import fitted
 from jaxmp.utils import atomic_io, extras
 
 _SAME = "Start all of them with the same settings and data."
 
 
 class RunSetup:
-    """Holds what a run is made of. Making one checks all that it can, and writes nothing."""
+    """Holds what a run is made of. Making one checks all that it can, and writes nothing.
 
-    def __init__(self, config: TrainConfig) -> None:
+    `defaults_to_fit` names the settings that may be lowered to suit the data.
+    """
+
+    def __init__(self, config: TrainConfig, defaults_to_fit: Collection[str] = ()) -> None:
         config.check()
         if (out := config.out) is None:
             raise ValueError("The run needs a folder. Set out.")
         run_folder.check_path(out)
         require_agreement({"--out": out.resolve()}, _SAME)
         run_folder.wait_for_common_view(out)
-        self.config = config = run_folder.with_original_warmup(config, out)
         self.mesh = make_mesh(config.mesh.data, config.mesh.tensor, config.mesh.pipeline)
         # These two raise on bad settings, which should not wait for the corpus to be tokenized.
         config.microbatches(self.mesh.shape[DATA])
@@ -39,10 +43,13 @@ class RunSetup:
             extras.require("tensorboard", "tensorboard")
 
         console = plain_console(quiet=not is_primary())
-        self.task = task = open_task(config, console if console.is_terminal else None)
+        task = open_task(config, console if console.is_terminal else None)
         self.objective = task.objective()
-        recorded = task.config_to_record()
-        self.folder = run_folder.RunFolder(out, recorded, task.corpus, task.tokenizer)
+        self.epoch = self.objective.split(config.val_fraction).kept  # It counts sequences.
+        config = fitted(config, defaults_to_fit, self.epoch, self.mesh)
+        self.config = config = run_folder.with_original_warmup(config, out)
+        self.task = task = dataclasses.replace(task, config=config)
+        self.folder = run_folder.RunFolder(out, task)
         self.batches = Batches(
             self.objective,
             size=config.global_batch,

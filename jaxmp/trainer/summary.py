@@ -52,6 +52,10 @@ def before_training(setup: RunSetup, kernels: Choices | None) -> Iterator[str]:
     yield from task.corpus.remarks
     yield f"Tokenizer: {task.tokenizer.name if task.tokenizer else 'not named'}"
     yield f"Objective: {setup.objective.description}"
+    yield from task.first_report()
+    epochs = config.steps * config.global_batch / setup.epoch
+    shown = f"{epochs:,.1f}" if epochs >= 1 else f"{epochs:.2g}"
+    yield f"{config.steps:,} step(s) make {shown} epoch(s) of {setup.epoch:,} sequence(s)"
 
 
 def after_training(setup: RunSetup, state: State) -> Iterator[str]:

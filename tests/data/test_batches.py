@@ -11,6 +11,7 @@ from jaxmp.data.corpus import open_corpus
 from jaxmp.data.order import Split, permutation
 from jaxmp.data.prefetch import Prefetcher
 from jaxmp.data.sources import find_sources
+from jaxmp.data.supervised import DecoderPairs
 
 
 def batches(seed=0):
@@ -142,7 +143,7 @@ def test_pairs_for_an_encoder_and_a_decoder(pairs):
 
 
 def test_pairs_for_a_decoder_have_their_loss_on_the_output(pairs):
-    objective = objectives.DecoderPairs(pairs, 6, end=ord("$"))
+    objective = DecoderPairs(pairs, 6, end=ord("$"))
     assert [as_text(objective.sample(n, None)) for n in range(2)] == [
         {"ids": b"abc$\0\0", "targets": b"bc$\0\0\0", "mask": b"\0\1\1\0\0\0"},
         {"ids": b"fghijk", "targets": b"ghijkl", "mask": b"\0\0\1\1\1\1"},

@@ -167,8 +167,8 @@ def test_stored_prepared_pairs_open_and_a_newer_format_is_refused(tmp_path):
     pairs = [[bytes(x.tolist()) for x in corpus.pair(n)] for n in range(corpus.pairs)]
     assert pairs == [[b"2+2", b"4"], [b"", b"nothing"]]
     notes = folder / "pairs.jaxmp.json"
-    notes.write_text(json.dumps(json.loads(notes.read_text()) | {"format_version": 2}))
-    with pytest.raises(ValueError, match="has data format 2"):
+    notes.write_text(json.dumps(json.loads(notes.read_text()) | {"format_version": 99}))
+    with pytest.raises(ValueError, match="has data format 99"):
         corpus_of(folder)
 
 

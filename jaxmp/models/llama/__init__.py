@@ -22,6 +22,9 @@ _llama_3 = functools.partial(
 FAMILY = Family(
     LlamaConfig,
     converters=CONVERTERS,
+    packs=True,
+    fine_tuning_length=1024,
+    fitted_settings=frozenset({"steps", "global_batch", "micro_batch"}),
     presets={
         "llama-tiny": {
             **SHORT_RUN,
