@@ -1,4 +1,4 @@
-"""Lays out the tokenizer folders whose answers tests/fixtures/peers/make_tokenizers.py stored."""
+"""Lays out the tokenizer folders whose answers make_tokenizers.py and make_chats.py stored."""
 
 import json
 import shutil
@@ -8,14 +8,16 @@ from helpers import PEERS
 VOCABULARIES = PEERS / "tokenizers"
 _TABLE = json.loads((VOCABULARIES / "cases.json").read_text("utf-8"))
 TEXTS, CASES = _TABLE["texts"], _TABLE["cases"]
+CHATS = json.loads((VOCABULARIES / "chats.json").read_text("utf-8"))
 
 
 def lay_out(folder, case, files=None, **settings):
     """Writes the folder of a case, with other `files` and with more `settings`."""
+    case = CASES[case] if isinstance(case, str) else case
     folder.mkdir(exist_ok=True)
-    for name, source in CASES[case]["copies"].items():
+    for name, source in case["copies"].items():
         shutil.copy(VOCABULARIES / source, folder / name)
-    files = CASES[case]["files"] | (files or {})
+    files = case["files"] | (files or {})
     files["tokenizer_config.json"] = files["tokenizer_config.json"] | settings
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)

@@ -7,7 +7,7 @@ returns the first logits, caches with room for `count` tokens, and a `Decode` fu
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -21,9 +21,11 @@ from jaxmp.nn.derived import reading_derived
 from jaxmp.nn.prompt import refresh_tables
 from jaxmp.utils.ranges import INT32_MAX, Range
 
-DEFAULT_TOKENS = 50
+DEFAULT_TOKENS, _ANSWER_TOKENS = 50, 512
 _WIDTH_STEP = 16
 """Prompts are padded to a multiple of this, so that similar lengths share a compilation."""
+_CHAT_WIDTH_STEP = 256
+"""A conversation grows with each turn, and is not to be compiled for each."""
 
 
 class TextCodec(Protocol):
@@ -35,6 +37,30 @@ class TextCodec(Protocol):
     def end(self) -> int | None: ...
     def encode(self, text: str) -> list[int]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class Options(NamedTuple):
+    """Holds the arguments of `generate` that say how many tokens to draw, and how."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int
+
+
+class Answer(NamedTuple):
+    """Holds an assistant's text. Unless it `has_ended`, the limit on tokens cut it short."""
+
+    text: str
+    has_ended: bool
+
+
+class _Stop(NamedTuple):
+    """A row ends at any one of `tokens`, or once it has written all of `sequence`."""
+
+    tokens: tuple[int, ...]
+    sequence: tuple[int, ...] = ()
 
 
 def generate(
@@ -53,53 +79,103 @@ def generate(
 
     Args:
         prompts: a string or a list of ids, or a list of several of any lengths. The result has the
-            same form. Returned ids include the end token, if there was one. An encoder-decoder's
-            prompt gets an end token appended if it is a string.
+            same form. Returned ids include the end token, if there was one. A string gets the
+            tokenizer's BOS, if it adds one, or for an encoder-decoder its end token. A prompt may
+            also be a list of messages, each a dict with a "role" and a "content". It goes through
+            the tokenizer's chat template, and its result is the text of the assistant's answer.
         tokenizer: the result of `jaxmp.load_tokenizer`. No id beyond its size is chosen.
-        max_tokens: the most new tokens. The default is 50, or as many as the model has room for.
+        max_tokens: the most new tokens. The default is 50, or 512 for an answer to messages, or
+            as many as the model has room for.
         temperature: 0 takes the likeliest token. The default is 0, or 1 with `top_k` or `top_p`.
         top_k: samples from this many of the likeliest tokens.
         top_p: samples from the fewest likeliest tokens whose probabilities reach this sum.
         seed: seeds the sampling.
         end_tokens: a row stops at these ids. The default is the config's, or else the tokenizer's.
+            An answer to messages by default also stops where the chat template ends a turn.
     """
-    if not hasattr(model, "prefill"):
-        raise ValueError(
-            f"A {type(model).__name__} does not generate. Use a decoder or an encoder-decoder of "
-            "jaxmp.models."
-        )
     if tokenizer is not None and not hasattr(tokenizer, "end"):
         raise not_a_tokenizer(tokenizer)
+    _check_generates(model)
+    if isinstance(prompts, Mapping):
+        raise ValueError("A conversation is a list of messages. Put the message in a list.")
     if len(prompts) == 0 and not isinstance(prompts, str):
         raise ValueError("There is no prompt. Give at least one, with at least one token.")
-    is_single = isinstance(prompts, str) or isinstance(prompts[0], int | np.integer)
+    is_single = isinstance(prompts, str) or isinstance(prompts[0], int | np.integer | Mapping)
     is_single = is_single or getattr(prompts, "ndim", None) == 1
     given = [prompts] if is_single else list(prompts)
-    rows = [_as_ids(model, prompt, tokenizer) for prompt in given]
-    ends = _default_end_tokens(model, tokenizer)
-    if end_tokens is not None:
-        ends = tuple(np.ravel(end_tokens).tolist())
-    Range(at_least=0, at_most=INT32_MAX).check("seed", seed)
-    choices = min(model.config.vocab_size, tokenizer.size if tokenizer else model.config.vocab_size)
-    sampler = Sampler.checked(choices, temperature, top_k, top_p)
-    count = _token_count(model, max(map(len, rows)), max_tokens)
+    options = Options(max_tokens, temperature, top_k, top_p, seed)
+    ends = None if end_tokens is None else tuple(np.ravel(end_tokens).tolist())
+    if any(isinstance(x, list | tuple) and x and isinstance(x[0], Mapping) for x in given):
+        answers = [found.text for found in answer(model, given, tokenizer, options, ends)]
+        return answers[0] if is_single else answers
 
-    refresh_tables(model)
-    with reading_derived():
-        found = _run(model, *_padded(model, rows), jax.random.key(seed), count, sampler, ends)
-    tokens, lengths, is_finite = jax.device_get(found)
-    if not is_finite:
-        raise ValueError(
-            "The model's logits are not finite. Its weights have diverged, or its activations "
-            "overflow fp16: then use bf16 or fp32."
-        )
-    results: list[Any] = [row[:n].tolist() for row, n in zip(tokens, lengths, strict=True)]
+    rows = [_as_ids(model, prompt, tokenizer) for prompt in given]
+    ends = _default_end_tokens(model, tokenizer) if ends is None else ends
+    results: list[Any] = _new_ids(model, rows, tokenizer, options, _Stop(ends))
     for number, prompt in enumerate(given):
         if isinstance(prompt, str) and tokenizer:
             before = tokenizer.encode(prompt) if _continues(model) else []
             new = [x for x in results[number] if x not in ends]
             results[number] = _text_after(tokenizer, before, new)
     return results[0] if is_single else results
+
+
+def answer(
+    model: LanguageModel,
+    conversations: Sequence[Any],
+    tokenizer: Any,
+    options: Options,
+    end_tokens: tuple[int, ...] | None = None,
+) -> list[Answer]:
+    """Returns the assistant's next turn in each conversation, by the tokenizer's chat template."""
+    _check_generates(model)
+    if not _continues(model):
+        raise ValueError(f"Only a decoder can chat. Give a {type(model).__name__} a plain prompt.")
+    if not hasattr(tokenizer, "chat_template"):
+        raise ValueError("A conversation needs tokenizer=jaxmp.load_tokenizer(...).")
+    if (template := tokenizer.chat_template) is None:
+        raise tokenizer.no_chat_template()
+    rows = [_as_ids(model, template.prompt(messages), None) for messages in conversations]
+    stop, end_text = _Stop(end_tokens or ()), template.end_text
+    if end_tokens is None:
+        ends = tuple(dict.fromkeys((*template.end_tokens, *_default_end_tokens(model, tokenizer))))
+        stop = _Stop(ends, tuple(tokenizer.encode(end_text or "")))
+    answers = []
+    for ids in _new_ids(model, rows, tokenizer, options, stop, is_chat=True):
+        text = tokenizer.decode([x for x in ids if x not in stop.tokens])
+        # The end text has other ids where it merges with the answer's last token, so we cut here.
+        has_ended = ids[-1] in stop.tokens or bool(end_text and end_text in text)
+        answers.append(Answer(template.answer(text) if end_tokens is None else text, has_ended))
+    return answers
+
+
+def _new_ids(
+    model: LanguageModel,
+    rows: Sequence[np.ndarray],
+    tokenizer: TextCodec | None,
+    options: Options,
+    stop: _Stop,
+    *,
+    is_chat: bool = False,
+) -> list[list[int]]:
+    Range(at_least=0, at_most=INT32_MAX).check("seed", options.seed)
+    choices = min(model.config.vocab_size, tokenizer.size if tokenizer else model.config.vocab_size)
+    sampler = Sampler.checked(choices, options.temperature, options.top_k, options.top_p)
+    longest = max(map(len, rows))
+    default, step = (_ANSWER_TOKENS, _CHAT_WIDTH_STEP) if is_chat else (DEFAULT_TOKENS, _WIDTH_STEP)
+    count = _token_count(model, longest, options.max_tokens, default)
+
+    refresh_tables(model)
+    with reading_derived():
+        key = jax.random.key(options.seed)
+        found = _run(model, *_padded(model, rows, step), key, count, sampler, *stop)
+    tokens, lengths, is_finite = jax.device_get(found)
+    if not is_finite:
+        raise ValueError(
+            "The model's logits are not finite. Its weights have diverged, or its activations "
+            "overflow fp16: then use bf16 or fp32."
+        )
+    return [row[:n].tolist() for row, n in zip(tokens, lengths, strict=True)]
 
 
 def generate_whole_text(
@@ -118,6 +194,14 @@ def not_a_tokenizer(given: Any) -> TypeError:
         f"tokenizer must come from jaxmp.load_tokenizer, but is a {type(given).__name__}. Give "
         "that function its name or folder."
     )
+
+
+def _check_generates(model: LanguageModel) -> None:
+    if not hasattr(model, "prefill"):
+        raise ValueError(
+            f"A {type(model).__name__} does not generate. Use a decoder or an encoder-decoder of "
+            "jaxmp.models."
+        )
 
 
 def _continues(model: LanguageModel) -> bool:
@@ -142,6 +226,9 @@ def _as_ids(model: LanguageModel, prompt: Any, tokenizer: TextCodec | None) -> n
         if tokenizer is None:
             raise ValueError("A text prompt needs tokenizer=jaxmp.load_tokenizer(...).")
         prompt = tokenizer.encode(prompt)
+        start = getattr(tokenizer, "document_start", None)
+        if _continues(model) and start is not None and prompt[:1] != [start]:
+            prompt.insert(0, start)
         if tokenizer.end is not None and (not _continues(model) or not prompt):
             prompt.append(tokenizer.end)
     ids, size = np.asarray(prompt), model.config.vocab_size
@@ -159,11 +246,11 @@ def _as_ids(model: LanguageModel, prompt: Any, tokenizer: TextCodec | None) -> n
     return ids
 
 
-def _token_count(model: LanguageModel, longest: int, asked: int | None) -> int:
+def _token_count(model: LanguageModel, longest: int, asked: int | None, default: int) -> int:
     if asked is not None:
         Range(at_least=1).check("max_tokens", asked)
     if model.config.positions is None:
-        return asked or DEFAULT_TOKENS
+        return asked or default
     positions = model.config.positions - model.virtual_tokens
     room = positions - longest + 1  # The last token is never fed back.
     if room < (asked or 1):
@@ -173,12 +260,14 @@ def _token_count(model: LanguageModel, longest: int, asked: int | None) -> int:
             f"The model has {positions} positions{beside}, too few for a prompt of {longest} "
             f"tokens and {asked or 1} more. {fix}."
         )
-    return asked or min(DEFAULT_TOKENS, room)
+    return asked or min(default, room)
 
 
-def _padded(model: LanguageModel, rows: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _padded(
+    model: LanguageModel, rows: Sequence[np.ndarray], step: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns ids and their mask. Left padding lets all rows continue at the same cache index."""
-    width = -(-max(map(len, rows)) // _WIDTH_STEP) * _WIDTH_STEP
+    width = -(-max(map(len, rows)) // step) * step
     if model.config.positions is not None:
         width = min(width, model.config.positions - model.virtual_tokens)
     ids, mask = np.zeros((len(rows), width), np.int32), np.zeros((len(rows), width), bool)
@@ -195,7 +284,7 @@ class _Progress(NamedTuple):
     is_finite: jax.Array
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
 def _run(
     model: Any,
     ids: jax.Array,
@@ -204,15 +293,22 @@ def _run(
     count: int,
     sampler: Sampler,
     end_tokens: tuple[int, ...],
+    end_sequence: tuple[int, ...] = (),
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     first_logits, caches, decode = model.prefill(ids, mask, count)
 
     def choose(so_far: _Progress, step: Any, logits: jax.Array) -> _Progress:
         chosen = sampler.draw(jax.random.fold_in(key, step), logits)
+        tokens = so_far.tokens.at[:, step].set(chosen)
+        ends = jnp.isin(chosen, jnp.array(end_tokens, jnp.int32))
+        if length := len(end_sequence):
+            padded = jnp.pad(tokens, ((0, 0), (length - 1, 0)), constant_values=-1)
+            latest = lax.dynamic_slice_in_dim(padded, step, length, axis=1)
+            ends |= (latest == jnp.array(end_sequence, jnp.int32)).all(1)
         return _Progress(
-            so_far.tokens.at[:, step].set(chosen),
+            tokens,
             jnp.where(so_far.has_ended, so_far.lengths, step + 1),
-            so_far.has_ended | jnp.isin(chosen, jnp.array(end_tokens, jnp.int32)),
+            so_far.has_ended | ends,
             so_far.is_finite & (so_far.has_ended | jnp.isfinite(logits).all(1)).all(),
         )
 

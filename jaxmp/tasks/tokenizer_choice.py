@@ -32,7 +32,7 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
         given = _given_tokenizer(config, sources)
         if given is None or config.chat_template is None:
             return given
-        return given.with_chat_template(config.chat_template)
+        return _with_template(given, config.chat_template)
     assert record.tokens_by is not None
     given = None
     # With --init-from alone, the given tokenizer would be this same copy, read a second time.
@@ -58,6 +58,24 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
         )
     tokenizer_copy.restore_endings(copy, record.folder / run_record.TOKENIZER, given)
     return copy.fit(config.model.architecture)
+
+
+def _with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
+    """Returns the tokenizer with the named template, and a remark if no token ends its turns."""
+    tokenizer = tokenizer.with_chat_template(name)
+    template = tokenizer.chat_template
+    assert template is not None
+    if template.end_text:
+        tokenizer.remarks.append(
+            f"The assistant's turns end with {template.end_text!r}, which is no special token of "
+            f"{tokenizer.name}. The model learns it as text, and generation stops at that text"
+        )
+    elif not template.end_tokens:
+        tokenizer.remarks.append(
+            f"The chat template of {name} writes nothing after an answer, so the model cannot "
+            "learn to stop. Have it write {{ eos_token }} there"
+        )
+    return tokenizer
 
 
 def _has_template(tokenizer: Tokenizer, name: str) -> bool:

@@ -168,7 +168,8 @@ class Tokenizer(abc.ABC):
         """Returns the error to raise when conversations meet a tokenizer without a template."""
         return ValueError(
             f"Conversations need a chat template, and the tokenizer {self.name} has none. Name one "
-            f"with --chat-template: {named_templates.CHOICES}."
+            f"with --chat-template: {named_templates.CHOICES}. From Python, use the tokenizer's "
+            "with_chat_template."
         )
 
     def named_tokens(self) -> dict[str, str]:

@@ -5,7 +5,7 @@ import datetime
 import functools
 import json
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -82,10 +82,15 @@ class ChatTemplate:
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """Returns the ids of a conversation, up to where the assistant's next answer begins."""
+        if not messages or not all(isinstance(x, Mapping) and "role" in x for x in messages):
+            raise ValueError(
+                'A conversation is a list of messages, each a dict with a "role" and a "content". '
+                "If one prompt is a conversation, all must be."
+            )
         render, turns = self._renderer(None, datetime.date.today()), self._format(None)
         try:
             # A template may call the methods of what it is given, so it gets only plain data.
-            plain = json.loads(json.dumps(list(messages)))
+            plain = json.loads(json.dumps(list(map(dict, messages))))
             text = render(list(map(_as_given_to_templates, plain)), True).text
         except (TypeError, ValueError) as error:
             raise ValueError(
@@ -93,6 +98,16 @@ class ChatTemplate:
                 f"or {_OTHER}."
             ) from None
         return self._tokenizer.encode(text + turns.missing_prompt)
+
+    def answer(self, written: str) -> str:
+        """Returns a message's content, from what the model wrote before any of `end_tokens`."""
+        turns = self._format(None)
+        if self.end_text:
+            written = written.partition(self.end_text)[0]
+        ending = turns.endings[0]
+        return written.removeprefix(turns.gap).removesuffix(
+            ending.trained.removesuffix(ending.marker)
+        )
 
     def _trained(
         self, ids: np.ndarray, offsets: Sequence["Span"], spans: list["Span"]

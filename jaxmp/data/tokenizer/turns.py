@@ -28,10 +28,8 @@ class Ending(NamedTuple):
 
     trained: str
     rest: str
-
-    @property
-    def marker(self) -> str:
-        return self.trained.strip() or self.trained
+    marker: str
+    """With this end of `trained`, generation stops. It is a token, if the tokenizer has one."""
 
 
 class TurnFormat:
@@ -40,6 +38,7 @@ class TurnFormat:
     Attributes:
         header: This comes before an answer, and the model is given it.
         endings: The first follows the last answer, and any other an earlier one.
+        gap: These blanks, which the model writes, stand between the header and an answer.
         missing_prompt: This is the header, if the template does not write it to prompt an answer.
     """
 
@@ -53,7 +52,8 @@ class TurnFormat:
         except ValueError:  # It may insist on a system message.
             render(messages, False)
         self.endings: list[Ending] = []
-        for shown, index in ((messages, len(messages) - 3), (messages[:-2], len(messages) - 3)):
+        index = len(messages) - 3  # The first answer is seen with later turns, and then without.
+        for shown in (messages, messages[: index + 1]):
             rendered, answer = render(shown, False), shown[index]["content"]
             start, end = _text_of(render, shown, rendered, index)
             before, found, after = rendered.text[start:end].rpartition(answer)
@@ -61,18 +61,21 @@ class TurnFormat:
                 raise ValueError("it does not write the assistant's text")
             ending = _ending(after, rendered.text[end:], tokens)
             self.endings = list(dict.fromkeys((ending, *self.endings)))
+        # A mark inside a macro has no position, since the macro's text is written afterwards.
+        self._is_marked = any(first < last for first, last in rendered.marked)
         # The last rendering has one answer. Its header ends where the generation prompt does.
-        self.header = _shared_words(render(messages[:-3], True).text[start:], before)
+        self.header = _shared_words(render(messages[:index], True).text[start:], before)
         self.missing_prompt = ""
         if not self.header and not has_prompt:
             self.header = self.missing_prompt = before.rstrip(" ")
+        gap = before.removeprefix(self.header)
+        self.gap = gap if gap.isspace() else ""
 
     def trained_spans(
         self, render: Render, messages: list[Message], rendered: "Rendered"
     ) -> list["Span"]:
         """Returns the parts of the text that the assistant's messages of any weight but 0 wrote."""
         spans = []
-        is_marked = any(start < end for start, end in rendered.marked)
         for index, message in enumerate(messages):
             if message.get("role") != "assistant" or message.get("weight") == 0:
                 continue
@@ -83,7 +86,7 @@ class TurnFormat:
             if not rendered.text.startswith(self.header, first):
                 start = self._unusual_start(render, messages[:index], rendered.text, (first, last))
             closing, end = self._end(rendered.text, start, last)
-            if not is_marked:
+            if not self._is_marked:
                 spans.append((start, end))
             elif marks := [(a, b) for a, b in rendered.marked if a <= end and b >= start]:
                 spans += [*((max(a, start), min(b, end)) for a, b in marks), (closing, end)]
@@ -104,10 +107,10 @@ class TurnFormat:
 
     def _end(self, text: str, start: int, last: int) -> "Span":
         """Returns where the ending is of the turn whose message wrote the text up to `last`."""
-        for trained, rest in self.endings:
+        for trained, rest, _ in self.endings:
             if trained and text.endswith(trained + rest, start, last):
                 return last - len(trained + rest), last - len(rest)
-        for trained, _ in self.endings:
+        for trained, *_ in self.endings:
             if trained and text.startswith(trained, last):  # It is written after the loop.
                 return last, last + len(trained)
         # A tool call may end with a token of its own.
@@ -131,13 +134,15 @@ def _text_of(render: Render, messages: list[Message], whole: "Rendered", index: 
 def _ending(after: str, beyond: str, tokens: Sequence[Collection[str]]) -> Ending:
     """Splits the text that a message wrote `after` its answer, just behind the first end token."""
     for kind in tokens:
-        if found := [(after.find(x), -len(x)) for x in kind if x.strip() and x in after]:
-            start, negative_length = min(found)
-            return Ending(after[: start - negative_length], after[start - negative_length :])
+        if found := [x for x in kind if x.strip() and x in after]:
+            before, token, rest = after.partition(
+                min(found, key=lambda x: (after.find(x), -len(x)))
+            )
+            return Ending(before + token, rest, token)
     if not after.strip() and beyond.strip() in tokens[0]:
-        return Ending(after + beyond.rstrip(), "")
+        return Ending(after + beyond.rstrip(), "", beyond.strip())
     trained = after.rstrip() or after
-    return Ending(trained, after[len(trained) :])
+    return Ending(trained, after[len(trained) :], trained.strip() or trained)
 
 
 def _shared_words(one: str, other: str) -> str:
