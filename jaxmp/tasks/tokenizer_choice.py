@@ -13,7 +13,6 @@ from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer import BYTES, ByteTokenizer, NoTokenizerError, Tokenizer
 from jaxmp.data.tokenizer.base import BYTE_VOCABULARY, NEEDS
 from jaxmp.models.config import ModelConfig
-from jaxmp.utils.extras import MissingExtraError
 
 
 def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
@@ -138,11 +137,6 @@ def fitted_model(config: TrainConfig, tokenizer: Tokenizer | None) -> ModelConfi
         # Special ones stay, such as Llama 3's after a tool call. Any other would cut a text short.
         not_text = {*tokenizer.special_ids, *(() if own else tokenizer.encode("\0")[-1:])}
         ends = (*own, *(token for token in ends if token in not_text))
-    if model.architecture == "decoder" and (template := tokenizer.chat_template):
-        # A run on plain text needs no sound template, and one on conversations reports the fault.
-        with contextlib.suppress(ValueError, MissingExtraError):
-            if lacking := [x for x in template.end_tokens if x not in (ends or own)]:
-                ends = (*lacking, *(ends or own))
     return dataclasses.replace(model, end_tokens=ends)
 
 
