@@ -22,6 +22,9 @@ CASES = {
     "bert-lora": ("bert-untied", peft.LoRA(rank=2, alpha=3, targets=("key", "output", "down"))),
     "bert-ia3": ("bert-untied", peft.IA3()),
     "bert-ptuning": ("bert-untied", peft.PTuning(3, "embedding")),
+    "llama-lora": ("llamas/qwen3", peft.LoRA(rank=2, alpha=3, targets=("attention", "mlp"))),
+    "llama-ia3": ("llamas/llama-biases", peft.IA3()),
+    "llama-ptuning": ("llamas/llama", peft.PTuning(3, "mlp", 8)),
 }
 
 
@@ -43,6 +46,6 @@ def tuned(case):
 
 def inputs(case):
     """Returns a padded batch without token types, which peft drops beside virtual tokens."""
-    found = np.load(PEERS / CASES[case][0] / "answers.npz")
+    found = np.load(PEERS / ("gpt" if "llama" in case else CASES[case][0]) / "answers.npz")
     names = ("ids", "encoder_ids", "decoder_ids", "attention_mask", "targets", "mask")
     return {name: found[name] for name in names if name in found}

@@ -1,6 +1,7 @@
 """Loads models and tokenizers from the Hugging Face hub, folders and runs, and saves them."""
 
 import dataclasses
+import functools
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxmp.checkpoint import run_record
-from jaxmp.checkpoint.peft_run import PeftRun, abstract_model
-from jaxmp.data.tokenizer import BYTES, Tokenizer
+from jaxmp.checkpoint import peft_folder, run_record
+from jaxmp.checkpoint.adapted import abstract_model
+from jaxmp.checkpoint.peft_run import PeftRun
+from jaxmp.data.tokenizer import BYTES, NoTokenizerError, Tokenizer
 from jaxmp.data.tokenizer.files import read_tokenizer
 from jaxmp.engine.abstract_params import abstract_params
 from jaxmp.mesh import TENSOR
@@ -21,7 +23,7 @@ from jaxmp.models.hugging_face import checkpoint as hugging_face
 from jaxmp.models.pretrained import Pretrained, config_of, weights_of
 from jaxmp.nn.prompt import refresh_tables
 from jaxmp.parallel.host_weights import shard_weight
-from jaxmp.peft import hugging_face as peft_files
+from jaxmp.peft.hugging_face import writing as peft_files
 from jaxmp.peft.merging import merged_weights
 from jaxmp.peft.method import methods_of
 from jaxmp.policy import Policy, float_dtype
@@ -32,17 +34,25 @@ def open_pretrained(name_or_folder: hub.Name, *, base: hub.Name | None = None) -
     """Opens a model by its hub name or folder, or a run's newest checkpoint, without reading it.
 
     The result's `config` builds the model, and `TrainStep.init(pretrained=...)` reads the weights.
-    A `--peft` run gives its base and its adapter to a model with the same methods, and the two
-    merged to any other. `base` says where such a run's base is, if that has moved.
+    A `--peft` run or an adapter of peft's gives its base and its adapter to a model with the same
+    methods, and the two merged to any other. `base` says where that base is, if it has moved.
     """
-    record = run_record.find(name_or_folder)
-    if record and record.methods:
-        return PeftRun(record, base, open_pretrained)
+    return _open(name_or_folder, base, adapters=())
+
+
+def _open(name: hub.Name, base: hub.Name | None, adapters: tuple[str, ...]) -> Pretrained:
+    """`adapters` names those that are being opened, each of which has the next as its base."""
+    if (own := hub.absolute_name(name)) in adapters:
+        raise ValueError(f"{name} cannot be its own base. Give what it began with as --base.")
+    open_base = functools.partial(_open, base=None, adapters=(*adapters, own))
+    if record := run_record.find(name):
+        if record.methods:
+            return PeftRun(record, base, open_base)
+    elif settings := peft_folder.find_settings(repository := hub.Repository(name)):
+        return peft_folder.read(repository, settings, base, open_base)
     if base is not None:
-        raise ValueError(f"{name_or_folder} is not a --peft run, so it has no base. Leave it out.")
-    if record:
-        return record.pretrained()
-    return hugging_face.read(hub.Repository(name_or_folder))
+        raise ValueError(f"{name} is neither a --peft run nor an adapter. Leave the base out.")
+    return record.pretrained() if record else hugging_face.read(repository)
 
 
 def load_pretrained(
@@ -55,11 +65,12 @@ def load_pretrained(
     """Returns a model with the weights of a hub name, a folder of safetensors, or a run.
 
     No pickle is read, and no code that comes with a model is run. Under `jax.set_mesh` each device
-    reads only its shard of each weight. A `--peft` run gives its frozen base with its adapters.
+    reads only its shard of each weight. A `--peft` run gives its frozen base with its adapters, and
+    so does an adapter of peft's, unless it can only be merged.
 
     Args:
         policy: a Policy, or the name of a recipe.
-        base: where a `--peft` run's base is, if that has moved.
+        base: where an adapter's base is, if that has moved.
         settings: replace settings of the config that the weights allow, such as `dropout`.
     """
     if isinstance(jax.numpy.zeros(()), jax.core.Tracer):
@@ -81,14 +92,21 @@ def load_pretrained(
     return model
 
 
-def load_tokenizer(name_or_folder: hub.Name) -> Tokenizer:
+def load_tokenizer(name_or_folder: hub.Name, *, base: hub.Name | None = None) -> Tokenizer:
     """Returns the tokenizer of a hub name, a folder, a tokenizer.json, a run, or "bytes".
 
-    It has `encode(text)`, `decode(ids)`, `size`, and `end`, the id that ends an output.
+    It has `encode(text)`, `decode(ids)`, `size`, and `end`, the id that ends an output. An adapter
+    without a tokenizer gives its base's, and `base` says where that is, if it has moved.
     """
     if name_or_folder != BYTES and (record := run_record.find(name_or_folder)):
         return record.tokenizer()
-    return read_tokenizer(name_or_folder)
+    try:
+        return read_tokenizer(name_or_folder)
+    except NoTokenizerError:
+        if not (settings := peft_folder.find_settings(hub.Repository(name_or_folder))):
+            raise
+    base = base or settings.base
+    return record.tokenizer() if (record := run_record.find(base)) else read_tokenizer(base)
 
 
 def save_pretrained(

@@ -33,12 +33,12 @@ def command(
     LoRA and IA3 are merged into their base. P-tuning is written as an adapter.
 
     Args:
-        run: A run's folder. A Hugging Face folder or a hub name is converted.
+        run: A run's folder. A Hugging Face model or adapter, by folder or name, is converted.
         folder: The folder to write, which must be new or empty.
         dtype: The dtype of the written weights. fp32 keeps every bit of the master weights.
         tokenizer: A hub name, a folder, or bytes. The default is the run's tokenizer.
         adapter: Write only the adapter of a --peft run, for Hugging Face's peft.
-        base: Where the base of a --peft run is now, if it has moved.
+        base: Where the base of a --peft run or an adapter is now, if it has moved.
     """
     run, folder = local_path(run), local_path(folder)
     tokenizer, base = tokenizer and local_path(tokenizer), base and local_path(base)
@@ -47,7 +47,7 @@ def command(
     if adapter and not kind:
         raise ValueError(f"{run} is not a --peft run, so it has no adapter. Leave --adapter out.")
     if record and (adapter or kind == PTuning.kind):
-        model, codec = load_pretrained(run, base=base), _tokenizer(run, tokenizer)
+        model, codec = load_pretrained(run, base=base), _tokenizer(run, tokenizer, base)
         base = base or record.settings["init_from"]
         save_adapter(model, folder, base=base, tokenizer=codec, dtype=dtype)
         wrote = f"Wrote the {kind} adapter of {run} to {folder} in {dtype}. Its base is {base}."
@@ -56,13 +56,13 @@ def command(
             print("That base is a run. Export it too, and load the adapter onto the result.")
         return
     pretrained = open_pretrained(run, base=base)
-    save_pretrained(pretrained, folder, tokenizer=_tokenizer(run, tokenizer), dtype=dtype)
+    save_pretrained(pretrained, folder, tokenizer=_tokenizer(run, tokenizer, base), dtype=dtype)
     print(printable(f"Wrote {pretrained.name} to {folder} in {dtype}."))
 
 
-def _tokenizer(run: str, named: str | None) -> Tokenizer | None:
+def _tokenizer(run: str, named: str | None, base: str | None) -> Tokenizer | None:
     try:
-        return load_tokenizer(run if named is None else named)
+        return load_tokenizer(run, base=base) if named is None else load_tokenizer(named)
     except NoTokenizerError as error:
         if named is not None:
             raise

@@ -43,7 +43,7 @@ def merged_weights(methods: Sequence[Method], weights: Weights) -> Weights:
 
 def check_mergeable(methods: Sequence[Method]) -> None:
     if others := unmergeable(methods):
-        fix = "Use the run as it is, with jaxmp.load_pretrained or `jaxmp generate`"
+        fix = "Use it as it is, with jaxmp.load_pretrained or `jaxmp generate`"
         if named(methods) == PTuning.kind:
             fix += ", or export it as an adapter for peft"
         raise ValueError(f"A plain model's weights cannot hold {named(others)}. {fix}.")

@@ -72,8 +72,8 @@ def test_lora_learns_pairs_resumes_and_exports_both_ways(pairs, tmp_path, capsys
     master = jaxmp.join(stored[f"params.{name}"], stored[f"optimizer.remainder.{name}"])
     written = load_file(adapter / "adapter_model.safetensors")
     assert_same_bits(written["base_model.model.transformer.h.0.mlp.c_fc.lora_B.weight"], master.T)
-    assert run(f"generate {adapter} --prompt a") == 2
-    assert "is an adapter for peft" in capsys.readouterr().err
+    assert run(f"generate {adapter} --prompt blue") == 0
+    assert capsys.readouterr().out.splitlines()[-1] == "blueblau"
 
 
 def test_t5_takes_virtual_tokens_and_exports_them(pairs, tmp_path, capsys):

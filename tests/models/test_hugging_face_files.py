@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 import jaxmp
 from commands import run
 from helpers import PEERS, assert_same_bits, cast, f32
-from jaxmp.checkpoint.peft_run import abstract_model
+from jaxmp.checkpoint.adapted import abstract_model
 from jaxmp.models.pretrained import weights_of
 from jaxmp.utils import trees
 from tiny_models import make_model

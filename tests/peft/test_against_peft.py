@@ -37,7 +37,7 @@ def test_the_export_is_the_one_to_which_peft_gave_our_logits_and_text(case, tmp_
     assert_close(ours, read, 1e-6)
 
 
-@pytest.mark.parametrize("case", ["t5-lora", "t5-ia3", "bert-lora"])
+@pytest.mark.parametrize("case", ["t5-lora", "t5-ia3", "bert-lora", "llama-lora", "llama-ia3"])
 def test_gradients_reach_the_adapters_alone(case):
     model, batch = tuned(case), inputs(case)
     _, grads = jax.jit(jaxmp.value_and_grad(mean_loss))(model, batch)
@@ -47,7 +47,7 @@ def test_gradients_reach_the_adapters_alone(case):
     assert_close(norm, answers(case)["gradient_norm"], 1e-5)
 
 
-@pytest.mark.parametrize("case", ["gpt-lora", "gpt-ia3", "t5-lora", "bert-ia3"])
+@pytest.mark.parametrize("case", ["gpt-lora", "gpt-ia3", "t5-lora", "bert-ia3", "llama-ia3"])
 def test_merged_weights_give_the_same_logits(case, tmp_path):
     model, batch, known = tuned(case), inputs(case), answers(case)
     jaxmp.save_pretrained(model, tmp_path)

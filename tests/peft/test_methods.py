@@ -20,7 +20,7 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
-@pytest.mark.parametrize("family", ["gpt", "t5", "bert"])
+@pytest.mark.parametrize("family", ["gpt", "t5", "bert", "llama"])
 @pytest.mark.parametrize("method", [peft.LoRA(targets=("attention", "mlp")), "ia3"])
 def test_lora_ia3_and_adapters_start_as_the_identity(family, method):
     model, batch = make_model(family=family), make_batch(2, family=family)
@@ -42,7 +42,7 @@ def test_dtypes_and_what_trains_follow_from_types():
         assert jax.eval_shape(lambda m: m(make_batch(positions=6)["ids"]), model).dtype == bf16
 
 
-@pytest.mark.parametrize("family", ["gpt", "t5"])
+@pytest.mark.parametrize("family", ["gpt", "t5", "llama"])
 def test_a_bottleneck_follows_attention_and_the_mlp(family):
     model = randomize(peft.apply(make_model(family=family), peft.Adapters(5)))
     block, x = model.blocks[0], np.random.default_rng(0).normal(size=(2, 4, 32)).astype("f4")

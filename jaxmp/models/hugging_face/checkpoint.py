@@ -19,7 +19,6 @@ from jaxmp.utils import hub, json_text
 from jaxmp.utils.trees import KeyPath
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
-ADAPTER_CONFIG_FILE = "adapter_config.json"
 
 
 def read(repository: hub.Repository) -> Pretrained:
@@ -102,11 +101,6 @@ def converter_for(config: ModelConfig) -> Converter:
 def _read_config(repository: hub.Repository) -> tuple[Converter, ModelConfig]:
     where = repository.name
     if (stored := repository.settings(CONFIG_FILE)) is None:
-        if repository.find(ADAPTER_CONFIG_FILE):
-            raise ValueError(
-                f"{where} is an adapter for peft, not a model. Give the jaxmp run that it came "
-                "from, or merge it into its base with peft's merge_and_unload."
-            )
         raise repository.missing(CONFIG_FILE, "Give a Hugging Face model, or a jaxmp run.")
     generation = repository.settings(GENERATION_FILE) or {}
     for name in ("eos_token_id", "decoder_start_token_id"):

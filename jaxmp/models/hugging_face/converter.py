@@ -94,7 +94,7 @@ class Converter[C: ModelConfig]:
         values["activation"] = _ACTIVATIONS[values["activation"]]
         if "max_positions" in values:
             values["sequence_length"] = values["max_positions"]
-        return values | {"end_tokens": _end_tokens(stored, where)}
+        return values | {"end_tokens": end_tokens(stored, where)}
 
     def implied_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the defaults that transformers derives from other settings in config.json."""
@@ -198,8 +198,9 @@ def _are_equal(a: Any, b: Any) -> bool:
     return all(np.array_equal(a[rows], b[rows]) for rows in row_chunks(a.shape))
 
 
-def _end_tokens(stored: Mapping[str, Any], where: str) -> tuple[int, ...]:
-    given = stored.get("eos_token_id", [])
+def end_tokens(stored: Mapping[str, Any], where: str) -> tuple[int, ...]:
+    if (given := stored.get("eos_token_id")) is None:
+        return ()
     ends = tuple(given) if isinstance(given, list) else (given,)
     if not all(type(end) is int and abs(end) < 2**31 for end in ends):
         raise ValueError(f"In {where}, eos_token_id must be an id or a list of ids, not {given!r}.")

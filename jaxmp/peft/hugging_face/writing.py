@@ -7,18 +7,16 @@ import numpy as np
 from flax import nnx
 
 from jaxmp.models.base import LanguageModel
-from jaxmp.models.hugging_face.checkpoint import ADAPTER_CONFIG_FILE, converter_for
+from jaxmp.models.hugging_face.checkpoint import converter_for
 from jaxmp.models.hugging_face.converter import Link
 from jaxmp.models.hugging_face.tensors import PendingTensor, write_file
 from jaxmp.parallel.host_weights import cast
+from jaxmp.peft.hugging_face.settings import CONFIG_FILE, PREFIX, TASKS, WEIGHTS_FILE
 from jaxmp.peft.ia3 import IA3, SCALES_INPUT
 from jaxmp.peft.lora import LoRA
 from jaxmp.peft.method import Arrays, by_adapted_layer, methods_of, named
 from jaxmp.peft.ptuning import PTuning
 from jaxmp.utils import hub, json_text, trees
-
-_WEIGHTS_FILE, _PREFIX = "adapter_model.safetensors", "base_model.model"
-_TASKS = {"decoder": "CAUSAL_LM", "encoder-decoder": "SEQ_2_SEQ_LM", "encoder": None}
 
 
 class _Adapted(NamedTuple):
@@ -55,7 +53,7 @@ def write(model: LanguageModel, folder: pathlib.Path, dtype: np.dtype, base: str
                 "Save it with jaxmp.Checkpoints."
             )
     base, revision = hub.split_revision(base) if base else (None, None)
-    task = _TASKS[model.config.architecture]
+    task = TASKS[model.config.architecture]
     shared: dict[str, Any] = {
         "base_model_name_or_path": base,
         "inference_mode": True,
@@ -66,9 +64,9 @@ def write(model: LanguageModel, folder: pathlib.Path, dtype: np.dtype, base: str
         shared["auto_mapping"] = {"base_model_class": name, "parent_library": "transformers"}
     if revision:
         shared["revision"] = revision
-    json_text.write_object(folder / ADAPTER_CONFIG_FILE, shared | stored)
+    json_text.write_object(folder / CONFIG_FILE, shared | stored)
     rounded = {name: PendingTensor.of(cast(x, dtype, [name])) for name, x in tensors.items()}
-    write_file(rounded, dtype, folder / _WEIGHTS_FILE)
+    write_file(rounded, dtype, folder / WEIGHTS_FILE)
 
 
 def _modules(model: LanguageModel) -> _Modules:
@@ -93,8 +91,8 @@ def _lora(method: LoRA, modules: _Modules) -> _Export:
     for module, layers in modules.items():
         a = np.concatenate([x.adapter["a", "weight"] for x in layers], 1)
         b = np.concatenate([_pad_to_qkv(x.adapter["b", "weight"], x.link) for x in layers])
-        tensors[f"{_PREFIX}.{module}.lora_A.weight"] = a.T
-        tensors[f"{_PREFIX}.{module}.lora_B.weight"] = b.T
+        tensors[f"{PREFIX}{module}.lora_A.weight"] = a.T
+        tensors[f"{PREFIX}{module}.lora_B.weight"] = b.T
     joined = {module: len(layers) for module, layers in modules.items() if len(layers) > 1}
     return {
         "peft_type": "LORA",
@@ -112,7 +110,7 @@ def _ia3(modules: _Modules) -> _Export:
     on_inputs = [module for module, layers in modules.items() if SCALES_INPUT[layers[0].name]]
     for module, layers in modules.items():
         scales = 1 + np.sum([_pad_to_qkv(x.adapter["offset",][None], x.link) for x in layers], 0)
-        tensors[f"{_PREFIX}.{module}.ia3_l"] = scales if module in on_inputs else scales.T
+        tensors[f"{PREFIX}{module}.ia3_l"] = scales if module in on_inputs else scales.T
     return {"peft_type": "IA3", **_targets(modules), "feedforward_modules": on_inputs}, tensors
 
 
@@ -123,7 +121,7 @@ def _ptuning(method: PTuning, model: LanguageModel) -> _Export:
     return {
         "peft_type": "P_TUNING",
         # peft prepends virtual tokens only within a task, and this one fits an encoder.
-        "task_type": _TASKS[model.config.architecture] or "FEATURE_EXTRACTION",
+        "task_type": TASKS[model.config.architecture] or "FEATURE_EXTRACTION",
         "num_virtual_tokens": method.tokens,
         "token_dim": model.config.hidden,
         "num_transformer_submodules": 1,

@@ -1,0 +1,1 @@
+"""Reads and writes the adapters of Hugging Face's peft."""
