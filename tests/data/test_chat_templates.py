@@ -148,6 +148,10 @@ DOUBLES = "{%% set n = namespace(x='ab') %%}{%% for _ in range(60) %%}{%% set n.
         ("{% macro f(n) %}{{ n and f(n - 1) ~ f(n - 1) and '' }}{% endmacro %}{{ f(50) }}", "runs"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{% for a in range(99999) %}{{ 'a' * 9999 }}{% endfor %}", "text of over"),
+        (
+            "{% set x %}{% for a in range(99999) %}0123456789abcdef{% endfor %}{% endset %}",
+            "text of",
+        ),
         ("{{ 'a' * 10 ** 12 }}", "text of over"),
         ("{{ 10 ** (10 ** 12) }}", "number of over"),
         ("{{ 'a' | center(999999999999) }}", "text of over"),

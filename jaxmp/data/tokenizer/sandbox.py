@@ -1,9 +1,11 @@
 """Renders a chat template as transformers does, in Jinja's sandbox, and notes what wrote what.
 
 The sandbox keeps a template from Python's internals, but not from running for ever or filling the
-memory. So the template's syntax tree gets a hook in each loop and assignment before it is compiled.
-The same hooks see which message a loop is at. Jinja yields its output piece by piece, so one pass
-gives both the text and the part of it that each message produced.
+memory. So the template's syntax tree gets a hook in each loop, assignment and output before it is
+compiled. The hooks stop a runaway template, though not every one that is built to get past them.
+
+They also see which message a loop is at. Jinja yields its output piece by piece, so one pass gives
+both the text and the part of it that each message produced.
 """
 
 import datetime
@@ -66,8 +68,6 @@ class Template:
         for piece in self._compiled.generate({**variables, **given, _WATCH: watch}):
             pieces.append(piece)
             watch.position += len(piece)
-            if watch.position > _SPARE_CHARACTERS:
-                watch.check_size(watch.position)
         return Rendered("".join(pieces), watch.by_message, watch.marked)
 
 
@@ -81,16 +81,16 @@ class _Watch:
         self._given = messages, variables
         self._indices = {id(message): index for index, message in enumerate(messages)}
         self._current: tuple[int, int, int] | None = None  # The loop, the message and its start.
-        self._steps, self._began = 0, time.thread_time()
+        self._steps, self._written, self._began = 0, 0, time.thread_time()
 
     @functools.cached_property
     def _given_size(self) -> int:
         return len(repr(self._given))
 
     def check_size(self, size: int) -> None:
-        if size > _SPARE_CHARACTERS and size > (
-            most := _SPARE_CHARACTERS + _GROWTH * self._given_size
-        ):
+        if size <= _SPARE_CHARACTERS:  # This spares most renderings the measuring of their input.
+            return
+        if size > (most := _SPARE_CHARACTERS + _GROWTH * self._given_size):
             raise jinja2.TemplateRuntimeError(f"it makes a text of over {most:,} characters")
 
     def step(self) -> None:
@@ -121,6 +121,11 @@ class _Watch:
         self.step()
         if isinstance(value, str | list | tuple):
             self.check_size(len(value))
+        return value
+
+    def written(self, value: Any) -> Any:
+        self._written += len(str(value))
+        self.check_size(self._written)
         return value
 
     def check_growth(self, name: str, value: Any, *arguments: Any) -> None:
@@ -166,12 +171,9 @@ class _AddHooks(jinja2.visitor.NodeTransformer):
         return node
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
-        """Checks the values too, because a macro or a block collects its output unseen."""
+        """Counts what is written here, because a macro or a block collects its output unseen."""
         self.generic_visit(node)
-        node.nodes = [
-            x if isinstance(x, nodes.TemplateData | nodes.Const) else _hook("checked", x)
-            for x in node.nodes
-        ]
+        node.nodes = [_hook("written", x) for x in node.nodes]
         return node
 
 
@@ -200,7 +202,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self.filters["tojson"] = _to_json
         for name in _MAY_GROW & self.filters.keys():
             self.filters[name] = _growth_checked(name, self.filters[name])
-        for method in (_Watch.at_item, _Watch.at_mark, _Watch.checked):
+        for method in (_Watch.at_item, _Watch.at_mark, _Watch.checked, _Watch.written):
             self.filters[f"{_WATCH} {method.__name__}"] = _as_filter(method)
 
     def call(self, context: Context, function: Any, /, *args: Any, **named: Any) -> Any:
