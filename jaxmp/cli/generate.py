@@ -58,7 +58,7 @@ def command(
     source = local_path(source)
     tokenizer, base = tokenizer and local_path(tokenizer), base and local_path(base)
     model = load_pretrained(source, precision, base=base)
-    codec = _tokenizer_of(source, tokenizer).fit(model.config.architecture)
+    codec = _tokenizer_of(source, tokenizer, base).fit(model.config.architecture)
     if chat_template is not None:
         codec = codec.with_chat_template(chat_template)
     options = Options(max_tokens, temperature, top_k, top_p, seed)
@@ -74,10 +74,10 @@ def command(
         print(printable(generate_whole_text(model, prompt, codec, **options._asdict())))
 
 
-def _tokenizer_of(source: str, name: str | None) -> Tokenizer:
+def _tokenizer_of(source: str, name: str | None, base: str | None) -> Tokenizer:
     """Returns the source's tokenizer or the named one. A run is prompted as it was trained."""
     if name is None:
-        return load_tokenizer(source)
+        return load_tokenizer(source, base=base)
     tokenizer = load_tokenizer(name)
     if record := run_record.find(source):
         own: Tokenizer = ByteTokenizer()  # A run on another program's ids has added no BOS.

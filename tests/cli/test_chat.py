@@ -17,6 +17,7 @@ from tokenizer_folders import CHATS, lay_out
 
 TEMPLATES = CHATS["templates"]
 PLAIN = CHATS["conversations"]["plain"]
+PAIR = '{"input": "?", "output": "yes"}\n'
 TERSE = """\
 {% for m in messages %}{{ m.role[0] }}:{{ m.content }}END{% endfor %}
 {{- 'a:' if add_generation_prompt }}"""
@@ -123,8 +124,7 @@ def test_messages_are_answered_from_python(tmp_path, script):
 
 def test_a_run_learns_to_answer_in_a_template_whose_end_is_no_token(tmp_path, capsys, monkeypatch):
     (template := tmp_path / "terse.jinja").write_text(TERSE)
-    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "yes"}]
-    (data := tmp_path / "a.jsonl").write_text((json.dumps({"messages": messages}) + "\n") * 20)
+    (data := tmp_path / "a.jsonl").write_text(PAIR * 20)
     flags = f"--data {data} --model.sequence-length 32 --model.hidden 16 --model.dropout 0"
     flags += " --optimizer.decay-steps 60 --eval-every 100"
     out, export = tmp_path / "run", tmp_path / "export"
@@ -176,7 +176,7 @@ def test_a_base_keeps_its_special_end_tokens_and_gains_the_templates(tmp_path):
     eot, eom, turn = map(tokenizer.id_of, ("<|eot|>", "<|eom|>", "<|im_end|>"))
     model = make_model(vocab_size=tokenizer.size, end_tokens=(7, eom), sequence_length=64)
     jaxmp.save_pretrained(model, tmp_path / "base", tokenizer=tokenizer)
-    (data := tmp_path / "a.jsonl").write_text((json.dumps({"messages": PLAIN[2:]}) + "\n") * 20)
+    (data := tmp_path / "a.jsonl").write_text(PAIR * 20)
     flags = f"--init-from {tmp_path}/base --data {data} --chat-template chatml --out {tmp_path}/run"
     task = open_task(parse_train(flags.split()))
     assert task.config_to_record().model.end_tokens == (turn, eot, eom)
