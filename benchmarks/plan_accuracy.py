@@ -37,6 +37,8 @@ CASES = [
     "gpt2-124m --global-batch 16 --precision bf16-O1",
     "gpt2-124m --global-batch 16 --precision fp16-O2",
     "gpt2-124m --global-batch 4 --model.attention-dropout 0.1",
+    "llama-1b",
+    "llama-1b --model.checkpointing full --model.checkpointed-layers 8",
     "t5-220m --global-batch 24",
     "bert-base --global-batch 24",
     "gpt2-124m --global-batch 128 --micro-batch 8 --mesh.data 8 --optimizer.no-zero",

@@ -62,7 +62,7 @@ def flag_choices():
     for command in re.findall(r"^  (\w+)  ", _help(), re.MULTILINE):
         text = _help(command)
         if "--model." in text:
-            text += _help(command, "t5-tiny") + _help(command, "bert-tiny")
+            text += "".join(_help(command, f"{name}-tiny") for name in ("t5", "bert", "llama"))
         # A flag's own line starts with it, after the frame. Other lines only mention it.
         pattern = r"^. ((?:-h, )?--[\w.-]+(?:, --[\w.-]+)?)(?: {(.*?)})?"
         found[command] = {

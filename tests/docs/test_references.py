@@ -156,5 +156,7 @@ def test_our_side_of_the_nemo_tables_is_flags_and_public_names():
     for text in sorted(ours):
         if text.startswith("--") and " " in text:
             by_flag[text.split()[0]].append(text)
-    for turn in itertools.zip_longest(*by_flag.values(), fillvalue=""):
-        parse_train(["t5-tiny", *shlex.split(" ".join(turn))])
+    for_llama = [by_flag.pop(flag) for flag in list(by_flag) if flag.startswith("--model.rope")]
+    for preset, values in (("t5-tiny", by_flag.values()), ("llama-tiny", for_llama)):
+        for turn in itertools.zip_longest(*values, fillvalue=""):
+            parse_train([preset, *shlex.split(" ".join(turn))])
