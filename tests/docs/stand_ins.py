@@ -11,6 +11,7 @@ from jaxmp.checkpoint import run_record
 from tiny_models import CONFIGS, make_model
 
 HUB = {"openai-community/gpt2": "gpt", "google-t5/t5-small": "t5"}
+HUB |= {"HuggingFaceTB/SmolLM2-135M-Instruct": "llama"}
 _TEXT = (PEERS.parent / "text.txt").read_text() * 40
 _STEPS, _DEVICES = 10, 8
 
@@ -18,7 +19,12 @@ _STEPS, _DEVICES = 10, 8
 def write_sample_files(folder):
     records = "".join(json.dumps({"text": line}) + "\n" for line in _TEXT.splitlines())
     pairs = [{"input": word, "output": word[::-1]} for word in _TEXT.split()[:200]]
+    chats = [
+        [{"role": "user", "content": x["input"]}, {"role": "assistant", "content": x["output"]}]
+        for x in pairs
+    ]
     files = {
+        "chats.jsonl": "".join(json.dumps({"messages": chat}) + "\n" for chat in chats).encode(),
         "books/one.txt": _TEXT.encode(),
         "notes.txt": _TEXT.encode(),
         "web.jsonl.gz": gzip.compress(records.encode()),
@@ -35,6 +41,7 @@ def hub_model(name, folder):
     family = HUB[name]
     if not (folder / family).exists():
         tokenizer = jaxmp.load_tokenizer(PEERS / "tokenizer").fit(CONFIGS[family].architecture)
+        tokenizer = tokenizer.with_chat_template("chatml") if family == "llama" else tokenizer
         model = make_model(family=family, vocab_size=tokenizer.size, sequence_length=1024)
         jaxmp.save_pretrained(model, folder / family, tokenizer=tokenizer)
     return folder / family
@@ -65,7 +72,7 @@ def tiny_flags(config, devices):
         "global-batch": 4,
         "sample-bytes": 0,
         "eval-batches": 1,
-        "model.sequence-length": 16,
+        "model.sequence-length": 64 if config.model.family == "llama" else 16,
         # With one schedule, most runs have one program, which compiles once.
         "optimizer.learning-rate": 1e-3,
         "optimizer.warmup-steps": 1,
@@ -86,6 +93,8 @@ def tiny_flags(config, devices):
         flags["ptuning.tokens"] = 2
     if config.init_from is None:
         flags |= {"model.hidden": 16, "model.heads": 2, "model.vocab-size": 384}
+        if config.model.family == "llama":
+            flags["model.kv-heads"] = 2
         if config.model.mlp_hidden:
             flags["model.mlp-hidden"] = 32
         if not mesh.stage_layers:
