@@ -67,7 +67,8 @@ def _with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
     if template.end_text:
         tokenizer.remarks.append(
             f"The assistant's turns end with {template.end_text!r}, which is no special token of "
-            f"{tokenizer.name}. The model learns it as text, and generation stops at that text"
+            f"{tokenizer.name}. The model learns it as text, at which `jaxmp generate` stops. Give "
+            "transformers that text as stop_strings"
         )
     elif not template.end_tokens:
         tokenizer.remarks.append(
