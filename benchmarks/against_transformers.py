@@ -1,11 +1,14 @@
 """Pretrained models beside transformers in fp32: logits, greedy output, and an export loaded back.
 
 python benchmarks/against_transformers.py [NAME...]      # needs torch and transformers
+
+The rows of the named models replace theirs in the results, and the others stay.
 """
 
 import argparse
 import copy
 import importlib.metadata
+import json
 import tempfile
 from pathlib import Path
 
@@ -21,6 +24,7 @@ NAMES = (
     *("openai-community/gpt2", "distilbert/distilgpt2"),
     *("google-t5/t5-small", "google/flan-t5-small", "google/flan-t5-base"),
     *("google-bert/bert-base-uncased", "google-bert/bert-base-cased"),
+    *("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"),
 )
 TEXTS = [
     "translate English to German: The house by the river has been empty since last winter.",
@@ -33,19 +37,20 @@ TEXTS = [
 REPEATED = ["A café on the corner sells 12 kinds of bread, and all are gone by noon. " * 9]
 SENSITIVE = {"repeated": {"texts": REPEATED}, "left_unshifted": {"side": "left", "shift": False}}
 CLASSES = {"gpt": hf.AutoModelForCausalLM, "t5": hf.AutoModelForSeq2SeqLM}
-CLASSES["bert"] = hf.AutoModelForMaskedLM
+CLASSES |= {"bert": hf.AutoModelForMaskedLM, "llama": hf.AutoModelForCausalLM}
+LONG_TEXT = Path(argparse.__file__)  # Any source file will do.
 LIMIT, NEW_TOKENS = 1e-3, 40
 
 
 def logits_error(model, peer, tokenizer, side="right", texts=TEXTS, shift=True):
     """The largest difference at any token of a padded batch. `model` may be a peer too.
 
-    With `shift`, a GPT's positions count from each row's first token, as they do in generation.
+    With `shift`, a decoder's positions count from each row's first token, as they do in generation.
     """
     family = peer.config.model_type
     pairs = (texts, texts[::-1]) if family == "bert" else (texts,)
     inputs = dict(tokenizer(*pairs, padding=True, padding_side=side, return_tensors="pt"))
-    if family == "gpt2" and shift:
+    if family not in ("t5", "bert") and shift:
         inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
     ours = {name: x.numpy() for name, x in inputs.items()}
     ids, counts = [ours.pop("input_ids")], ours["attention_mask"]
@@ -64,7 +69,7 @@ def greedy_agrees(model, peer, tokenizer, name):
     prompts, expected = tokenizer(TEXTS).input_ids, []
     for prompt in prompts:
         tokens = peer.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False)
-        expected.append(tokens[0, len(prompt) if model.config.family == "gpt" else 1 :].tolist())
+        expected.append(tokens[0, 1 if model.config.family == "t5" else len(prompt) :].tolist())
     texts = jaxmp.generate(
         model, TEXTS, tokenizer=jaxmp.load_tokenizer(name), max_tokens=NEW_TOKENS
     )
@@ -89,12 +94,15 @@ def compare(name):
     peer, tokenizer = load_peer(family, name)
     row = {side: logits_error(model, peer, tokenizer, side) for side in ("right", "left")}
     # GPT-2 magnifies fp32's rounding on these, whoever computes it. No limit applies to them.
-    exact = copy.deepcopy(peer).double()
+    exact = copy.deepcopy(peer).double() if family == "gpt" else None
     for case, options in SENSITIVE.items() if family == "gpt" else ():
         row[case] = {
             "jaxmp": logits_error(model, peer, tokenizer, **options),
             "its_own_float64": logits_error(exact, peer, tokenizer, **options),
         }
+    if family == "llama":
+        text = tokenizer.decode(tokenizer(LONG_TEXT.read_text()[:9000]).input_ids[:1024])
+        row["1024_tokens"] = logits_error(model, peer, tokenizer, texts=[text])
     if family != "bert":
         row["greedy_equal"] = greedy_agrees(model, peer, tokenizer, name)
     with tempfile.TemporaryDirectory() as folder:
@@ -103,6 +111,14 @@ def compare(name):
         row["exported"] = logits_error(model, peer, exported)
         row["exported_tokens_equal"] = exported(TEXTS) == tokenizer(TEXTS)
     return row
+
+
+def update_results(path, library, rows):
+    """Keeps the other rows in `path`, if they are of the same release of `library`."""
+    version = {library: importlib.metadata.version(library)}
+    stored = json.loads(path.read_text()) if path.exists() else {}
+    kept = {name: x for name, x in stored.items() if "/" in name}
+    write_results(path, version | (kept if version.items() <= stored.items() else {}) | rows)
 
 
 def main():
@@ -115,9 +131,7 @@ def main():
     for name in arguments.names:
         rows[name] = compare(name)
         print(name, rows[name], flush=True)
-    write_results(
-        arguments.out, {"transformers": importlib.metadata.version("transformers"), **rows}
-    )
+    update_results(arguments.out, "transformers", rows)
     values = [x for row in rows.values() for key, x in row.items() if key not in SENSITIVE]
     if not all(x if isinstance(x, bool) else x < LIMIT for x in values):
         raise SystemExit(f"Some output differs, or some logits by {LIMIT} or more.")
