@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import tyro
 
-from jaxmp.checkpoint import run_record
+from jaxmp.checkpoint import peft_folder, run_record
 from jaxmp.checkpoint.pretrained import (
     load_pretrained,
     load_tokenizer,
@@ -15,6 +15,7 @@ from jaxmp.checkpoint.pretrained import (
 )
 from jaxmp.data.tokenizer import NoTokenizerError, Tokenizer
 from jaxmp.peft import PTuning
+from jaxmp.utils import hub
 from jaxmp.utils.paths import local_path
 from jaxmp.utils.unprintable import printable
 
@@ -52,8 +53,8 @@ def command(
         save_adapter(model, folder, base=base, tokenizer=codec, dtype=dtype)
         wrote = f"Wrote the {kind} adapter of {run} to {folder} in {dtype}. Its base is {base}."
         print(printable(wrote))
-        if run_record.find(base):
-            print("That base is a run. Export it too, and load the adapter onto the result.")
+        if run_record.find(base) or peft_folder.find_settings(hub.Repository(base)):
+            print("That base is a run or an adapter. Export it, and load this onto the result.")
         return
     pretrained = open_pretrained(run, base=base)
     save_pretrained(pretrained, folder, tokenizer=_tokenizer(run, tokenizer, base), dtype=dtype)

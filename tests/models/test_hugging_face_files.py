@@ -13,7 +13,7 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import jaxmp
-from commands import run
+from commands import FIXTURES, run
 from helpers import PEERS, assert_same_bits, cast, f32
 from jaxmp.checkpoint.adapted import abstract_model
 from jaxmp.models.pretrained import weights_of
@@ -51,6 +51,35 @@ def test_an_export_holds_what_transformers_saved(tmp_path, name):
     assert_same_bits(weights(tmp_path), weights(PEERS / name))
     with pytest.raises(FileExistsError, match="is not an empty folder"):
         jaxmp.save_pretrained(jaxmp.open_pretrained(PEERS / name), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["gpt", "t5-gated"])
+def test_a_large_model_goes_in_shards_and_a_few_rows_at_a_time(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("jaxmp.models.hugging_face.tensors._SHARD_BYTES", 6000)
+    monkeypatch.setattr("jaxmp.parallel.host_weights._CHUNK", 100)
+    jaxmp.save_pretrained(jaxmp.load_pretrained(PEERS / name), tmp_path)
+    shards = {file.name: load_file(file) for file in tmp_path.glob("model-*-of-*.safetensors")}
+    sizes = [sum(x.nbytes for x in shard.values()) for shard in shards.values()]
+    assert max(sizes) <= 6000 < sum(sizes)
+    assert json.loads((tmp_path / "model.safetensors.index.json").read_text()) == {
+        "metadata": {"total_size": sum(sizes)},
+        "weight_map": {key: file for file, shard in shards.items() for key in shard},
+    }
+    assert_same_bits(weights(tmp_path), weights(PEERS / name))
+
+
+def test_a_run_is_read_only_as_its_weights_are_asked_for(tmp_path, monkeypatch):
+    folder = shutil.copytree(FIXTURES / "run-v3", tmp_path / "run")
+    expected = weights(folder)
+    monkeypatch.setattr(
+        "jaxmp.checkpoint.weights._GROUP", sum(x.size for x in expected.values()) // 2
+    )
+    monkeypatch.setattr("jaxmp.parallel.host_weights._CHUNK", 100)
+    found = jaxmp.open_pretrained(folder).weights()
+    assert_same_bits(found, expected)
+    shutil.rmtree(folder / "checkpoints")
+    with pytest.raises(ValueError, match="was deleted while it was read"):
+        dict(found)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16", "float8_e4m3fn"])

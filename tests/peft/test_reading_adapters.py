@@ -81,6 +81,7 @@ def test_the_commands_take_the_tokenizer_from_the_base(tmp_path, capsys):
     assert "holds only an adapter, and its base" in capsys.readouterr().err
     assert run(f"export {adapter} {tmp_path}/merged --base {moved}") == 0
     assert jaxmp.load_tokenizer(tmp_path / "merged").encode("ab") == [97, 98]
+    assert run(f"generate {adapter} --prompt ab --max-tokens 4 --base {moved}") == 0
 
 
 def test_a_step_starts_from_the_adapter_or_from_the_merge():
