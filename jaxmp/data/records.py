@@ -1,35 +1,21 @@
-"""Finds the text, or the input and the output, in the lines of a JSON Lines file."""
+"""Defines a record, which every file format gives alike, and the settings for reading one."""
 
 import dataclasses
-import difflib
 import json
-import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, Literal
+import math
+from typing import Any, Literal, NamedTuple
 
 from jaxmp.utils import json_text
 
 type RecordKind = Literal["text", "pairs", "conversations"]
-type FieldSet = tuple[str, ...]
-"""One field is a text. Of several, the last is the output, and the others make the input."""
 
 DEFAULT_FIELD = "text"
-TEXT_FIELDS: tuple[FieldSet, ...] = ((DEFAULT_FIELD,),)
-_INSTRUCTION_FIELDS = ("instruction", "input", "output")
-PAIR_FIELDS: tuple[FieldSet, ...] = (
-    _INSTRUCTION_FIELDS,
-    ("instruction", "output"),
-    ("input", "output"),
-    ("prompt", "completion"),
-    ("question", "answer"),
-)
+MOST_CHARACTERS = 2**26
+"""This is the limit for one record, in any format."""
+DECODER = json.JSONDecoder(strict=False, object_pairs_hook=tuple)
+"""It gives an object as a tuple of (key, value), because a dict would hide a repeated key."""
 
-_MOST_CHARACTERS = 2**26
-_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=tuple)  # A dict hides repeated keys.
-_CONTAINERS: dict[type, str] = {tuple: "an object", list: "a list"}
-_ARRAY_START = re.compile(r"\s*\[\s*(\{|$)")
-_ONE_PER_LINE = "JSON Lines has one whole object on each line."
+_TYPES: dict[type, str] = {tuple: "an object", dict: "an object", list: "a list", str: "a string"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,113 +30,56 @@ class Reading:
     as_released: bool = False
     """Files are read as jaxmp 0.1.0 read them, so that a run that began then keeps its data."""
 
-    def field_sets(self) -> Sequence[FieldSet]:
-        if self.input_field or self.output_field:
-            return [(self.input_field or "input", self.output_field or "output")]
-        if self.text_field != DEFAULT_FIELD:
-            return [(self.text_field,)]
-        return TEXT_FIELDS + PAIR_FIELDS
-
-
-class RecordReader:
-    """Reads the first of `fields` that a record has in full, in any letter case."""
-
-    def __init__(self, fields: Sequence[FieldSet]) -> None:
-        self._fields = list(dict.fromkeys(fields))
-        starts = "|".join(re.escape(names[0]) for names in (*fields, *PAIR_FIELDS))
-        self._known_field = re.compile(rf'"({starts})"\s*:\s*"', re.IGNORECASE)
-        self._keys: tuple[str, ...] | None = None
-        self._indices: list[list[int]] = []
-        self.misspelling: str | None = None
-        """This remarks on the first field that was left out and may be misspelt."""
-
-    def recognizes(self, line: str) -> bool:
-        """Returns whether `line`, which may be cut short, looks like a record."""
-        return line.startswith("{") and self._known_field.search(line) is not None
-
-    def read(self, path: Path, blocks: Iterator[str]) -> Iterator[tuple[str, list[str]]]:
-        """Yields each record's file and line, with either `[text]` or `[input, output]`."""
-        for number, line in _numbered_lines(path, blocks):
-            if line and not line.isspace():
-                where = f"{path}, line {number}"
-                yield where, self._texts(_parse(line, where), where)
-
-    def _texts(self, record: tuple[tuple[str, Any], ...], where: str) -> list[str]:
-        if (keys := tuple(key for key, _ in record)) != self._keys:
-            self._keys, self._indices = keys, self._find_fields(keys, where)
-        *inputs, last = (_string([record[n] for n in field], where) for field in self._indices)
-        return ["\n\n".join(filter(None, inputs)), last] if inputs else [last]
-
-    def _find_fields(self, keys: tuple[str, ...], where: str) -> list[list[int]]:
-        """Returns each field's indices in `keys`, which may repeat it. Its exact case wins."""
-        folded = [key.casefold() for key in keys]
-
-        def indices(name: str) -> list[int]:
-            among, name = (keys, name) if name in keys else (folded, name.casefold())
-            return [index for index, key in enumerate(among) if key == name]
-
-        names = next((x for x in self._fields if all(n.casefold() in folded for n in x)), None)
-        if names is None:
-            raise ValueError(f"{where} has the fields {str(list(keys))[:200]}.{self._advice(keys)}")
-        may_lack_one = set(names) < set(_INSTRUCTION_FIELDS) and not self.misspelling
-        if may_lack_one and (hint := _suggestion(keys, _INSTRUCTION_FIELDS, 0.8)):
-            self.misspelling = f"Left out a field of {where}.{hint}"
-        return [indices(name) for name in names]
-
-    def _advice(self, keys: tuple[str, ...]) -> str:
-        wanted = [name for names in self._fields for name in names]
-        if len(wanted) == 1:
-            close = difflib.get_close_matches(wanted[0], keys, 1)
-            fix = f"Did you mean {close[0]}?" if close else "Name one of them."
-            return f" It lacks the --text-field {wanted[0]}. {fix}"
-        shown = (names for names in self._fields if names != _INSTRUCTION_FIELDS)
-        needs = ", or ".join(" and ".join(map(json.dumps, names)) for names in shown)
-        return f"{_suggestion(keys, wanted)} A record needs {needs}. --text-field names another."
-
-
-def _numbered_lines(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
-    begun: list[str] = []
-    number, length = 1, 0
-    for block in blocks:
-        first, *others = block.split("\n")
-        begun.append(first)
-        if (length := length + len(first)) > _MOST_CHARACTERS:
+    def __post_init__(self) -> None:
+        if self.text_field != DEFAULT_FIELD and self.names_a_pair:
             raise ValueError(
-                f"{path}, line {number} is longer than {_MOST_CHARACTERS:,} characters, the limit "
-                f"for a record. Split it, or give its text as a file. {_ONE_PER_LINE}"
+                "--text-field reads a record as one text, but --input-field and --output-field "
+                "read it as a pair. Give one or the others."
             )
-        if others:
-            yield from enumerate(["".join(begun), *others[:-1]], number)
-            number, begun, length = number + len(others), others[-1:], len(others[-1])
-    yield number, "".join(begun)
+        if self.input_field and self.input_field == self.output_field:
+            raise ValueError(
+                f"--input-field and --output-field both name {self.input_field}. Name two fields, "
+                "or give that one as --text-field."
+            )
+
+    @property
+    def names_a_pair(self) -> bool:
+        return bool(self.input_field or self.output_field)
 
 
-def _parse(line: str, where: str) -> tuple[tuple[str, Any], ...]:
-    if _ARRAY_START.match(line):
-        raise ValueError(
-            f"{where} starts a JSON array. {_ONE_PER_LINE} `jq -c '.[]' FILE` converts it."
-        )
-    try:
-        record = json_text.parse(line, _DECODER)
-    except json.JSONDecodeError as error:
-        near = line[max(error.pos - 20, 0) : error.pos + 20]
-        raise ValueError(
-            f"{where} is not valid JSON: {error.msg.removesuffix(' at')}, column {error.colno}, "
-            f"near {near!r}. {_ONE_PER_LINE}"
-        ) from None
-    if not isinstance(record, tuple):
-        raise ValueError(f"{where} is not a JSON object. {_ONE_PER_LINE}")
-    return record
+class Record(NamedTuple):
+    """Holds a JSON object or a table's row, whose `keys` may repeat."""
+
+    keys: tuple[str, ...]
+    values: tuple[Any, ...]
+    where: str
+    """This names the file and the row, for errors."""
+    has_cells: bool = False
+    """The values are a CSV's cells, which are all strings, so JSON in them is not yet decoded."""
 
 
-def _string(copies: list[tuple[str, Any]], where: str) -> str:
-    """Returns the value of a field, which a record may repeat."""
-    (name, value), *others = copies
-    if any(other != value for _, other in others):
-        raise ValueError(f'{where}: "{name}" is given twice, with different values. Keep one.')
+def too_long(where: str, advice: str = "") -> ValueError:
+    """Returns the error for a record beyond `MOST_CHARACTERS`."""
+    return ValueError(
+        f"{where} is longer than {MOST_CHARACTERS:,} characters, the limit for a record. Split it, "
+        f"or give its text as a file. {advice}".rstrip()
+    )
+
+
+def is_null(value: Any) -> bool:
+    """Returns whether a value is null, or NaN, which is how pandas writes a missing one."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def describe(value: Any) -> str:
+    """Returns a few words for a value in a message, such as "a list" or "4"."""
+    return _TYPES.get(type(value)) or json.dumps(value, default=repr)[:40]
+
+
+def as_text(value: Any, name: str, where: str) -> str:
+    """Returns the value of the field `name`, which must be a string of valid Unicode."""
     if not isinstance(value, str):
-        found = _CONTAINERS.get(type(value)) or json.dumps(value)[:40]
-        raise ValueError(f'{where}: "{name}" is {found}. Make it a string, in quotes.')
+        raise ValueError(f'{where}: "{name}" is {describe(value)}. Make it a string, in quotes.')
     try:
         value.encode()
     except UnicodeEncodeError:
@@ -160,12 +89,21 @@ def _string(copies: list[tuple[str, Any]], where: str) -> str:
     return value
 
 
-def _suggestion(keys: Sequence[str], wanted: Sequence[str], likeness: float = 0.7) -> str:
-    """Returns "Did you mean ...?" for the first unknown key that is close to a missing one."""
-    known, present = ({name.casefold(): name for name in names} for names in (wanted, keys))
-    missing = [name for name in known if name not in present]
-    for folded, key in present.items():
-        close = difflib.get_close_matches(folded, missing, 1, likeness)
-        if close and folded not in known:
-            return f' Did you mean "{known[close[0]]}" for "{key}"?'
-    return ""
+def given_twice(name: str, where: str) -> ValueError:
+    """Returns the error for a key that an object or a header repeats with another value."""
+    return ValueError(f'{where}: "{name}" is given twice, with different values. Keep one.')
+
+
+def decode_json(text: str, where: str, advice: str) -> Any:
+    """Returns the value of a line or a cell, as `DECODER` gives it."""
+    try:
+        return json_text.parse(text, DECODER)
+    except json.JSONDecodeError as error:
+        raise invalid_json(error, where, f"column {error.colno}", advice) from None
+
+
+def invalid_json(error: json.JSONDecodeError, where: str, position: str, advice: str) -> ValueError:
+    """Returns the error for faulty JSON, which quotes the text around the fault."""
+    near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+    cause = error.msg.removesuffix(" at")
+    return ValueError(f"{where} is not valid JSON: {cause}, {position}, near {near!r}. {advice}")

@@ -74,7 +74,7 @@ def find_sources(paths: Sequence[Path], *, exclude: Path | None = None) -> Sourc
             sources.named.add(path)
         else:
             raise FileNotFoundError(
-                f"The data path {path} does not exist. Give a text or JSON Lines file, a folder, "
+                f"The data path {path} does not exist. Give a file of text or records, a folder, "
                 "or the prefix of a .bin and an .idx file."
             )
         if repeated := [file for file in texts if file.resolve() in seen]:

@@ -1,23 +1,18 @@
-"""Reads text files, plain or gzipped, a block at a time."""
+"""Reads text files, plain or packed, a block at a time."""
 
 import codecs
 import contextlib
-import gzip
 import io
 import re
 import unicodedata
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-type Progress = Callable[[int], object]
-"""It is called with the number of bytes read from the file since its last call."""
+from jaxmp.data import records
+from jaxmp.data.unpacking import Progress, byte_blocks
 
-_BLOCK = 2**18
-_GZIP_RATIO, _GZIP_GRACE = 200, 2**25  # Past 32 MiB, gzip data may unpack to 200 times its size.
 _CONTROLS = bytes(x for x in range(32) if x not in b"\t\n\r")
 _NOT_TEXT = ("Cc", "Cn", "Co")  # These are control, unassigned and private characters.
-_GZIP = b"\x1f\x8b"
 _LINE_MARKS = re.compile("\n\ufeff+")
 _BYTE_ORDER_MARKS = (  # UTF-32's come first, because one of them begins as UTF-16's does.
     (codecs.BOM_UTF32_LE, "utf-32-le"),
@@ -44,9 +39,9 @@ def read_text(path: Path, longest: int) -> str:
     return "".join(blocks)
 
 
-def text_blocks(path: Path, progress: Progress = int) -> Iterator[str]:
+def text_blocks(path: Path, progress: Progress = int, *, only_gzip: bool = False) -> Iterator[str]:
     """Yields text decoded as UTF-8, or as a byte-order mark says. Lines end in a line feed."""
-    blocks = _byte_blocks(path, progress)
+    blocks = byte_blocks(path, progress, only_gzip=only_gzip)
     raw = next(blocks, b"")
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8")
     if encoding == "utf-8" and (wide := _unmarked_encoding(raw[:4096])):
@@ -93,6 +88,24 @@ def without_line_marks(blocks: Iterable[str]) -> Iterator[str]:
             yield block
 
 
+def numbered_lines(
+    path: Path, blocks: Iterable[str], advice: str = ""
+) -> Iterator[tuple[int, str]]:
+    """Yields each line with its number. One that is longer than a record may be is an error."""
+    begun: list[str] = []
+    number, length = 1, 0
+    for block in blocks:
+        first, *others = block.split("\n")
+        begun.append(first)
+        if (length := length + len(first)) > records.MOST_CHARACTERS:
+            raise records.too_long(f"{path}, line {number}", advice)
+        if others:
+            yield from enumerate(["".join(begun), *others[:-1]], number)
+            number, begun, length = number + len(others), others[-1:], len(others[-1])
+    if length:
+        yield number, "".join(begun)
+
+
 def _unmarked_encoding(start: bytes) -> str | None:
     """Detects UTF-16 or UTF-32 with no byte-order mark, which would pass for binary or UTF-8."""
     # In UTF-16 text of one alphabet, every other byte is tiny: it numbers the Unicode block.
@@ -108,31 +121,3 @@ def _unmarked_encoding(start: bytes) -> str | None:
             if is_clean and (has_blanks or is_one_alphabet):
                 return name[:6].upper()
     return None
-
-
-def _byte_blocks(path: Path, progress: Progress) -> Iterator[bytes]:
-    if path.is_symlink() and not path.exists():
-        raise FileNotFoundError(f"{path} is a link to nothing. Fix it or remove it.")
-    with path.open("rb") as file:
-        source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
-        done = 0
-        try:
-            while block := source.read(_BLOCK):
-                if file.seekable():
-                    progress(file.tell() - done)
-                    done = file.tell()
-                    if source.tell() > max(_GZIP_GRACE, _GZIP_RATIO * done):
-                        raise ValueError(
-                            f"{path} unpacks to more than {_GZIP_RATIO} times its size, the limit "
-                            "for gzip data. If it really is your text, unpack it first."
-                        )
-                yield block
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(
-                f"{path} is not text that we can unpack: its gzip data is cut short or damaged "
-                f"({error}). Fetch it again."
-            ) from None
-        except OSError as error:  # Unlike an error from `open`, it lacks the file's name.
-            raise OSError(
-                f"Could not read {path}: {error.strerror or error}. Fix that, or leave it out."
-            ) from error

@@ -36,6 +36,28 @@ def parse(text: str, decoder: json.JSONDecoder) -> Any:
             gc.enable()
 
 
+def parse_from(text: str, start: int, decoder: json.JSONDecoder) -> tuple[Any, int]:
+    """Decodes the value at `start` as `parse` would, and returns it with the position after it."""
+    is_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        value, end = decoder.raw_decode(text, start)
+    except json.JSONDecodeError:
+        raise
+    except (RecursionError, ValueError):  # `parse` finds the cause and the position of these.
+        parse(" " * start + text[start:], decoder)
+        raise
+    finally:
+        if is_collecting:
+            gc.enable()
+    if text.count("[", start, end) + text.count("{", start, end) > DEEPEST:
+        try:
+            _check_depth(text[start:end])
+        except json.JSONDecodeError as error:
+            raise json.JSONDecodeError(error.msg, text, start + error.pos) from None
+    return value, end
+
+
 def _check_depth(text: str) -> None:
     """Refuses nesting beyond `DEEPEST`, with NumPy because a text may have millions of brackets.
 

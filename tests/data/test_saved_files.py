@@ -128,7 +128,7 @@ def test_a_misspelt_text_field_gets_a_suggestion(prepare):
     [
         ("a.jsonl", '{"instrution": "a", "input": "b", "output": "c"}', 'mean "instruction" for'),
         ("shard", '{"txet": "a"}', "Read 1 file(s) as plain text"),
-        ("a.json", '[\n {\n  "text": "a"}]', "Read 1 file(s) as plain text"),
+        ("a.json", '[\n {\n  "name": "a"}]', "Read 1 file(s) as plain text"),
     ],
 )
 def test_what_is_read_but_may_be_a_mistake_is_said(prepare, capsys, name, content, remark):

@@ -1,0 +1,265 @@
+"""Finds the text, the input and the output, or the conversation among a record's fields."""
+
+import difflib
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxmp.data import conversation
+from jaxmp.data.conversation import Conversation, Message
+from jaxmp.data.records import DEFAULT_FIELD, Reading, Record, as_text, given_twice, is_null
+from jaxmp.data.remarks import Remarks
+
+type FieldSet = tuple[str, ...]
+"""One field is a text or a conversation. Of several, the last is the output."""
+type Content = list[str] | Conversation
+"""A list is `[text]` or `[input, output]`."""
+
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_INPUTS = ("input", "prompt", "question", "query", "problem", "instruction")
+_OUTPUTS = ("output", "completion", "response", "solution", "answer", "target")
+_SYSTEMS = ("system", "system_prompt")
+_BESIDE_INPUT = ("instruction", "context")
+_USUAL_PAIRS = (("input", "output"), ("instruction", "output"), ("prompt", "completion"))
+_PAIRS = (
+    *_USUAL_PAIRS,
+    *itertools.product(_INPUTS, _OUTPUTS),
+    *(("inputs", "targets"), ("source", "target")),
+)
+_NOTABLE = (  # A user would expect to hear that one of these was left out.
+    *(DEFAULT_FIELD, *_CONVERSATIONS, *_SYSTEMS, *_INPUTS, *_OUTPUTS),
+    *("context", "history", "tools", "label", "labels"),
+)
+
+
+class FieldReader:
+    """Reads the first usual or named set of fields that a record has, in any letter case."""
+
+    def __init__(self, reading: Reading, remarks: Remarks) -> None:
+        self._reading, self._remarks = reading, remarks
+        self._sets = _field_sets(reading)
+        self._names = set(itertools.chain(_NOTABLE, *self._sets))
+        self._known = set(map(_fold, self._names))
+        self._starts = _record_starts(reading, self._sets)
+        self._look_up = functools.lru_cache(256)(self._find)  # Most records share their keys.
+
+    def recognizes(self, line: str) -> bool:
+        """Returns whether `line`, which may be cut short, looks like a record in JSON."""
+        return line.startswith("{") and self._starts.search(line) is not None
+
+    def set_among(self, keys: Sequence[str]) -> FieldSet:
+        """Returns the first set of fields that `keys` has in full, or an empty one."""
+        folded = set(map(_fold, keys)) & self._known
+        found = (names for names in self._sets if folded.issuperset(map(_fold, names)))
+        return next(found, ()) if folded else ()
+
+    def may_read(self, key: str) -> bool:
+        return _fold(key) in self._known
+
+    def read(self, record: Record) -> Content:
+        """Returns a record's content. An empty cell of messages gives an empty list."""
+        found = self._look_up(record.keys)
+        if not found.sets:
+            raise self.lacking(record.keys, f"{record.where} has the fields")
+        values = _Values(record, found.indices)
+        if self._reading.as_released:
+            *inputs, last = map(values.text, found.sets[0])
+            return [_joined(inputs), last] if inputs else [last]
+        # Parquet fills the columns that a row lacks with null, so a later set may be the one.
+        names = next((x for x in found.sets if values.suit(x)), found.sets[0])
+        content = self._pair(names, values) if len(names) == 2 else self._single(names[0], values)
+        for name in [x for x in found.unremarked if values.is_left_out(x)]:
+            found.unremarked.remove(name)
+            self._remarks.add(
+                f'Left out the field "{name}", first in {{first}}. --text-field, or '
+                "--input-field and --output-field, choose what is read",
+                record.where,
+            )
+        if found.misspelling and len(names) == 2:
+            self._remarks.add("Left out a field of {first}", f"{record.where}.{found.misspelling}")
+        return content
+
+    def lacking(self, keys: Sequence[str], subject: str) -> ValueError:
+        """Returns the error for `keys` that hold no set of fields. It starts with `subject`."""
+        reading, start = self._reading, f"{subject} {str(list(keys))[:200]}."
+        named = {"input": reading.input_field, "output": reading.output_field}
+        if reading.text_field != DEFAULT_FIELD:
+            named = {"text": reading.text_field}
+        for flag, name in named.items():
+            if name and _fold(name) not in map(_fold, keys):
+                close = difflib.get_close_matches(name, keys, 1)
+                fix = f"Did you mean {close[0]}?" if close else "Name one of them."
+                return ValueError(f"{start} It lacks the --{flag}-field {name}. {fix}")
+        if reading.names_a_pair:
+            side = "output" if reading.input_field else "input"
+            return ValueError(f"{start} Name its {side} too, with --{side}-field.")
+        if {"role", "content"} <= set(keys) or {"from", "value"} <= set(keys):
+            return ValueError(f'{start} That is one message. Put each chat\'s in "messages".')
+        return ValueError(
+            f"{start}{_suggestion(keys, list(itertools.chain(*self._sets)))} A record needs "
+            '"text", or "messages", or a pair such as "input" and "output". --text-field names '
+            "another text or list of messages, and --input-field and --output-field another pair."
+        )
+
+    def _find(self, keys: tuple[str, ...]) -> "_Found":
+        """Finds each field's indices in `keys`, which may repeat it. Its exact case wins."""
+        fold = str.casefold if self._reading.as_released else _fold
+        by_fold: dict[str, list[int]] = {}
+        for index, key in enumerate(keys):
+            by_fold.setdefault(fold(key), []).append(index)
+        indices = {
+            name: [index for index in alike if keys[index] == name] or alike
+            for name in self._names
+            if (alike := by_fold.get(fold(name)))
+        }
+        sets = [names for names in self._sets if all(name in indices for name in names)]
+        unknown = [key for key in keys if not self.may_read(key)]
+        missing = [name for name in ("instruction", "input") if name not in indices]
+        hint = "" if self._reading.input_field else _suggestion(unknown, missing, 0.8)
+        return _Found(indices, sets, [name for name in _NOTABLE if name in indices], hint)
+
+    def _single(self, name: str, values: "_Values") -> Content:
+        is_named = self._reading.text_field != DEFAULT_FIELD
+        if values.holds_messages(name) if is_named else name in _CONVERSATIONS:
+            is_empty = values.peek(name) == ""
+            return [] if is_empty else _conversation(values.messages(name), values)
+        return [values.text(name)]
+
+    def _pair(self, names: FieldSet, values: "_Values") -> Content:
+        are_lists = [values.holds_messages(name) for name in names]
+        if values.record.has_cells and not all(are_lists):
+            # One cell of JSON beside plain text is what the model is asked about, or is to write.
+            are_lists = [False, False]
+        messages: list[Message] = []
+        for name, role, is_list in zip(names, ("user", "assistant"), are_lists, strict=True):
+            if is_list:
+                messages += values.messages(name)
+            else:
+                messages.append({"role": role, "content": values.text(name)})
+        is_alone = bool(self._reading.input_field)
+        if not is_alone and (first := next((x for x in messages if x["role"] == "user"), None)):
+            more = [values.unread_text(name) for name in _BESIDE_INPUT]
+            first["content"] = _joined(
+                [first["content"], *more]
+                if names[0] == "instruction"
+                else [*more, first["content"]]
+            )
+        if any(are_lists) or self._reading.pairs_as_conversations:
+            return _conversation(messages, values)
+        given, wanted = (message["content"] for message in messages)
+        return [given if is_alone else _joined([values.system(), given]), wanted]
+
+
+class _Found(NamedTuple):
+    """Holds what the records with the same keys have in common."""
+
+    indices: dict[str, list[int]]
+    sets: list[FieldSet]
+    """These are the sets of fields that the keys have in full, in the order of preference."""
+    unremarked: list[str]
+    """These are the notable fields that no remark has yet said were left out."""
+    misspelling: str
+
+
+class _Values:
+    """Gives a record's values by the fields' usual names, and notes which of them were read."""
+
+    def __init__(self, record: Record, indices: dict[str, list[int]]) -> None:
+        self.record, self._indices = record, indices
+        self._read: set[int] = set()
+
+    def peek(self, name: str) -> Any:
+        """Returns a field's value, or None if it is missing, and does not count it as read."""
+        value = self.record.values[self._indices[name][0]] if name in self._indices else None
+        return None if is_null(value) else value
+
+    def suit(self, names: FieldSet) -> bool:
+        """Returns whether the values of a set of fields are there to be read."""
+        if len(names) == 1 and names[0] in _CONVERSATIONS:
+            return conversation.may_be_messages(self.peek(names[0]))
+        return all(self.peek(name) is not None for name in names)
+
+    def is_left_out(self, name: str) -> bool:
+        """Returns whether a field holds something, and has not been read."""
+        return self.peek(name) not in (None, "", []) and self._indices[name][0] not in self._read
+
+    def take(self, name: str) -> tuple[Any, str, str]:
+        """Returns a field's value, its key as the record spells it, and where the record is."""
+        (first, *others), (keys, values, where, _) = self._indices[name], self.record
+        if any(values[other] != values[first] for other in others):
+            raise given_twice(keys[first], where)
+        self._read.add(first)
+        return values[first], keys[first], where
+
+    def text(self, name: str) -> str:
+        return as_text(*self.take(name))
+
+    def unread_text(self, name: str) -> str:
+        return self.text(name) if self.is_left_out(name) else ""
+
+    def system(self) -> str:
+        """Returns the system prompt that is a field of its own, or "" if there is none."""
+        return _joined([self.unread_text(name) for name in _SYSTEMS])
+
+    def holds_messages(self, name: str) -> bool:
+        value = self.peek(name)
+        if isinstance(value, str) and (self.record.has_cells or name in _CONVERSATIONS):
+            return conversation.spells_messages(value)
+        return isinstance(value, list) and (not value or isinstance(value[0], tuple))
+
+    def messages(self, name: str) -> list[Message]:
+        return conversation.read_messages(*self.take(name))
+
+
+def _conversation(messages: list[Message], values: _Values) -> Conversation:
+    """Returns the messages with the record's own `system` and `tools`."""
+    where, system = values.record.where, values.system()
+    if system and messages:
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        elif messages[0]["content"] != system:
+            raise ValueError(f'{where} has a "system" field and another system message. Keep one.')
+    tools = conversation.read_list(*values.take("tools")) if values.peek("tools") else None
+    return Conversation(messages, where, tools or None)
+
+
+def _field_sets(reading: Reading) -> list[FieldSet]:
+    """Returns the sets of fields that a record may have, in the order of preference."""
+    if reading.text_field != DEFAULT_FIELD:
+        return [(reading.text_field,)]
+    if reading.as_released:
+        return [(DEFAULT_FIELD,), ("instruction", "input", "output"), *_USUAL_PAIRS]
+    if reading.names_a_pair:
+        inputs = [reading.input_field] if reading.input_field else [*_INPUTS, DEFAULT_FIELD]
+        outputs = [reading.output_field] if reading.output_field else _OUTPUTS
+        return [(a, b) for a in inputs for b in outputs if _fold(a) != _fold(b)]
+    return list(dict.fromkeys([*((name,) for name in (*_CONVERSATIONS, DEFAULT_FIELD)), *_PAIRS]))
+
+
+def _record_starts(reading: Reading, sets: Sequence[FieldSet]) -> re.Pattern[str]:
+    """Returns a pattern for a set's first field in JSON, with the start of its value."""
+    names = "|".join({re.escape(x[0]) for x in (*sets, *_USUAL_PAIRS)})
+    if reading.as_released:
+        return re.compile(rf'"({names})"\s*:\s*"', re.IGNORECASE)
+    return re.compile(rf'"({names}|{"|".join(_CONVERSATIONS)})"\s*:\s*("|\[\s*\{{)', re.IGNORECASE)
+
+
+def _fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _joined(parts: Sequence[str]) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _suggestion(keys: Sequence[str], wanted: Sequence[str], likeness: float = 0.7) -> str:
+    """Returns "Did you mean ...?" for the first unknown key that is close to a missing one."""
+    known, present = ({_fold(name): name for name in names} for names in (wanted, keys))
+    missing = [name for name in known if name not in present]
+    for folded, key in present.items():
+        close = difflib.get_close_matches(folded, missing, 1, likeness)
+        if close and folded not in known:
+            return f' Did you mean "{known[close[0]]}" for "{key}"?'
+    return ""
