@@ -10,6 +10,10 @@ one pass, and the samples are matched to it afterwards.
 
 import numpy as np
 
+_GAPS = (1, 4, 16)
+"""The gap is this many median lengths. A wider one is tried if lengths differ too little."""
+_CLOSE_ENOUGH = 1.015
+
 
 def fill_bins(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the indices of `lengths` in the order of the bins, and how many each bin holds.
@@ -20,10 +24,15 @@ def fill_bins(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarra
     >>> fill_bins(np.array([6, 7, 3, 4]), 10)
     (array([0, 3, 1, 2]), array([2, 2]))
     """
-    planned, sizes = _plan(lengths, capacity)
+    fewest, plans = -(-int(lengths.sum()) // capacity), []
+    for samples in _GAPS:
+        plans.append(_plan(lengths, capacity, samples * int(np.median(lengths))))
+        if len(plans[-1][1]) <= fewest * _CLOSE_ENOUGH:
+            break
+    planned, sizes = min(plans, key=lambda plan: len(plan[1]))
     order = np.empty(len(lengths), np.int64)
     order[np.argsort(planned, kind="stable")] = np.argsort(lengths, kind="stable")
-    return order, np.array(sizes)
+    return order, sizes
 
 
 class _Stock:
@@ -33,38 +42,56 @@ class _Stock:
         counts = np.bincount(lengths)
         self._counts, self._has = counts.tolist(), bytearray((counts > 0).tobytes())
 
-    def longest(self, limit: int) -> int:
-        """Returns the greatest length in stock that is at most `limit`, or 0."""
-        return max(self._has.rfind(1, 0, limit + 1), 0)
-
     def take(self, length: int) -> None:
         self._counts[length] -= 1
         if not self._counts[length]:
             self._has[length] = 0
 
-    def take_for_gap(self, gap: int) -> int:
-        """Takes the next sample for closing `gap`, and returns its length, or 0 if none fits."""
-        length, half = self.longest(gap), self.longest(gap // 2)
-        if half + self.longest(gap - half) > length + self.longest(gap - length):
-            length = half  # Two of middling length close this gap better.
-        if length:
+    def take_for_gap(self, gap: int) -> list[int]:
+        """Takes the samples that close `gap` better: the longest that fit, or ones of even size."""
+        longest = self._fill(gap, evenly=False)
+        if sum(longest) == gap:
+            return longest
+        self._put_back(longest)
+        if sum(even := self._fill(gap, evenly=True)) > sum(longest):
+            return even
+        self._put_back(even)
+        return self._fill(gap, evenly=False)
+
+    def _fill(self, gap: int, *, evenly: bool) -> list[int]:
+        taken = []
+        while length := self._longest(gap):
+            if evenly:
+                parts = -(-gap // length)
+                length = self._longest(gap // parts) or length
             self.take(length)
-        return length
+            taken.append(length)
+            gap -= length
+        return taken
+
+    def _longest(self, limit: int) -> int:
+        """Returns the greatest length in stock that is at most `limit`, or 0."""
+        return max(self._has.rfind(1, 0, limit + 1), 0)
+
+    def _put_back(self, lengths: list[int]) -> None:
+        for length in lengths:
+            self._counts[length] += 1
+            self._has[length] = 1
 
 
-def _plan(lengths: np.ndarray, capacity: int) -> tuple[list[int], list[int]]:
-    """Returns the lengths in the order of the bins, and how many each bin holds."""
-    stock, typical = _Stock(lengths), int(np.median(lengths))
-    taken_early = [0] * (int(lengths.max()) + 1)
+def _plan(lengths: np.ndarray, capacity: int, gap: int) -> tuple[list[int], np.ndarray]:
+    """Returns the lengths in the order of the bins, and how many each bin holds.
+
+    A bin takes its first sample in turn, and further ones as long as they leave room of `gap`.
+    """
+    stock, taken_early = _Stock(lengths), [0] * (int(lengths.max()) + 1)
     planned: list[int] = []
     starts, room = [0], capacity
     for length in lengths.tolist():
-        # A gap of the typical length or more is easy to close exactly, and a smaller one is not.
-        if not taken_early[length] and room < capacity and room - length < typical:
-            while filler := stock.take_for_gap(room):
+        if not taken_early[length] and room < capacity and room - length < gap:
+            for filler in stock.take_for_gap(room):
                 planned.append(filler)
                 taken_early[filler] += 1
-                room -= filler
             starts.append(len(planned))
             room = capacity
         if taken_early[length]:
@@ -73,4 +100,4 @@ def _plan(lengths: np.ndarray, capacity: int) -> tuple[list[int], list[int]]:
             stock.take(length)
             planned.append(length)
             room -= length
-    return planned, np.diff(np.unique([*starts, len(planned)])).tolist()
+    return planned, np.diff(np.unique([*starts, len(planned)]))
