@@ -165,7 +165,7 @@ def _with_remembered_fields(config: TrainConfig, out: Path, given: set[str]) -> 
 
 def _with_inputs(config: TrainConfig, line: CommandLine) -> TrainConfig:
     """Returns `config` with the flags that choose the weights, the tokenizer and the run."""
-    names = {"out", "init_from", "tokenizer", "chat_template", "peft"} & line.values.keys()
+    names = {"out", "init_from", "tokenizer", "peft"} & line.values.keys()
     changes: dict[str, Any] = {name: line.value(name) for name in names}
     if changes.get("out") is not None:
         changes["out"] = Path(changes["out"])

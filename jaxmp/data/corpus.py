@@ -142,9 +142,9 @@ def open_corpus(
     for dataset in datasets:
         if tokenizer and "tokenizer" in dataset.notes:
             remarks += _check_writer(dataset, tokenizer)
-            remarks += _check_framing(dataset, tokenizer, reading)
         dataset.check_index()
         dataset.check_tokens()
+    remarks += _check_framing(datasets, tokenizer, reading) if tokenizer else []
     vocab_size = tokenizer.size if tokenizer else vocab_size or 0
     for chunk in chunks_to_check(datasets, vocab_size):
         _check_ids(*chunk, vocab_size)
@@ -205,26 +205,30 @@ def _check_writer(dataset: IndexedDataset, tokenizer: Tokenizer) -> list[str]:
     return []
 
 
-def _check_framing(dataset: IndexedDataset, tokenizer: Tokenizer, reading: Reading) -> list[str]:
-    """Refuses another chat template, and remarks on a dataset that lacks the template or BOS."""
-    path, notes = dataset.files.tokens, dataset.notes
-    template = notes.get("chat_template")
-    if template and template["template"] != tokenizer.settings.get("chat_template"):
-        raise ValueError(
-            f"{path} was prepared with the chat template of {template['name']}, and this run has "
-            "another. Leave --chat-template out, or prepare all the data with the same one."
-        )
-    if dataset.kind == "pairs" and reading.pairs_as_conversations:
-        return [
-            f"Note: the pairs of {path} were prepared without the chat template, so they train as "
-            "plain text, which a chat will not resemble. To use the template, prepare them again"
-        ]
-    if dataset.kind == "text" and tokenizer.document_start not in (
-        None,
-        notes.get("document_start"),
-    ):
-        return [
-            f"The documents of {path} lack the start token that the tokenizer puts before a text. "
-            "To add it, prepare them again"
-        ]
-    return []
+def _check_framing(
+    datasets: Sequence[IndexedDataset], tokenizer: Tokenizer, reading: Reading
+) -> list[str]:
+    """Refuses another chat template, and remarks on datasets that lack the template or the BOS."""
+    plain_pairs, without_start = [], []
+    for dataset in (x for x in datasets if "tokenizer" in x.notes):
+        path, template = dataset.files.tokens, dataset.notes.get("chat_template")
+        if template and template["template"] != tokenizer.settings.get("chat_template"):
+            raise ValueError(
+                f"{path} was prepared with the chat template of {template['name']}, and this run "
+                "has another. Leave --chat-template out, or prepare all the data with the same one."
+            )
+        if dataset.kind == "pairs" and reading.pairs_as_conversations:
+            plain_pairs.append(path)
+        starts = None, dataset.notes.get("document_start")
+        if dataset.kind == "text" and tokenizer.document_start not in starts:
+            without_start.append(path)
+    lacks = {
+        "the chat template, so their pairs train as plain text and not as chats": plain_pairs,
+        "the token that the tokenizer puts before a text": without_start,
+    }
+    return [
+        f"{len(paths):,} dataset(s), such as {paths[0]}, were prepared without {what}. To add it, "
+        "prepare them again"
+        for what, paths in lacks.items()
+        if paths
+    ]
