@@ -115,7 +115,8 @@ def test_an_old_checkpoint_without_a_head(tmp_path):
 
 
 def test_an_export_keeps_the_generation_settings_and_the_longer_context(tmp_path):
-    jaxmp.save_pretrained(jaxmp.load_pretrained(LLAMAS / "qwen3", sequence_length=600), tmp_path)
+    model = jaxmp.load_pretrained(LLAMAS / "qwen3", sequence_length=600, vocab_size=256)
+    jaxmp.save_pretrained(model, tmp_path, tokenizer=jaxmp.load_tokenizer("bytes"))
     ids = {"bos_token_id": 3, "eos_token_id": [2, 3], "pad_token_id": 3}
     assert settings(tmp_path).items() >= (ids | {"max_position_embeddings": 600}).items()
     kept = settings(LLAMAS / "qwen3", "generation_config.json")
