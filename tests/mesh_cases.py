@@ -26,6 +26,8 @@ T5 |= {"gated": True, "activation": "gelu-tanh"}
 BERT = FP32 | {"family": "bert", "layers": 2}
 LLAMA = FP32 | {"family": "llama", "qkv_bias": True, "qk_norm": True, "window": 3}
 LLAMA |= {"window_layers": (1, 2), "checkpointing": "full", "checkpointed_layers": 3}
+# With four blocks, bf16 on one device is itself further from fp32 than the tests allow.
+FUSED_LLAMA = FUSED | {"family": "llama", "layers": 2}
 EVERY_LAYER = peft.LoRA(rank=3, alpha=2, dropout=0.2, targets=("attention", "mlp"))
 PROMPTED = peft.Adapters(6, dropout=0.2), peft.PTuning(2, "lstm", 16)
 TUNED_GPT = FP32 | {"layers": 2, "max_positions": 10, "peft": (EVERY_LAYER, *PROMPTED)}
@@ -86,7 +88,7 @@ GPU_CASES = CASES | {
     "2x2x2-zero-2": Case(2, 2, 2, {"microbatches": 2, "zero_stage": 2}),
     "2x2x2-zero-3": Case(2, 2, 2, EVERYTHING | {"zero_stage": 3}),
     "zero-3-bf16": Case(3, 1, 1, {"zero_stage": 3}, FUSED),
-    "llama-sequence-bf16": Case(1, 2, 1, {"sequence_parallel": True}, FUSED | {"family": "llama"}),
+    "llama-sequence-bf16": Case(1, 2, 1, {"sequence_parallel": True}, FUSED_LLAMA),
     # The MLP's kernels need microbatches of 256 tokens.
     "sequence-bf16": Case(1, 2, 1, {"microbatches": 3, "sequence_parallel": True}, FUSED),
     "pipeline-bf16": Case(1, 1, 2, {"microbatches": 3}, FUSED),
