@@ -90,6 +90,6 @@ def test_a_run_remembers_its_fields(tmp_path):
     flags, out = f"--data {write(tmp_path / 'a.jsonl', records)}", tmp_path / "run"
     setup = RunSetup(parse_train(tiny_run(out, f"{flags} --input-field q --output-field r")))
     shutil.copytree(FIXTURES / "run-v3/checkpoints", out / "checkpoints")
-    setup.begin(2)
+    setup.begin(0)
     assert str(task_of(out, flags).corpus).endswith("(4 pairs, 8 tokens)")
     assert task_of(out, f"{flags} --text-field text").corpus.kind == "text"

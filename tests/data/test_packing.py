@@ -81,7 +81,8 @@ def test_the_reported_padding_is_that_of_the_batches(tmp_path):
     share = np.mean([batch["targets"] == 0 for batch in batches])  # No text has the id 0.
     assert 0 < share < 0.03
     assert task.objective().description.endswith(
-        f"360 training sample(s) are packed into {len(batches)} sequence(s), with {share:.1%} padding"
+        f"360 training sample(s) are packed into {len(batches)} sequence(s), "
+        f"with {share:.1%} padding"
     )
 
 

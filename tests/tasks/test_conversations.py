@@ -51,7 +51,8 @@ def test_the_loss_is_on_each_answer_and_its_end(tmp_path):
     assert task.tokenizer.decode(sample["targets"][sample["mask"]]) == "bc<|end|>e<|end|>"
     assert list(task.first_report()) == [
         f"{7 / 28:.1%} of the tokens are trained. The first sample has them between [[ and ]]:",
-        "  | <s>09<|user|>a<|end|><|assistant|>[[bc<|end|>]]<|user|>d<|end|><|assistant|>[[e<|end|>]]",
+        "  | <s>09<|user|>a<|end|><|assistant|>[[bc<|end|>]]"
+        "<|user|>d<|end|><|assistant|>[[e<|end|>]]",
     ]
     assert task.config_to_record().model.end_tokens == (END_OF_TURN, END_OF_TEXT)
     assert task.corpus.remarks == []
