@@ -97,8 +97,11 @@ class FieldReader:
             return ValueError(f"{start} Name its {side} too, with --{side}-field.")
         if {"role", "content"} <= set(keys) or {"from", "value"} <= set(keys):
             return ValueError(f'{start} That is one message. Put each chat\'s in "messages".')
+        missing = (set(names) - set(map(_fold, keys)) for names in self._sets)
+        wanted = [name for names in missing if len(names) == 1 for name in names]
+        unknown = [key for key in keys if not self.may_read(key)]
         return ValueError(
-            f"{start}{_suggestion(keys, list(itertools.chain(*self._sets)))} A record needs "
+            f"{start}{_suggestion(unknown, wanted)} A record needs "
             '"text", or "messages", or a pair such as "input" and "output". --text-field names '
             "another text or list of messages, and --input-field and --output-field another pair."
         )
@@ -254,12 +257,9 @@ def _joined(parts: Sequence[str]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _suggestion(keys: Sequence[str], wanted: Sequence[str], likeness: float = 0.7) -> str:
-    """Returns "Did you mean ...?" for the first unknown key that is close to a missing one."""
-    known, present = ({_fold(name): name for name in names} for names in (wanted, keys))
-    missing = [name for name in known if name not in present]
-    for folded, key in present.items():
-        close = difflib.get_close_matches(folded, missing, 1, likeness)
-        if close and folded not in known:
-            return f' Did you mean "{known[close[0]]}" for "{key}"?'
+def _suggestion(unknown: Sequence[str], missing: Sequence[str], likeness: float = 0.7) -> str:
+    """Returns "Did you mean ...?" for the first unknown key that is close to a missing field."""
+    for key in unknown:
+        if close := difflib.get_close_matches(_fold(key), missing, 1, likeness):
+            return f' Did you mean "{close[0]}" for "{key}"?'
     return ""

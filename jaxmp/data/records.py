@@ -15,7 +15,13 @@ MOST_CHARACTERS = 2**26
 DECODER = json.JSONDecoder(strict=False, object_pairs_hook=tuple)
 """It gives an object as a tuple of (key, value), because a dict would hide a repeated key."""
 
-_TYPES: dict[type, str] = {tuple: "an object", dict: "an object", list: "a list", str: "a string"}
+_TYPES: dict[type, str] = {
+    tuple: "an object",
+    dict: "an object",
+    list: "a list",
+    str: "a string",
+    bytes: "binary data",
+}
 
 
 @dataclasses.dataclass(frozen=True)

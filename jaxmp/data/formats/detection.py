@@ -20,6 +20,11 @@ _PACKED = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _SEVERAL_LINES = re.compile(r"\s*(\[|\{[ \t]*\n)")  # An array, or an indented object.
 _OBJECT_START = re.compile(r"\s*\[?\s*\{")
+_TABLE_AS_RELEASED = "Read {count} table(s) as plain text, as the run began, such as {first}"
+_TABLE_AS_TEXT = (
+    "Read {count} file(s) as plain text that look like tables, such as {first}. For rows, name the "
+    "columns with --text-field, or with --input-field and --output-field"
+)
 
 
 class PlainText(NamedTuple):
@@ -74,11 +79,7 @@ class Opener:
             if is_table:
                 raise table.unknown_columns(path, start, self._fields)
         if suffix in _TABLES or table.looks_like_a_table(start):
-            remark = "Read {count} table(s) as plain text, such as {first}"
-            advice = (
-                ", as the run began" if self._as_released else ". A .csv or .tsv is read as rows"
-            )
-            self._remarks.add(remark + advice, path)
+            self._remarks.add(_TABLE_AS_RELEASED if self._as_released else _TABLE_AS_TEXT, path)
         return PlainText(blocks, looks_like_json=bool(_JSON_START.match(start)))
 
     def _holds_json_values(self, path: Path, start: str, *, is_json: bool) -> bool:

@@ -42,6 +42,12 @@ class Layout(NamedTuple):
         alike = sum(len(row) == len(self.header) and _filled(row) > 1 for row in self.rows)
         return _filled(self.header) > 1 and 3 * alike >= 2 * len(self.rows) > 0
 
+    @property
+    def is_spaced(self) -> bool:
+        """Returns whether a space follows each separator, and so belongs to no cell."""
+        cells = [*self.header[1:], *(self.rows[0][1:2] if self.rows else ())]
+        return any(self.header[1:]) and all(cell.startswith(" ") for cell in cells if cell)
+
 
 def find_header(start: str, fields: FieldReader) -> Layout | None:
     """Returns the layout in which a row near a file's `start` names a set of fields."""
@@ -84,7 +90,7 @@ def looks_like_a_table(start: str) -> bool:
     if layout is None or not layout.is_regular or len(layout.rows) < 2:
         return False
     # Verse and code may have as many commas in each line, but they put a space after them.
-    return layout.separator == "\t" or not any(cell.startswith(" ") for cell in layout.header[1:])
+    return layout.separator != "," or not layout.is_spaced
 
 
 def unknown_columns(path: Path, start: str, fields: FieldReader) -> ValueError:
@@ -137,15 +143,12 @@ class _Rows:
         self._put_back: collections.deque[str] = collections.deque()
         self._taken: list[str] = []
         self._length, self._where = 0, str(path)
+        self._has_bare_quotes = False
 
     def __iter__(self) -> Iterator[tuple[int, str, list[str]]]:
         layout = self._layout
-        # Spaces after separators belong to the cells, unless the header and all rows have them.
-        later_cells = [*layout.header[1:], *(row[1] for row in layout.rows if len(row) > 1)]
-        is_spaced = all(cell.startswith(" ") for cell in later_cells if cell)
-        is_spaced &= any(layout.header[1:])
         read = functools.partial(
-            csv.reader, delimiter=layout.separator, skipinitialspace=is_spaced, strict=True
+            csv.reader, delimiter=layout.separator, skipinitialspace=layout.is_spaced, strict=True
         )
         line, row = 0, 1
         while True:
@@ -162,8 +165,8 @@ class _Rows:
                 cells = self._first_line_as_it_is(is_in_table=line >= layout.header_line)
             if cells is None:
                 return
-            if len(self._taken) > 1 and self._have_all_tabs(self._taken):
-                cells = self._first_line_as_it_is(is_in_table=True)
+            if self._have_all_tabs(self._taken):
+                cells = self._tsv_row(cells)
             if line or not _SEPARATOR_LINE.match(self._taken[0]):
                 yield line, self._where, layout.header if line == layout.header_line else cells
                 row += 1
@@ -183,12 +186,26 @@ class _Rows:
         tabs = len(self._layout.header) - 1
         return self._layout.separator == "\t" and all(line.count("\t") == tabs for line in lines)
 
+    def _tsv_row(self, cells: list[str]) -> list[str]:
+        """Returns the row for `cells`, whose lines would also be whole rows if quotes were text."""
+        has_several_lines = len(self._taken) > 1
+        if len(cells) != len(self._layout.header) or (has_several_lines and self._has_bare_quotes):
+            return self._first_line_as_it_is(is_in_table=True)
+        if has_several_lines:
+            self._remarks.add(
+                "Read {count} row(s) whose quotes join lines that could be rows too, such as "
+                "{first}",
+                self._where,
+            )
+        return cells
+
     def _first_line_as_it_is(self, *, is_in_table: bool) -> list[str]:
         """Splits the row's first line at every separator, and puts its other lines back."""
         first, *others = self._taken
         self._put_back.extendleft(reversed(others))
         self._taken = [first]
         if is_in_table:
+            self._has_bare_quotes = True
             self._remarks.add("Read quotes as text in {count} row(s), such as {first}", self._where)
         return first.removesuffix("\n").split(self._layout.separator)
 
