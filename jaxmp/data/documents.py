@@ -97,21 +97,14 @@ class Documents:
     def _conversation(self, conversation: Conversation) -> Iterator[Conversation]:
         messages, where, _ = conversation
         self._check_kind(where, "conversations")
-        trained = [x for x in messages if x["role"] == "assistant" and x.get("weight", 1)]
         if not any(map(_says_something, messages)):
             self._remarks.add(_EMPTY)
-        elif not trained:
+            return
+        if not all(_says_something(x) for x in messages if x["role"] == "assistant"):
             self._remarks.add(
-                "Left out {count} conversation(s) with no assistant's turn to learn, such as "
-                "{first}",
-                where,
+                "Kept {count} conversation(s) with an empty answer, such as {first}", where
             )
-        else:
-            if not all(map(_says_something, trained)):
-                self._remarks.add(
-                    "Kept {count} conversation(s) with an empty answer, such as {first}", where
-                )
-            yield conversation
+        yield conversation
 
     def _check_kind(self, where: str, kind: RecordKind) -> None:
         if self._first is None:

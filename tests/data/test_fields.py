@@ -192,15 +192,14 @@ def test_a_bad_conversation_is_named(tmp_path, record, message):
     assert message in str(error.value)
 
 
-def test_conversations_with_nothing_to_learn_are_counted(tmp_path):
-    chats = [CHAT, [], [USER], [USER, ANSWER | {"weight": 0}], [USER, ANSWER | {"content": ""}]]
+def test_empty_conversations_and_answers_are_counted(tmp_path):
+    chats = [CHAT, [], [USER, ANSWER | {"content": ""}]]
     found, remarks = read_records(tmp_path, [{"messages": x} for x in chats])
     where = f"such as {tmp_path}/a.jsonl, line"
-    assert [x.where[-1] for x in found] == ["1", "5"]
+    assert [x.where[-1] for x in found] == ["1", "3"]
     assert remarks == [
         "Left out 1 empty record(s)",
-        f"Left out 2 conversation(s) with no assistant's turn to learn, {where} 3",
-        f"Kept 1 conversation(s) with an empty answer, {where} 5",
+        f"Kept 1 conversation(s) with an empty answer, {where} 3",
     ]
 
 
