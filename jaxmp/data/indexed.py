@@ -29,7 +29,7 @@ from jaxmp.utils import json_text
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LONGEST_SEQUENCE = 2**31 - 1
-_CHUNK, _DOCUMENT_CHUNK = 2**18, 2**16
+_CHUNK, _DOCUMENT_CHUNK, _SEARCH_BLOCK = 2**18, 2**16, 2**10
 _SAMPLES, _SAMPLE_BYTES = 1024, 2**14
 _COPY_AGAIN = "Copy the dataset's files again, or prepare it again."
 
@@ -49,6 +49,7 @@ class IndexedDataset:
         self.dtype, self.sequences, self.documents = self._read_header()
         self._offsets_start = _HEADER.size + 4 * self.sequences
         self._boundaries_start = self._offsets_start + 8 * self.sequences
+        self._block_starts: dict[int, int] = {}
         expected = self.span(self.sequences - 1)[1] * self.dtype.itemsize if self.sequences else 0
         noted = self.notes.get("tokens", len(self)) * self.dtype.itemsize
         for size, other in ((expected, self.files.index), (noted, self.files.notes)):
@@ -90,20 +91,12 @@ class IndexedDataset:
 
     def document_starts(self, start: int, stop: int) -> np.ndarray:
         """Returns the indices from `start` to before `stop` at which a document's tokens start."""
-        documents = range(self.documents)
-        first = bisect.bisect_left(documents, start, key=self._document_start)
-        # A window holds few documents, so the search for its last starts near its first.
-        reach = 1
-        while first + reach < self.documents and self._document_start(first + reach) < stop:
-            reach *= 2
-        sequences = self._boundaries(first, min(first + reach, self.documents))
-        sequences = sequences[sequences < self.sequences]
-        if not len(sequences):
-            return sequences
-        low, high = int(sequences[0]), int(sequences[-1])
-        offsets = self._index.read("<i8", self._offsets_start + 8 * low, high - low + 1)
-        starts = offsets[sequences - low] // self.dtype.itemsize
-        return starts[starts < stop]
+        # A binary search finds the blocks of documents that may hold them, which are read whole.
+        blocks = range(0, self.documents, _SEARCH_BLOCK)
+        first = max(bisect.bisect_left(blocks, start, key=self._block_start) - 1, 0)
+        last = bisect.bisect_left(blocks, stop, first, key=self._block_start)
+        starts = self._starts(first * _SEARCH_BLOCK, min(last * _SEARCH_BLOCK, self.documents))
+        return starts[(start <= starts) & (starts < min(stop, len(self)))]
 
     def chunks(self, *, sampled: bool) -> Iterator[tuple[int, np.ndarray]]:
         """Yields (start, tokens) for the entire file, or for 1024 spaced chunks if `sampled`."""
@@ -158,12 +151,19 @@ class IndexedDataset:
             digest.update(tokens.data)
         return digest.hexdigest()
 
-    def _document_start(self, number: int) -> int:
-        [sequence] = self._boundaries(number, number + 1).tolist()
-        if sequence == self.sequences:
-            return len(self)
-        [offset] = self._index.read("<i8", self._offsets_start + 8 * sequence, 1).tolist()
-        return offset // self.dtype.itemsize
+    def _block_start(self, document: int) -> int:
+        if document not in self._block_starts:
+            self._block_starts[document] = int(self._starts(document, document + 1)[0])
+        return self._block_starts[document]
+
+    def _starts(self, first: int, stop: int) -> np.ndarray:
+        """Returns the index of the first token of each document from `first` to before `stop`."""
+        if not len(sequences := self._boundaries(first, stop)):
+            return sequences
+        low, high = int(sequences[0]), min(int(sequences[-1]) + 1, self.sequences)
+        offsets = self._index.read("<i8", self._offsets_start + 8 * low, high - low)
+        # A document with no sequence may come last, and starts where the file ends.
+        return np.append(offsets // self.dtype.itemsize, len(self))[sequences - low]
 
     def _boundaries(self, start: int, stop: int) -> np.ndarray:
         return self._index.read("<i8", self._boundaries_start + 8 * start, stop - start)

@@ -73,7 +73,7 @@ def test_a_stored_run_opens_whole_and_continues_on_another_mesh(old_run, capsys)
         [row["loss"] for row in rows(old_run)[4:]], [4.8797, 4.6412, 4.5816], rtol=2e-3
     )
     record = json.loads((old_run / "run.json").read_text())
-    assert (record["format_version"], record["dropout_masks"]) == (3, "drawn")
+    assert (record["format_version"], record["dropout_masks"]) == (4, "drawn")
 
 
 def test_a_run_of_format_3_continues_with_its_own_masks(tmp_path):
@@ -159,9 +159,9 @@ def test_another_run_is_not_resumed_or_overwritten(old_run, capsys, flags, messa
 
 def test_a_newer_format_and_a_foreign_folder_are_refused(old_run, capsys):
     record = old_run / "run.json"
-    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 4'))
+    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 99'))
     assert train(old_run) == 2
-    assert "has run format 4" in capsys.readouterr().err
+    assert "has run format 99" in capsys.readouterr().err
     assert train(old_run.parent) == 2
     assert "is not a jaxmp run" in capsys.readouterr().err
 

@@ -140,8 +140,9 @@ def write_dataset(prefix, documents):
 
 
 @pytest.mark.parametrize("length", [1, 4, 7, 60])
-def test_windows_are_cut_between_documents_and_not_between_sequences(tmp_path, length):
+def test_windows_are_cut_between_documents_and_not_between_sequences(tmp_path, monkeypatch, length):
     """Each token is its document's number. Some documents and sequences are empty."""
+    monkeypatch.setattr(indexed, "_SEARCH_BLOCK", 3)
     rng = np.random.default_rng(0)
     documents = [[[n] * rng.integers(6) for _ in range(rng.integers(4))] for n in range(90)]
     for name, part in zip("abc", (documents[:40], documents[40:41], documents[41:]), strict=True):
