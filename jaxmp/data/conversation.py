@@ -20,6 +20,8 @@ _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content
 # Other trainers keep a turn out of the loss with one of these keys and values.
 _UNTRAINED = {"train": False, "training": False, "loss": False, "masked": True}
 _LIST_START = re.compile(r"\s*\[\s*[{\]]")
+# pandas writes a list with single quotes. That is no JSON, but must not pass for text either.
+_SPELT_KEYS = [re.compile(rf"""["']({x})["']\s*:""") for x in ("role|from", "content|value")]
 
 
 class Conversation(NamedTuple):
@@ -38,8 +40,7 @@ def may_be_messages(value: Any) -> bool:
 
 def spells_messages(cell: str) -> bool:
     """Returns whether a cell that may be any text starts as a list of messages does."""
-    has_keys = all(re.search(f'"({x})"\\s*:', cell) for x in ("role|from", "content|value"))
-    return may_be_messages(cell) and has_keys
+    return may_be_messages(cell) and all(key.search(cell) for key in _SPELT_KEYS)
 
 
 def read_messages(value: Any, name: str, where: str) -> list[Message]:

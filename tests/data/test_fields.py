@@ -162,6 +162,11 @@ def test_pairs_join_conversations_only_with_a_template(tmp_path, suffix):
         read(tmp_path)
 
 
+def test_messages_that_pandas_wrote_in_cells_do_not_pass_for_text(tmp_path):
+    with pytest.raises(ValueError, match=r'row 2: "prompt" is not valid JSON.*json\.dumps'):
+        read_records(tmp_path, [{"prompt": str([USER]), "completion": str([ANSWER])}], "csv")
+
+
 def test_a_field_that_only_shares_the_name_is_no_conversation(tmp_path):
     assert read_records(tmp_path, [{"text": "a", "messages": 3}])[0] == ["a"]
     assert read_records(tmp_path, [{"text": "a", "messages": CHAT}], text_field="TEXT")[0] == ["a"]

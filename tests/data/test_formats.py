@@ -145,6 +145,8 @@ def test_a_title_above_the_header_is_left_out_with_a_remark(tmp_path, title):
         ('id, prompt, completion\n1, "a,\nb, c", d', ["a,\nb, c", "d"], ""),
         ("prompt, completion\na,b\nc, d", ["a", "b", "c", " d"], ""),
         ("text,n\na,1\n\ufefftext,n\nb,2", ["a", "b"], "1 row(s) that repeat a header"),
+        ("Text\ntext,n\na,1\nb,2", ["a", "b"], "1 row(s) above a header"),
+        ("text,\na,b,\nc,", ["a", "c"], "beyond the last named column in 1 row(s)"),
         ("text,n\na\nb,2,,", ["a", "b"], "1 row(s) that lack their last cells"),
         ('text\tn\n"a" b\t1\n"c\t2\nd"\t3', ['"a" b', '"c', 'd"'], "quotes as text in 2 row(s)"),
         ('text\tn\n"a\t1\nb\t2', ['"a', "b"], "quotes as text in 1 row(s)"),

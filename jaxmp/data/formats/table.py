@@ -20,6 +20,9 @@ _NO_SEPARATOR = "\x1f"  # In a single column, a comma is text whether or not its
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[\t,;]*\n', re.IGNORECASE)  # Excel reads this.
 _SAMPLE_ROWS, _MOST_TITLE_ROWS = 30, 20
 _QUOTES = "A cell that holds a separator, a quote or a line end goes in quotes, its own doubled."
+_BEYOND_THE_HEADER = (
+    "Left out cells beyond the last named column in {count} row(s), such as {first}"
+)
 
 
 class Layout(NamedTuple):
@@ -67,9 +70,9 @@ def find_header(start: str, fields: FieldReader) -> Layout | None:
     first = found[0][0]
     if _filled(first.header) > 1:
         return first
-    # A title may be a single word such as "Conversations", above the header of a pair.
+    # A title may be a single word such as "Conversations", above the true header.
     alone = first._replace(separator=_NO_SEPARATOR) if len(first.header) == 1 else first
-    return next((layout for layout, count in found if count > 1), alone)
+    return next((x for x, count in found if count > 1 or x.is_regular), alone)
 
 
 def guess_header(start: str) -> Layout | None:
@@ -108,6 +111,7 @@ def read_rows(
 ) -> Iterator[Record]:
     """Yields the rows below the header. They are numbered as a spreadsheet shows them."""
     names, width, is_below_header = layout.names, len(layout.header), False
+    named = max(index for index, name in enumerate(names, 1) if name)
 
     def lacks_a_field(cells: list[str]) -> bool:
         return not fields.set_among(names[: len(cells)])
@@ -126,10 +130,12 @@ def read_rows(
                 f"{where} has {len(cells)} cell(s), but the header has {width}. {_QUOTES}"
             )
         else:
-            if len(cells) < width and any(names[len(cells) :]):
+            if len(cells) < named:
                 remarks.add(
                     "Kept {count} row(s) that lack their last cells, such as {first}", where
                 )
+            if _filled(cells[named:]):
+                remarks.add(_BEYOND_THE_HEADER, where)
             values = (*cells[:width], *[""] * (width - len(cells)))
             yield Record(names, values, where, has_cells=True)
 
