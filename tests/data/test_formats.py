@@ -143,6 +143,7 @@ def test_a_title_above_the_header_is_left_out_with_a_remark(tmp_path, title):
     [
         ('text\na, b; c\n"d\ne"\ntext', ["a, b; c", "d\ne", "text"], ""),
         ('id, prompt, completion\n1, "a,\nb, c", d', ["a,\nb, c", "d"], ""),
+        ('prompt, completion\na,"b, c"\nd, e', ["a", "b, c", "d", "e"], ""),
         ("prompt, completion\na,b\nc, d", ["a", "b", "c", " d"], ""),
         ("text,n\na,1\n\ufefftext,n\nb,2", ["a", "b"], "1 row(s) that repeat a header"),
         ("Text\ntext,n\na,1\nb,2", ["a", "b"], "1 row(s) above a header"),

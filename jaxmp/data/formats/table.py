@@ -48,7 +48,10 @@ class Layout(NamedTuple):
     @property
     def is_spaced(self) -> bool:
         """Returns whether a space follows each separator, and so belongs to no cell."""
-        cells = [*self.header[1:], *(self.rows[0][1:2] if self.rows else ())]
+        # A cell in quotes may follow its separator directly, since strict readers need that.
+        needs_quotes = {self.separator, '"', "\n"}
+        second = [x for row in self.rows[:1] for x in row[1:2] if needs_quotes.isdisjoint(x)]
+        cells = [*self.header[1:], *second]
         return any(self.header[1:]) and all(cell.startswith(" ") for cell in cells if cell)
 
 
