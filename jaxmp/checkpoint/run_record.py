@@ -13,7 +13,7 @@ from typing import Any, Literal
 from jaxmp.checkpoint import step_folder, tokenizer_copy
 from jaxmp.data.order import Shuffle
 from jaxmp.data.tokenizer import BYTES, NoTokenizerError, Tokenizer
-from jaxmp.models.config import LearnedPositionsConfig, ModelConfig, settings_in
+from jaxmp.models.config import ModelConfig, settings_in
 from jaxmp.models.families import FAMILIES
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.nn.dropout import Masks
@@ -93,8 +93,9 @@ class RunRecord:
         config = dataclasses.replace(
             self.model_config(), attention="auto", checkpointing="none", checkpointed_layers=None
         )
-        if isinstance(config, LearnedPositionsConfig):  # The next run may use shorter sequences.
-            config = dataclasses.replace(config, max_positions=config.positions)
+        if "max_positions" in (resolved := config.resolved()):  # The next run may be shorter.
+            kept: dict[str, Any] = {"max_positions": resolved["max_positions"]}
+            config = dataclasses.replace(config, **kept)
         config = dataclasses.replace(config, end_tokens=self._end_tokens(config))
 
         def read(shapes: Shapes) -> Weights:
