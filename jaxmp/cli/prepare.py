@@ -5,7 +5,7 @@ from pathlib import Path
 from jaxmp.checkpoint.pretrained import load_tokenizer
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.prepare import prepare
-from jaxmp.data.records import DEFAULT_FIELD, Reading
+from jaxmp.data.records import Reading
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.data.tokenizer import BYTES
 from jaxmp.metrics.console import plain_console
@@ -19,7 +19,7 @@ def command(
     out: Path,
     data: tuple[Path, ...] = (),
     tokenizer: str = BYTES,
-    text_field: str = DEFAULT_FIELD,
+    text_field: str | None = None,
     input_field: str | None = None,
     output_field: str | None = None,
     chat_template: str | None = None,
@@ -31,7 +31,7 @@ def command(
         out: The prefix of the files to write.
         data: More paths, as `jaxmp train` takes them.
         tokenizer: A hub name, a folder, a tokenizer.json, or bytes.
-        text_field: The field or column of a record that holds its text.
+        text_field: The field or column of a record that holds its text or its messages.
         input_field: The field or column that holds a pair's input.
         output_field: The field or column that holds a pair's output.
         chat_template: A Jinja file, "chatml", or a model whose chat template to use. By default

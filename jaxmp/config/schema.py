@@ -11,7 +11,6 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from jaxmp.config.size_limits import MOST_DEVICES, check_arrays
-from jaxmp.data.records import DEFAULT_FIELD
 from jaxmp.engine.pipeline.stages import divide_model
 from jaxmp.models.config import Depth, ModelConfig
 from jaxmp.models.families import DEFAULT_FAMILY, FAMILIES
@@ -140,8 +139,8 @@ class TrainConfig:
     """Total steps, with those before a resume. Fine-tuning a Llama on little data takes fewer."""
     data: tuple[Path, ...] = ()
     """Text, records, tables, folders or .bin/.idx files. By default Python's standard library."""
-    text_field: str = DEFAULT_FIELD
-    """The field or column of a record that holds its text."""
+    text_field: str | None = None
+    """The field or column of a record that holds its text or its messages."""
     input_field: str | None = None
     """The field or column that holds a pair's input, if it has none of the usual names."""
     output_field: str | None = None

@@ -85,7 +85,7 @@ class FieldReader:
         """Returns the error for `keys` that hold no set of fields. It starts with `subject`."""
         reading, start = self._reading, f"{subject} {str(list(keys))[:200]}."
         named = {"input": reading.input_field, "output": reading.output_field}
-        if reading.text_field != DEFAULT_FIELD:
+        if reading.only_field:
             named = {"text": reading.text_field}
         for flag, name in named.items():
             if name and _fold(name) not in map(_fold, keys):
@@ -124,7 +124,7 @@ class FieldReader:
         return _Found(indices, sets, [name for name in _NOTABLE if name in indices], hint)
 
     def _single(self, name: str, values: "_Values") -> Content:
-        is_named = self._reading.text_field != DEFAULT_FIELD
+        is_named = name == self._reading.text_field
         if values.holds_messages(name) if is_named else name in _CONVERSATIONS:
             is_empty = values.peek(name) == ""
             return [] if is_empty else _conversation(values.messages(name), values)
@@ -230,15 +230,18 @@ def _conversation(messages: list[Message], values: _Values) -> Conversation:
 
 def _field_sets(reading: Reading) -> list[FieldSet]:
     """Returns the sets of fields that a record may have, in the order of preference."""
-    if reading.text_field != DEFAULT_FIELD:
-        return [(reading.text_field,)]
+    if reading.only_field:
+        return [(reading.only_field,)]
     if reading.as_released:
         return [(DEFAULT_FIELD,), ("instruction", "input", "output"), *_USUAL_PAIRS]
     if reading.names_a_pair:
         inputs = [reading.input_field] if reading.input_field else [*_INPUTS, DEFAULT_FIELD]
         outputs = [reading.output_field] if reading.output_field else _OUTPUTS
         return [(a, b) for a in inputs for b in outputs if _fold(a) != _fold(b)]
-    return list(dict.fromkeys([*((name,) for name in (*_CONVERSATIONS, DEFAULT_FIELD)), *_PAIRS]))
+    # Without a chat template, the text beside the messages is all that a model can learn.
+    prefers_text = reading.text_field or not reading.pairs_as_conversations
+    names = (DEFAULT_FIELD, *_CONVERSATIONS) if prefers_text else (*_CONVERSATIONS, DEFAULT_FIELD)
+    return list(dict.fromkeys([*((name,) for name in names), *_PAIRS]))
 
 
 def _record_starts(reading: Reading, sets: Sequence[FieldSet]) -> re.Pattern[str]:

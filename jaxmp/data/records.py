@@ -28,7 +28,7 @@ _TYPES: dict[type, str] = {
 class Reading:
     """Says which of a record's fields are read, and what they become."""
 
-    text_field: str = DEFAULT_FIELD
+    text_field: str | None = None
     input_field: str | None = None
     output_field: str | None = None
     pairs_as_conversations: bool = False
@@ -37,7 +37,7 @@ class Reading:
     """Files are read as jaxmp 0.1.0 read them, so that a run that began then keeps its data."""
 
     def __post_init__(self) -> None:
-        if self.text_field != DEFAULT_FIELD and self.names_a_pair:
+        if self.text_field and self.names_a_pair:
             raise ValueError(
                 "--text-field reads a record as one text, but --input-field and --output-field "
                 "read it as a pair. Give one or the others."
@@ -47,6 +47,14 @@ class Reading:
                 f"--input-field and --output-field both name {self.input_field}. Name two fields, "
                 "or give that one as --text-field."
             )
+
+    @property
+    def only_field(self) -> str | None:
+        """Returns the `text_field` that every record must have.
+
+        `text` is only preferred, since jaxmp 0.1.0 took that name beside pairs, and stored it.
+        """
+        return None if self.text_field == DEFAULT_FIELD else self.text_field
 
     @property
     def names_a_pair(self) -> bool:

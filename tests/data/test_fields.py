@@ -114,7 +114,7 @@ def shared(*roles):
     ids=lambda record: "-".join(record),
 )
 def test_conversations_as_people_publish_them(tmp_path, suffix, record):
-    [found], _ = read_records(tmp_path, [record], suffix)
+    [found], _ = read_records(tmp_path, [record], suffix, pairs_as_conversations="text" in record)
     assert (found.messages, found.tools) == ([SYSTEM, *CHAT], None)
     assert read(tmp_path)[0] == [found]
 
@@ -168,8 +168,19 @@ def test_messages_that_pandas_wrote_in_cells_do_not_pass_for_text(tmp_path):
 
 
 def test_a_field_that_only_shares_the_name_is_no_conversation(tmp_path):
-    assert read_records(tmp_path, [{"text": "a", "messages": 3}])[0] == ["a"]
-    assert read_records(tmp_path, [{"text": "a", "messages": CHAT}], text_field="TEXT")[0] == ["a"]
+    assert read_records(tmp_path, [{"text": "a", "messages": 3}], pairs_as_conversations=True)[
+        0
+    ] == ["a"]
+
+
+def test_text_wins_over_messages_if_it_is_named_or_there_is_no_template(tmp_path):
+    both, chat = [{"text": "a", "messages": CHAT}], {"pairs_as_conversations": True}
+    assert read_records(tmp_path, both, **chat)[0][0].messages == CHAT
+    assert read_records(tmp_path, both, text_field="text", **chat)[0] == ["a"]
+    found, [remark] = read_records(tmp_path, both)
+    assert found == ["a"]
+    assert 'Left out the field "messages"' in remark
+    assert read_records(tmp_path, [lettered("input output")], text_field="text")[0] == ["i", "o"]
 
 
 @pytest.mark.parametrize(
