@@ -114,9 +114,10 @@ def shared(*roles):
     ids=lambda record: "-".join(record),
 )
 def test_conversations_as_people_publish_them(tmp_path, suffix, record):
-    [found], _ = read_records(tmp_path, [record], suffix, pairs_as_conversations="text" in record)
+    reading = {"pairs_as_conversations": "text" in record}
+    [found], _ = read_records(tmp_path, [record], suffix, **reading)
     assert (found.messages, found.tools) == ([SYSTEM, *CHAT], None)
-    assert read(tmp_path)[0] == [found]
+    assert read(tmp_path, **reading)[0] == [found]
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
