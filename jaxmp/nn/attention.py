@@ -135,10 +135,6 @@ class SelfAttention(Attention):
         output_std: that of the initial output weights.
     """
 
-    # As class attributes these stay out of a layer's pytree, which stored states mirror.
-    query_norm: HeadNorm | None = None
-    key_norm: HeadNorm | None = None
-
     def __init__(
         self,
         hidden: int,
@@ -159,8 +155,8 @@ class SelfAttention(Attention):
             if not causal:
                 raise ValueError("A sliding window looks back only, so it needs causal=True.")
         self.causal = causal
-        self.rotary = rotary
-        self.window = window
+        # These are private, because a subclass may have a `window` or a `rotary` of its own.
+        self.__rotary, self.__window, self.__qk_norm = rotary, window, qk_norm
         if qk_norm:
             self.query_norm = HeadNorm(self.head_size, policy=self.policy, eps=norm_eps)
             self.key_norm = HeadNorm(self.head_size, policy=self.policy, eps=norm_eps)
@@ -195,12 +191,12 @@ class SelfAttention(Attention):
         """Runs the layer. A variant of attention overrides this method, which gets all `inputs`."""
         with jax.named_scope("attention"):
             query, key, value = self._project(x, dropout_keys, self.query, self.key, self.value)
-            if self.query_norm is not None and self.key_norm is not None:
+            if self.__qk_norm:
                 query, key = self.query_norm(query), self.key_norm(key)
-            if self.rotary is not None:
+            if self.__rotary is not None:
                 positions = inputs.query_positions(query.shape[1])
-                query, key = self.rotary(query, positions), self.rotary(key, positions)
-            masks = {"causal": self.causal, "window": self.window}
+                query, key = self.__rotary(query, positions), self.__rotary(key, positions)
+            masks = {"causal": self.causal, "window": self.__window}
             offset = inputs.query_offset
             if inputs.cache is not None:
                 key, value = inputs.cache.append(key, value)

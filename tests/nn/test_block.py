@@ -208,3 +208,17 @@ def test_a_last_layer_behind_a_property_counts_its_bias_gradient_once():
     block.mlp = Renamed(8, 16, **shared)
     grads = jax.grad(lambda block: block(jnp.ones((1, 1, 8))).sum())(block)
     assert grads.mlp.down.bias[...].tolist() == [1] * 8
+
+
+def test_a_subclass_keeps_the_meaning_of_attributes_named_like_newer_options():
+    class Local(nn.SelfAttention):
+        def __init__(self, *sizes, **options):
+            super().__init__(*sizes, **options)
+            self.window, self.rotary = 2, True
+            self.query_norm = self.key_norm = nn.RMSNorm(4, policy=POLICY)
+
+    own, plain = (
+        kind(8, 2, policy=POLICY, rngs=nnx.Rngs(0), init_std=0.5)
+        for kind in (Local, nn.SelfAttention)
+    )
+    assert_same_bits(own(X), plain(X))
