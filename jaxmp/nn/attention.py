@@ -148,8 +148,10 @@ class SelfAttention(Attention):
         **options: Any,
     ) -> None:
         super().__init__(hidden, heads, **options)
-        if rotary is not None:
+        if isinstance(rotary, Rotary):
             rotary.check(self.head_size)
+        elif rotary is not None:
+            raise TypeError(f"rotary is {rotary!r}. Give a Rotary, such as Rotary(theta=10_000.0).")
         if window is not None:
             COUNT.check("window", window)
             if not causal:
@@ -194,6 +196,8 @@ class SelfAttention(Attention):
             if self.__qk_norm:
                 query, key = self.query_norm(query), self.key_norm(key)
             if self.__rotary is not None:
+                if inputs.segment_ids is not None:  # The positions are computed from them.
+                    inputs.check(*key.shape[:2])
                 positions = inputs.query_positions(query.shape[1])
                 query, key = self.__rotary(query, positions), self.__rotary(key, positions)
             masks = {"causal": self.causal, "window": self.__window}

@@ -60,6 +60,8 @@ class Block(nnx.Module):
             raise ValueError(
                 f'Unknown checkpointing {checkpointing!r}. Use "none", "selective" or "full".'
             )
+        if (cross_attention is None) != (cross_attention_norm is None):
+            raise ValueError("Give both cross_attention and cross_attention_norm, or neither.")
         self.policy = policy
         self.post_norm = post_norm
         self.dropout = dropout

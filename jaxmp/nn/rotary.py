@@ -22,6 +22,12 @@ from jaxmp.utils.ranges import POSITIVE, Count, Range, check_ranges
 
 Scaling = Literal["none", "linear", "llama3", "yarn"]
 _Positive = Annotated[float, POSITIVE]
+_READ_BY = {  # These are the scalings that read each setting.
+    "factor": ("linear", "llama3", "yarn"),
+    "original_positions": ("llama3", "yarn"),
+    **dict.fromkeys(("low_freq_factor", "high_freq_factor"), ("llama3",)),
+    **dict.fromkeys(("beta_slow", "beta_fast", "attention_factor", "truncate"), ("yarn",)),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +73,10 @@ class Rotary:
             frequencies = self.frequencies(x.shape[-1])[None, None, None]
             angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
             cos, sin = jnp.cos(angles) * self._magnitude, jnp.sin(angles) * self._magnitude
+            if jnp.issubdtype(positions.dtype, jnp.floating):  # They may be learned.
+                return _rotate(x, cos, sin)
             # Without the barrier, XLA computes the sines again for every head.
-            return _rotate(x, *lax.optimization_barrier((cos, sin)))
+            return _rotate_by_constants(x, *lax.optimization_barrier((cos, sin)))
 
     def frequencies(self, head_size: int) -> np.ndarray:
         """Returns each pair's angle per position. It rounds to fp32 where transformers does."""
@@ -88,8 +96,12 @@ class Rotary:
                 f"Rotary positions turn pairs of features, but a head has {head_size}. Use an even "
                 "head size."
             )
-        if self.scaling == "none" and self.factor != 1:
-            raise ValueError(f"{prefix}factor has no effect until you choose {prefix}scaling.")
+        for name, scalings in _READ_BY.items():
+            if self.scaling not in scalings and getattr(self, name) != getattr(Rotary, name):
+                raise ValueError(
+                    f"{prefix}{name} has no effect until you choose {prefix}scaling "
+                    f"{' or '.join(scalings)}."
+                )
         if self.scaling in ("llama3", "yarn") and self.original_positions is None:
             raise ValueError(
                 f"{self.scaling} scaling needs {prefix}original_positions, the context length "
@@ -97,6 +109,8 @@ class Rotary:
             )
         if self.scaling == "llama3" and self.low_freq_factor >= self.high_freq_factor:
             raise ValueError(f"{prefix}low_freq_factor must be below {prefix}high_freq_factor.")
+        if self.beta_slow > self.beta_fast:
+            raise ValueError(f"{prefix}beta_slow must not be above {prefix}beta_fast.")
 
     @property
     def _magnitude(self) -> float:
@@ -125,7 +139,6 @@ class Rotary:
         return np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
 
 
-@jax.custom_vjp
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     first, second = jnp.split(x.astype(jnp.float32), 2, -1)
     halves = first * cos - second * sin, second * cos + first * sin
@@ -133,7 +146,8 @@ def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
 
 
 # The gradient is rotated back in one pass, where JAX's own rule would pad and add the halves.
-_rotate.defvjp(
+_rotate_by_constants = jax.custom_vjp(_rotate)
+_rotate_by_constants.defvjp(
     lambda x, cos, sin: (_rotate(x, cos, sin), (cos, sin)),
     lambda saved, grad: (_rotate(grad, saved[0], -saved[1]), None, None),
 )

@@ -52,6 +52,28 @@ def test_each_packed_sample_has_the_logits_that_it_has_alone(methods):
     assert_close(found, np.concatenate(alone), 1e-5)
 
 
+def test_fractional_positions_have_a_gradient():
+    x = jnp.float32([1, 0]).reshape(1, 1, 1, 2)  # It turns into (cos, sin) of the position.
+    found = jax.grad(lambda at: nn.Rotary()(x, at)[0, 0, 0, 1])(jnp.float32([[0.5]]))
+    assert found.item() == pytest.approx(np.cos(0.5))
+
+
+def test_wrong_arguments_are_named():
+    model = make_model(family="llama")
+    block, x = model.blocks[0], np.ones((1, 4, 32), "f4")
+    with pytest.raises(ValueError, match=r"position_ids must have the ids' shape, \(1, 4\)"):
+        jax.eval_shape(lambda: model(IDS[:, :4], position_ids=IDS[:, :1]))
+    with pytest.raises(ValueError, match=r"segment_ids has the shape \(4,\)"):
+        jax.eval_shape(lambda: block(x, segment_ids=IDS[0, :4]))
+    with pytest.raises(TypeError, match="rotary is True"):
+        nn.SelfAttention(8, 2, rotary=True, policy=model.policy, rngs=nnx.Rngs(0))
+    modules = dict.fromkeys(
+        ("attention", "attention_norm", "mlp", "mlp_norm", "cross_attention"), id
+    )
+    with pytest.raises(ValueError, match="and cross_attention_norm"):
+        nn.Block(**modules, policy=model.policy)
+
+
 def test_a_packed_gpt_restarts_its_learned_positions():
     model = make_model(peft=[peft.PTuning(2, width=8)], max_positions=10)
     found = logits_of(model, {"ids": IDS[:, :8], "segment_ids": np.int32([[0] * 4 + [1] * 4])})
@@ -126,6 +148,10 @@ def test_the_presets_have_the_published_numbers_of_parameters(name, count):
         ({"head_size": 7}, 1, "even head size"),
         ({"rope_theta": 1.0}, 1, "model.rope_theta must be above 1"),
         ({"rope_factor": 2.0}, 1, "no effect until you choose model.rope_scaling"),
+        (VARIANTS["linear"] | {"rope_attention_factor": 2.0}, 1, "model.rope_scaling yarn"),
+        ({"rope_original_positions": 64}, 1, "model.rope_scaling llama3 or yarn"),
+        (VARIANTS["yarn"] | {"rope_beta_slow": 64.0}, 1, "must not be above"),
+        ({"generation_config": {"top_k": 1}}, 1, "the text of a JSON object"),
         ({"rope_scaling": "dynamic"}, 1, "Use one of none, linear"),
         ({"rope_scaling": "yarn"}, 1, "needs model.rope_original_positions"),
         (VARIANTS["llama3"] | {"rope_low_freq_factor": 4.0}, 1, "must be below"),

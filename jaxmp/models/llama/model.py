@@ -103,10 +103,10 @@ class LlamaConfig(ModelConfig):
             )
         try:
             json.loads(self.generation_config).keys()
-        except (ValueError, AttributeError, RecursionError):
+        except (ValueError, TypeError, AttributeError, RecursionError):
             raise ValueError(
-                f"model.generation_config is {self.generation_config!r}. Give a JSON object, such "
-                'as {"top_k": 20}.'
+                f"model.generation_config is {self.generation_config!r}. Give the text of a JSON "
+                'object, such as {"top_k": 20}.'
             ) from None
 
     def build(self, *, policy: Policy, rngs: nnx.Rngs) -> "Llama":
@@ -172,6 +172,9 @@ class Llama(DecoderOnly):
     def _attention_keywords(self, batch: Batch, cache: Cache | None) -> dict[str, Any]:
         keywords = super()._attention_keywords(batch, cache)
         if "position_ids" in batch:
+            shape, given = batch["ids"].shape, batch["position_ids"].shape
+            if given not in (shape, (1, shape[1]), shape[1:]):
+                raise ValueError(f"position_ids must have the ids' shape, {shape}, not {given}.")
             # After the prompt, the cache holds the virtual tokens, and they are not run again.
             is_cached = cache is not None and cache.self_attention is not None
             skipped = self.virtual_tokens if is_cached else 0
