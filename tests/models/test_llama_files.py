@@ -88,6 +88,7 @@ def test_a_missing_setting_has_transformers_default(converter):
         ("llama", {"rope_scaling": {"type": "llama3", "factor": 2}}, "lacks high_freq_factor"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": "2"}}, "factor must be of the"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 0}}, "rope_factor"),
+        ("llama", {"rope_scaling": {"factor": 2}}, r"rope_scaling\.factor = 2"),
         ("llama", {"rope_scaling": "yarn"}, "rope_scaling must be of the type dict"),
         ("llama", {"is_causal": False}, "is_causal = False"),
         ("llama", {"per_layer_config": {"0": {"head_dim": 2}}}, "per_layer_config"),
@@ -104,6 +105,23 @@ def test_a_missing_setting_has_transformers_default(converter):
 def test_what_is_not_supported_is_named(tmp_path, name, changes, message):
     with pytest.raises(ValueError, match=message):
         jaxmp.open_pretrained(variant(tmp_path / "model", name, changes)).weights()
+
+
+@pytest.mark.parametrize(
+    ("scaling", "idle"),
+    [
+        ({"type": "yarn", "factor": 4}, {"finetuned": True}),
+        ({"type": "yarn", "factor": 4}, {"attn_factor": 0.88}),
+        ({"type": "linear", "factor": 4}, {"original_max_position_embeddings": 64}),
+        ({"type": "default"}, {"factor": 1.0}),
+    ],
+)
+def test_rotary_keys_that_transformers_reads_past_change_nothing(scaling, idle, recwarn):
+    plain, found = (CONVERTERS[0].from_json({"rope_scaling": scaling | x}, "x") for x in ({}, idle))
+    assert found == plain
+    assert ["attn_factor = 0.88" in str(x.message) for x in recwarn] == [True] * (
+        "attn_factor" in idle
+    )
 
 
 def test_an_old_checkpoint_without_a_head(tmp_path):

@@ -5,6 +5,7 @@ transformers 4 writes `rope_theta` and a `rope_scaling` object, and transformers
 """
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,6 +47,7 @@ def from_json(stored: Mapping[str, Any], positions: int, where: str) -> dict[str
     types |= dict.fromkeys(_MSCALES if kind == "yarn" else (), float)
     if _ORIGINAL in types:  # As in transformers 5, a value outside the section overrules its own.
         given[_ORIGINAL] = stored.get(_ORIGINAL) or given.get(_ORIGINAL, positions)
+    given = _without_idle_keys(given, kind, where)
     for name, value in given.items():
         if name not in types:
             raise unsupported(f"{section}.{name}", value, where)
@@ -72,6 +74,21 @@ def to_json(config: LlamaConfig) -> dict[str, Any]:
 
 def _our_name(name: str) -> str:
     return "rope_original_positions" if name == _ORIGINAL else f"rope_{name.removeprefix('rope_')}"
+
+
+def _without_idle_keys(given: dict[str, Any], kind: str, where: str) -> dict[str, Any]:
+    """Drops the keys that published models have, and that transformers reads past."""
+    idle = {"finetuned", _ORIGINAL} - _KEYS[kind].keys()
+    if kind == "default" and given.get("factor") == 1:
+        idle.add("factor")
+    if kind == "yarn" and "attn_factor" in given:  # DeepSeek-R1-0528-Qwen3-8B has one.
+        idle.add("attn_factor")
+        warnings.warn(
+            f"{where} has attn_factor = {given['attn_factor']!r} among its rotary settings. As in "
+            "transformers, it is left out. YaRN's factor on queries and keys is attention_factor.",
+            stacklevel=2,
+        )
+    return {name: x for name, x in given.items() if name not in idle}
 
 
 def _yarn(given: dict[str, Any], positions: int) -> dict[str, Any]:
