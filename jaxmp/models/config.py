@@ -124,10 +124,14 @@ class ModelConfig:
         widths = {"mlp_hidden": self.mlp_width, "head_size": self.head_width}
         return dataclasses.asdict(self) | widths
 
+    def stretched(self, other: "ModelConfig") -> list[str]:
+        """Returns the settings that `other` changes to give our weights a longer context."""
+        return []
+
     def conflicts(self, other: "ModelConfig") -> list[str]:
         """Returns the settings in which `other`, of the same family, cannot load our weights."""
         ours, theirs = self.resolved(), other.resolved()
-        allowed = {*other.FREE, *self.LENGTHS}
+        allowed = {*other.FREE, *self.LENGTHS, *self.stretched(other)}
         if self.mlp_hidden != other.mlp_hidden:
             allowed.add("mlp_ratio")  # The resolved widths are compared instead.
         if other.vocab_size > self.vocab_size:

@@ -43,7 +43,15 @@ class Pretrained:
     def check_for(self, model: Any) -> None:
         """Raises an error if `model` cannot take these weights."""
         self.check(config := config_of(model, "Pretrained weights need"))
-        if getattr(model, "methods", ()) and config.vocab_size != self.config.vocab_size:
+        if not getattr(model, "methods", ()):
+            return
+        if stretched := self.config.stretched(config):
+            raise ValueError(
+                f"model.{stretched[0]} differs from that of {self.name}, and an adapter's files "
+                "cannot record this. Load the base with the new settings, write it with "
+                "jaxmp.save_pretrained, and start from that folder."
+            )
+        if config.vocab_size != self.config.vocab_size:
             raise ValueError(
                 f"model.vocab_size is {config.vocab_size}, but a base is frozen under adapters, so "
                 f"its embedding cannot grow from {self.config.vocab_size}. Leave that as it is, or "
@@ -53,7 +61,8 @@ class Pretrained:
     def checked(self, config: ModelConfig) -> "Pretrained":
         """Returns a copy whose files are already checked, so that errors come early and once."""
         self.check(config)
-        name, stored = self.name, dataclasses.replace(config, vocab_size=self.config.vocab_size)
+        kept = {x: getattr(self.config, x) for x in ("vocab_size", *self.config.stretched(config))}
+        name, stored = self.name, dataclasses.replace(config, **kept)
         if config.vocab_size != stored.vocab_size:
             name += (
                 f", whose embedding grows from {stored.vocab_size:,} to {config.vocab_size:,} ids"

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxmp
 from helpers import PEERS, assert_close, assert_same_bits
+from jaxmp import peft
 from jaxmp.models import LlamaConfig
 from jaxmp.models.llama.hugging_face import CONVERTERS
 
@@ -122,6 +123,21 @@ def test_rotary_keys_that_transformers_reads_past_change_nothing(scaling, idle, 
     assert ["attn_factor = 0.88" in str(x.message) for x in recwarn] == [True] * (
         "attn_factor" in idle
     )
+
+
+def test_a_context_can_be_stretched_when_loading(tmp_path):
+    jaxmp.save_pretrained(tiny(rope_theta=100.0), source := tmp_path / "source")
+    longer = {"rope_theta": 200.0, "rope_scaling": "yarn", "rope_factor": 4.0}
+    longer["rope_original_positions"] = 8
+    model, ids = jaxmp.load_pretrained(source, **longer), np.arange(16)[None]
+    run = jax.jit(lambda model: model(ids))
+    assert_same_bits(run(model), run(tiny(**longer)))
+    with pytest.raises(ValueError, match=r"model.rope_theta differs .* an adapter's files"):
+        jaxmp.open_pretrained(source).checked(model.config).weights_for(peft.apply(model, "lora"))
+    jaxmp.save_pretrained(model, export := tmp_path / "export")
+    for forgotten in ({"rope_theta": 100.0}, {"rope_scaling": "linear"}, {"rope_factor": 2.0}):
+        with pytest.raises(ValueError, match=r"the weights of .* need"):
+            jaxmp.open_pretrained(export).check(dataclasses.replace(model.config, **forgotten))
 
 
 def test_an_old_checkpoint_without_a_head(tmp_path):

@@ -92,6 +92,15 @@ class LlamaConfig(ModelConfig):
         context = max(self.max_positions or 0, self.sequence_length)
         return super().resolved() | {"kv_heads": self.key_heads, "max_positions": context}
 
+    def stretched(self, other: ModelConfig) -> list[str]:
+        # Only slower rotations count, so a config that forgets the source's is still refused.
+        assert isinstance(other, LlamaConfig)
+        names = ["rope_theta"] if other.rope_theta > self.rope_theta else []
+        if other.rope_factor > self.rope_factor:
+            scaling = (field.name for field in dataclasses.fields(nn.Rotary))
+            names += [f"rope_{name}" for name in scaling if name != "theta"]
+        return [name for name in names if getattr(self, name) != getattr(other, name)]
+
     def check(self, tensor: int = 1) -> None:
         super().check(tensor)
         self.rotary.check(self.head_width, "model.rope_")
