@@ -1,5 +1,6 @@
 """Loads models and tokenizers from the Hugging Face hub, folders and runs, and saves them."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -129,6 +130,9 @@ def save_pretrained(
         else:
             weights = merged_weights(methods_of(model), weights_of(model))
         hugging_face.write(config, weights, draft, stored_dtype, **ids)
+        # transformers 5 gives this type Qwen's tokenizer class, whichever the folder names.
+        if tokenizer is not None and hugging_face.converter_for(config).model_type == "qwen2":
+            _check_read_back(tokenizer, draft)
 
 
 def save_adapter(
@@ -184,6 +188,19 @@ def _save_tokenizer(tokenizer: Any, config: ModelConfig, folder: Path) -> dict[s
         for name, choices in (("bos_token_id", starts), ("pad_token_id", pads)):
             ids[name] = next((x for x in choices if x is not None), None)
     return ids
+
+
+def _check_read_back(tokenizer: Tokenizer, folder: Path) -> None:
+    """Warns if AutoTokenizer would read another tokenizer from an export than was written."""
+    with contextlib.suppress(ValueError):  # The class cannot read this vocabulary at all.
+        if read_tokenizer(folder).encodes_as(tokenizer):
+            return
+    warnings.warn(
+        f"The export's model_type is qwen2, so transformers' AutoTokenizer reads {tokenizer.name} "
+        "as Qwen's tokenizer, which gives other ids. Load it with PreTrainedTokenizerFast, and in "
+        "jaxmp give the original as --tokenizer.",
+        stacklevel=3,
+    )
 
 
 def _abstract_weights(model: nnx.Module) -> dict[trees.KeyPath, Any]:

@@ -140,6 +140,16 @@ def test_a_context_can_be_stretched_when_loading(tmp_path):
             jaxmp.open_pretrained(export).check(dataclasses.replace(model.config, **forgotten))
 
 
+@pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "GPT2Tokenizer", "bytes"])
+def test_a_qwen2_export_warns_unless_its_tokenizer_is_qwens(tmp_path, kind, recwarn):
+    shutil.copy(PEERS / "tokenizers" / "byte-level.json", tmp_path / "tokenizer.json")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
+    tokenizer = jaxmp.load_tokenizer(kind if kind == "bytes" else tmp_path)
+    model = tiny(qkv_bias=True, vocab_size=tokenizer.size)
+    jaxmp.save_pretrained(model, tmp_path / "export", tokenizer=tokenizer)
+    assert any("as Qwen's" in str(x.message) for x in recwarn) == (kind != "Qwen2Tokenizer")
+
+
 def test_an_old_checkpoint_without_a_head(tmp_path):
     tensors = {k.removeprefix("model."): x for k, x in tensors_in(LLAMAS / "llama").items()}
     tensors["layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(8, "f4")
