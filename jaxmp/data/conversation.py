@@ -34,8 +34,10 @@ class Conversation(NamedTuple):
 
 
 def may_be_messages(value: Any) -> bool:
-    """Returns whether a value is a list, or a string that starts as a list of objects does."""
-    return isinstance(value, list) or (isinstance(value, str) and bool(_LIST_START.match(value)))
+    """Returns whether a value starts as a list of objects does, decoded or as a string."""
+    if isinstance(value, list):
+        return not value or isinstance(value[0], tuple)
+    return isinstance(value, str) and bool(_LIST_START.match(value))
 
 
 def spells_messages(cell: str) -> bool:

@@ -31,6 +31,7 @@ _PAIRS = (
 _NOTABLE = (  # A user would expect to hear that one of these was left out.
     *(DEFAULT_FIELD, *_CONVERSATIONS, *_SYSTEMS, *_INPUTS, *_OUTPUTS),
     *("context", "history", "tools", "label", "labels"),
+    *("functions", "choices", "options", "passage", "reasoning", "chosen", "rejected"),
 )
 
 
@@ -97,6 +98,11 @@ class FieldReader:
             return ValueError(f"{start} Name its {side} too, with --{side}-field.")
         if {"role", "content"} <= set(keys) or {"from", "value"} <= set(keys):
             return ValueError(f'{start} That is one message. Put each chat\'s in "messages".')
+        if "chosen" in keys:
+            return ValueError(
+                f"{start} To learn the preferred answers, give --output-field chosen, or "
+                "--text-field chosen if that holds the prompt too."
+            )
         missing = (set(names) - set(map(_fold, keys)) for names in self._sets)
         wanted = [name for names in missing if len(names) == 1 for name in names]
         unknown = [key for key in keys if not self.may_read(key)]
@@ -132,15 +138,18 @@ class FieldReader:
 
     def _pair(self, names: FieldSet, values: "_Values") -> Content:
         are_lists = [values.holds_messages(name) for name in names]
-        if values.record.has_cells and not all(are_lists):
+        if values.record.has_cells and any(are_lists) and not all(are_lists):
+            self._remarks.add(
+                "Read a list of messages as text in {count} row(s), such as {first}",
+                values.record.where,
+            )
             # One cell of JSON beside plain text is what the model is asked about, or is to write.
             are_lists = [False, False]
-        messages: list[Message] = []
-        for name, role, is_list in zip(names, ("user", "assistant"), are_lists, strict=True):
-            if is_list:
-                messages += values.messages(name)
-            else:
-                messages.append({"role": role, "content": values.text(name)})
+        before, after = (
+            values.messages(name) if is_list else [{"role": role, "content": values.text(name)}]
+            for name, role, is_list in zip(names, ("user", "assistant"), are_lists, strict=True)
+        )
+        messages = _continued(before, after)
         is_alone = bool(self._reading.input_field)
         if not is_alone and (first := next((x for x in messages if x["role"] == "user"), None)):
             more = [values.unread_text(name) for name in _BESIDE_INPUT]
@@ -150,7 +159,7 @@ class FieldReader:
                 else [*more, first["content"]]
             )
         if any(are_lists) or self._reading.pairs_as_conversations:
-            return _conversation(messages, values)
+            return _conversation(messages, values, is_pair=True)
         given, wanted = (message["content"] for message in messages)
         return [given if is_alone else _joined([values.system(), given]), wanted]
 
@@ -200,7 +209,9 @@ class _Values:
         return as_text(*self.take(name))
 
     def unread_text(self, name: str) -> str:
-        return self.text(name) if self.is_left_out(name) else ""
+        """Returns an optional field's text. Any other value stays unread, and gets a remark."""
+        is_text = isinstance(self.peek(name), str)
+        return self.text(name) if is_text and self.is_left_out(name) else ""
 
     def system(self) -> str:
         """Returns the system prompt that is a field of its own, or "" if there is none."""
@@ -210,13 +221,27 @@ class _Values:
         value = self.peek(name)
         if isinstance(value, str) and (self.record.has_cells or name in _CONVERSATIONS):
             return conversation.spells_messages(value)
-        return isinstance(value, list) and (not value or isinstance(value[0], tuple))
+        return isinstance(value, list) and conversation.may_be_messages(value)
 
     def messages(self, name: str) -> list[Message]:
         return conversation.read_messages(*self.take(name))
 
 
-def _conversation(messages: list[Message], values: _Values) -> Conversation:
+def _continued(before: list[Message], after: list[Message]) -> list[Message]:
+    """Joins a pair's sides. In preference data, the output often repeats the input first."""
+    asked, whole = (
+        [(x["role"], x["content"]) for x in side if x["role"] != "system"]
+        for side in (before, after)
+    )
+    if not asked or whole[: len(asked)] != asked:
+        return before + after
+    has_system = after[0]["role"] == "system"
+    return [x for x in before[:1] if x["role"] == "system" and not has_system] + after
+
+
+def _conversation(
+    messages: list[Message], values: _Values, *, is_pair: bool = False
+) -> Conversation:
     """Returns the messages with the record's own `system` and `tools`."""
     where, system = values.record.where, values.system()
     if system and messages:
@@ -224,7 +249,13 @@ def _conversation(messages: list[Message], values: _Values) -> Conversation:
             messages.insert(0, {"role": "system", "content": system})
         elif messages[0]["content"] != system:
             raise ValueError(f'{where} has a "system" field and another system message. Keep one.')
-    tools = conversation.read_list(*values.take("tools")) if values.peek("tools") else None
+    tools = None
+    # Beside a pair, the name may mean anything.
+    if values.peek("tools") and (not is_pair or conversation.may_be_messages(values.peek("tools"))):
+        tools = conversation.read_list(*values.take("tools"))
+    elif conversation.may_be_messages(values.peek("functions")):  # This is OpenAI's older name.
+        functions = conversation.read_list(*values.take("functions"))
+        tools = [{"type": "function", "function": function} for function in functions]
     return Conversation(messages, where, tools or None)
 
 
@@ -238,10 +269,11 @@ def _field_sets(reading: Reading) -> list[FieldSet]:
         inputs = [reading.input_field] if reading.input_field else [*_INPUTS, DEFAULT_FIELD]
         outputs = [reading.output_field] if reading.output_field else _OUTPUTS
         return [(a, b) for a in inputs for b in outputs if _fold(a) != _fold(b)]
-    # Without a chat template, the text beside the messages is all that a model can learn.
-    prefers_text = reading.text_field or not reading.pairs_as_conversations
-    names = (DEFAULT_FIELD, *_CONVERSATIONS) if prefers_text else (*_CONVERSATIONS, DEFAULT_FIELD)
-    return list(dict.fromkeys([*((name,) for name in names), *_PAIRS]))
+    text, chats = [(DEFAULT_FIELD,)], [(name,) for name in _CONVERSATIONS]
+    pairs = list(dict.fromkeys(_PAIRS))
+    if not reading.pairs_as_conversations:  # Messages are of no use without a chat template.
+        return [*text, *pairs, *chats]
+    return [*text, *chats, *pairs] if reading.text_field else [*chats, *text, *pairs]
 
 
 def _record_starts(reading: Reading, sets: Sequence[FieldSet]) -> re.Pattern[str]:

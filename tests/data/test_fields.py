@@ -50,6 +50,7 @@ def test_pairs_as_people_publish_them(tmp_path, suffix, keys, expected):
     [
         ("text label", {}, ["t"], ["label"]),
         ("text input output", {}, ["t"], ["input", "output"]),
+        ("question choices answer", {}, ["q", "a"], ["choices"]),
         ("instruction output prompt", {}, ["i", "o"], ["prompt"]),
         ("text instruction output", {"output_field": "output"}, ["i", "o"], ["text"]),
         ("text category", {"output_field": "category"}, ["t", "c"], []),
@@ -166,6 +167,43 @@ def test_pairs_join_conversations_only_with_a_template(tmp_path, suffix):
 def test_messages_that_pandas_wrote_in_cells_do_not_pass_for_text(tmp_path):
     with pytest.raises(ValueError, match=r'row 2: "prompt" is not valid JSON.*json\.dumps'):
         read_records(tmp_path, [{"prompt": str([USER]), "completion": str([ANSWER])}], "csv")
+
+
+def test_one_cell_of_messages_stays_text_with_a_remark(tmp_path):
+    found, [remark] = read_records(tmp_path, [{"input": json.dumps(CHAT), "output": "o"}], "csv")
+    assert found == [json.dumps(CHAT), "o"]
+    assert "list of messages as text in 1 row(s)" in remark
+
+
+@pytest.mark.parametrize(
+    ("prompt", "chosen"),
+    [("u", [SYSTEM, *CHAT]), ([SYSTEM, USER], CHAT), ([SYSTEM, USER], [SYSTEM, *CHAT])],
+)
+def test_a_preferred_answer_that_repeats_its_prompt(tmp_path, prompt, chosen):
+    records = [{"prompt": prompt, "chosen": chosen, "rejected": [USER]}]
+    [found], _ = read_records(tmp_path, records, output_field="chosen")
+    assert found.messages == [SYSTEM, *CHAT]
+    with pytest.raises(ValueError, match="give --output-field chosen"):
+        read(tmp_path)
+
+
+def test_openais_older_functions_are_tools(tmp_path):
+    [found], _ = read_records(tmp_path, [{"messages": CHAT, "functions": [{"name": "add"}]}])
+    assert found.tools == [{"type": "function", "function": {"name": "add"}}]
+
+
+@pytest.mark.parametrize(
+    "other", [{"context": ["c"]}, {"system": 1}, {"tools": "saw"}, {"conversation": ["a", "b"]}]
+)
+def test_a_pair_survives_other_uses_of_a_known_name(tmp_path, other):
+    records = [{"input": "u", "output": "a"} | other]
+    [found], [remark] = read_records(tmp_path, records, pairs_as_conversations=True)
+    assert (found.messages, found.tools) == (CHAT, None)
+    assert f'Left out the field "{next(iter(other))}"' in remark
+
+
+def test_without_a_template_a_pair_wins_over_messages(tmp_path):
+    assert read_records(tmp_path, [lettered("input output") | {"messages": CHAT}])[0] == ["i", "o"]
 
 
 def test_a_field_that_only_shares_the_name_is_no_conversation(tmp_path):

@@ -31,7 +31,7 @@ PAIRS = [
     ("1e5", "null"),
     ('He said, "é; 語"', " two\n\nlines\t😀 "),
     ("code", "def f():\n\treturn 1\n"),
-    ("prompt", '[{"role": "user", "content": "stays text"}]'),
+    ("prompt", '[{"json": "stays text"}]'),
 ]
 RECORDS = [{"id": n, "prompt": a, "completion": b} for n, (a, b) in enumerate(PAIRS)]
 TEXTS = [text for pair in PAIRS for text in pair]
@@ -149,7 +149,8 @@ def test_a_title_above_the_header_is_left_out_with_a_remark(tmp_path, title):
         ("Text\ntext,n\na,1\nb,2", ["a", "b"], "1 row(s) above a header"),
         ("text,\na,b,\nc,", ["a", "c"], "beyond the last named column in 1 row(s)"),
         ("text,n\na\nb,2,,", ["a", "b"], "1 row(s) that lack their last cells"),
-        ('text\tn\n"a" b\t1\n"c\t2\nd"\t3', ['"a" b', '"c', 'd"'], "quotes as text in 2 row(s)"),
+        ('text\tn\n"a" b\t1\n"c\t2\nd"\t3', ['"a" b', '"c', 'd"'], "quotes as text in 3 row(s)"),
+        ('text\tn\n"a" b\t1\n"c"\t2\nd\t3', ['"a" b', '"c"', "d"], "quotes as text in 2 row(s)"),
         ('text\tn\n"a\t1\nb\t2', ['"a', "b"], "quotes as text in 1 row(s)"),
         ('n\ttext\n1\t"a\n\tb"', ["a\n\tb"], "join lines that could be rows too"),
     ],
@@ -212,6 +213,11 @@ def test_a_table_under_another_name_is_never_prose_in_silence(tmp_path, separato
 )
 def test_prose_stays_prose(tmp_path, text):
     assert read(tmp_path / "a.txt", text) == ([text], [])
+
+
+def test_a_table_in_markdown_is_part_of_its_page(tmp_path):
+    page = "# Help\n\n| Question | Answer |\n|:--|---|\n| a | b |\n| c | d |\n"
+    assert read(tmp_path / "a.md", page) == ([page], [])
 
 
 def test_json_values_wherever_blocks_end():

@@ -18,6 +18,7 @@ from jaxmp.data.text import numbered_lines
 _SEPARATORS = "\t,;|"
 _NO_SEPARATOR = "\x1f"  # In a single column, a comma is text whether or not its cell has quotes.
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[\t,;]*\n', re.IGNORECASE)  # Excel reads this.
+_MARKDOWN_RULE = re.compile(r"[-:=+ ]+")
 _SAMPLE_ROWS, _MOST_TITLE_ROWS = 30, 20
 _QUOTES = "A cell that holds a separator, a quote or a line end goes in quotes, its own doubled."
 _BEYOND_THE_HEADER = (
@@ -42,6 +43,8 @@ class Layout(NamedTuple):
     @property
     def is_regular(self) -> bool:
         """Returns whether there are columns, and most rows have them, as prose does not."""
+        if self.rows and _MARKDOWN_RULE.fullmatch("".join(self.rows[0])) and self.separator == "|":
+            return False
         alike = sum(len(row) == len(self.header) and _filled(row) > 1 for row in self.rows)
         return _filled(self.header) > 1 and 3 * alike >= 2 * len(self.rows) > 0
 
@@ -172,10 +175,11 @@ class _Rows:
                         f"({error}). {_QUOTES}"
                     ) from None
                 cells = self._first_line_as_it_is(is_in_table=line >= layout.header_line)
+            else:
+                if cells is not None and self._have_all_tabs(self._taken):
+                    cells = self._tsv_row(cells)
             if cells is None:
                 return
-            if self._have_all_tabs(self._taken):
-                cells = self._tsv_row(cells)
             if line or not _SEPARATOR_LINE.match(self._taken[0]):
                 yield line, self._where, layout.header if line == layout.header_line else cells
                 row += 1
@@ -197,10 +201,10 @@ class _Rows:
 
     def _tsv_row(self, cells: list[str]) -> list[str]:
         """Returns the row for `cells`, whose lines would also be whole rows if quotes were text."""
-        has_several_lines = len(self._taken) > 1
-        if len(cells) != len(self._layout.header) or (has_several_lines and self._has_bare_quotes):
+        loses_quotes = self._has_bare_quotes and any('"' in line for line in self._taken)
+        if len(cells) != len(self._layout.header) or loses_quotes:
             return self._first_line_as_it_is(is_in_table=True)
-        if has_several_lines:
+        if len(self._taken) > 1:
             self._remarks.add(
                 "Read {count} row(s) whose quotes join lines that could be rows too, such as "
                 "{first}",
