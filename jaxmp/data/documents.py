@@ -14,6 +14,10 @@ from jaxmp.data.sources import Sources
 from jaxmp.data.unpacking import Progress
 
 _EMPTY = "Left out {count} empty record(s)"
+_OTHER_SPLIT = (
+    "Read {count} file(s) of a test or validation split as data like any other, such as {first}. "
+    "To keep those apart, give the training split's files by name"
+)
 _KINDS: dict[RecordKind, str] = {
     "conversations": "a conversation",
     "pairs": "an input with an output",
@@ -42,7 +46,7 @@ class Documents:
     def __init__(self, sources: Sources, reading: Reading, progress: Progress) -> None:
         self._sources, self._reading, self._remarks = sources, reading, Remarks()
         self._fields = FieldReader(reading, self._remarks)
-        self._opener = Opener(reading, self._fields, self._remarks, progress)
+        self._opener = Opener(sources, reading, self._fields, self._remarks, progress)
         self._first: str | None = None
         self.kind: RecordKind = "text"
         self._plain: list[Path] = []
@@ -58,17 +62,36 @@ class Documents:
         return remarks
 
     def __iter__(self) -> Iterator[Piece | Conversation]:
+        waiting: list[Path] = []  # A README keeps its place, once the kind says to read it.
         for path in self._sources.texts:
-            found = self._opener.open(path, is_named=path in self._sources.named)
-            if isinstance(found, PlainText):
-                yield from self._plain_text(path, found)
+            if self._first is None and self._sources.is_accessory(path):
+                waiting.append(path)
                 continue
-            for record in found:
-                content = self._fields.read(record)
-                if isinstance(content, Conversation):
-                    yield from self._conversation(content)
-                else:
-                    yield from self._texts(content, record.where)
+            for item in self._file(path):
+                while waiting:
+                    yield from self._file(waiting.pop(0))
+                yield item
+        for path in waiting:
+            yield from self._file(path)
+
+    def _file(self, path: Path) -> Iterator[Piece | Conversation]:
+        found = self._opener.open(path)
+        if isinstance(found, PlainText):
+            if self.kind != "text" and self._sources.is_accessory(path):
+                self._remarks.add(
+                    "Left out {count} file(s) beside the records, such as {first}", path
+                )
+            else:
+                yield from self._plain_text(path, found)
+            return
+        if found and self._sources.is_other_split(path):
+            self._remarks.add(_OTHER_SPLIT, path)
+        for record in found:
+            content = self._fields.read(record)
+            if isinstance(content, Conversation):
+                yield from self._conversation(content)
+            else:
+                yield from self._texts(content, record.where)
 
     def _plain_text(self, path: Path, text: PlainText) -> Iterator[Piece]:
         if self._reading.names_a_pair:

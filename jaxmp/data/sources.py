@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jaxmp.data.indexed_files import files_of, prefix_in_folder, prefix_of
@@ -12,27 +12,56 @@ from jaxmp.data.indexed_files import files_of, prefix_in_folder, prefix_of
 _MOST_NAMED = 5
 # The default corpus leaves out installed packages, tests and generated tables.
 _NOT_LIBRARY = re.compile("(site|dist)-packages|tests?|idle_test|encodings|pydoc_data")
+_NOTE = re.compile(
+    r"(readme|licen[cs]e|citation|changelog)([-_]\w+)?(\.(md|txt|rst|cff|bib))?"
+    r"|dataset_(infos?|dict)\.json",
+    re.IGNORECASE,
+)
+_RECORDS = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.\w+)?$", re.IGNORECASE)
+_OTHER_SPLIT = re.compile(r"(?<![a-z])(test|validation|valid|val|dev|eval)(?![a-z])", re.IGNORECASE)
 
 
 @dataclasses.dataclass
 class Sources:
     """Lists the text files and the prefixes of indexed datasets that some paths stand for.
 
-    `named` has the texts that were given by name, not found in a folder. Two kinds of path are
-    left out: `passed_over` files lie beside indexed datasets and may be what those were made from,
-    and `runs` are the folders of other runs below a data folder.
+    `folders` gives the data folder in which a text was found, and lacks those given by name. Two
+    kinds of path are left out: `passed_over` files lie beside indexed datasets and may be what
+    those were made from, and `runs` are the folders of other runs below a data folder.
     """
 
     name: str
     texts: list[Path] = dataclasses.field(default_factory=list)
-    named: set[Path] = dataclasses.field(default_factory=set)
+    folders: dict[Path, Path] = dataclasses.field(default_factory=dict)
     prefixes: list[Path] = dataclasses.field(default_factory=list)
     passed_over: list[Path] = dataclasses.field(default_factory=list)
     runs: list[Path] = dataclasses.field(default_factory=list)
+    datasets: set[Path] = dataclasses.field(default_factory=set)
+    """These are the data folders whose bytes are nearly all in files named as records are."""
 
     def remarks(self) -> list[str]:
         kinds = {"file(s) beside prepared data": self.passed_over, "run folder(s)": self.runs}
         return [f"Left out {len(x):,} {kind}, such as {x[0]}" for kind, x in kinds.items() if x]
+
+    def is_note(self, path: Path) -> bool:
+        """Returns whether a file is of the kind that describes a dataset, in a data folder."""
+        return path in self.folders and bool(_NOTE.fullmatch(path.name))
+
+    def has_longer_notes(self, path: Path) -> bool:
+        """Returns whether a file is smaller than its folder's notes, which are then the corpus."""
+        folder = self.folders.get(path)
+        notes = (x for x, root in self.folders.items() if root == folder and self.is_note(x))
+        return _size(notes) > _size([path])
+
+    def is_accessory(self, path: Path) -> bool:
+        """Returns whether a file is a note, or such a thing as a script that came with records."""
+        is_in_dataset = self.folders.get(path) in self.datasets
+        return self.is_note(path) or (is_in_dataset and not _RECORDS.search(path.name))
+
+    def is_other_split(self, path: Path) -> bool:
+        """Returns whether a file's place in a data folder says that it is not for training."""
+        folder = self.folders.get(path)
+        return folder is not None and bool(_OTHER_SPLIT.search(str(path.relative_to(folder))))
 
 
 def find_sources(paths: Sequence[Path], *, exclude: Path | None = None) -> Sources:
@@ -43,7 +72,8 @@ def find_sources(paths: Sequence[Path], *, exclude: Path | None = None) -> Sourc
     if not paths:
         root = Path(sysconfig.get_path("stdlib"))
         library = _files_below(root, lambda folder: not _NOT_LIBRARY.fullmatch(folder.name))
-        return Sources("Python's standard library", [f for f in library if f.suffix == ".py"])
+        code = [file for file in library if file.suffix == ".py"]
+        return Sources("Python's standard library", code, dict.fromkeys(code, root))
     name = ", ".join(map(str, paths))
     if len(paths) > _MOST_NAMED:  # A shell pattern may have given thousands.
         name = f"{paths[0]} and {len(paths) - 1:,} other paths"
@@ -67,11 +97,13 @@ def find_sources(paths: Sequence[Path], *, exclude: Path | None = None) -> Sourc
                 sources.passed_over += [file for file in files if file not in prepared]
             else:
                 texts = files
+                sources.folders |= dict.fromkeys(files, path)
+                if _are_mostly_records(files):
+                    sources.datasets.add(path)
         elif prefix := prefix_of(path):
             prefixes = [prefix]
         elif path.exists():
             texts = [path]
-            sources.named.add(path)
         else:
             raise FileNotFoundError(
                 f"The data path {path} does not exist. Give a file of text or records, a folder, "
@@ -87,6 +119,16 @@ def find_sources(paths: Sequence[Path], *, exclude: Path | None = None) -> Sourc
         sources.prefixes += [p for p in prefixes if files_of(p).index.resolve() not in seen]
         seen |= {file.resolve() for file in texts + [files_of(p).index for p in prefixes]}
     return sources
+
+
+def _are_mostly_records(files: list[Path]) -> bool:
+    records = _size(file for file in files if _RECORDS.search(file.name))
+    others = (x for x in files if not _RECORDS.search(x.name) and not _NOTE.fullmatch(x.name))
+    return records > 0 and records >= 100 * _size(others)
+
+
+def _size(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def _is_run(folder: Path) -> bool:
