@@ -13,10 +13,14 @@ from jaxmp.data.conversation import Conversation
 from jaxmp.data.documents import Documents, Piece
 from jaxmp.data.ending import Ending
 from jaxmp.data.indexed import Writer
+from jaxmp.data.remarks import Remarks
 from jaxmp.data.tokenizer.base import Tokenizer
 from jaxmp.data.tokenizer.unusual_tokens import UnusualTokens
 
 _BATCH_CHARACTERS, _BATCH_PIECES = 2**19, 2**12
+_UNANSWERED = (
+    "Left out {count} conversation(s) with no assistant's turn to train on, such as {first}"
+)
 
 type Writing = Callable[[], contextlib.AbstractContextManager[None]]
 """It encloses only writes, so that an unreadable source is not reported as a full disk."""
@@ -35,7 +39,7 @@ class Tokenizing:
         self._tokenizer, self._writer, self._writing = tokenizer, writer, writing
         self._today, self._unusual = today, UnusualTokens(tokenizer)
         self._starts_document = True
-        self._unanswered, self._first_unanswered = 0, ""
+        self._remarks = Remarks()
 
     def write(self, documents: Documents) -> dict[str, Any]:
         """Returns the notes that say what was written, and how."""
@@ -57,12 +61,7 @@ class Tokenizing:
         return notes | self._unusual.counts
 
     def remarks(self) -> list[str]:
-        if not self._unanswered:
-            return []
-        return [
-            f"Left out {self._unanswered:,} conversation(s) with no assistant's turn to train on, "
-            f"such as {self._first_unanswered}"
-        ]
+        return self._remarks.sentences()
 
     def _write_pieces(self, batch: list[Piece], *, is_text: bool) -> None:
         """Frames each document of text. A pair gets its first and last token from the objective."""
@@ -89,14 +88,14 @@ class Tokenizing:
         """Writes each as a document whose sequences are untrained and trained in turn."""
         if (template := self._tokenizer.chat_template) is None:
             raise NeedsTemplateError(self._tokenizer.no_chat_template())
-        encoded, added = template.encode(batch, self._today), self._tokenizer.added_tokens
+        encoded = template.encode(batch, self._today, self._remarks)
+        added = self._tokenizer.added_tokens
         spelled_out = re.compile("|".join(map(re.escape, added)) or "(?!)")
         unknown = self._tokenizer.unknown
         with self._writing():
             for conversation, (ids, is_trained) in zip(batch, encoded, strict=True):
                 if not is_trained[1:].any():
-                    self._unanswered += 1
-                    self._first_unanswered = self._first_unanswered or conversation.where
+                    self._remarks.add(_UNANSWERED, conversation.where)
                     continue
                 # The template's own special tokens are no surprise, so only the messages count.
                 found = [added[x] for x in spelled_out.findall(_contents(conversation))]

@@ -9,6 +9,7 @@ import pytest
 
 from jaxmp import load_tokenizer
 from jaxmp.data.conversation import Conversation
+from jaxmp.data.remarks import Remarks
 from jaxmp.data.tokenizer import NoTokenizerError, chat, sandbox
 from tokenizer_folders import CHATS, lay_out
 
@@ -226,3 +227,37 @@ def test_a_sentencepiece_model_alone_is_refused_by_name(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "Llama"}))
     with pytest.raises(NoTokenizerError, match=r"only SentencePiece's tokenizer\.model"):
         load_tokenizer(tmp_path)
+
+
+WRITES_ALL = (
+    "{{ tools | tojson }}{% for m in messages %}<{{ m.role }}>{{ m.reasoning_content }}"
+    "{{ m.content | tojson }}{% for x in m.tool_calls %}{{ x.function.name }}"
+    "{{ x.function.arguments }}{% endfor %}<end>{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("", "", None),
+        ("{{ m.reasoning_content }}", "{{ m.reasoning_content if loop.last }}", None),
+        ("{{ tools | tojson }}", "", "drops the tools that"),
+        ("in messages", "in messages if m.role != 'system'", "drops the system messages"),
+        ("in messages", "in messages if m.role != 'tool'", "drops the tools' results"),
+        ("in m.tool_calls", "in []", "drops the tool calls"),
+        ("{{ m.reasoning_content }}{{ m.content", "{{ m.content.split('</think>')[-1]", "all rea"),
+        ("x.function.arguments", "x.function.arguments | tojson", "quotes again"),
+    ],
+)
+def test_what_a_template_drops_or_quotes_again_is_remarked_on(old, new, expected):
+    call = {"function": {"name": "sum", "arguments": '{"a": "é"}'}}
+    messages = [
+        {"role": "system", "content": 'Say "hi".'},
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "<think>b</think>c", "tool_calls": [call]},
+        {"role": "tool", "content": "d"},
+        {"role": "assistant", "content": "e", "reasoning_content": "f"},
+    ]
+    template, remarks = with_source(WRITES_ALL.replace(old, new)).chat_template, Remarks()
+    template.encode([Conversation(messages, "line 7", CHATS["tools"])], TODAY, remarks)
+    assert [expected in x for x in remarks.sentences()] == ([True] if expected else [])

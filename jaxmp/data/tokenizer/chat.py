@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxmp.data.conversation import Conversation, Message
+from jaxmp.data.remarks import Remarks
+from jaxmp.data.tokenizer import omissions
 from jaxmp.data.tokenizer.turns import Render, TurnFormat
 from jaxmp.utils import extras
 
@@ -54,12 +56,20 @@ class ChatTemplate:
         return None if self.end_tokens else self._format(None).endings[0].marker or None
 
     def encode(
-        self, conversations: Sequence[Conversation], today: datetime.date
+        self,
+        conversations: Sequence[Conversation],
+        today: datetime.date,
+        remarks: Remarks | None = None,
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         """Returns each conversation's ids, and booleans that are true at its trained tokens.
 
         `today` is the date that the template sees. A token that is partly in a turn is trained.
+        `remarks` is told what the template leaves out.
         """
+
+        def text_of(messages: list[Message], tools: list[Any] | None) -> str:
+            return self._renderer(tools, today)(messages, False).text
+
         texts, spans = [], []
         for conversation in conversations:
             messages = list(map(_as_given_to_templates, conversation.messages))
@@ -77,6 +87,11 @@ class ChatTemplate:
                     f"Fix that record, or {_OTHER}."
                 ) from None
             texts.append(rendered.text)
+            if remarks is not None:
+                for remark in omissions.remarks_on(
+                    messages, conversation.tools, rendered.text, text_of
+                ):
+                    remarks.add(remark, conversation.where)
         encoded = self._tokenizer.encode_with_offsets(texts)
         return [(x[0], self._trained(*x, parts)) for x, parts in zip(encoded, spans, strict=True)]
 
