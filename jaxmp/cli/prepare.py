@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import tyro
+
 from jaxmp.checkpoint.pretrained import load_tokenizer
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.prepare import prepare
@@ -22,7 +24,7 @@ def command(
     text_field: str | None = None,
     input_field: str | None = None,
     output_field: str | None = None,
-    chat_template: str | None = None,
+    chat_template: tyro.conf.DisallowNone[str | None] = None,
 ) -> None:
     """Tokenizes text once, into Megatron's OUT.bin and OUT.idx, for `jaxmp train --data OUT`.
 
@@ -34,7 +36,7 @@ def command(
         text_field: The field or column of a record that holds its text or its messages.
         input_field: The field or column that holds a pair's input.
         output_field: The field or column that holds a pair's output.
-        chat_template: A Jinja file, "chatml", or a model whose chat template to use. By default
+        chat_template: A Jinja file, "chatml", "none", or a model with a template. By default
             the tokenizer's own. With a template, pairs are stored as conversations.
     """
     paths, out = tuple(map(local_path, paths + data)), local_path(out)

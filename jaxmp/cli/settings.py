@@ -23,6 +23,7 @@ from jaxmp.config.schema import TrainConfig, flatten
 from jaxmp.config.yaml_file import ConfigFile
 from jaxmp.data import indexed_files
 from jaxmp.data.sources import Sources, find_sources
+from jaxmp.data.tokenizer import named_templates
 from jaxmp.mesh import AXES
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.families import FAMILIES
@@ -32,6 +33,7 @@ from jaxmp.peft.attach import Kind
 from jaxmp.peft.method import methods_of, named, unmergeable
 from jaxmp.plan.hardware import H100, Hardware
 from jaxmp.tasks.tokenizer_choice import choose_tokenizer, fitted_model
+from jaxmp.trainer.fitted_run import with_usable_batch
 from jaxmp.utils import hub
 from jaxmp.utils.paths import local_path
 
@@ -81,7 +83,8 @@ def parse_run(argv: Sequence[str]) -> tuple[TrainConfig, frozenset[str]]:
     config = arguments.settings
     if config.init_from is None or arguments.preset is not None:
         return config, frozenset()
-    return config, FAMILIES[config.model.family].fitted_settings - given
+    names = FAMILIES[config.model.family].fitted_settings - given
+    return with_usable_batch(config, names, config.mesh.data or 1), names
 
 
 def parse_plan(argv: Sequence[str]) -> PlanRequest:
@@ -116,6 +119,9 @@ def _parse[A: _Arguments](command: type[A], prog: str, argv: Sequence[str]) -> t
     arguments = run_tyro(line.words, file.apply(defaults) if file else defaults)
     config = _with_local_paths(arguments.settings)
     config = dataclasses.replace(config, init_from=defaults.init_from)
+    if config.chat_template is None and "chat_template" in line.values:
+        # Tyro reads None as the default, which is the very template that is not wanted.
+        config = dataclasses.replace(config, chat_template=named_templates.NONE)
     if file:
         file.check_values(config)
     given = {*line.values, *(file.names() if file else ())}

@@ -146,7 +146,7 @@ class TrainConfig:
     output_field: str | None = None
     """The field or column that holds a pair's output, if it has none of the usual names."""
     chat_template: str | None = None
-    """A Jinja file, "chatml", or a model whose chat template to use. By default the tokenizer's."""
+    """A Jinja file, "chatml", "none", or a model with a template. By default the tokenizer's."""
     pack: bool = False
     """Fill each sequence with whole samples or with documents, which do not see each other."""
     tokenizer: str | None = None

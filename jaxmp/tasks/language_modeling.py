@@ -108,6 +108,17 @@ class ConversationsTask(_SupervisedTask):
     def _make_samples(self) -> supervised.Supervised:
         return supervised.Conversations(self.corpus, self.config.text_lengths[0])
 
+    def first_report(self) -> Iterator[str]:
+        yield from super().first_report()
+        assert self.tokenizer is not None
+        ends, known = self._template.end_tokens, {*self.config.model.end_tokens, self.tokenizer.end}
+        if self.config.peft and ends and known.isdisjoint(ends):
+            yield (
+                f"Note: a turn ends with {self.tokenizer.decode(ends[:1])}, which is no end token "
+                "of the base, and --peft freezes its embedding. If the model does not learn to "
+                "stop, train without --peft, or start from a chat model."
+            )
+
     def config_to_record(self) -> TrainConfig:
         """Records the ids that end a turn, before those at which generation stopped so far."""
         assert self.tokenizer is not None

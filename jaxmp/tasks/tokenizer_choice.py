@@ -62,8 +62,8 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
 def _with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
     """Returns the tokenizer with the named template, and a remark if no token ends its turns."""
     tokenizer = tokenizer.with_chat_template(name)
-    template = tokenizer.chat_template
-    assert template is not None
+    if (template := tokenizer.chat_template) is None:
+        return tokenizer
     if template.end_text:
         tokenizer.remarks.append(
             f"The assistant's turns end with {template.end_text!r}, which is no special token of "

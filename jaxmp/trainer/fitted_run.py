@@ -17,9 +17,26 @@ from jaxmp.mesh import DATA
 _EPOCHS, _FEWEST_STEPS = 3, 20
 
 
+def with_usable_batch(config: TrainConfig, names: Collection[str], data: int) -> TrainConfig:
+    """Gives a run that resumes its batch, or else raises the default to suit `data` ranks."""
+    if "global_batch" not in names:
+        return config
+    unit = max(data * (config.micro_batch or 1), 1)  # `config.check` refuses a size below 1.
+    if (batch := _stored_batch(config)) is None:
+        batch = math.ceil(config.global_batch / unit) * unit
+    elif batch % unit:
+        micro = f"--micro-batch {config.micro_batch} x " if config.micro_batch else ""
+        raise ValueError(
+            f"{config.out} keeps the --global-batch {batch} that it began with, which does not "
+            f"divide by {micro}--mesh.data {data}. Resume it with sizes that do, as on "
+            "fewer devices, or use another --out."
+        )
+    return dataclasses.replace(config, global_batch=batch)
+
+
 def fitted(config: TrainConfig, names: Collection[str], sequences: int, mesh: Mesh) -> TrainConfig:
     """Lowers the settings in `names`, for an epoch of so many `sequences`."""
-    if "global_batch" in names:
+    if "global_batch" in names and _stored_batch(config) is None:
         config = dataclasses.replace(config, global_batch=_global_batch(config, sequences, mesh))
     if "steps" in names:
         steps = max(math.ceil(_EPOCHS * sequences / config.global_batch), _FEWEST_STEPS)
@@ -31,11 +48,14 @@ def fitted(config: TrainConfig, names: Collection[str], sequences: int, mesh: Me
     return config
 
 
-def _global_batch(config: TrainConfig, sequences: int, mesh: Mesh) -> int:
-    """Returns the batch of the run that resumes, or halves one that holds an epoch twice."""
+def _stored_batch(config: TrainConfig) -> int | None:
     stored = run_record.find(config.out) if config.out else None
-    if stored and run_record.has_checkpoint(config.out):
-        return stored.settings["global_batch"]
+    resumes = run_record.has_checkpoint(config.out)
+    return stored.settings["global_batch"] if stored and resumes else None
+
+
+def _global_batch(config: TrainConfig, sequences: int, mesh: Mesh) -> int:
+    """Halves the batch as long as it holds an epoch twice."""
     batch, unit = config.global_batch, mesh.shape[DATA] * (config.micro_batch or 1)
     while batch >= 2 * sequences and batch % (2 * unit * config.mesh.pipeline) == 0:
         batch //= 2

@@ -16,7 +16,7 @@ from jaxmp.metrics.console import Report, plain_console
 from jaxmp.parallel.multihost import first_report, is_primary, require_agreement
 from jaxmp.tasks.registry import open_task
 from jaxmp.trainer import lock, run_folder
-from jaxmp.trainer.fitted_run import fitted
+from jaxmp.trainer.fitted_run import fitted, with_usable_batch
 from jaxmp.utils import atomic_io, extras
 
 _SAME = "Start all of them with the same settings and data."
@@ -36,6 +36,7 @@ class RunSetup:
         require_agreement({"--out": out.resolve()}, _SAME)
         run_folder.wait_for_common_view(out)
         self.mesh = make_mesh(config.mesh.data, config.mesh.tensor, config.mesh.pipeline)
+        config = with_usable_batch(config, defaults_to_fit, self.mesh.shape[DATA])
         # These two raise on bad settings, which should not wait for the corpus to be tokenized.
         config.microbatches(self.mesh.shape[DATA])
         make_optimizer(config)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from chats import LLAMA, TOKENIZER, chat, set_day, task_of, write
 from commands import FIXTURES, run, train
 from jaxmp.cli.settings import parse_run
 from jaxmp.tasks import preview
+from jaxmp.tasks.registry import open_task
+from jaxmp.trainer import fitted_run
 from jaxmp.trainer.startup import RunSetup
 from tiny_models import make_model
 
@@ -142,6 +145,38 @@ def test_pairs_take_the_template_or_else_the_start_token(tmp_path, without_templ
     assert t5.corpus.kind == "pairs"
 
 
+@pytest.mark.parametrize("name", ["none", "None"])
+def test_pairs_can_do_without_the_tokenizers_template(tmp_path, name):
+    flags = f"{FIELDS} --chat-template {name}"
+    task = open_records(tmp_path, PAIRS, flags=flags)
+    assert texts(task)[0] == "<s>aB</S>"
+    assert "chat_template" not in task.tokenizer.config_for_transformers()
+    assert (
+        run(f"prepare {task.config.data[0]} {flags} --tokenizer {TOKENIZER} --out {tmp_path}/p")
+        == 0
+    )
+    assert texts(task_of(tmp_path / "run", f"{LLAMA} --data {tmp_path}/p"))[0] == "<s>aB</S>"
+
+
+def test_what_the_template_drops_is_counted(tmp_path):
+    thinks = chat("a", "b")
+    thinks["messages"][1]["reasoning_content"] = "c"
+    [remark] = open_records(tmp_path, [chat("a", "b"), thinks, thinks]).corpus.remarks
+    assert remark.startswith(f"In 2 conversation(s), such as {tmp_path}/a.jsonl, line 2, the chat")
+    assert "drops all reasoning" in remark
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_noted"),
+    [("", False), ("--peft lora", True), (f"--peft lora --model.end-tokens {END_OF_TURN}", False)],
+)
+def test_an_adapter_that_is_to_learn_a_new_end_token_gets_a_note(base, tmp_path, flags, is_noted):
+    data = write(tmp_path / "a.jsonl", [chat("a", "b")] * 3)
+    line = f"--init-from {base} --data {data} --out {tmp_path}/run {flags}"
+    *_, last = open_task(parse_run(line.split())[0]).first_report()
+    assert last.startswith("Note: a turn ends with <|end|>, which") == is_noted
+
+
 def test_each_document_starts_with_one_start_token(tmp_path):
     long = "ab " * 20_000  # It is tokenized in several pieces.
     task = open_records(tmp_path, [{"text": "a"}, {"text": "<s>b"}, {"text": long}])
@@ -200,6 +235,8 @@ def test_stored_conversations_open_and_a_changed_index_is_found(tmp_path):
         (20, "", (20, 1, 1)),
         (20, "--mesh.data 2", (20, 2, 1)),
         (20, "--steps 99 --global-batch 6 --micro-batch 3", (99, 6, 3)),
+        (200, "--no-pack --mesh.data 3", (66, 9, 1)),
+        (200, "--no-pack --mesh.data 4 --micro-batch 4", (37, 16, 4)),
         (200, "--no-pack", (74, 8, 1)),
         (400, "--no-pack --global-batch 1", (1000, 1, 1)),
         (20, "llama-tiny", (1000, 16, None)),
@@ -212,6 +249,17 @@ def test_the_defaults_of_fine_tuning_follow_the_data(base, tmp_path, count, flag
     assert (config.steps, config.global_batch, config.micro_batch) == expected
     assert config.pack == ("--no-pack" not in flags)
     assert config.model.sequence_length == (64 if "tiny" in flags else 1024)
+
+
+def test_a_run_resumes_with_the_batch_that_was_fitted_to_it(base, tmp_path):
+    data = write(tmp_path / "a.jsonl", [chat("a", "b")] * 40)
+    line = f"--init-from {base} --data {data} --out {tmp_path}/run --no-pack --mesh.data"
+    (tmp_path / "run").mkdir()
+    RunSetup(*parse_run(f"{line} 3".split())).begin(0)
+    with mock.patch.object(fitted_run.run_record, "has_checkpoint", return_value=True):
+        assert RunSetup(*parse_run(f"{line} 1".split())).config.global_batch == 9
+        with pytest.raises(ValueError, match="keeps the --global-batch 9 that it began with"):
+            RunSetup(*parse_run(f"{line} 2".split()))
 
 
 @pytest.fixture(scope="module")

@@ -148,7 +148,7 @@ class Tokenizer(abc.ABC):
         """Returns a copy with another chat template, which `save` writes as its own.
 
         `name` is a .jinja file, a model or a run that has a template, "chatml", or the name of one
-        of this tokenizer's several templates.
+        of this tokenizer's several templates. With "none", the copy has no template.
         """
         name, own = os.fspath(name), self.settings.get("chat_template")
         by_name = templates_by_name(own, self.name) if isinstance(own, list | dict) else {}
@@ -161,7 +161,9 @@ class Tokenizer(abc.ABC):
         changed = copy.copy(self)
         changed.settings = self.settings | {"chat_template": setting}
         changed.remarks, changed._roles = list(self.remarks), dict(self._roles)
-        changed._chat_template = ChatTemplate(setting, name, changed)
+        changed._chat_template = ChatTemplate(setting, name, changed) if setting else None
+        if not setting:
+            del changed.settings["chat_template"]
         return changed
 
     def no_chat_template(self) -> ValueError:

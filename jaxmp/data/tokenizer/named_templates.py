@@ -21,6 +21,8 @@ BUILT_IN = {
 {% endif %}
 """
 }
+NONE = "none"
+"""This name stands for no template, with which pairs train as plain text."""
 CHOICES = f"a .jinja file, a model or a run that has one, or {', '.join(BUILT_IN)}"
 
 
@@ -31,6 +33,8 @@ def read_template(name: str) -> Any:
     """
     path = local_path(Path(name))
     found: Any
+    if name.lower() == NONE and not path.is_file():
+        return None
     if name.lower() in BUILT_IN and not path.is_file():
         return BUILT_IN[name.lower()]
     if path.is_file() and path.suffix.lower() != ".json":
