@@ -9,7 +9,7 @@ import tyro
 
 from jaxmp.checkpoint import run_record
 from jaxmp.checkpoint.pretrained import load_pretrained, load_tokenizer
-from jaxmp.data.tokenizer import ByteTokenizer, Tokenizer
+from jaxmp.data.tokenizer import ByteTokenizer, Tokenizer, named_templates
 from jaxmp.models import GPTConfig
 from jaxmp.models.base import LanguageModel
 from jaxmp.models.config import ModelConfig
@@ -32,7 +32,7 @@ def command(
     base: str | None = None,
     chat: tyro.conf.DisallowNone[bool | None] = None,
     system: str | None = None,
-    chat_template: str | None = None,
+    chat_template: tyro.conf.DisallowNone[str | None] = None,
 ) -> None:
     """Prints a prompt with its continuation, or a chat model's or an encoder-decoder's answer.
 
@@ -50,9 +50,10 @@ def command(
         chat: Answer as the assistant, through the chat template. This is the default for a run
             on conversations, and for a Llama, Mistral or Qwen that comes with a template.
         system: The system message of a chat.
-        chat_template: A .jinja file, a model or a run that has a template, or chatml.
+        chat_template: A .jinja file, a model or a run that has a template, chatml, or none.
     """
-    has_chat_flags = system is not None or chat_template is not None
+    is_named = chat_template is not None and chat_template.lower() != named_templates.NONE
+    has_chat_flags = system is not None or is_named
     if chat is False and has_chat_flags:
         raise ValueError("--system and --chat-template are for a chat. Leave out --no-chat.")
     source = local_path(source)

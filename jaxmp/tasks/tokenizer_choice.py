@@ -52,8 +52,8 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
                 )
     if config.chat_template is not None and not _has_template(copy, config.chat_template):
         copy.remarks.append(
-            "The run goes on with its own copy of the chat template, and not with what "
-            f"{config.chat_template} is now. Use another --out to train with that"
+            "The run goes on with its own copy of the chat template, which differs from "
+            f"--chat-template {config.chat_template}. Use another --out to train with that"
         )
     tokenizer_copy.restore_endings(copy, record.folder / run_record.TOKENIZER, given)
     return copy.fit(config.model.architecture)

@@ -41,6 +41,12 @@ def before_training(setup: RunSetup, kernels: Choices | None) -> Iterator[str]:
         yield f"Layers in each stage: {' '.join(str(len(x)) for x in config.stages())}"
     if setup.pretrained:
         yield f"{'Frozen base' if config.peft else 'Pretrained weights'}: {setup.pretrained.name}"
+    context, length = getattr(config.model, "max_positions", None), config.model.lengths[0]
+    if config.init_from and context and length > context:
+        yield (
+            f"Note: --model.sequence-length {length} exceeds the {context} positions that the "
+            "model was made for. Lower it, unless the model is to learn a longer context."
+        )
     if config.peft:
         trained = sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
         yield f"Training {config.peft}: {trained:,} parameters, {trained / count:.2%} of all"

@@ -9,6 +9,7 @@ import pytest
 
 import jaxmp
 from commands import run, tiny_run, train
+from jaxmp.checkpoint import tokenizer_copy
 from jaxmp.cli.settings import parse_train
 from jaxmp.models import generation
 from jaxmp.tasks.registry import open_task
@@ -73,6 +74,7 @@ def test_a_conversation_goes_on_over_standard_input(tmp_path, script, monkeypatc
     [
         ("llama", "", "<s>[INST] the [/INST]", "cat"),
         ("llama", "--no-chat", "<s>the", "the cat "),
+        ("llama", "--chat-template none", "<s>the", "the cat "),
         ("gpt", "", "<s>the", "the cat "),
         ("gpt", "--chat", "<s>[INST] the [/INST]", "cat"),
         (
@@ -92,11 +94,23 @@ def test_which_prompt_a_model_gets(tmp_path, script, capsys, family, flags, prom
     assert (asked[0][0], capsys.readouterr().out) == (expected, shown + "\n")
 
 
+@pytest.mark.parametrize("chats", [False, True])
+def test_an_export_is_prompted_as_its_run_is(tmp_path, chats):
+    tokenizer = jaxmp.load_tokenizer(lay_out(tmp_path, TEMPLATES["chatml"]))
+    copy, export = tmp_path / "copy", tmp_path / "export"
+    copy.mkdir()
+    export.mkdir()
+    tokenizer_copy.write(tokenizer, copy, chats=chats)
+    tokenizer_copy.read(copy, tokenizer.identity, "decoder").save(export)
+    assert jaxmp.load_tokenizer(export).chats is chats
+
+
 def test_what_cannot_chat_is_refused(tmp_path, capsys):
     folder = write_model(tmp_path / "model", "llama", "byte-level, GPT2Tokenizer")
     for flags, message in (
         ("--chat --prompt a", "has none. Name one with --chat-template"),
         ("--system a", "has none. Name one with --chat-template"),
+        ("--system a --chat-template None", "--chat-template none is for pairs"),
         ("", "with --prompt"),
         ("--no-chat --system a", "Leave out --no-chat"),
     ):

@@ -13,7 +13,7 @@ from commands import FIXTURES, run, train
 from jaxmp.cli.settings import parse_run
 from jaxmp.tasks import preview
 from jaxmp.tasks.registry import open_task
-from jaxmp.trainer import fitted_run
+from jaxmp.trainer import fitted_run, summary
 from jaxmp.trainer.startup import RunSetup
 from tiny_models import make_model
 
@@ -249,6 +249,14 @@ def test_the_defaults_of_fine_tuning_follow_the_data(base, tmp_path, count, flag
     assert (config.steps, config.global_batch, config.micro_batch) == expected
     assert config.pack == ("--no-pack" not in flags)
     assert config.model.sequence_length == (64 if "tiny" in flags else 1024)
+
+
+@pytest.mark.parametrize("length", [4096, 4097])
+def test_a_sequence_beyond_the_models_context_gets_a_note(base, tmp_path, length):
+    data = write(tmp_path / "a.jsonl", [chat("a", "b")] * 3)
+    line = f"--init-from {base} --data {data} --out {tmp_path}/run --model.sequence-length {length}"
+    shown = "\n".join(summary.before_training(RunSetup(*parse_run(line.split())), None))
+    assert ("exceeds the 4096 positions" in shown) == (length > 4096)
 
 
 def test_a_run_resumes_with_the_batch_that_was_fitted_to_it(base, tmp_path):

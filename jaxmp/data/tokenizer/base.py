@@ -88,6 +88,7 @@ class Tokenizer(abc.ABC):
     document_end: int | None = None
     legacy_encoding = False
     chats: bool | None = None
+    _is_template_removed = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -162,12 +163,18 @@ class Tokenizer(abc.ABC):
         changed.settings = self.settings | {"chat_template": setting}
         changed.remarks, changed._roles = list(self.remarks), dict(self._roles)
         changed._chat_template = ChatTemplate(setting, name, changed) if setting else None
+        changed._is_template_removed = not setting
         if not setting:
             del changed.settings["chat_template"]
         return changed
 
     def no_chat_template(self) -> ValueError:
         """Returns the error to raise when conversations meet a tokenizer without a template."""
+        if self._is_template_removed:
+            return ValueError(
+                "Conversations need a chat template, and --chat-template none is for pairs. Leave "
+                f"it out, or give {named_templates.CHOICES}."
+            )
         return ValueError(
             f"Conversations need a chat template, and the tokenizer {self.name} has none. Name one "
             f"with --chat-template: {named_templates.CHOICES}. From Python, use the tokenizer's "
@@ -259,8 +266,8 @@ class Tokenizer(abc.ABC):
         config |= self.settings | self._roles
         if self.identity == BYTES:
             config["jaxmp_bytes_for"] = needs.bytes_for
-        if self.chats:
-            config[CHATS] = True
+        if self.chats is not None and self.chat_template:
+            config[CHATS] = self.chats
         if not needs.frame:
             adds = {"add_bos_token": self.document_start is not None, "add_eos_token": False}
             config |= {name: x for name, x in adds.items() if name in config}
