@@ -14,6 +14,7 @@ from jaxmp.checkpoint.pretrained import (
     save_pretrained,
 )
 from jaxmp.data.tokenizer import NoTokenizerError, Tokenizer
+from jaxmp.models import GPTConfig
 from jaxmp.peft import PTuning
 from jaxmp.utils import hub
 from jaxmp.utils.paths import local_path
@@ -63,9 +64,12 @@ def command(
 
 def _tokenizer(run: str, named: str | None, base: str | None) -> Tokenizer | None:
     try:
-        return load_tokenizer(run, base=base) if named is None else load_tokenizer(named)
+        found = load_tokenizer(run, base=base) if named is None else load_tokenizer(named)
     except NoTokenizerError as error:
         if named is not None:
             raise
         print(printable(f"No tokenizer is written. {error}"))
         return None
+    if (record := run_record.find(run)) and record.family == GPTConfig.family:
+        found.chats = found.chats or None  # A GPT's export need not say that it does not chat.
+    return found

@@ -97,7 +97,7 @@ def test_a_long_text_gets_its_leading_space_only_once(tmp_path):
     (tmp_path / "text.txt").write_text(text)
     whole = tokenizers.Tokenizer.from_file(str(file)).encode(text, add_special_tokens=False).ids
     corpus = open_corpus(find_sources([tmp_path]), load_tokenizer(file))
-    assert corpus[:].tolist() == [*whole, 2]
+    assert corpus[:].tolist() == [1, *whole, 2]  # The tokenizer puts a BOS before a text.
 
 
 def test_prepared_data_is_refused_by_a_tokenizer_that_would_encode_it_otherwise(tmp_path):
