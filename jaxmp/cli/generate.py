@@ -10,9 +10,9 @@ import tyro
 from jaxmp.checkpoint import run_record
 from jaxmp.checkpoint.pretrained import load_pretrained, load_tokenizer
 from jaxmp.data.tokenizer import ByteTokenizer, Tokenizer, named_templates
-from jaxmp.models import GPTConfig
 from jaxmp.models.base import LanguageModel
 from jaxmp.models.config import ModelConfig
+from jaxmp.models.families import FAMILIES
 from jaxmp.models.generation import Options, answer, generate_whole_text
 from jaxmp.utils.paths import local_path
 from jaxmp.utils.unprintable import printable
@@ -94,8 +94,7 @@ def _tokenizer_of(source: str, name: str | None, base: str | None) -> Tokenizer:
 def _chats_by_default(config: ModelConfig, tokenizer: Tokenizer) -> bool:
     if config.architecture != "decoder" or tokenizer.chat_template is None:
         return False
-    # The command has always continued a GPT's prompt, whatever template came with the model.
-    return not isinstance(config, GPTConfig) if tokenizer.chats is None else tokenizer.chats
+    return FAMILIES[config.family].chats if tokenizer.chats is None else tokenizer.chats
 
 
 def _converse(

@@ -33,3 +33,5 @@ class Family(NamedTuple):
     """Fine-tuning lowers the defaults of these to suit the data. See `trainer/fitted_run.py`."""
     packs: bool = False
     """This is the default of `--pack`, for the presets and for fine-tuning."""
+    chats: bool = False
+    """`jaxmp generate` chats by default with a pretrained model that has a chat template."""

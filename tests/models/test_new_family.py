@@ -226,6 +226,7 @@ def test_the_registry_has_no_clashing_names():
 
 ALLOWED = {
     "checkpoint/run_record.py": {"gpt"},  # Format 1 stored no family.
+    "data/conversation.py": {"gpt"},  # ShareGPT calls the assistant this.
     "data/tokenizer/base.py": {"gpt", "t5", "bert"},  # Runs store these in byte tokenizers' names.
     "data/tokenizer/classes.py": {"t5", "bert", "llama"},  # These are transformers' model types.
 }

@@ -23,6 +23,7 @@ FAMILY = Family(
     LlamaConfig,
     converters=CONVERTERS,
     packs=True,
+    chats=True,
     fine_tuning_length=1024,
     fitted_settings=frozenset({"steps", "global_batch", "micro_batch"}),
     presets={
