@@ -148,6 +148,8 @@ def test_a_qwen2_export_warns_unless_its_tokenizer_is_qwens(tmp_path, kind, recw
     model = tiny(qkv_bias=True, vocab_size=tokenizer.size)
     jaxmp.save_pretrained(model, tmp_path / "export", tokenizer=tokenizer)
     assert any("as Qwen's" in str(x.message) for x in recwarn) == (kind != "Qwen2Tokenizer")
+    if kind == "bytes":
+        assert jaxmp.load_tokenizer(tmp_path / "export").encode("é 12") == [*"é 12".encode()]
 
 
 def test_an_old_checkpoint_without_a_head(tmp_path):

@@ -122,6 +122,8 @@ def _class_of(
     is_named: bool,
 ) -> TokenizerClass:
     """Returns the class that reads `files`. If none can, a file given by name is generic."""
+    if "jaxmp_bytes_for" in config:  # Bytes stay bytes beside a model type with a class of its own.
+        return GENERIC
     names = tuple(file.name for file in files)
     older = {BERT.files: BERT, GPT2.files: GPT2}.get(names)
     is_default_file = older is not None or names == (TOKENIZER_FILE,)
