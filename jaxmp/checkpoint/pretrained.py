@@ -193,7 +193,8 @@ def _save_tokenizer(tokenizer: Any, config: ModelConfig, folder: Path) -> dict[s
 def _check_read_back(tokenizer: Tokenizer, folder: Path) -> None:
     """Warns if AutoTokenizer would read another tokenizer from an export than was written."""
     with contextlib.suppress(ValueError):  # The class cannot read this vocabulary at all.
-        if read_tokenizer(folder).encodes_as(tokenizer):
+        # jaxmp knows its own bytes again, but transformers does not.
+        if tokenizer.identity != BYTES and read_tokenizer(folder).encodes_as(tokenizer):
             return
     warnings.warn(
         f"The export's model_type is qwen2, so transformers' AutoTokenizer reads {tokenizer.name} "

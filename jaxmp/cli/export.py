@@ -14,7 +14,7 @@ from jaxmp.checkpoint.pretrained import (
     save_pretrained,
 )
 from jaxmp.data.tokenizer import NoTokenizerError, Tokenizer
-from jaxmp.models import GPTConfig
+from jaxmp.models.families import FAMILIES
 from jaxmp.peft import PTuning
 from jaxmp.utils import hub
 from jaxmp.utils.paths import local_path
@@ -70,6 +70,6 @@ def _tokenizer(run: str, named: str | None, base: str | None) -> Tokenizer | Non
             raise
         print(printable(f"No tokenizer is written. {error}"))
         return None
-    if (record := run_record.find(run)) and record.family == GPTConfig.family:
-        found.chats = found.chats or None  # A GPT's export need not say that it does not chat.
+    if (record := run_record.find(run)) and not FAMILIES[record.family].chats:
+        found.chats = found.chats or None  # Its export need not state its family's default.
     return found

@@ -66,7 +66,8 @@ def _yaml(text):
 
 def _json_lines(block):
     Path("block.jsonl").write_text(block.text)
-    _succeed(["prepare", "block.jsonl", "--out", f"block-{block.line}"])
+    template = ["--chat-template", "chatml"] if '"messages"' in block.text else []
+    _succeed(["prepare", "block.jsonl", "--out", f"block-{block.line}", *template])
 
 
 def _shell(line, config):
