@@ -15,7 +15,7 @@ from jaxmp.utils.unprintable import printable
 
 _COMMANDS = {
     "train": "Trains or fine-tunes a model. With no arguments, it trains a small GPT.",
-    "generate": "Generates text with a run, a folder of weights or a Hugging Face model.",
+    "generate": "Generates text or chats, with a run, a folder of weights or a Hugging Face model.",
     "export": "Writes a run as a folder that Hugging Face's transformers or peft can load.",
     "prepare": "Tokenizes a corpus once, into Megatron's .bin and .idx files.",
     "plan": "Estimates whether a run will fit in memory, and on which mesh. It needs no GPU.",
