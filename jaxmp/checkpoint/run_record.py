@@ -160,6 +160,11 @@ def has_checkpoint(folder: Path | None) -> bool:
     return folder is not None and newest_step(folder) is not None
 
 
+def resumed(folder: Path | None) -> RunRecord | None:
+    """Returns the record of the run that resumes in `folder`, or None if a run starts anew."""
+    return find(folder) if folder is not None and has_checkpoint(folder) else None
+
+
 def _from_format_1(settings: dict[str, Any], corpus: dict[str, Any]) -> dict[str, Any]:
     return {
         "family": "gpt",

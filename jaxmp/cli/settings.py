@@ -161,7 +161,7 @@ def _defaults(preset: TrainConfig, line: CommandLine, file: ConfigFile | None) -
 
 def _with_remembered_fields(config: TrainConfig, out: Path, given: set[str]) -> TrainConfig:
     """Gives a run that resumes the fields that it has read so far, unless any field is named."""
-    stored = run_record.find(out) if run_record.has_checkpoint(out) else None
+    stored = run_record.resumed(out)
     if stored is None or given & _FIELDS:
         return config
     return dataclasses.replace(

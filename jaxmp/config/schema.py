@@ -20,10 +20,18 @@ from jaxmp.peft.attach import Kind, read_methods
 from jaxmp.peft.method import Method
 from jaxmp.policy import Policy
 from jaxmp.utils import nearest, ranges
-from jaxmp.utils.ranges import ZERO_STAGE, Count, Index, Range, Rate, SettingError, check_ranges
+from jaxmp.utils.ranges import (
+    ZERO_STAGE,
+    Count,
+    Index,
+    Positive,
+    Range,
+    Rate,
+    SettingError,
+    check_ranges,
+)
 
 Dtype = Literal["fp32", "bf16", "fp16"]
-_Positive = Annotated[float, ranges.POSITIVE]
 _NonNegative = Annotated[float, ranges.NON_NEGATIVE]
 _Int32 = Annotated[int, Range(limit=ranges.INT32_MAX)]
 _Devices = Annotated[int, Range(at_least=1, limit=MOST_DEVICES)]
@@ -113,7 +121,7 @@ class OptimizerConfig:
     """Adam's epsilon, which is added to the update's denominator."""
     weight_decay: _NonNegative = 0.1
     """Decoupled weight decay. It applies to matrices, not to biases and norms."""
-    clip_norm: _Positive | None = 1.0
+    clip_norm: Positive | None = 1.0
     """Clip the gradients to this global norm. None turns clipping off."""
     master: Literal["auto", "remainder", "full", "none"] = "auto"
     """fp32 master weights, as a copy or a remainder (the low 16 bits). auto picks by the dtype."""
@@ -123,7 +131,7 @@ class OptimizerConfig:
     """Storage format of the second moment. fp16 and int8 keep one scale per 32 elements."""
     zero: bool = True
     """Shard the optimizer state over the data-parallel ranks (ZeRO-1, distributed optimizer)."""
-    loss_scale: Literal["auto", "dynamic", "none"] | _Positive = "auto"
+    loss_scale: Literal["auto", "dynamic", "none"] | Positive = "auto"
     """Loss scaling. auto is dynamic if anything uses fp16, and a number is a static scale."""
     implementation: Literal["auto", "pallas", "xla"] = "auto"
     """Implementation of the Adam update. auto is the fused Pallas kernel wherever it can run."""

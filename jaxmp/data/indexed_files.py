@@ -1,8 +1,9 @@
 """Finds the files of an indexed dataset, and reads the notes that jaxmp keeps beside them."""
 
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from jaxmp.data.records import RecordKind
 from jaxmp.utils import json_text
 
 NOTES_VERSION = 2
@@ -88,7 +89,7 @@ def read_notes(prefix: Path) -> dict[str, Any]:
     return notes
 
 
-def kind_of(notes: dict[str, Any]) -> Literal["text", "pairs", "conversations"]:
+def kind_of(notes: dict[str, Any]) -> RecordKind:
     if "chat_template" in notes:
         return "conversations"
     return "pairs" if notes.get("pairs") else "text"

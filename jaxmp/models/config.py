@@ -13,7 +13,16 @@ from jaxmp.nn.initializers import check_divides
 from jaxmp.nn.mlp import Activation
 from jaxmp.policy import Policy
 from jaxmp.utils import nearest
-from jaxmp.utils.ranges import COUNT, INT32_MAX, POSITIVE, Count, Range, Rate, Width, check_ranges
+from jaxmp.utils.ranges import (
+    COUNT,
+    INT32_MAX,
+    Count,
+    Positive,
+    Range,
+    Rate,
+    Width,
+    check_ranges,
+)
 
 type Architecture = Literal["decoder", "encoder", "encoder-decoder"]
 """Objectives, special tokens and generation follow from this, and not from a family's name."""
@@ -21,7 +30,6 @@ type Architecture = Literal["decoder", "encoder", "encoder-decoder"]
 # Python builds each layer and position, and would need hours or all the memory for more.
 Depth = Annotated[int, dataclasses.replace(COUNT, limit=10_000)]
 Length = Annotated[int, Range(at_least=1, limit=2**24)]
-Positive = Annotated[float, POSITIVE]
 
 
 @dataclasses.dataclass(frozen=True)

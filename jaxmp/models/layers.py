@@ -10,7 +10,6 @@ from flax import nnx
 from jaxmp import nn
 from jaxmp.mesh import TENSOR
 from jaxmp.models.config import ModelConfig
-from jaxmp.nn.block import Checkpointing
 from jaxmp.policy import Policy
 
 
@@ -34,11 +33,12 @@ class LayerFactory:
     def norm[N: (nn.LayerNorm, nn.RMSNorm)](self, kind: type[N]) -> N:
         return kind(self._config.hidden, policy=self.shared["policy"], eps=self._config.norm_eps)
 
-    def next_checkpointing(self) -> Checkpointing:
-        """Returns the next block's checkpointing. Call it once for each block, in order."""
-        return self._config.checkpointing_of(next(self._blocks))
+    def residual_std(self) -> float:
+        """Returns GPT-2's `output_std`, which allows for two residual sums in every block."""
+        return self._config.init_std / math.sqrt(2 * self._config.layers)
 
     def block[B: nn.TransformerBlock](self, kind: type[B], **options: Any) -> B:
+        """Returns the model's next block. Its number decides whether it is recomputed."""
         config = self._config
         return kind(
             config.hidden,
@@ -50,6 +50,6 @@ class LayerFactory:
             dropout=config.dropout,
             attention_dropout=config.attention_dropout,
             attention=config.attention,
-            checkpointing=self.next_checkpointing(),
+            checkpointing=config.checkpointing_of(next(self._blocks)),
             **self.shared | options,
         )

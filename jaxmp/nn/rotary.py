@@ -18,10 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmp.utils.ranges import POSITIVE, Count, Range, check_ranges
+from jaxmp.utils.ranges import Count, Positive, Range, check_ranges
 
 Scaling = Literal["none", "linear", "llama3", "yarn"]
-_Positive = Annotated[float, POSITIVE]
 _READ_BY = {  # These are the scalings that read each setting.
     "factor": ("linear", "llama3", "yarn"),
     "original_positions": ("llama3", "yarn"),
@@ -49,13 +48,13 @@ class Rotary:
 
     theta: Annotated[float, Range(above=1)] = 10_000.0
     scaling: Scaling = "none"
-    factor: _Positive = 1.0
+    factor: Positive = 1.0
     original_positions: Count | None = None
-    low_freq_factor: _Positive = 1.0
-    high_freq_factor: _Positive = 4.0
-    beta_slow: _Positive = 1.0
-    beta_fast: _Positive = 32.0
-    attention_factor: _Positive | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    beta_slow: Positive = 1.0
+    beta_fast: Positive = 32.0
+    attention_factor: Positive | None = None
     truncate: bool = True
 
     def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:

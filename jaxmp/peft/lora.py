@@ -9,7 +9,7 @@ import fnmatch
 import inspect
 from collections.abc import Mapping, Sequence
 from types import CodeType
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jaxmp.nn import matmuls
 from jaxmp.nn.linear import LinearAdapter
 from jaxmp.peft.flax_lora import FlaxLinear, LowRankDot
 from jaxmp.peft.method import Arrays, LinearMethod, dropout_site, linear_layers
-from jaxmp.utils.ranges import POSITIVE, Rate, Width
+from jaxmp.utils.ranges import Positive, Rate, Width
 from jaxmp.utils.trees import KeyPath
 
 
@@ -33,7 +33,7 @@ class LoRA(LinearMethod):
 
     rank: Width = 8
     """Rank of the low-rank update: the columns of A and the rows of B."""
-    alpha: Annotated[float, POSITIVE] = 16.0
+    alpha: Positive = 16.0
     """Scale of the update, which is multiplied by alpha / rank."""
     dropout: Rate = 0.0
     """Dropout on the input of A."""

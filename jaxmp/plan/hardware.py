@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from jaxmp.config.schema import flag
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
-from jaxmp.utils.ranges import POSITIVE, check_ranges
+from jaxmp.utils.ranges import POSITIVE, Positive, check_ranges
 
 type Fit = Literal["yes", "with a larger share", "no"]
 
@@ -25,7 +25,7 @@ FLOPS, _WITHIN_A_HOST, _BETWEEN_HOSTS = 989e12, 450e9, 50e9
 class Hardware:
     """The default hardware is hosts with eight H100 80GB each."""
 
-    device_memory: Annotated[float, POSITIVE] = 79.17
+    device_memory: Positive = 79.17
     """A device's memory in GiB, as CUDA reports it."""
     devices_per_host: Annotated[int, POSITIVE] = 8
     """The number of GPUs in a host. The tensor axis must lie within one host."""

@@ -21,9 +21,7 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
     A run that resumes uses its stored copy, unless it is given another vocabulary. The result is
     None for token ids that another program wrote, on which a decoder can train all the same.
     """
-    resumes = run_record.has_checkpoint(config.out)
-    record = run_record.find(config.out) if config.out and resumes else None
-    copy = None
+    record, copy = run_record.resumed(config.out), None
     # Without a sound copy, the run's folder will check the given tokenizer by its token ids.
     with contextlib.suppress(ValueError, OSError):
         copy = record and record.tokenizer()

@@ -22,9 +22,9 @@ def with_usable_batch(config: TrainConfig, names: Collection[str], data: int) ->
     if "global_batch" not in names:
         return config
     unit = max(data * (config.micro_batch or 1), 1)  # `config.check` refuses a size below 1.
-    if (batch := _stored_batch(config)) is None:
+    if (stored := run_record.resumed(config.out)) is None:
         batch = math.ceil(config.global_batch / unit) * unit
-    elif batch % unit:
+    elif (batch := stored.settings["global_batch"]) % unit:
         micro = f"--micro-batch {config.micro_batch} x " if config.micro_batch else ""
         raise ValueError(
             f"{config.out} keeps the --global-batch {batch} that it began with, which does not "
@@ -36,7 +36,7 @@ def with_usable_batch(config: TrainConfig, names: Collection[str], data: int) ->
 
 def fitted(config: TrainConfig, names: Collection[str], sequences: int, mesh: Mesh) -> TrainConfig:
     """Lowers the settings in `names`, for an epoch of so many `sequences`."""
-    if "global_batch" in names and _stored_batch(config) is None:
+    if "global_batch" in names and not run_record.resumed(config.out):
         config = dataclasses.replace(config, global_batch=_global_batch(config, sequences, mesh))
     if "steps" in names:
         steps = max(math.ceil(_EPOCHS * sequences / config.global_batch), _FEWEST_STEPS)
@@ -46,12 +46,6 @@ def fitted(config: TrainConfig, names: Collection[str], sequences: int, mesh: Me
     if "micro_batch" in names and is_one_stage and mesh.devices.flat[0].platform == "cpu":
         config = dataclasses.replace(config, micro_batch=1)
     return config
-
-
-def _stored_batch(config: TrainConfig) -> int | None:
-    stored = run_record.find(config.out) if config.out else None
-    resumes = run_record.has_checkpoint(config.out)
-    return stored.settings["global_batch"] if stored and resumes else None
 
 
 def _global_batch(config: TrainConfig, sequences: int, mesh: Mesh) -> int:

@@ -61,8 +61,8 @@ def with_original_warmup(config: TrainConfig, path: Path) -> TrainConfig:
 
     The default is a fraction of the schedule, so with more --steps a run would warm up again.
     """
-    optimizer, stored = config.optimizer, run_record.find(path)
-    if not stored or not run_record.has_checkpoint(path) or optimizer.warmup_steps is not None:
+    optimizer, stored = config.optimizer, run_record.resumed(path)
+    if not stored or optimizer.warmup_steps is not None:
         return config
     first: int | None = _warmup_of(stored.settings)
     if first == _warmup_of(run_settings(config)):  # Then the record may stay as it is.

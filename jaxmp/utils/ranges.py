@@ -83,6 +83,7 @@ Index = Annotated[int, INDEX]
 Width = Annotated[int, dataclasses.replace(COUNT, limit=2**24)]
 """XLA can hold a weight that has one such dimension, and another that fits in an int32."""
 Rate = Annotated[float, RATE]
+Positive = Annotated[float, POSITIVE]
 
 
 def check_ranges(

@@ -9,11 +9,11 @@ from flax import nnx
 
 from jaxmp import nn
 from jaxmp.models.base import Batch, LanguageModel, batch_of
-from jaxmp.models.config import LearnedPositionsConfig, Length, ModelConfig, Positive
+from jaxmp.models.config import LearnedPositionsConfig, Length, ModelConfig
 from jaxmp.models.layers import LayerFactory
 from jaxmp.nn.mlp import Activation, activate
 from jaxmp.policy import Policy
-from jaxmp.utils.ranges import Count
+from jaxmp.utils.ranges import Count, Positive
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Implements GPT-2's architecture (Radford et al., 2019)."""
 
 import dataclasses
-import math
 
 import jax
 from flax import nnx
@@ -50,8 +49,7 @@ class GPT(DecoderOnly):
             make.block(
                 nn.TransformerBlock,
                 attention_scale=scale / number if config.scale_by_layer else scale,
-                # Every block adds to the residual stream twice.
-                output_std=config.init_std / math.sqrt(2 * config.layers),
+                output_std=make.residual_std(),
             )
             for number in range(1, config.layers + 1)
         )

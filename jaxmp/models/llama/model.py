@@ -2,21 +2,20 @@
 
 import dataclasses
 import json
-import math
 from typing import Any, Literal
 
 from flax import nnx
 
 from jaxmp import nn
 from jaxmp.models.base import Batch
-from jaxmp.models.config import ModelConfig, Positive
+from jaxmp.models.config import ModelConfig
 from jaxmp.models.decoder_only import DecoderOnly
 from jaxmp.models.layers import LayerFactory
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.mlp import Activation
 from jaxmp.nn.rotary import Scaling
 from jaxmp.policy import Policy
-from jaxmp.utils.ranges import Count, Index
+from jaxmp.utils.ranges import Count, Index, Positive
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,9 +141,7 @@ class Llama(DecoderOnly):
 
     def _block(self, make: LayerFactory, number: int) -> nn.Block:
         config = self.config
-        # Every block adds to the residual stream twice.
-        output_std = config.init_std / math.sqrt(2 * config.layers)
-        shared: dict[str, Any] = make.shared | {"output_std": output_std}
+        shared: dict[str, Any] = make.shared | {"output_std": make.residual_std()}
         attention = nn.SelfAttention(
             config.hidden,
             config.heads,
@@ -175,7 +172,7 @@ class Llama(DecoderOnly):
             mlp=mlp,
             policy=self.policy,
             dropout=config.dropout,
-            checkpointing=make.next_checkpointing(),
+            checkpointing=config.checkpointing_of(number),
         )
 
     def _attention_keywords(self, batch: Batch, cache: Cache | None) -> dict[str, Any]:
