@@ -5,9 +5,7 @@ different number into them for each layer that it calls. Each token then derives
 from its sample's key and its global position, and an element is kept if a hash of those seeds and
 its global feature index reaches `rate * 2**32`. No step refers to a device, so every sharding gives
 the same mask, without the per-rank generator states that Megatron tracks.
-
-The hash is three multiplications and two xor-shifts with MurmurHash3's constants. That is far
-cheaper than JAX's generator, so the backward pass computes the mask again instead of storing it.
+The hash is in `jaxmp_kernels.dropout`, so that a kernel drops the same elements.
 """
 
 import functools
@@ -16,12 +14,12 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxmp.mesh import TENSOR, manual_index, manual_size
 from jaxmp.parallel.collectives import is_sequence_parallel, local_shard
 from jaxmp.utils.ranges import RATE
+from jaxmp_kernels.dropout import is_kept
 
 # Runs that began in checkpoint format 1 or 2 keep the slower "drawn" masks, from JAX's generator.
 type Masks = Literal["hashed", "drawn"]
@@ -31,6 +29,11 @@ _masks = jax.make_user_context("hashed")
 
 def use_masks(masks: Masks) -> AbstractContextManager[None]:
     return _masks(masks)
+
+
+def has_hashed_masks() -> bool:
+    """Returns whether a kernel can compute this run's masks."""
+    return bool(_masks.value == "hashed")
 
 
 def sample_keys(key: jax.Array, samples: jax.Array) -> jax.Array:
@@ -54,40 +57,49 @@ def dropout(
     RATE.check("rate", rate, "The dropout rate")
     if keys is None or rate == 0:
         return x
-    if split is None and is_sequence_parallel():
-        split = 1
-    dim = None if split is None or manual_size(TENSOR) == 1 else split % x.ndim
-    positions = jnp.arange(x.shape[1]) + (manual_index(TENSOR) * x.shape[1] if dim == 1 else 0)
-    if _masks.value == "drawn":
-        return _scaled_where(_drawn_mask(x, rate, keys, positions, dim), x, rate)
-
-    def seeds_of(key: jax.Array) -> jax.Array:
-        return jax.vmap(lambda k: jax.random.bits(k, (2,), jnp.uint32))(sample_keys(key, positions))
-
-    # Without the barrier, XLA runs JAX's costly generator again for every element.
-    seeds = lax.optimization_barrier(jax.vmap(seeds_of)(keys))
+    dim = _split_dim(x.ndim, split)
+    if not has_hashed_masks():
+        return _scaled_where(_drawn_mask(x, rate, keys, dim), x, rate)
     features = jnp.zeros(x.shape[2:], jnp.uint32)
     for d, length in enumerate(x.shape[2:], 2):
         ranks, rank = (manual_size(TENSOR), manual_index(TENSOR)) if d == dim else (1, 0)
         local = lax.broadcasted_iota(jnp.uint32, features.shape, d - 2)
         index = local + jnp.uint32(rank * length)
         features = features * (length * ranks) + index
-    return _drop(rate, x, seeds, features)
+    return _drop(rate, x, token_seeds(keys, x.shape, split=split), features)
+
+
+def token_seeds(keys: jax.Array, shape: tuple[int, ...], *, split: int | None = None) -> jax.Array:
+    """Returns the seeds, (batch, sequence, 2), that `dropout` hashes for an array of `shape`."""
+    positions = _positions(shape, _split_dim(len(shape), split))
+
+    def seeds_of(key: jax.Array) -> jax.Array:
+        return jax.vmap(lambda k: jax.random.bits(k, (2,), jnp.uint32))(sample_keys(key, positions))
+
+    # Without the barrier, XLA runs JAX's costly generator again for every element.
+    return lax.optimization_barrier(jax.vmap(seeds_of)(keys))
+
+
+def _split_dim(ndim: int, split: int | None) -> int | None:
+    """Returns the dimension that the tensor axis shards, or None if the array is whole."""
+    if split is None and is_sequence_parallel():
+        split = 1
+    return None if split is None or manual_size(TENSOR) == 1 else split % ndim
+
+
+def _positions(shape: tuple[int, ...], dim: int | None) -> jax.Array:
+    return jnp.arange(shape[1]) + (manual_index(TENSOR) * shape[1] if dim == 1 else 0)
 
 
 @functools.partial(jax.checkpoint, static_argnums=0)
 def _drop(rate: float, x: jax.Array, seeds: jax.Array, features: jax.Array) -> jax.Array:
     """Hashes `seeds`, (batch, sequence, 2), with the global feature indices, and masks `x`."""
     first, second = (lax.expand_dims(seeds[..., i], range(2, x.ndim)) for i in range(2))
-    bits = features[None, None] * np.uint32(0x9E3779B9) + first
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B) + second
-    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    return _scaled_where(bits >= np.uint32(rate * 2**32), x, rate)
+    return _scaled_where(is_kept(rate, first, second, features[None, None]), x, rate)
 
 
-def _drawn_mask(
-    x: jax.Array, rate: float, keys: jax.Array, positions: jax.Array, dim: int | None
-) -> jax.Array:
+def _drawn_mask(x: jax.Array, rate: float, keys: jax.Array, dim: int | None) -> jax.Array:
+    positions = _positions(x.shape, dim)
     shape = [n * manual_size(TENSOR) if d == dim else n for d, n in enumerate(x.shape)][2:]
     draw = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, shape))
     mask = jax.vmap(lambda key: draw(sample_keys(key, positions)))(keys)
