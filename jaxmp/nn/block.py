@@ -13,7 +13,7 @@ from jaxmp.nn.attention_inputs import AttentionInputs
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.dropout import dropout, fold_keys
 from jaxmp.nn.kernels import overrides
-from jaxmp.nn.linear import LINEAR_OUTPUT
+from jaxmp.nn.linear import LINEAR_OUTPUT, recomputed
 from jaxmp.nn.mlp import MLP, Activation
 from jaxmp.nn.norm import LayerNorm, RMSNorm
 from jaxmp.nn.residual import pre_norm
@@ -38,8 +38,7 @@ class Block(nnx.Module):
     modules may be any that can be called as `SelfAttention`, `CrossAttention`, `MLP` and
     `LayerNorm` are.
 
-    `checkpointing` is that of `TransformerBlock`. "selective" needs an MLP with `fuse=False`,
-    because the fused one never stores its first matmul.
+    `checkpointing` is that of `TransformerBlock`.
     """
 
     def __init__(
@@ -107,10 +106,13 @@ class Block(nnx.Module):
             raise ValueError(
                 "A block takes a source if it has cross_attention=True, and only then."
             )
-        forward = Block._forward
-        if self.checkpointing != "none" and inputs.cache is None:
-            forward = jax.checkpoint(forward, policy=_REMAT_POLICIES[self.checkpointing])
-        return forward(self, x, keys, inputs, source, source_inputs)
+        if self.checkpointing == "none" or inputs.cache is not None:
+            return Block._forward(self, x, keys, inputs, source, source_inputs)
+        forward = jax.checkpoint(Block._forward, policy=_REMAT_POLICIES[self.checkpointing])
+        # Only a norm or an adapter after the MLP needs its output for their gradients.
+        full = "all" if self.post_norm or self.adapters is not None else "all but the output"
+        with recomputed(full if self.checkpointing == "full" else "all but linear layers"):
+            return forward(self, x, keys, inputs, source, source_inputs)
 
     def _forward(
         self,
@@ -219,7 +221,6 @@ class TransformerBlock(Block):
                 activation=activation,
                 gated=gated,
                 dropout=mlp_dropout,
-                fuse=checkpointing != "selective",
                 **shared,
             ),
             policy=policy,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, Self
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
@@ -16,6 +17,9 @@ from jaxmp.parallel.collectives import (
 from jaxmp.policy import Policy
 
 LINEAR_OUTPUT = "linear_output"  # Selective checkpointing keeps the arrays of this name.
+recomputed = jax.make_user_context("nothing")
+"""A checkpointed block says here what its backward pass computes again, so that a fused layer
+stores what suits: "all", "all but the output" of its MLP, or "all but linear layers"."""
 # For each `split`, the dimensions of the weight and of the bias that the tensor axis shards.
 _TENSOR_DIMS = {None: (None, None), "column": (1, 0), "row": (0, None)}
 
@@ -33,6 +37,33 @@ class LinearAdapter(nnx.Module):
     ) -> list[jax.Array]:
         """Returns the new outputs of the layers of `adapters`, which computed `ys` from one `x`."""
         raise NotImplementedError
+
+
+class LowRankAdapter(LinearAdapter):
+    """Adds `b(scale * a(dropout(x)))` to a layer's output. A fused matmul can take in that sum."""
+
+    a: "Linear"
+    b: "Linear"
+    scale: float
+    dropout: float
+
+    @classmethod
+    def reduce(
+        cls, adapters: Sequence[Self], x: jax.Array, keys: jax.Array | None
+    ) -> list[jax.Array]:
+        """Returns `a(dropout(x))` for each of `adapters`."""
+        raise NotImplementedError
+
+    def scaled(self, reduced: jax.Array) -> jax.Array:
+        """Returns the input of `b`."""
+        return reduced.astype(jnp.float32) * self.scale
+
+    @classmethod
+    def after(
+        cls, adapters: Sequence[Self], x: jax.Array, ys: Sequence[jax.Array], keys: jax.Array | None
+    ) -> list[jax.Array]:
+        parts = zip(adapters, cls.reduce(adapters, x, keys), ys, strict=True)
+        return [y + adapter.b(adapter.scaled(reduced)) for adapter, reduced, y in parts]
 
 
 class Linear(nnx.Module):
@@ -78,8 +109,12 @@ class Linear(nnx.Module):
 
 
 def finish_row(layer: Linear, partial_output: jax.Array) -> jax.Array:
-    """Sums a row layer's matmul over the tensor ranks, and adds the bias. It takes no adapter."""
-    return _finish([layer], partial_output, [leave_tensor_region(partial_output)], None)[0]
+    """Sums a row layer's matmul over the tensor ranks, and adds the bias."""
+    return with_bias(layer, leave_tensor_region(partial_output))
+
+
+def with_bias(layer: Linear, y: jax.Array) -> jax.Array:
+    return y if layer.bias is None else matmuls.add_bias(y, layer.bias)
 
 
 def project_columns(
@@ -111,7 +146,7 @@ def _finish(
 ) -> list[jax.Array]:
     """Applies the layers' biases, and their adapters, which are all of one type."""
     ys = {
-        number: y if layer.bias is None else matmuls.add_bias(y, layer.bias)
+        number: with_bias(layer, y)
         for number, (layer, y) in enumerate(zip(layers, results, strict=True))
     }
     if adapters := {n: layer.adapter for n, layer in enumerate(layers) if layer.adapter}:

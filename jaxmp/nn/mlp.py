@@ -9,10 +9,14 @@ from flax import nnx
 from jax import lax
 
 from jaxmp.nn.dropout import dropout
-from jaxmp.nn.fused_mlp import can_fuse, fused_mlp
-from jaxmp.nn.linear import Linear, project_columns
+from jaxmp.nn.fused_mlp import Parts, can_fuse, fused_mlp
+from jaxmp.nn.kernels import overrides
+from jaxmp.nn.linear import LINEAR_OUTPUT, Linear, project_columns
 from jaxmp.policy import Policy
+from jaxmp.utils.ranges import RATE
 from jaxmp_kernels.activation import FUNCTIONS, Activation
+
+_KEEP_LINEAR_OUTPUTS = jax.checkpoint_policies.save_only_these_names(LINEAR_OUTPUT)
 
 
 class MLP(nnx.Module):
@@ -21,8 +25,9 @@ class MLP(nnx.Module):
     It takes and returns (..., hidden), and shards the `inner` features over the tensor axis.
     `init_std` is the initial standard deviation of `up` and `gate`, and `output_std` of `down`.
 
-    The activation is computed in fp32, and `dropout` follows it. With `fuse` it runs inside the
-    matmuls wherever a kernel can do that, and the output of `up` is never stored.
+    The activation is computed in fp32, and `dropout` follows it. With `fuse` both run inside the
+    matmuls wherever a kernel can do that. A gated MLP keeps the outputs of `gate` and `up` for the
+    backward pass, but not their product.
     """
 
     def __init__(
@@ -56,22 +61,25 @@ class MLP(nnx.Module):
         )
 
     def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+        columns = [self.up] if self.gate is None else [self.gate, self.up]
+        rate = 0.0 if keys is None else self.dropout
+        RATE.check("dropout", rate, "The dropout rate")
+        parts = Parts(columns, self.down, self.activation, rate, self.fuse)
         with jax.named_scope("mlp"):
-            if can_fuse(x, self.up, self.down, self._unsupported(training=keys is not None)):
-                return fused_mlp(x, self.up, self.down, self.activation)
-            layers = [self.up] if self.gate is None else [self.gate, self.up]
-            inner = activate(self.activation, *project_columns(x, *layers, keys=keys))
-            return self.down(dropout(inner, self.dropout, keys, split=-1), keys)
+            if can_fuse(x, keys, parts):
+                return fused_mlp(x, keys, parts)
+            projected = project_columns(x, *columns, keys=keys)
 
-    def _unsupported(self, *, training: bool) -> str | None:
-        """Says which of this MLP's settings the fused kernel lacks, if any."""
-        if self.gate is not None:
-            return "has no gated form"
-        if training and self.dropout:
-            return "has no dropout after the activation"
-        if not self.fuse:
-            return "is turned off by selective checkpointing or by fuse=False"
-        return None
+            def finish(function: Any, down: Linear, projected: Any, keys: Any) -> jax.Array:
+                inner = function(self.activation, *projected)
+                return down(dropout(inner, rate, keys, split=-1), keys)
+
+            # Another `__call__` might change its module, which a checkpoint does not allow.
+            if self.gate is None or overrides(self.down, Linear, "__call__"):
+                return finish(activate, self.down, projected, keys)
+            # The backward pass computes the product again, in the pass that makes its gradients.
+            checkpointed = jax.checkpoint(finish, static_argnums=0, policy=_KEEP_LINEAR_OUTPUTS)
+            return checkpointed(_activate, self.down, projected, keys)
 
 
 def _activate(name: Activation, x: jax.Array, factor: jax.Array | None = None) -> jax.Array:

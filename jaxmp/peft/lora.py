@@ -12,12 +12,11 @@ from types import CodeType
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxmp import nn
 from jaxmp.nn import matmuls
-from jaxmp.nn.linear import LinearAdapter
+from jaxmp.nn.linear import LowRankAdapter
 from jaxmp.peft.flax_lora import FlaxLinear, LowRankDot
 from jaxmp.peft.method import Arrays, LinearMethod, dropout_site, linear_layers
 from jaxmp.utils.ranges import Positive, Rate, Width
@@ -95,7 +94,7 @@ class LoRA(LinearMethod):
         return {"weight": layer["weight"] + self.alpha / self.rank * change}
 
 
-class LowRank(LinearAdapter):
+class LowRank(LowRankAdapter):
     def __init__(self, base: nn.Linear, method: LoRA, site: int, rngs: nnx.Rngs) -> None:
         (inputs, outputs), is_row = base.weight.shape, base.split == "row"
         self.scale, self.dropout, self.site = method.alpha / method.rank, method.dropout, site
@@ -105,19 +104,15 @@ class LowRank(LinearAdapter):
         self.b = nn.Linear(method.rank, outputs, split=second, init_std=0, **shared)
 
     @classmethod
-    def after(
-        cls, adapters: Sequence[Self], x: jax.Array, ys: Sequence[jax.Array], keys: jax.Array | None
+    def reduce(
+        cls, adapters: Sequence[Self], x: jax.Array, keys: jax.Array | None
     ) -> list[jax.Array]:
-        """Adds the changes to `ys`. Layers with one input share its dropout and a matmul by A."""
+        """Layers with one input share its dropout, and one matmul by their matrices A."""
         first, is_row = adapters[0], adapters[0].a.split == "row"
         keys = nn.fold_keys(keys, first.site)
         x = nn.dropout(x, first.dropout, keys, split=-1 if is_row else None)
         weights = [adapter.a.weight for adapter in adapters]
-        reduced = [first.a(x)] if is_row else matmuls.joint_matmul(x, weights, first.a.policy)
-        return [
-            y + adapter.b(z.astype(jnp.float32) * adapter.scale)
-            for adapter, z, y in zip(adapters, reduced, ys, strict=True)
-        ]
+        return [first.a(x)] if is_row else matmuls.joint_matmul(x, weights, first.a.policy)
 
 
 def _own_reader_of_weight(layer: nn.Linear | FlaxLinear) -> str | None:

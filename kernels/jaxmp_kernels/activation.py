@@ -1,15 +1,25 @@
-"""Fuses an MLP's bias and activation into its matmuls, forward and backward.
+"""Fuses an MLP's bias, activation, gate and dropout into its matmuls, forward and backward.
 
 An epilogue runs on a tile of a matmul's fp32 accumulator while that is still in registers, which
-saves writing the tile to memory and reading it back. The forward epilogue adds the bias, applies
-the activation, and stores the activation's derivative where an unfused MLP would store its input.
-The backward epilogue then only multiplies by that derivative and sums the bias's gradient.
+saves writing the tile to memory and reading it back. The forward epilogue computes
+
+    output = dropout(activation(x @ weight + bias) * factor)
+
+where `factor` is the up projection of a gated MLP. It also stores one of two things for the
+backward epilogue, which follows the matmul `grad @ down.T`:
+
+- The activation's "derivative". The backward epilogue then only multiplies by it.
+- The activation's "input". The backward epilogue then computes the output again, beside the
+  gradients, so the output need not be kept in between. A gated MLP always does this.
+
+Dropout replaces the input of a dropped element by a number so negative that the activation and its
+derivative are both zero. So what is stored holds the mask, and the backward pass hashes nothing.
 """
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +27,8 @@ from jax import lax
 
 from jaxmp_kernels import matmul
 from jaxmp_kernels.backend import Implementation, dispatch
-from jaxmp_kernels.matmul import KERNEL
+from jaxmp_kernels.dropout import is_kept
+from jaxmp_kernels.matmul import KERNEL, Pair
 
 Activation = Literal["gelu-tanh", "gelu", "relu", "silu"]
 
@@ -28,92 +39,159 @@ FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
 }
 
+_DROPPED = -8192.0  # fp16 holds it, and fp32 holds its cube.
+
+
+class Form(NamedTuple):
+    """Holds the settings on which the forward and the backward kernel must agree."""
+
+    activation: Activation
+    keeps: Literal["derivative", "input"] = "derivative"
+    dropout: float = 0.0
+
+
+class Gradients(NamedTuple):
+    """Holds the gradients of the activation's input, the factor and the bias, and the output."""
+
+    input: jax.Array
+    factor: jax.Array | None
+    bias: jax.Array | None
+    output: jax.Array | None
+
 
 def matmul_activation(
-    x: jax.Array,
-    weight: jax.Array,
-    bias: jax.Array | None,
-    activation: Activation,
+    pairs: Sequence[Pair],
+    form: Form,
     *,
-    derivative: bool = True,
+    bias: jax.Array | None = None,
+    factor: jax.Array | None = None,
+    hashed: Sequence[jax.Array] | None = None,
+    keep: bool = True,
     implementation: Implementation = None,
-) -> list[jax.Array]:
-    """Returns `activation(x @ weight + bias)` and, if asked, its derivative, in the dtype of `x`.
+) -> tuple[jax.Array, jax.Array | None]:
+    """Returns the output and, with `keep`, the array that the backward kernel needs.
 
-    For ReLU the result is returned twice, because its sign gives the derivative.
+    The activation's input is `bias` plus the sum of `x @ weight` over the `pairs`. For dropout,
+    `hashed` holds the arguments of `is_kept`: two columns of seeds, and a row of feature indices.
+    ReLU's output also serves as its derivative, which its sign gives.
     """
-    results = 2 if derivative and activation != "relu" else 1
-    static = activation, results
-    arrays = x, weight, bias
-    reason = matmul.unsupported(len(x), weight.shape, x.dtype)
-    outputs = dispatch(
-        KERNEL, implementation, _forward_pallas, _forward_xla, static, arrays, reason
+    is_own_derivative = form[:2] == ("relu", "derivative")
+    static = form, keep and not is_own_derivative
+    extras = None if bias is None else bias[None], factor, hashed
+    reason = _unsupported(pairs, form, factor)
+    output, *kept = dispatch(
+        KERNEL, implementation, _forward_pallas, _forward_xla, static, (pairs, extras), reason
     )
-    return [outputs[0], outputs[-1]] if derivative else outputs
+    return output, [output, *kept][-1] if keep else None
 
 
 def matmul_activation_backward(
-    grad: jax.Array,
-    weight: jax.Array,
-    derivative: jax.Array,
-    activation: Activation,
+    pairs: Sequence[Pair],
+    form: Form,
+    kept: jax.Array,
     *,
-    column_sums: bool = True,
+    factor: jax.Array | None = None,
+    bias: bool = True,
+    output: bool = False,
     implementation: Implementation = None,
+) -> Gradients:
+    """Returns the gradients, given that the output's is the sum of `grad @ weight.T` over `pairs`.
+
+    `bias` asks for the bias's gradient, in fp32. `output` asks for the forward pass's output,
+    which needs a `form` that keeps the input.
+    """
+    if output and form.keeps != "input":
+        raise ValueError('The output can only be computed again with keeps="input".')
+    static, arrays = (form, bias, output), (pairs, (kept, factor))
+    reason = _unsupported(pairs, form, factor)
+    results = iter(
+        dispatch(KERNEL, implementation, _backward_pallas, _backward_xla, static, arrays, reason)
+    )
+    present = {"input": True, "factor": factor is not None, "output": output, "bias": bias}
+    found: dict[str, Any] = {
+        name: next(results) if is_there else None for name, is_there in present.items()
+    }
+    return Gradients(**found)
+
+
+def _unsupported(pairs: Sequence[Pair], form: Form, factor: jax.Array | None) -> str | None:
+    if factor is not None and form.keeps != "input":
+        raise ValueError('The gradient of a factor needs the activation, so use keeps="input".')
+    x, weight = pairs[0]
+    return matmul.unsupported(len(x), weight.shape, x.dtype)
+
+
+type _WithDerivative = Callable[[jax.Array], tuple[jax.Array, ...]]
+
+
+def _forward_epilogue(
+    function: _WithDerivative, form: Form, keep: bool, x: jax.Array, extras: Any
 ) -> list[jax.Array]:
-    """Returns `(grad @ weight.T) * derivative` and, if asked, its fp32 column sums for the bias."""
-    static = activation, column_sums
-    arrays = grad, weight, derivative
-    reason = matmul.unsupported(len(grad), weight.shape, grad.dtype)
-    return dispatch(KERNEL, implementation, _backward_pallas, _backward_xla, static, arrays, reason)
+    bias, factor, hashed = extras
+    if bias is not None:
+        x += bias.astype(jnp.float32)
+    if form.dropout:
+        x = jnp.where(is_kept(form.dropout, *hashed), x, _DROPPED)
+    y, derivative = (_scaled(form, value) for value in function(x))
+    if factor is not None:
+        y *= factor.astype(jnp.float32)
+    return [y, x if form.keeps == "input" else derivative] if keep else [y]
 
 
-def _forward_xla(
-    activation: Activation, results: int, x: jax.Array, weight: jax.Array, bias: jax.Array | None
+def _backward_epilogue(
+    function: _WithDerivative, form: Form, output: bool, grad: jax.Array, extras: Any
 ) -> list[jax.Array]:
-    y = jnp.dot(x, weight, preferred_element_type=jnp.float32)
-    y = y if bias is None else y + bias.astype(jnp.float32)[None]
-    pair = jax.jvp(FUNCTIONS[activation], (y,), (jnp.ones_like(y),))
-    return [result.astype(x.dtype) for result in pair[:results]]
+    kept, factor = (None if x is None else x.astype(jnp.float32) for x in extras)
+    assert kept is not None
+    if form.keeps == "derivative":
+        is_relu = form.activation == "relu"
+        return [jnp.where(kept > 0, _scaled(form, grad), 0) if is_relu else grad * kept]
+    y, derivative = (_scaled(form, value) for value in function(kept))
+    if factor is None:
+        results = [grad * derivative, y]
+    else:
+        results = [grad * derivative * factor, grad * y, y * factor]
+    return results if output else results[:-1]
 
 
-def _times_derivative(
-    activation: Activation, y: jax.Array, derivative: jax.Array
-) -> list[jax.Array]:
-    derivative = derivative.astype(jnp.float32)
-    return [jnp.where(derivative > 0, y, 0) if activation == "relu" else y * derivative]
+def _scaled(form: Form, x: jax.Array) -> jax.Array:
+    return x * (1 / (1 - form.dropout)) if form.dropout else x
+
+
+def _by_autodiff(form: Form) -> _WithDerivative:
+    return lambda x: jax.jvp(FUNCTIONS[form.activation], (x,), (jnp.ones_like(x),))
+
+
+def _forward_xla(form: Form, keep: bool, pairs: Sequence[Pair], extras: Any) -> list[jax.Array]:
+    epilogue = functools.partial(_forward_epilogue, _by_autodiff(form), form, keep)
+    return matmul.reference(pairs, epilogue, extras)
 
 
 def _backward_xla(
-    activation: Activation, sums: bool, grad: jax.Array, weight: jax.Array, derivative: jax.Array
+    form: Form, sums: bool, output: bool, pairs: Sequence[Pair], extras: Any
 ) -> list[jax.Array]:
-    y = jnp.dot(grad, weight.T, preferred_element_type=jnp.float32)
-    [y] = _times_derivative(activation, y, derivative)
-    return [y.astype(grad.dtype), y.sum(0)] if sums else [y.astype(grad.dtype)]
+    epilogue = functools.partial(_backward_epilogue, _by_autodiff(form), form, output)
+    return matmul.reference(pairs, epilogue, extras, transpose=True, column_sums=sums)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _forward_pallas(
-    activation: Activation, results: int, x: jax.Array, weight: jax.Array, bias: jax.Array | None
-) -> list[jax.Array]:
-    def epilogue(y: jax.Array, _: None) -> list[jax.Array]:
-        return list(_WITH_DERIVATIVE[activation](y))[:results]
-
-    return matmul.with_epilogue(x, weight, epilogue, name="activation", results=results, bias=bias)
+def _forward_pallas(form: Form, keep: bool, pairs: Sequence[Pair], extras: Any) -> list[jax.Array]:
+    epilogue = functools.partial(_forward_epilogue, _WITH_DERIVATIVE[form.activation], form, keep)
+    return matmul.with_epilogue(pairs, epilogue, extras, name="activation")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _backward_pallas(
-    activation: Activation, sums: bool, grad: jax.Array, weight: jax.Array, derivative: jax.Array
+    form: Form, sums: bool, output: bool, pairs: Sequence[Pair], extras: Any
 ) -> list[jax.Array]:
     return matmul.with_epilogue(
-        grad,
-        weight,
-        functools.partial(_times_derivative, activation),
+        pairs,
+        functools.partial(_backward_epilogue, _WITH_DERIVATIVE[form.activation], form, output),
+        extras,
         name="activation_backward",
         transpose=True,
-        operand=derivative,
         column_sums=sums,
+        in_place=form.keeps == "input",
     )
 
 
@@ -149,9 +227,9 @@ def _gelu(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x * cdf, cdf + x * density
 
 
-_WITH_DERIVATIVE: dict[str, Callable[[jax.Array], tuple[jax.Array, ...]]] = {
+_WITH_DERIVATIVE: dict[str, _WithDerivative] = {
     "gelu-tanh": _gelu_tanh,
     "gelu": _gelu,
-    "relu": lambda x: (jnp.where(x <= 0, 0, x),),
+    "relu": lambda x: (jnp.where(x <= 0, 0, x), (x > 0).astype(x.dtype)),
     "silu": lambda x: _times_sigmoid(x, x * (-1 / math.log(2)), x),
 }

@@ -60,12 +60,13 @@ def launch(
     outputs: Sequence[jax.ShapeDtypeStruct],
     *,
     name: str,
-    overwritten: jax.Array | None = None,
+    overwritten: Any = None,
     **options: Any,
-) -> list[jax.Array]:
+) -> list[Any]:
     """Runs `body(input refs, *output refs, *scratch)`. `options` are those of `plgpu.kernel`.
 
-    With `overwritten`, its ref comes before those arguments, and its new value is the last result.
+    `overwritten` is an array or a pytree of them. Its refs come before those arguments, and its new
+    value is the last result.
     """
     leaves, structure = jax.tree.flatten((inputs, overwritten))
     varying = varying_type(leaves)
@@ -86,4 +87,4 @@ def launch(
     else:  # jax.new_ref would not do, because its effect cannot pass through custom_vmap.
         blanks = [jnp.zeros(x.shape, x.dtype) for x in outputs]
         results = pl.run_state(run_in_place)([*blanks, overwritten])
-    return [retype(x, varying) for x in results]
+    return jax.tree.map(lambda x: retype(x, varying), list(results))

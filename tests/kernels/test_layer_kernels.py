@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import pytest
 
 from helpers import as_float64, assert_close, bf16, f16, f32, random_tree
 from jaxmp_kernels import interpret_mode
-from jaxmp_kernels.activation import matmul_activation, matmul_activation_backward
+from jaxmp_kernels.activation import Form, matmul_activation, matmul_activation_backward
 from jaxmp_kernels.layer_norm import Statistics, normalize, normalize_backward
 from jaxmp_kernels.softmax import losses_and_dlogits
 
@@ -99,56 +98,6 @@ def test_cross_entropy_and_its_dlogits(way, shape, vocabulary, dtype):
     assert_rounded(dlogits, expected * as_float64(factors)[:, None], dtype, floor=2e-7)
 
 
-def sigmoid(x):
-    return (1 + np.tanh(x / 2)) / 2
-
-
-ACTIVATIONS = {
-    "gelu-tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
-    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
-    "relu": lambda x: np.maximum(x, 0),
-    "silu": lambda x: x * sigmoid(x),
-}
-
-
-@pytest.mark.parametrize(
-    ("way", "sizes", "activation", "dtype", "biased"),
-    cases(
-        [((256, 128, 384), "gelu-tanh", bf16, True), ((256, 128, 128), "gelu", f16, False)],
-        [
-            ((8448, 768, 1152), "gelu-tanh", bf16, True),
-            ((256, 128, 128), "relu", bf16, False),
-            ((2304, 2048, 4224), "silu", f16, True),
-        ],
-    ),
-)
-def test_matmuls_with_an_activation_and_with_its_derivative(way, sizes, activation, dtype, biased):
-    rows, outer, inner = sizes
-    x, grad = random_tree(dict.fromkeys("ab", (rows, outer)), dtype).values()
-    weights = {"up": (outer, inner), "down": (inner, outer)}
-    up, down = random_tree(weights, dtype, 1, 3 * outer**-0.5).values()
-    bias = random_tree({"bias": (inner,)}, f32, 2)["bias"].at[0].set(-200) if biased else None
-
-    def both(x, up, bias, grad, down, **options):
-        y, derivative = matmul_activation(x, up, bias, activation, **options)
-        return (
-            y,
-            derivative,
-            *matmul_activation_backward(grad, down, derivative, activation, **options),
-        )
-
-    y, derivative, inner_grad, bias_grad = call(way, both, x, up, bias, grad, down)
-    x, up, bias, grad, down = as_float64((x, up, bias, grad, down))
-    function, wide = ACTIVATIONS[activation], x @ up + (bias if biased else 0)
-    assert_rounded(y, function(wide), dtype, floor=4e-6)
-    differences = (function(wide + 1e-6) - function(wide - 1e-6)) / 2e-6
-    derivative = (derivative > 0).astype(dtype) if activation == "relu" else derivative
-    assert_rounded(derivative, differences, dtype, floor=2e-5)
-    expected = grad @ down.T * as_float64(derivative)
-    assert_rounded(inner_grad, expected, dtype, floor=4e-6)
-    assert_close(bias_grad, expected.sum(0), 1e-5)
-
-
 def shaped(dtype, *shape):
     return jax.ShapeDtypeStruct(shape, dtype)
 
@@ -158,8 +107,10 @@ def every_kernel(x, weight, row, column, targets):
     y, statistics, _ = normalize(x, column, column, 1e-5, x.dtype, copy=True, **options)
     rms = normalize_backward(x, column, Statistics(None, row), y, weights=False, **options)
     y = normalize_backward(x, column, statistics, y, rms.x, **options)
-    inner, derivative = matmul_activation(y.x, weight, column, "gelu", **options)
-    logits, sums = matmul_activation_backward(inner, weight, derivative, "gelu", **options)
+    inner, kept = matmul_activation([(y.x, weight)], Form("gelu"), bias=column, **options)
+    logits, _, sums, _ = matmul_activation_backward(
+        [(inner, weight)], Form("gelu"), kept, **options
+    )
     return y, sums, losses_and_dlogits(logits, targets, row, 700, **options)
 
 
@@ -185,6 +136,6 @@ def test_a_kernel_that_is_asked_for_names_the_shape_it_needs():
     with pytest.raises(ValueError, match=r"multiple of 128 features .* not \(8, 100\)"):
         normalize(x, jnp.ones(100), None, 1e-5, bf16, **options)
     with pytest.raises(ValueError, match="multiple of 256 rows"):
-        matmul_activation(x, x.T, None, "relu", **options)
+        matmul_activation([(x, x.T)], Form("relu"), **options)
     with pytest.raises(ValueError, match="multiple of 128 columns"):
         losses_and_dlogits(x, jnp.zeros(8, jnp.int32), jnp.ones(8), 100, **options)

@@ -23,7 +23,7 @@ from jaxmp.config.schema import MeshConfig
 from jaxmp.plan.abstract_run import batch_types
 from jaxmp.trainer import kernel_report
 from jaxmp_kernels import choices
-from jaxmp_kernels.activation import matmul_activation
+from jaxmp_kernels.activation import Form, matmul_activation
 from tiny_models import make_batch, make_model, mean_loss
 
 IN_PROGRAMS = {
@@ -49,8 +49,8 @@ LACKING = {
     "t5-220m": set(),
     "t5-41b": WIDE_AND_SHARDED | {"the MLP"},
     "bert-base": set(),
-    "llama-1b": {"the MLP", "cross entropy"},
-    "llama-8b": {"the MLP", "cross entropy"},
+    "llama-1b": {"cross entropy"},
+    "llama-8b": {"cross entropy"},
 }
 SIZES = {"hidden": 128, "heads": 2, "sequence_length": 64, "pad_vocab_to": 128}
 
@@ -174,12 +174,12 @@ def test_only_hopper_gives_heads_of_256_to_cudnn(capability, size, fused):
 
 def test_a_kernel_that_is_demanded_is_refused_on_a_gpu_that_lacks_what_it_needs():
     x = jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)
-    fused = functools.partial(matmul_activation, activation="relu", implementation="pallas")
+    fused = functools.partial(matmul_activation, form=Form("relu"), implementation="pallas")
     with (
         gpus.attached("10.0"),
         pytest.raises(ValueError, match=r"capability 9\.0, not NVIDIA B200"),
     ):
-        jax.eval_shape(fused, x, x, None)
+        jax.eval_shape(fused, [(x, x)])
 
 
 def test_which_transformations_keep_the_kernels():
