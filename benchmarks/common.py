@@ -25,7 +25,7 @@ from jaxmp.data.sources import find_sources
 from jaxmp.data.tokenizer import ByteTokenizer
 from jaxmp.plan.abstract_run import batch_types
 from jaxmp.trainer.loop import Trainer
-from turns import wait_for_turn
+from turns import start_timing, wait_for_turn
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -82,12 +82,19 @@ def library_batches(config):
 class _TrainerInTurn(Trainer):
     """Compiles its step, and then waits for its turn on the GPU."""
 
-    def run(self):
-        with jaxmp.nn.use_kernels(self._config.kernels):
-            batch = self._on_devices(self._batches.training(0))
-            self._step.lower(self._step.abstract_state(), batch).compile()
-        wait_for_turn()
-        return super().run()
+    def _resume_and_train(self):
+        batch = self._on_devices(self._batches.training(0))
+        self._step.lower(self._step.abstract_state(), batch).compile()
+        self.when_compiled()
+        return super()._resume_and_train()
+
+    def when_compiled(self):
+        wait_for_turn(timed=False)
+
+    def _log(self, row):
+        if row["step"] == 1:
+            start_timing()
+        super()._log(row)
 
 
 def train(flags, *, in_turn=False):
@@ -103,8 +110,11 @@ class _EnoughError(Exception):
     pass
 
 
-class _TimedTrainer(_TrainerInTurn):
+class TimedTrainer(_TrainerInTurn):
     """Stops short of the last checkpoint."""
+
+    def abstract_state(self):
+        return self._step.abstract_state()
 
     def rows(self):
         self._rows = []
@@ -122,7 +132,7 @@ class _TimedTrainer(_TrainerInTurn):
 def train_in_turn(flags):
     """The metrics of `jaxmp train`, in a process that `turns.in_turns` may have started."""
     with tempfile.TemporaryDirectory() as folder:
-        return _TimedTrainer(parse_train([*flags, "--out", folder])).rows()
+        return TimedTrainer(parse_train([*flags, "--out", folder])).rows()
 
 
 def compile_for_h100s(config):
@@ -151,6 +161,12 @@ def in_own_process(script, *arguments):
     command = [sys.executable, str(script), *map(str, arguments)]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return json.loads(output.splitlines()[-1])
+
+
+def stored_rows(path, names):
+    """Returns the results with these `names` that an earlier run has left in a file."""
+    stored = json.loads(path.read_text()) if path.exists() else {}
+    return {name: row for name, row in stored.items() if name in names}
 
 
 def write_results(path, results):

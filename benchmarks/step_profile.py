@@ -1,52 +1,75 @@
-"""Where gpt2-124m's step spends its time on the GPU: the profiler's kernels, summed by group.
+"""Where a step spends its time on the GPU: the profiler's kernels, summed by group.
 
-python benchmarks/step_profile.py [--out FILE]
+python benchmarks/step_profile.py [ROW] [--out FILE]
+
+ROW is one of jaxmp's rows of train_step.py. Other rows stay in the file as they are.
 """
 
 import argparse
 import collections
 import re
+import sys
 from pathlib import Path
 
 import jax
-import numpy as np
 
 import jaxmp
-from common import RESULTS, kernel_ms, wall_ms, write_results
-from jaxmp.config.build import make_step
-from jaxmp.config.presets import preset
+from common import RESULTS, kernel_ms, stored_rows, write_results
+from jaxmp.trainer.startup import RunSetup
+from turns import finish, start_timing, wait_for_turn
+from workloads import JAXMP, ROUNDS, ROWS, configured
 
 GROUPS = {
     "cuDNN's attention": "cudnn|fmha|sdpa",
+    "jaxmp's attention": "jaxmp_.*attention",
     "cuBLAS's matmuls": "nvjet|gemm|cutlass|cublas",
-    "The MLP's two fused matmuls": "jaxmp_activation",
-    "Norms, with the residual sums": "jaxmp_norm",
-    "Cross entropy": "jaxmp_cross_entropy",
+    "The MLP's kernels": "jaxmp_.*(activation|gate)",
+    "Norms, with the residual sums": "jaxmp_.*norm",
+    "Rotary positions": "jaxmp_.*rotary",
+    "Cross entropy": "jaxmp_.*entropy",
     "Adam": "jaxmp_Adam",
+    "jaxmp's other kernels": "jaxmp_",
     "XLA's fusions and copies": "",
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=RESULTS / "step_profile.json")
-    arguments, config = parser.parse_args(), preset("gpt2-124m")
-    step = make_step(config, jaxmp.make_mesh())
-    shape = config.global_batch, config.model.sequence_length + 1
-    tokens = np.random.default_rng(0).integers(0, config.model.vocab_size, shape, np.int32)
-    batch = jax.device_put({"ids": tokens[:, :-1], "targets": tokens[:, 1:]})
+def profile(config):
+    """Returns each kernel's time in a step, over a round of steps that follows a warm-up."""
+    setup, calls = RunSetup(config), config.steps // ROUNDS
+    step, batches = setup.step, map(setup.batches.training, range(config.steps))
+    ready = [step.read_batch(config.global_batch, lambda _, x=x: x) for x in batches]
 
     def advance(state):
-        return step(state, batch)[0]
+        return step(state, ready.pop(0))[0]
 
-    _, state = wall_ms(advance, step.init(), rounds=1)
-    groups = collections.Counter()
-    for kernel, ms in kernel_ms(advance, state)[0].most_common():
+    with jaxmp.nn.use_kernels(config.kernels):
+        step.lower(step.abstract_state(), ready[0]).compile()
+        wait_for_turn(timed=False)
+        state = jax.block_until_ready(advance(step.init()))
+        start_timing()
+        for _ in range(calls):
+            state = advance(state)
+        return kernel_ms(advance, jax.block_until_ready(state), calls)[0]
+
+
+def main():
+    names = [name for name, row in ROWS.items() if row.side == JAXMP]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("row", nargs="?", choices=names, default=names[0], metavar="ROW")
+    parser.add_argument("--flags", default="", help="more flags of `jaxmp train`")
+    parser.add_argument("--out", type=Path, default=RESULTS / "step_profile.json")
+    arguments, groups = parser.parse_args(), collections.Counter()
+    with configured(arguments.row, arguments.flags) as config:
+        kernels = profile(config)
+    for kernel, ms in kernels.most_common():
         group = next(name for name, pattern in GROUPS.items() if re.search(pattern, kernel))
         groups[group] += ms
-        print(f"{ms:6.2f} ms  {group}: {kernel[:80]}")
+        if ms > kernels.total() / 200:
+            print(f"{ms:7.2f} ms  {group}: {kernel[:80]}", file=sys.stderr)
     rounded = {group: round(ms, 1) for group, ms in groups.most_common()}
-    write_results(arguments.out, {"total_ms": round(groups.total(), 1), "ms": rounded})
+    result = {"total_ms": round(groups.total(), 1), "ms": rounded}
+    write_results(arguments.out, stored_rows(arguments.out, ROWS) | {arguments.row: result})
+    finish(result)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,33 @@
-"""A Llama in PyTorch, with compiled blocks and loss, and cuDNN's attention. Prints JSON.
-
-python benchmarks/torch_llama.py SIZES BATCHES.npz
+"""A Llama in PyTorch, with compiled blocks and loss.
 
 Q, K and V are one matmul, and so are the gate and up projections. The residual stream is bf16.
+Attention is cuDNN's, or on packed documents FlexAttention with a block mask for each batch.
 """
-
-import json
-import sys
 
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from torch_gpt import measure
+from torch_compiler import OPTIONS, compiled
+
+_create_block_mask = torch.compile(create_block_mask, dynamic=False)
+
+
+def document_mask(segment_ids):
+    """Returns FlexAttention's mask, by which a token sees its own document up to itself."""
+
+    def is_visible(row, head, query, key):
+        return (segment_ids[row, query] == segment_ids[row, key]) & (key <= query)
+
+    rows, length = segment_ids.shape
+    return _create_block_mask(is_visible, rows, None, length, length, segment_ids.device)
+
+
+def document_positions(segment_ids):
+    places = torch.arange(segment_ids.shape[1], device=segment_ids.device)
+    is_first = segment_ids != segment_ids.roll(1, 1)
+    return places - (places * is_first).cummax(1).values
 
 
 class Norm(nn.RMSNorm):
@@ -27,55 +41,61 @@ def rotated(x, cos, sin):
 
 
 class Block(nn.Module):
-    def __init__(self, hidden, heads, kv_heads, inner):
+    def __init__(self, config):
         super().__init__()
-        self.heads, self.head_size = [heads, kv_heads, kv_heads], hidden // heads
-        self.attention_norm, self.mlp_norm = Norm(hidden, 1e-5), Norm(hidden, 1e-5)
+        hidden, eps = config.hidden, config.norm_eps
+        self.heads = [config.heads, config.kv_heads, config.kv_heads]
+        self.head_size = hidden // config.heads
+        self.attention_norm, self.mlp_norm = Norm(hidden, eps), Norm(hidden, eps)
         self.qkv = nn.Linear(hidden, sum(self.heads) * self.head_size, bias=False)
         self.output = nn.Linear(hidden, hidden, bias=False)
-        self.gate_and_up = nn.Linear(hidden, 2 * inner, bias=False)
-        self.down = nn.Linear(inner, hidden, bias=False)
+        self.gate_and_up = nn.Linear(hidden, 2 * config.mlp_width, bias=False)
+        self.down = nn.Linear(config.mlp_width, hidden, bias=False)
 
-    def forward(self, x, cos, sin):
+    def forward(self, x, cos, sin, mask):
         projected = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.head_size))
         query, key, value = projected.split(self.heads, 2)
         parts = rotated(query, cos, sin), rotated(key, cos, sin), value
-        mixed = functional.scaled_dot_product_attention(
-            *(part.transpose(1, 2) for part in parts), is_causal=True, enable_gqa=True
-        )
+        parts = [part.transpose(1, 2) for part in parts]
+        if mask is None:
+            mixed = functional.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True)
+        else:
+            mixed = flex_attention(*parts, block_mask=mask, enable_gqa=True)
         x = x + self.output(mixed.transpose(1, 2).flatten(2))
         gate, up = self.gate_and_up(self.mlp_norm(x)).chunk(2, -1)
         return x + self.down(functional.silu(gate) * up)
 
 
 class Llama(nn.Module):
-    def __init__(self, layers, hidden, heads, length, vocabulary, kv_heads, inner, frequencies):
+    def __init__(self, config, layers):
         super().__init__()
-        self.tokens = nn.Embedding(vocabulary, hidden)
-        self.blocks = nn.ModuleList(Block(hidden, heads, kv_heads, inner) for _ in range(layers))
-        self.norm = Norm(hidden, 1e-5)
-        angles = torch.outer(torch.arange(length), torch.tensor(frequencies))[:, None]
-        self.cos, self.sin = angles.cos(), angles.sin()
+        shape = config.vocab_size, config.hidden
+        self.tokens = nn.Embedding(*shape)
+        self.head = self.tokens if config.tie_embeddings else nn.Embedding(*shape)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(layers))
+        self.norm = Norm(config.hidden, config.norm_eps)
+        angles = torch.outer(torch.arange(config.sequence_length), torch.tensor(config.frequencies))
+        self.cos, self.sin = angles[:, None].cos(), angles[:, None].sin()
         for weight in self.parameters():
             if weight.ndim > 1:
-                nn.init.normal_(weight, std=0.02)
+                nn.init.normal_(weight, std=config.init_std)
         for block in self.blocks:
-            block.compile(dynamic=False)
+            block.compile(**OPTIONS)
 
-    @torch.compile(dynamic=False)
+    @compiled
     def loss(self, x, targets):
-        logits = functional.linear(self.norm(x), self.tokens.weight)
+        logits = functional.linear(self.norm(x), self.head.weight)
         return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
-    def forward(self, ids, targets):
-        x = self.tokens(ids).bfloat16()
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            for block in self.blocks:
-                x = block(x, self.cos, self.sin)
+    def forward(self, ids, targets, segment_ids=None):
+        x, cos, sin, mask = self.tokens(ids).bfloat16(), self.cos, self.sin, None
+        if segment_ids is not None:
+            positions = document_positions(segment_ids)
+            cos, sin, mask = cos[positions], sin[positions], document_mask(segment_ids)
+        for block in self.blocks:
+            x = block(x, cos, sin, mask)
         return self.loss(x, targets)
 
 
-if __name__ == "__main__":
-    with torch.device("cuda"):
-        llama = Llama(*json.loads(sys.argv[1]))
-    print(json.dumps(measure(llama, llama, sys.argv[2])))
+def build(job, shallow):
+    return Llama(job.model, 1 if shallow else job.model.layers)

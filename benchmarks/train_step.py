@@ -1,130 +1,193 @@
-"""A training step: `jaxmp train` beside torch.compile and plain JAX with Optax, on the same text.
+"""A training step: `jaxmp train` beside PyTorch and plain JAX with Optax, on the same batches.
 
-python benchmarks/train_step.py [--out FILE] [--rows NAME...]
+python benchmarks/train_step.py [--out FILE] [--rows PATTERN...]
 
-Each row has its own process. They compile side by side, and then take turns on the GPU. Rows
-that --rows leaves out stay in the file as they are.
+workloads.py lists the rows. Each has its own process. They compile side by side, and take turns on
+the GPU. Rows that --rows leaves out stay in the file as they are.
 """
 
 import argparse
+import dataclasses
 import json
 import os
+import shlex
 import statistics
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import plain_gpt
-from common import RESULTS, library_batches, peak_gib, train_in_turn, wall_ms, write_results
-from jaxmp.cli.settings import parse_train
+from common import RESULTS, TimedTrainer, peak_gib, stored_rows, wall_ms, write_results
 from jaxmp.config.build import make_schedule
-from turns import in_turns, wait_for_turn
+from jaxmp.data.batches import Batches
+from jaxmp.engine.state import bytes_per_device
+from jaxmp.tasks.registry import open_task
+from turns import finish, in_turns, start_timing, wait_for_turn
+from workloads import JAXMP, PLAIN, ROUNDS, ROWS, WHOLE_GPU, configured, matching, peer_of
 
-ROUND = 10
-STEPS = {"gpt2-124m": 80, "gpt-1.3b": 50, "t5-220m": 60, "bert-base": 60, "llama-1b": 40}
-TORCH, PLAIN = "torch.compile", "plain JAX + Optax"
-COMPACT = "--grad-dtype bf16 --optimizer.mu-dtype int8 --optimizer.nu-dtype int8"
-ROWS = {
-    f"{preset}: {name}": (preset, way)
-    for preset, name, way in [
-        ("llama-1b", TORCH, TORCH),
-        ("gpt-1.3b", TORCH, TORCH),
-        ("gpt2-124m", TORCH, TORCH),
-        ("gpt2-124m", "jaxmp", ""),
-        ("gpt2-124m", PLAIN, PLAIN),
-        ("gpt2-124m", "jaxmp, no layer kernels", "--no-kernels"),
-        ("gpt2-124m", "jaxmp, dropout 0.1", "--model.dropout 0.1"),
-        ("gpt2-124m", "jaxmp, 4 microbatches", "--micro-batch 8"),
-        ("gpt-1.3b", "jaxmp", ""),
-        ("gpt-1.3b", PLAIN, PLAIN),
-        ("gpt-1.3b", "jaxmp, bf16 gradients", "--grad-dtype bf16"),
-        ("gpt-1.3b", "jaxmp, bf16 gradients, int8 moments", COMPACT),
-        ("llama-1b", "jaxmp, --no-pack", "--no-pack"),
-        ("llama-1b", "jaxmp", ""),
-        ("t5-220m", "jaxmp", ""),
-        ("bert-base", "jaxmp", ""),
-    ]
-}
+TORCH_STEP = Path(__file__).with_name("torch_step.py")
+# An allocator that grows leaves gaps, for which a row that fills the GPU has no room.
+ALONE = {"at_once": 1, "variables": {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}}
 
 
-def flags_of(preset):
-    return f"{preset} --steps {STEPS[preset]} --val-fraction 0 --sample-bytes 0".split()
-
-
-def tokens_a_step(preset):
-    config = parse_train(flags_of(preset))
+def tokens_a_step(config):
     return config.global_batch * sum(config.model.lengths)
 
 
-def through_the_trainer(preset, flags):
-    rows = train_in_turn([*flags_of(preset), *flags.split()])
-    tokens = tokens_a_step(preset)
-    times = [tokens / row["tokens_per_second"] * 1e3 for row in rows]
-    rounds = [statistics.mean(times[i : i + ROUND]) for i in range(ROUND, len(rows), ROUND)]
+def median_of_rounds(values):
+    return statistics.median(float(x.mean()) for x in np.array_split(values, ROUNDS)[1:])
+
+
+def through_the_trainer(config, compile_only):
+    trainer = TimedTrainer(config)
+    if compile_only:
+        trainer.when_compiled = lambda: finish({})
+    rows, state = trainer.rows(), trainer.abstract_state()
     if skipped := sum(row["skipped"] for row in rows):
         raise SystemExit(f"{skipped} steps were skipped, so the time does not count.")
-    return statistics.median(rounds), rows[-1]["loss"]
+    times = [tokens_a_step(config) / row["tokens_per_second"] * 1e3 for row in rows]
+    return {
+        "step_ms": median_of_rounds(times),
+        "peak_gib": peak_gib(),
+        "state_gib": bytes_per_device(state) / 2**30,
+        "first_loss": rows[0]["loss"],
+        "last_loss": rows[-1]["loss"],
+        "trained_parameters": sum(x.size for x in jax.tree.leaves(state.params)),
+    }
 
 
 def batches_of(config):
-    return list(map(library_batches(config).training, range(config.steps)))
+    """Returns the batches that the trainer draws for `config`."""
+    objective = open_task(config, None).objective()
+    batches = Batches(objective, size=config.global_batch, val_fraction=0, seed=config.seed)
+    return list(map(batches.training, range(config.steps)))
 
 
-def plain(preset):
-    config = parse_train(flags_of(preset))
+def in_plain_jax(config):
     batches = jax.device_put(batches_of(config))
     init, step = plain_gpt.make_step(config.model, make_schedule(config))
     # cuBLAS for every matmul is a little faster than the default, and compiles sooner.
     options = {"xla_gpu_enable_triton_gemm": False}
     lowered = jax.jit(step, donate_argnums=0).lower(jax.eval_shape(init), batches[0])
     compiled, ready = lowered.compile(options), iter(batches)
-    wait_for_turn()
-    time, (_, loss) = wall_ms(
+    wait_for_turn(timed=False)
+    state = init()
+    start_timing()
+    step_ms, (_, loss) = wall_ms(
         lambda carry: compiled(carry[0], next(ready)),
-        (init(), None),
-        ROUND,
-        len(batches) // ROUND - 1,
+        (state, None),
+        config.steps // ROUNDS,
+        ROUNDS - 1,
     )
-    return time, float(loss)
+    return {"step_ms": step_ms, "peak_gib": peak_gib(), "last_loss": float(loss)}
 
 
-def command_for(name, folder):
-    preset, way = ROWS[name]
-    if way != TORCH:
-        return __file__, "--only", name
-    config, path = parse_train(flags_of(preset)), Path(folder, f"{preset}.npz")
-    arrays = jax.tree.map(lambda *rows: np.stack(rows), *batches_of(config))
-    np.savez(path, **arrays, rates=make_schedule(config)(np.arange(config.steps)))
-    model = config.model
-    sizes = model.layers, model.hidden, model.heads, model.sequence_length, model.vocab_size
+def in_pytorch(config, side, python):
+    """Writes the settings and batches for torch_step.py, which takes this process's turn."""
+    model, folder = config.model, config.out
+    settings = vars(model) | {"family": model.family, "mlp_width": model.mlp_width}
     if model.family == "llama":
-        rotary = model.rotary.frequencies(model.head_width).tolist()
-        sizes += model.kv_heads, model.mlp_width, rotary
-    return Path(__file__).with_name(f"torch_{model.family}.py"), json.dumps(sizes), path
+        settings["frequencies"] = model.rotary.frequencies(model.head_width).tolist()
+    job = {
+        "side": side,
+        "model": settings,
+        "lora": dataclasses.asdict(config.lora) if config.peft else None,
+        "optimizer": vars(config.optimizer),
+        "rates": make_schedule(config)(np.arange(config.steps)).tolist(),
+        "rounds": ROUNDS,
+    }
+    folder.mkdir()
+    (folder / "job.json").write_text(json.dumps(job, default=list))
+    np.savez(folder / "batches.npz", **jax.tree.map(lambda *x: np.stack(x), *batches_of(config)))
+    environment = {"TORCHINDUCTOR_COMPILE_THREADS": "4"} | os.environ
+    if subprocess.run([python, TORCH_STEP, folder], check=False, env=environment).returncode:
+        raise SystemExit(f"{TORCH_STEP.name} failed, with the error above.")
+    return json.loads((folder / "result.json").read_text())
+
+
+def measure(name, arguments):
+    if (side := ROWS[name].side) not in (JAXMP, PLAIN):
+        jax.config.update("jax_platforms", "cpu")
+    with configured(name, arguments.flags) as config:
+        if side == JAXMP:
+            row = through_the_trainer(config, arguments.compile_only)
+        elif side == PLAIN:
+            row = in_plain_jax(config)
+        else:
+            row = in_pytorch(config, side, arguments.python)
+    row["tokens_per_second"] = round(tokens_a_step(config) / row["step_ms"] * 1e3)
+    return {key: round(x, 3) if isinstance(x, float) else x for key, x in row.items()}
+
+
+def measured(arguments):
+    """Yields each row's name with its result. Those that need the whole GPU come last."""
+    names = matching(arguments.rows)
+    passed_on = f"--flags={arguments.flags}", f"--python={arguments.python}"
+    commands = {name: (__file__, f"--only={name}", *passed_on) for name in names}
+    last = {name: commands.pop(name) for name in names if name in WHOLE_GPU}
+    commands |= {command: shlex.split(command) for command in arguments.beside}
+    if commands:  # The last ones compile beside these, and later find their programs in the cache.
+        early = {f"{name}, compiling": (*x, "--compile-only") for name, x in last.items()}
+        commands = early | commands
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", cache)
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        failures = []
+        for group, more in (commands, {"at_once": arguments.jobs}), (last, ALONE):
+            try:
+                yield from in_turns(group, limit_s=arguments.limit, **more)
+            except SystemExit as failure:
+                failures.append(failure.code)
+    if failures:
+        raise SystemExit("\n".join(failures))
+
+
+def print_table(results):
+    print(f"\n{'':54}{'ms':>8}{'tokens/s':>10}{'GiB':>7}{'speed':>7}{'memory':>7}")
+    for name in filter(results.__contains__, ROWS):
+        row, peer = results[name], results.get(peer_of(name))
+        line = f"{name:54}{row['step_ms']:8.1f}{row['tokens_per_second']:10,}{row['peak_gib']:7.2f}"
+        if peer and peer is not row:
+            speed, memory = peer["step_ms"] / row["step_ms"], row["peak_gib"] / peer["peak_gib"]
+            line += f"{speed:7.3f}{memory:7.3f}"
+        print(line, flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=RESULTS / "train_step.json")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="NAME")
-    parser.add_argument("--only", choices=ROWS, help="print one row of JAX's")
+    parser.add_argument("--rows", nargs="+", default=["*"], metavar="PATTERN", help='as in "t5*"')
+    parser.add_argument("--flags", default="", help="more flags of `jaxmp train`, for every row")
+    parser.add_argument("--python", default=sys.executable, help="an interpreter with PyTorch")
+    parser.add_argument("--jobs", type=int, default=8, help="processes that live at a time")
+    parser.add_argument("--limit", type=int, default=600, help="seconds to compile, and to run")
+    parser.add_argument("--only", choices=ROWS, metavar="NAME", help="print one row")
+    parser.add_argument("--compile-only", action="store_true", help="with --only: fill the cache")
+    parser.add_argument(
+        "--beside",
+        nargs="+",
+        default=[],
+        metavar="COMMAND",
+        help="other scripts that take turns with the rows, each quoted with its arguments",
+    )
     arguments = parser.parse_args()
     if arguments.only:
-        preset, way = ROWS[arguments.only]
-        time, loss = plain(preset) if way == PLAIN else through_the_trainer(preset, way)
-        print(json.dumps({"step_ms": time, "peak_gib": peak_gib(), "last_loss": loss}))
-        return
+        finish(measure(arguments.only, arguments))
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    stored = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
-    results = {name: row for name, row in stored.items() if name in ROWS}
-    with tempfile.TemporaryDirectory() as folder:
-        for name, row in in_turns({name: command_for(name, folder) for name in arguments.rows}):
-            row["tokens_per_second"] = round(tokens_a_step(ROWS[name][0]) / row["step_ms"] * 1e3)
-            results[name] = {k: round(x, 2) if isinstance(x, float) else x for k, x in row.items()}
-            print(name, results[name], flush=True)
-            write_results(arguments.out, results)
+    results, start = stored_rows(arguments.out, ROWS), time.perf_counter()
+    try:
+        for name, row in measured(arguments):
+            print(f"After {time.perf_counter() - start:.0f} s, {name}: {row}", flush=True)
+            if name in ROWS:
+                results[name] = row
+                write_results(arguments.out, results)
+    finally:
+        print_table(results)
 
 
 if __name__ == "__main__":

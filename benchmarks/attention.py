@@ -1,0 +1,146 @@
+"""Attention alone, forward and backward in bf16: jaxmp's choice of kernel beside PyTorch's.
+
+python benchmarks/attention.py [--out FILE] [--implementations NAME...]
+
+On packed documents of 100 to 900 tokens the peer is FlexAttention, whose block mask is made
+beforehand, since all layers share it. Otherwise it is SDPA with cuDNN. All cases are causal.
+"""
+
+import argparse
+import functools
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from common import RESULTS, write_results
+from jaxmp.nn.attention_impl import Operands, attention
+from jaxmp.nn.attention_inputs import AttentionInputs
+from turns import finish, wait_for_turn
+from workloads import document_lengths
+
+ROUND_SECONDS = 0.08
+TOLERANCE = 0.02
+"""The two sides' results may differ by this share of their norm, which allows for bf16."""
+
+
+class Case(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    packed: bool = False
+    dropout: float = 0.0
+
+    def __str__(self):
+        kind = (
+            "documents" if self.packed else f"dropout {self.dropout}" if self.dropout else "plain"
+        )
+        heads = f"{self.heads}/{self.kv_heads} heads of {self.head_size}"
+        return f"{self.batch} x {self.length}, {heads}, {kind}"
+
+    def segment_ids(self):
+        tokens = self.batch * self.length
+        ends = document_lengths(tokens // 100).cumsum()
+        numbers = np.searchsorted(ends, np.arange(tokens), "right")
+        return numbers.astype(np.int32).reshape(self.batch, self.length)
+
+    def shapes(self):
+        """Returns the shapes of the query, key and value, and of the output's gradient."""
+        counts = self.heads, self.kv_heads, self.kv_heads, self.heads
+        return [(self.batch, self.length, count, self.head_size) for count in counts]
+
+
+CASES = [
+    *(
+        Case(2, 8192, 32, 8, size, **kind)
+        for kind in ({"packed": True}, {}, {"dropout": 0.1})
+        for size in (128, 64)
+    ),
+    Case(32, 1024, 12, 12, 64, dropout=0.1),
+]
+
+
+def prepared(case, implementation):
+    """Returns a function from a query, key, value and gradient to the output and its gradients."""
+
+    def both_passes(inputs, keys, query, key, value, grad):
+        def forward(*qkv):
+            return attention(
+                Operands(*qkv, inputs),
+                scale=case.head_size**-0.5,
+                dropout_rate=case.dropout,
+                dropout_keys=keys,
+                implementation=implementation,
+                causal=True,
+            )
+
+        output, backward = jax.vjp(forward, query, key, value)
+        return output, *backward(grad)
+
+    inputs = AttentionInputs(segment_ids=jnp.asarray(case.segment_ids()) if case.packed else None)
+    keys = jax.random.split(jax.random.key(0), case.batch) if case.dropout else None
+    types = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in case.shapes()]
+    compiled = jax.jit(both_passes).lower(inputs, keys, *types).compile()
+    return functools.partial(compiled, inputs, keys)
+
+
+def wall_ms(launch, arrays, wait):
+    """Returns the median of three rounds, which follow two that reach the power limit."""
+
+    def one_round(calls):
+        start = time.perf_counter()
+        for _ in range(calls):
+            results = launch(*arrays)
+        wait(results)
+        return (time.perf_counter() - start) / calls
+
+    one_round(1)
+    calls = max(round(ROUND_SECONDS / one_round(2)), 1)
+    return round(statistics.median([one_round(calls) for _ in range(5)][2:]) * 1e3, 3)
+
+
+def measure(case, peer, theirs, ours):
+    """Times `theirs`, and each of `ours`, on the same random arrays. `peer` is torch_attention."""
+    peer.wait(tensors := peer.random_arrays(case))
+    arrays, peer_ms = list(map(jnp.from_dlpack, tensors)), wall_ms(theirs, tensors, peer.wait)
+    row = {"peer": "FlexAttention" if case.packed else "cuDNN", "peer_ms": peer_ms}
+    for name, launch in ours.items():
+        ms = wall_ms(launch, arrays, jax.block_until_ready)
+        row[name] = {"ms": ms, "speed": round(peer_ms / ms, 3)}
+        if not case.dropout:  # With it, the two sides draw other masks.
+            error = peer.difference(jax.block_until_ready(launch(*arrays)), theirs(*tensors))
+            row[name]["difference"] = round(error, 5)
+            if not error < TOLERANCE:
+                raise SystemExit(f"{case}: {name} differs from PyTorch by {error}.")
+    return row
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=RESULTS / "attention.json")
+    parser.add_argument("--implementations", nargs="+", default=["auto"], metavar="NAME")
+    arguments, sides, results = parser.parse_args(), {}, {}
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
+    import torch_attention as peer  # --help needs no PyTorch.
+
+    for case in CASES:
+        ours = {name: prepared(case, name) for name in arguments.implementations}
+        sides[case] = peer.prepared(case), ours
+    wait_for_turn()
+    for case in CASES:
+        results[str(case)] = row = measure(case, peer, *sides[case])
+        print(f"{case}: {row}", file=sys.stderr, flush=True)
+        write_results(arguments.out, results)
+    finish(results)
+
+
+if __name__ == "__main__":
+    main()
