@@ -8,6 +8,7 @@ beforehand, since all layers share it. Otherwise it is SDPA with cuDNN. All case
 
 import argparse
 import functools
+import math
 import os
 import statistics
 import sys
@@ -26,6 +27,8 @@ from turns import finish, wait_for_turn
 from workloads import document_lengths
 
 ROUND_SECONDS = 0.08
+LARGEST_GIB = 24
+"""An implementation that needs more for its temporary arrays is not run."""
 TOLERANCE = 0.02
 """The two sides' results may differ by this share of their norm, which allows for bf16."""
 
@@ -69,7 +72,10 @@ CASES = [
 
 
 def prepared(case, implementation):
-    """Returns a function from a query, key, value and gradient to the output and its gradients."""
+    """Returns a function from a query, key, value and gradient to the output and its gradients.
+
+    The result is None if it would take too much memory.
+    """
 
     def both_passes(inputs, keys, query, key, value, grad):
         def forward(*qkv):
@@ -88,35 +94,45 @@ def prepared(case, implementation):
     inputs = AttentionInputs(segment_ids=jnp.asarray(case.segment_ids()) if case.packed else None)
     keys = jax.random.split(jax.random.key(0), case.batch) if case.dropout else None
     types = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in case.shapes()]
-    compiled = jax.jit(both_passes).lower(inputs, keys, *types).compile()
-    return functools.partial(compiled, inputs, keys)
+    # Tuning XLA's own attention would take most of the GPU, while another process has its turn.
+    options = {"xla_gpu_autotune_level": 0}
+    compiled = jax.jit(both_passes).lower(inputs, keys, *types).compile(options)
+    fits = compiled.memory_analysis().temp_size_in_bytes < LARGEST_GIB * 2**30
+    return functools.partial(compiled, inputs, keys) if fits else None
 
 
-def wall_ms(launch, arrays, wait):
-    """Returns the median of three rounds, which follow two that reach the power limit."""
+def seconds(launch, arrays, wait, calls):
+    start = time.perf_counter()
+    for _ in range(calls):
+        results = launch(*arrays)
+    wait(results)
+    return (time.perf_counter() - start) / calls
 
-    def one_round(calls):
-        start = time.perf_counter()
-        for _ in range(calls):
-            results = launch(*arrays)
-        wait(results)
-        return (time.perf_counter() - start) / calls
 
-    one_round(1)
-    calls = max(round(ROUND_SECONDS / one_round(2)), 1)
-    return round(statistics.median([one_round(calls) for _ in range(5)][2:]) * 1e3, 3)
+def wall_ms(sides):
+    """Returns each side's median. They alternate, so that all meet the power limit alike."""
+    calls = {}
+    for name, side in sides.items():
+        seconds(*side, 1)
+        calls[name] = math.ceil(ROUND_SECONDS / seconds(*side, 2))
+    rounds = [{name: seconds(*sides[name], n) for name, n in calls.items()} for _ in range(4)]
+    return {name: round(statistics.median(x[name] for x in rounds[1:]) * 1e3, 3) for name in sides}
 
 
 def measure(case, peer, theirs, ours):
     """Times `theirs`, and each of `ours`, on the same random arrays. `peer` is torch_attention."""
     peer.wait(tensors := peer.random_arrays(case))
-    arrays, peer_ms = list(map(jnp.from_dlpack, tensors)), wall_ms(theirs, tensors, peer.wait)
-    row = {"peer": "FlexAttention" if case.packed else "cuDNN", "peer_ms": peer_ms}
-    for name, launch in ours.items():
-        ms = wall_ms(launch, arrays, jax.block_until_ready)
-        row[name] = {"ms": ms, "speed": round(peer_ms / ms, 3)}
+    arrays = list(map(jnp.from_dlpack, tensors))
+    sides = {
+        name: (launch, arrays, jax.block_until_ready) for name, launch in ours.items() if launch
+    }
+    ms = wall_ms({"peer": (theirs, tensors, peer.wait), **sides})
+    row = {"peer": "FlexAttention" if case.packed else "cuDNN", "peer_ms": ms["peer"]}
+    row |= dict.fromkeys(ours, f"needs more than {LARGEST_GIB} GiB")
+    for name in sides:
+        row[name] = {"ms": ms[name], "speed": round(ms["peer"] / ms[name], 3)}
         if not case.dropout:  # With it, the two sides draw other masks.
-            error = peer.difference(jax.block_until_ready(launch(*arrays)), theirs(*tensors))
+            error = peer.difference(jax.block_until_ready(ours[name](*arrays)), theirs(*tensors))
             row[name]["difference"] = round(error, 5)
             if not error < TOLERANCE:
                 raise SystemExit(f"{case}: {name} differs from PyTorch by {error}.")

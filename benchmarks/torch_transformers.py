@@ -8,7 +8,6 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
-import peft
 from torch_compiler import OPTIONS, compiled
 
 # In GPT-2 the query, key and value are one layer.
@@ -104,6 +103,8 @@ class LoRA(nn.Module):
     """Has fp32 adapters under autocast, as peft makes them."""
 
     def __init__(self, job, layers):
+        import peft  # It takes seconds, which the other models need not wait for.
+
         super().__init__()
         model, is_gpt = job.model, job.model.family == "gpt"
         if is_gpt:
