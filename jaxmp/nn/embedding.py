@@ -16,6 +16,7 @@ from jaxmp.parallel.collectives import (
     leave_tensor_region,
 )
 from jaxmp.policy import Policy
+from jaxmp_kernels import backend
 
 
 class Embedding(nnx.Module):
@@ -104,10 +105,25 @@ def _forward(sink_dtype: jnp.dtype, ids: jax.Array, weight: jax.Array, sink: jax
 
 def _backward(sink_dtype: jnp.dtype, saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> Any:
     ids, weight = saved
+    if sink_dtype != jnp.float32 and 0 < ids.size < len(weight) and backend.is_local(ids, weight):
+        return None, None, _narrow_gradient(ids.ravel(), grad, jnp.zeros_like(weight, sink_dtype))
     sharding = matmuls.sharded(weight, matmuls.spec_of(weight))
     rows = jnp.zeros_like(weight, jnp.float32).at[ids]
     summed = rows.add(grad, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
     return None, None, summed.astype(sink_dtype)
+
+
+def _narrow_gradient(ids: jax.Array, grad: jax.Array, zeros: jax.Array) -> jax.Array:
+    """Sums the rows of each id in fp32, but without an fp32 array of the table's size.
+
+    They are summed at the id's first occurrence, and only those sums are rounded and scattered.
+    """
+    options: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+    tokens, grad = jnp.arange(ids.size), grad.reshape(ids.size, -1)
+    firsts = jnp.full(len(zeros), ids.size).at[ids].min(tokens, **options)
+    first = firsts.at[ids].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    sums = jnp.zeros_like(grad).at[first].add(grad, **options).astype(zeros.dtype)
+    return zeros.at[jnp.where(first == tokens, ids, -1)].add(sums, **options)
 
 
 _look_up.defvjp(_forward, _backward)

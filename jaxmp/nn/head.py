@@ -6,6 +6,10 @@ forward pass therefore computes each chunk's logits, losses and dlogits, turns t
 gradients of the hidden states and of the weight, and frees them. The backward pass only multiplies
 those gradients by the loss's own, and nothing is computed twice. Liger Kernel's fused linear cross
 entropy works the same way.
+
+That holds the weight's gradient in fp32 from the forward pass on. Where a large head sees few
+tokens, all of their logits take less memory than that, so they are kept for an ordinary backward
+pass instead.
 """
 
 import functools
@@ -18,10 +22,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxmp.mesh import TENSOR, manual_size, mark_varying, varying_axes
+from jaxmp.mesh import mark_varying, varying_axes
 from jaxmp.nn import kernels, matmuls
 from jaxmp.nn.embedding import Embedding
-from jaxmp.nn.loss import Vocabulary, cross_entropy, losses_and_dlogits
+from jaxmp.nn.loss import Vocabulary, cross_entropy, fused_losses, losses_and_dlogits
 from jaxmp.parallel.collectives import enter_tensor_region, with_reduced_gradient
 from jaxmp_kernels import Implementation, backend, choices, softmax
 
@@ -50,7 +54,7 @@ def head_loss(
             f"embedding of {x.shape[-1]} features, not {targets.shape} and {table.weight.shape[1]}."
         )
     with jax.named_scope("lm_head_loss"):
-        return _chunked_loss(table, x, targets, mask)
+        return _fused_loss(table, x, targets, mask)
 
 
 def summed_loss(
@@ -64,24 +68,43 @@ def summed_loss(
         return (losses if mask is None else jnp.where(mask, losses, 0)).sum()
 
 
-def _chunked_loss(
+def _fused_loss(
     head: Embedding, x: jax.Array, targets: jax.Array, mask: jax.Array | None
 ) -> jax.Array:
     mask = jnp.broadcast_to(True if mask is None else mask.astype(bool), targets.shape).ravel()
     targets = jnp.asarray(targets, jnp.int32).ravel()
     in_vocabulary = (targets >= 0) & (targets < head.size)
+    summed = _whole_loss if _keeps_logits(head, len(targets)) else _chunked_loss
+    loss = summed(head, x, jnp.where(in_vocabulary, targets, 0), mask & in_vocabulary)
+    loss = with_reduced_gradient(loss) if head.split else loss
+    return loss + jnp.where(jnp.any(mask & ~in_vocabulary), jnp.inf, 0.0)
+
+
+def _keeps_logits(head: Embedding, tokens: int) -> bool:
+    """Returns whether the weight's fp32 gradient is larger than all logits, and than a chunk."""
+    (columns, features), dtype = head.weight.shape, jnp.dtype(head.policy.compute_dtype)
+    if head.weight.is_frozen or dtype == jnp.float16:  # Only chunks scale fp16's dlogits.
+        return False
+    return 4 * columns * features >= dtype.itemsize * max(tokens * columns, CHUNK_LOGITS)
+
+
+def _whole_loss(head: Embedding, x: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
+    logits = head.logits(mark_varying(x, varying_axes(mask))).reshape(len(targets), -1)
+    vocabulary = Vocabulary(head.size, head.split)
+    losses = fused_losses(vocabulary, logits, targets, kernels.implementation())
+    return jnp.where(mask, losses, 0).sum()
+
+
+def _chunked_loss(head: Embedding, x: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
     x = (enter_tensor_region(x) if head.split else x).astype(head.policy.compute_dtype)
-    x = mark_varying(x, varying_axes(in_vocabulary & mask))
+    x = mark_varying(x, varying_axes(mask))
     value, sink = head.weight.operands(beside=x)
     x = mark_varying(x, varying_axes(value)).reshape(-1, x.shape[-1])
     grad_dtype = None if head.weight.is_frozen else head.policy.grad_dtype
     vocabulary = Vocabulary(head.size, head.split)
     static = _Static(vocabulary, grad_dtype, sink.dtype, kernels.implementation())
     bias = None if head.bias is None else head.bias.read(jnp.float32, beside=x)
-    tokens = _Tokens(x, jnp.where(in_vocabulary, targets, 0), mask & in_vocabulary)
-    loss = _loss(static, tokens, value, sink, bias)
-    loss = with_reduced_gradient(loss) if head.split else loss
-    return loss + jnp.where(jnp.any(mask & ~in_vocabulary), jnp.inf, 0.0)
+    return _loss(static, _Tokens(x, targets, mask), value, sink, bias)
 
 
 class _Static(NamedTuple):
@@ -129,8 +152,8 @@ def _loss(
     weight = value.astype(tokens.x.dtype)
 
     def step(_: None, chunk: _Tokens) -> tuple[None, jax.Array]:
-        logits, (size, split) = _logits(chunk.x, weight, bias), static.vocabulary
-        return None, cross_entropy(logits, chunk.targets, size, split=split)
+        logits = _logits(chunk.x, weight, bias)
+        return None, fused_losses(static.vocabulary, logits, chunk.targets, static.implementation)
 
     return jnp.where(tokens.mask, _over_chunks(step, tokens, len(weight))[1], 0).sum()
 
@@ -142,13 +165,7 @@ def _forward(
 
     def step(sums: Any, chunk: _Tokens) -> tuple[Any, Any]:
         arguments = _logits(chunk.x, weight, bias), chunk.targets, jnp.where(chunk.mask, scale, 0.0)
-        if static.vocabulary.split and (manual_size(TENSOR) > 1 or TENSOR in varying_axes(chunk.x)):
-            choices.note(softmax.KERNEL, "needs whole rows of logits, which the tensor axis splits")
-            losses, dlogits = losses_and_dlogits(static.vocabulary, *arguments)
-        else:
-            losses, dlogits = softmax.losses_and_dlogits(
-                *arguments, static.vocabulary.size, implementation=static.implementation
-            )
+        losses, dlogits = losses_and_dlogits(static.vocabulary, *arguments, static.implementation)
         x_grad = matmuls.contract(dlogits, 1, weight, 0, jnp.float32)
         is_frozen = static.grad_dtype is None
         grads = (

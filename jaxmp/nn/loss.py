@@ -5,14 +5,15 @@ three numbers per token: the largest logit, the sum of exponentials, and the tar
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxmp.mesh import TENSOR, manual_index, manual_size
+from jaxmp.mesh import TENSOR, manual_index, manual_size, varying_axes
 from jaxmp.parallel.collectives import tensor_max, tensor_sum, with_reduced_gradient
+from jaxmp_kernels import Implementation, softmax
 
 
 def cross_entropy(
@@ -35,7 +36,7 @@ def cross_entropy(
         vocab_size = logits.shape[-1] * (manual_size(TENSOR) if split else 1)
     targets = jnp.asarray(targets, jnp.int32)
     in_vocabulary = (targets >= 0) & (targets < vocab_size)
-    losses = _cross_entropy(Vocabulary(vocab_size, split), logits, targets)
+    losses = _losses(Vocabulary(vocab_size, split), _XLA, logits, targets)
     return jnp.where(in_vocabulary, with_reduced_gradient(losses) if split else losses, jnp.inf)
 
 
@@ -44,45 +45,75 @@ class Vocabulary(NamedTuple):
     split: bool
 
 
+def fused_losses(
+    vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array, implementation: Implementation
+) -> jax.Array:
+    """Returns the losses of targets within the vocabulary, with a kernel for each direction."""
+    return _losses(vocabulary, _kernels(implementation), logits, targets)
+
+
 def losses_and_dlogits(
-    vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array, factors: jax.Array
+    vocabulary: Vocabulary,
+    logits: jax.Array,
+    targets: jax.Array,
+    factors: jax.Array,
+    implementation: Implementation,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns each token's loss, and the gradient of `factors` times the losses."""
-    losses, saved = _forward(vocabulary, logits, targets)
-    return losses, _backward(vocabulary, saved, factors)[0]
+    if not vocabulary.split or (manual_size(TENSOR) == 1 and TENSOR not in varying_axes(logits)):
+        return softmax.losses_and_dlogits(
+            logits, targets, factors, vocabulary.size, implementation=implementation
+        )
+    passes = _kernels(implementation)
+    losses, saved = _forward(vocabulary, passes, logits, targets)
+    return losses, _backward(vocabulary, passes, saved, factors)[0]
+
+
+class _Passes(NamedTuple):
+    """Holds the passes over a rank's logits that come before and after the ranks' exchange."""
+
+    statistics: Callable[..., tuple[softmax.Statistics, jax.Array]]
+    dlogits: Callable[..., jax.Array]
+
+
+_XLA = _Passes(softmax.statistics_xla, softmax.dlogits_xla)
+
+
+@functools.cache
+def _kernels(implementation: Implementation) -> _Passes:
+    return _Passes(
+        functools.partial(softmax.softmax_statistics, implementation=implementation),
+        functools.partial(softmax.dlogits, implementation=implementation),
+    )
 
 
 # The derivative is written out so that logits are never stored in fp32.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _cross_entropy(vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array) -> jax.Array:
-    return _forward(vocabulary, logits, targets)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _losses(
+    vocabulary: Vocabulary, passes: _Passes, logits: jax.Array, targets: jax.Array
+) -> jax.Array:
+    return _forward(vocabulary, passes, logits, targets)[0]
 
 
-def _fp32_logits(
-    vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the logits in fp32 with the padding at minus infinity, and a mask of the targets."""
-    width = logits.shape[-1]
-    first = manual_index(TENSOR) * width if vocabulary.split else 0
-    columns = lax.broadcast_to_rank(jnp.arange(width) + first, logits.ndim)
-    logits32 = jnp.where(columns < vocabulary.size, logits.astype(jnp.float32), -jnp.inf)
-    return logits32, columns == targets[..., None]
+def _first_column(vocabulary: Vocabulary, logits: jax.Array) -> Any:
+    return manual_index(TENSOR) * logits.shape[-1] if vocabulary.split else 0
 
 
-def _forward(vocabulary: Vocabulary, logits: jax.Array, targets: jax.Array) -> Any:
-    logits32, is_target = _fp32_logits(vocabulary, logits, targets)
-    maximum = tensor_max(logits32.max(-1)) if vocabulary.split else logits32.max(-1)
-    sums = jnp.exp(logits32 - maximum[..., None]).sum(-1), jnp.where(is_target, logits32, 0).sum(-1)
-    sum_exp, target_logit = tensor_sum(jnp.stack(sums)) if vocabulary.split else sums
-    logsumexp = jnp.log(sum_exp) + maximum
-    return logsumexp - target_logit, (logits, targets, logsumexp)
+def _forward(vocabulary: Vocabulary, passes: _Passes, logits: jax.Array, targets: jax.Array) -> Any:
+    first = _first_column(vocabulary, logits)
+    statistics, target_logits = passes.statistics(logits, targets - first, vocabulary.size - first)
+    if vocabulary.split:
+        maximum = tensor_max(statistics.maximum)
+        sums = jnp.stack([statistics.sum_exp_below(maximum), target_logits])
+        sum_exp, target_logits = tensor_sum(sums)
+        statistics = softmax.Statistics(maximum, sum_exp)
+    return statistics.losses(target_logits), (logits, targets, statistics)
 
 
-def _backward(vocabulary: Vocabulary, saved: Any, grad: jax.Array) -> tuple[jax.Array, None]:
-    logits, targets, logsumexp = saved
-    logits32, is_target = _fp32_logits(vocabulary, logits, targets)
-    dlogits = jnp.exp(logits32 - logsumexp[..., None]) - is_target.astype(jnp.float32)
-    return (dlogits * grad[..., None]).astype(logits.dtype), None
+def _backward(vocabulary: Vocabulary, passes: _Passes, saved: Any, grad: jax.Array) -> Any:
+    logits, targets, statistics = saved
+    first = _first_column(vocabulary, logits)
+    return passes.dlogits(logits, targets - first, grad, vocabulary.size - first, statistics), None
 
 
-_cross_entropy.defvjp(_forward, _backward)
+_losses.defvjp(_forward, _backward)

@@ -1,42 +1,15 @@
 """Checks the layers' kernels against float64: in XLA, in the interpreter, and on a GPU."""
 
-import contextlib
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from helpers import as_float64, assert_close, bf16, f16, f32, random_tree
-from jaxmp_kernels import interpret_mode
 from jaxmp_kernels.activation import Form, matmul_activation, matmul_activation_backward
 from jaxmp_kernels.layer_norm import Statistics, normalize, normalize_backward
 from jaxmp_kernels.softmax import losses_and_dlogits
-
-ROUNDING = {bf16: 2**-8, f16: 2**-11, f32: 2e-6}
-gpu = pytest.mark.gpu
-
-
-def cases(cheap, large):
-    """Runs every case on a GPU, and only the `cheap` ones in XLA and in the interpreter."""
-    ways = [("xla", cheap, ()), ("interpreted", cheap, ()), ("gpu", cheap + large, gpu)]
-    return [pytest.param(way, *case, marks=marks) for way, some, marks in ways for case in some]
-
-
-def call(way, function, *arrays):
-    with interpret_mode() if way == "interpreted" else contextlib.nullcontext():
-        implementation = "xla" if way == "xla" else "pallas"
-        return jax.jit(functools.partial(function, implementation=implementation))(*arrays)
-
-
-def assert_rounded(actual, expected, dtype, floor=1e-6):
-    """Each element is its float64 value with one rounding, give or take fp32's errors."""
-    assert actual.dtype == dtype
-    largest = np.abs(expected).max()
-    np.testing.assert_allclose(
-        as_float64(actual), expected, rtol=ROUNDING[dtype], atol=floor * largest, equal_nan=False
-    )
+from kernel_cases import assert_rounded, call, cases
 
 
 @pytest.mark.parametrize(
@@ -73,29 +46,6 @@ def test_norms_and_their_gradients(way, shape, dtype, centered, residual):
     rows = tuple(range(x.ndim - 1))
     sums = (grad * x / std).sum(rows), grad.sum(rows) if centered else None
     assert_close(grads[1:], (*sums, other.sum(rows) if residual else None), 2e-6)
-
-
-@pytest.mark.parametrize(
-    ("way", "shape", "vocabulary", "dtype"),
-    cases(
-        [((3, 5248), 5100, bf16), ((2, 128), 128, f32)],
-        [((300, 50304), 50257, bf16), ((64, 32128), 32100, f16), ((9, 114688), 110000, bf16)],
-    ),
-)
-def test_cross_entropy_and_its_dlogits(way, shape, vocabulary, dtype):
-    logits = (100 + random_tree({"x": shape}, f32, scale=3)["x"]).astype(dtype)
-    logits = logits.at[:, vocabulary:].set(jnp.nan)
-    rows = np.arange(shape[0])
-    targets = jnp.asarray(np.linspace(0, vocabulary - 1, shape[0]), jnp.int32)
-    factors = jnp.asarray((rows + 1) % 3 * 1024, f32)
-    function = functools.partial(losses_and_dlogits, vocab_size=vocabulary)
-    losses, dlogits = call(way, function, logits, targets, factors)
-    expected = np.zeros(shape)
-    expected[:, :vocabulary] = np.exp(as_float64(logits)[:, :vocabulary] - 100)
-    expected /= expected.sum(1, keepdims=True)
-    np.testing.assert_allclose(losses, -np.log(expected[rows, targets]), atol=2e-5)
-    expected[rows, targets] -= 1
-    assert_rounded(dlogits, expected * as_float64(factors)[:, None], dtype, floor=2e-7)
 
 
 def shaped(dtype, *shape):
@@ -137,5 +87,5 @@ def test_a_kernel_that_is_asked_for_names_the_shape_it_needs():
         normalize(x, jnp.ones(100), None, 1e-5, bf16, **options)
     with pytest.raises(ValueError, match="multiple of 256 rows"):
         matmul_activation([(x, x.T)], Form("relu"), **options)
-    with pytest.raises(ValueError, match="multiple of 128 columns"):
+    with pytest.raises(ValueError, match="multiple of 8 columns"):
         losses_and_dlogits(x, jnp.zeros(8, jnp.int32), jnp.ones(8), 100, **options)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,9 +7,10 @@ import pytest
 from flax import nnx
 
 import jaxmp
-from helpers import as_float64, assert_close, f16, f32, random_tree
+from helpers import as_float64, assert_close, bf16, f16, f32, random_tree
 from jaxmp import Policy, nn
 from jaxmp.nn import head
+from kernel_cases import assert_rounded
 from tiny_models import make_batch, make_model, mean_loss
 
 
@@ -17,9 +20,11 @@ def make_head(size, features, precision="fp32"):
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_uneven_chunks_give_the_loss_and_gradients_of_float64(on_gpu, monkeypatch):
+@pytest.mark.parametrize("features", [16, 304], ids=["uneven chunks", "all logits"])
+def test_the_loss_and_its_gradients_are_those_of_float64(features, on_gpu, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 128 * 128)
-    embedding, x = make_head(100, 16), random_tree({"x": (3, 100, 16)}, f32, scale=20)["x"]
+    embedding = make_head(100, features)
+    x = random_tree({"x": (3, 100, features)}, f32, scale=80 / features**0.5)["x"]
     embedding.bias[...] = random_tree({"bias": (128,)}, f32)["bias"]
     mask = np.arange(300).reshape(3, 100) % 7 > 0
     targets = np.where(mask, np.arange(100), -100)
@@ -46,6 +51,28 @@ def test_only_a_chunk_of_logits_exists_at_once(monkeypatch):
     text = jax.jit(jax.grad(nn.head_loss, (0, 1))).lower(*arguments).as_text()
     assert "<128x1024x" in text
     assert "<512x1024x" not in text
+
+
+def test_a_large_table_with_few_tokens_and_bf16_gradients_has_no_fp32_copy(monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 128 * 128)
+    policy = dataclasses.replace(Policy.from_name("bf16-O2"), grad_dtype=bf16)
+    table = nn.Embedding(256, 96, policy=policy, rngs=nnx.Rngs(0))
+    ids = np.arange(160).reshape(2, 80) % 7
+
+    def loss(table):
+        return nn.head_loss(table, table(ids), ids)
+
+    assert "<256x96xf32>" not in jax.jit(jax.grad(loss)).lower(table).as_text()
+
+
+def test_the_rows_of_a_repeated_id_are_summed_in_fp32_before_one_rounding():
+    policy = dataclasses.replace(Policy.from_name("bf16-O2"), grad_dtype=bf16)
+    table = nn.Embedding(2048, 8, policy=policy, rngs=nnx.Rngs(0))
+    ids = np.random.default_rng(0).choice([0, 5, 2047, -1, 2048], (2, 900))
+    grad = random_tree({"x": (2, 900, 8)}, f32)["x"] + 1
+    found = jax.jit(lambda table: jax.vjp(lambda t: t(ids), table)[1](grad))(table)[0].weight[...]
+    expected = np.einsum("spv,spf->vf", ids[..., None] == np.arange(2048), as_float64(grad))
+    assert_rounded(found, expected, bf16, floor=0)
 
 
 def test_fp16_keeps_the_gradient_of_an_unlikely_token():

@@ -41,17 +41,19 @@ BY_GPU = {
     "10.0": ALL - {"the MLP"},
     "12.0": ALL - {"the MLP"},
 }
-WIDE_AND_SHARDED = {"norms", "cross entropy"}
+WIDE = {"norms"}
 LACKING = {
     "gpt2-124m": set(),
     "gpt-1.3b": set(),
-    "gpt3-175b": WIDE_AND_SHARDED,
+    "gpt3-175b": WIDE,
     "t5-220m": set(),
-    "t5-41b": WIDE_AND_SHARDED | {"the MLP"},
+    "t5-41b": WIDE | {"the MLP"},
     "bert-base": set(),
-    "llama-1b": {"cross entropy"},
-    "llama-8b": {"cross entropy"},
+    "llama-1b": set(),
+    "llama-8b": set(),
 }
+LOSS_HALVES = {"softmax_statistics", "dlogits"}
+LOSS_IN_HALVES = {"gpt3-175b", "t5-41b", "llama-8b"}
 SIZES = {"hidden": 128, "heads": 2, "sequence_length": 64, "pad_vocab_to": 128}
 
 
@@ -89,13 +91,15 @@ def test_the_default_step_lowers_for_each_gpu_with_the_kernels_that_it_reports(c
 def test_each_full_size_presets_layers_lower_for_each_gpu(capability, preset):
     """Adam's choice does not depend on a model's shapes, and is the default step's."""
     config, expected = one_layer(PRESETS[preset]()), BY_GPU[capability] - LACKING[preset]
-    if capability == "12.0" and preset in ("gpt2-124m", "gpt-1.3b"):
-        expected -= {"cross entropy"}  # A row of 50,304 logits takes more than 99 KiB.
     mesh, parallel = gpus.mesh_of(capability, 1, config.mesh.tensor), config.mesh.sequence_parallel
     with gpus.attached(capability):
         build = functools.partial(make_model_of, config)
         step = jaxmp.make_train_step(build, optax.sgd(0.1), mesh, sequence_parallel=parallel)
-        assert gpus.kernels_in(step.trace(batch_types(config))) == in_program(expected - {"Adam"})
+        found = gpus.kernels_in(step.trace(batch_types(config)))
+    if preset in LOSS_IN_HALVES and "cross entropy" in expected:
+        assert found == in_program(expected - {"Adam", "cross entropy"}) | LOSS_HALVES
+    else:
+        assert found == in_program(expected - {"Adam"})
 
 
 @pytest.mark.parametrize(
@@ -105,12 +109,10 @@ def test_each_full_size_presets_layers_lower_for_each_gpu(capability, preset):
             "12.0",
             "--model.vocab-size 50257 --model.attention-dropout 0.1",
             [
-                "Fused kernels: norms, Adam",
+                "Fused kernels: norms, cross entropy, Adam",
                 "Not fused: attention. The kernel has no dropout that follows a JAX key.",
                 "Not fused: the MLP. The kernel needs an NVIDIA GPU of compute capability 9.0, not "
                 "NVIDIA GeForce RTX 5090 (compute capability 12.0).",
-                "Not fused: cross entropy. The kernel needs 101.25 KiB of shared memory for a row "
-                "of 50,304 logits, and NVIDIA GeForce RTX 5090 has 99 KiB.",
             ],
         ),
         (
@@ -193,7 +195,8 @@ def test_which_transformations_keep_the_kernels():
     with gpus.attached("9.0"):
         with nn.use_kernels(False):
             assert not gpus.kernels_in(gradient.trace(model, batch))
-        assert gpus.kernels_in(jax.jit(mean_loss).trace(model, batch)) == {"norm", "activation"}
+        forward = gpus.kernels_in(jax.jit(mean_loss).trace(model, batch))
+        assert forward == {"norm", "activation", "softmax_statistics"}
         assert not gpus.kernels_in(jax.jit(jax.vmap(gradient, (None, 0))).trace(model, pair))
         with pytest.raises(TypeError, match=r"no second derivative.*use_kernels"):
             jax.make_jaxpr(jax.grad(lambda x: input_grad(x).sum()))(x)
