@@ -16,7 +16,7 @@ from jaxmp.nn.kernels import overrides
 from jaxmp.nn.linear import LINEAR_OUTPUT, recomputed
 from jaxmp.nn.mlp import MLP, Activation
 from jaxmp.nn.norm import LayerNorm, RMSNorm
-from jaxmp.nn.residual import pre_norm
+from jaxmp.nn.residual import add_residual, pre_norm
 from jaxmp.policy import Policy
 
 Checkpointing = Literal["none", "selective", "full"]
@@ -152,7 +152,7 @@ class Block(nnx.Module):
         x = call(layer, x, layer_keys)
         if self.adapters is not None:
             x = self.adapters[name](x, layer_keys)
-        x = residual + dropout(x, self.dropout, output_keys).astype(residual.dtype)
+        x = add_residual(residual, dropout(x, self.dropout, output_keys))
         return norm(x, x.dtype) if self.post_norm else x
 
 

@@ -69,7 +69,6 @@ class _Static(NamedTuple):
     is_frozen: bool
     sum_residual: bool
     residual: bool
-    copy: bool
     implementation: Implementation
 
 
@@ -80,12 +79,10 @@ def norm_and_residual(
     *,
     dtype: DTypeLike | None = None,
     residual: bool = True,
-    copy: bool = False,
 ) -> tuple[jax.Array, Any]:
     """Returns `norm(x, dtype)` and, if `residual`, `x` again. One kernel adds their gradients.
 
     `last_bias` gets the gradient that it would have if it were added to the second result.
-    With `copy` the kernel writes that result to a new buffer.
     """
     if x.shape[-1:] != norm.scale.shape:
         raise ValueError(
@@ -98,7 +95,6 @@ def norm_and_residual(
         is_frozen=all(weight is None or weight.is_frozen for weight in weights),
         sum_residual=last_bias is not None,
         residual=residual,
-        copy=copy,
         implementation=kernels.implementation(),
     )
     with jax.named_scope("norm"):
@@ -111,22 +107,15 @@ def norm_and_residual(
 # The derivative is written out so that the backward pass keeps `x`, not fp32 intermediates.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _normalize(static: _Static, x: jax.Array, weights: Any, sinks: Any) -> Any:
-    return _forward(static._replace(copy=False), x, weights, sinks)[0]
+    return _forward(static, x, weights, sinks)[0]
 
 
 def _forward(static: _Static, x: jax.Array, weights: Any, _: Any) -> Any:
     scale, bias = weights
-    y, statistics, copy = normalize(
-        x,
-        scale,
-        bias,
-        static.eps,
-        static.dtype,
-        copy=static.copy,
-        implementation=static.implementation,
+    y, statistics = normalize(
+        x, scale, bias, static.eps, static.dtype, implementation=static.implementation
     )
-    residual = copy if static.copy else x
-    return (y, residual if static.residual else None), (x, scale, statistics)
+    return (y, x if static.residual else None), (x, scale, statistics)
 
 
 def _backward(static: _Static, saved: Any, grads: Any) -> Any:

@@ -12,14 +12,13 @@ from typing import Any
 
 import jax
 
-from jaxmp.mesh import TENSOR, manual_size
 from jaxmp.nn.attention import CrossAttention, SelfAttention
 from jaxmp.nn.kernels import overrides
 from jaxmp.nn.linear import Linear
 from jaxmp.nn.mlp import MLP
 from jaxmp.nn.norm import LayerNorm, RMSNorm, norm_and_residual
 from jaxmp.parallel.weight import Frozen, Weight
-from jaxmp_kernels import choices, layer_norm
+from jaxmp_kernels import backend, choices, layer_norm
 
 # Each class's last linear layer, and the methods that return that layer's output unchanged.
 _LAST_LINEAR = {
@@ -29,7 +28,7 @@ _LAST_LINEAR = {
 }
 _CUSTOM_NORM = "cannot add the residual's gradient, because {} has its own __call__"
 _CUSTOM_LAYER = (
-    "cannot copy the residual or sum the last bias's gradient, because {} or its last linear layer "
+    "cannot sum the last bias's gradient, because {} or its last linear layer "
     "has its own forward pass"
 )
 
@@ -59,9 +58,19 @@ def pre_norm(
     if bias is not None:
         frozen = Frozen(bias.operands(beside=x)[0])
         layer = _replace(layer, name, _replace(last, "bias", frozen))
-    # The last matmul adds to the residual stream in place, while the backward pass needs the old
-    # values. The norm's kernel writes a copy more cheaply than XLA would.
-    return layer, *norm_and_residual(norm, x, bias, copy=manual_size(TENSOR) == 1)
+    return layer, *norm_and_residual(norm, x, bias)
+
+
+def add_residual(residual: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns `residual + x` in the dtype of `residual`, in a form that XLA adds within a matmul.
+
+    The backward pass needs the old residual. If XLA has to reshape it for the matmul that computes
+    `x`, it overlooks that, lets the matmul overwrite it, and then has to copy it first.
+    """
+    x = x.astype(residual.dtype)
+    if x.shape != residual.shape or not x.size or not backend.is_local(residual, x):
+        return residual + x
+    return (residual.reshape(-1, x.shape[-1]) + x.reshape(-1, x.shape[-1])).reshape(x.shape)
 
 
 def _last_linear(layer: Any) -> str | None:

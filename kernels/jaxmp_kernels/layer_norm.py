@@ -4,12 +4,11 @@ The backward pass needs sums along rows, for the gradient of `x`, and down colum
 weights. XLA takes two kernels for that. Here a thread block holds a few complete rows, and its
 threads divide the columns, so each thread keeps its column sums in registers while the block loops
 over tiles. XLA then adds the blocks' partial sums. The kernel and the reference share their
-formulas, which are all fp32, and differ in how they broadcast (`_Tile` and `_Rows`).
+formulas, which are all fp32, and differ in how they broadcast (`row_tiles.py`).
 """
 
 import functools
 import itertools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -20,10 +19,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxmp_kernels import hardware, launch
 from jaxmp_kernels.backend import Implementation, dispatch
+from jaxmp_kernels.row_tiles import Rows, tile_of, unsupported
 from jaxmp_kernels.tiling import THREADS
 
 KERNEL = hardware.Kernel("norms", (9, 0), in_layer=True)
-_MAX_FEATURES = 4096  # Up to here, a row and its column sums fit in a block's registers.
+_ROWS = Rows()
 
 
 class Statistics(NamedTuple):
@@ -36,7 +36,6 @@ class Statistics(NamedTuple):
 class Normalized(NamedTuple):
     y: jax.Array
     statistics: Statistics
-    copy: jax.Array | None
 
 
 class NormGradients(NamedTuple):
@@ -65,16 +64,12 @@ def normalize(
     eps: float,
     dtype: Any,
     *,
-    copy: bool = False,
     implementation: Implementation = None,
 ) -> Normalized:
-    """Normalizes the last dimension of `x`. Without a `bias` it is RMSNorm.
-
-    With `copy` the same pass writes a copy of `x`, for a matmul that adds to it in place.
-    """
-    static = eps, jnp.dtype(dtype), copy
+    """Normalizes the last dimension of `x`. Without a `bias` it is RMSNorm."""
+    static = eps, jnp.dtype(dtype)
     arrays = x, (scale, bias)
-    reason = _unsupported(x)
+    reason = unsupported(x.shape)
     return dispatch(KERNEL, implementation, _forward_pallas, _forward, static, arrays, reason)
 
 
@@ -96,79 +91,31 @@ def normalize_backward(
     """
     wanted = weights, weights and statistics.mean is not None, sum_residual
     inputs = _BackwardInputs(x, scale, statistics, grad, residual_grad)
-    reason = _unsupported(x)
+    reason = unsupported(x.shape)
     return dispatch(
         KERNEL, implementation, _backward_pallas, _backward_xla, (wanted,), (inputs,), reason
     )
 
 
-def _unsupported(x: jax.Array) -> str | None:
-    *rows, width = x.shape
-    if width % THREADS or width > _MAX_FEATURES or math.prod(rows) % 8 or not x.size:
-        return (
-            f"needs a multiple of 8 rows, and a multiple of {THREADS} features up to "
-            f"{_MAX_FEATURES}, not {x.shape}"
-        )
-    return None
+def _is_wide(x: jax.Array) -> bool:
+    """Returns whether a tile needs all registers, and leaves the column sums to shared memory.
 
-
-class _Rows:
-    """Broadcasts one number per row, or one per column, against `like`."""
-
-    def per_row(self, values: jax.Array, like: jax.Array) -> jax.Array:
-        return values[..., None]
-
-    def per_column(self, values: jax.Array, like: jax.Array) -> jax.Array:
-        return lax.broadcast_to_rank(values.astype(jnp.float32), like.ndim)
-
-
-_ROWS = _Rows()
-
-
-class _Tile(_Rows):
-    """Loads and broadcasts a few rows, in a layout that divides the columns among the threads."""
-
-    def __init__(self, x: jax.Array) -> None:
-        self.width = x.shape[-1]
-        self.rows = 4 if self.width * x.dtype.itemsize <= _MAX_FEATURES else 2
-        self.count = x.size // self.width // self.rows
-        vector = math.gcd(self.width // THREADS, 8)
-        tiling = plgpu.Tiling(((1, THREADS * vector), (32 * vector,), (vector,)))
-        self.layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
-
-    def per_row(self, values: jax.Array, like: jax.Array) -> jax.Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(values, like.shape, (0,)), self.layout)
-
-    def per_column(self, values: jax.Array, like: jax.Array) -> jax.Array:
-        columns = lax.broadcast_in_dim(values.astype(jnp.float32), like.shape, (1,))
-        return plgpu.layout_cast(columns, self.layout)
-
-    def window(self, ref: Any, number: jax.Array) -> Any:
-        return ref.at[pl.ds(number * self.rows, self.rows)]
-
-    def load(self, refs: Any, number: jax.Array) -> Any:
-        def load(ref: Any) -> jax.Array:
-            layout = self.layout if ref.ndim == 2 else self.layout.reduce(1)
-            return plgpu.load(self.window(ref, number), layout=layout, optimized=False)
-
-        return jax.tree.map(load, refs)
-
-    def load_columns(self, refs: Any) -> Any:
-        layout = self.layout.reduce(0)
-        return jax.tree.map(lambda ref: plgpu.load(ref, layout=layout, optimized=False), refs)
+    They take at most 96 KiB, which every GPU from the H100 on has.
+    """
+    return x.shape[-1] > (1024 if x.shape[-1] % THREADS else 2048)
 
 
 def _mean(x: jax.Array) -> jax.Array:
     return x.sum(-1) * (1 / x.shape[-1])
 
 
-def _centered(rows: _Rows, x: jax.Array, mean: jax.Array | None) -> jax.Array:
+def _centered(rows: Rows, x: jax.Array, mean: jax.Array | None) -> jax.Array:
     x32 = x.astype(jnp.float32)
     return x32 if mean is None else x32 - rows.per_row(mean, x)
 
 
 def _forward(
-    eps: float, dtype: Any, copy: bool, x: jax.Array, weights: _Weights, rows: _Rows = _ROWS
+    eps: float, dtype: Any, x: jax.Array, weights: _Weights, rows: Rows = _ROWS
 ) -> Normalized:
     scale, bias = weights
     mean = None if bias is None else _mean(x.astype(jnp.float32))
@@ -176,21 +123,21 @@ def _forward(
     inverse_std = lax.rsqrt(_mean(centered * centered) + eps)
     y = centered * rows.per_row(inverse_std, x) * rows.per_column(scale, x)
     y = y if bias is None else y + rows.per_column(bias, x)
-    return Normalized(y.astype(dtype), Statistics(mean, inverse_std), x if copy else None)
+    return Normalized(y.astype(dtype), Statistics(mean, inverse_std))
 
 
-def _x_hat(rows: _Rows, x: jax.Array, statistics: Statistics) -> jax.Array:
+def _x_hat(rows: Rows, x: jax.Array, statistics: Statistics) -> jax.Array:
     return _centered(rows, x, statistics.mean) * rows.per_row(statistics.inverse_std, x)
 
 
-def _summands(rows: _Rows, wanted: _Wanted, inputs: _BackwardInputs) -> list[jax.Array]:
+def _summands(rows: Rows, wanted: _Wanted, inputs: _BackwardInputs) -> list[jax.Array]:
     """Returns the arrays whose column sums are the `wanted` gradients."""
     x, _, statistics, grad, residual_grad = inputs
     summands: Any = grad.astype(jnp.float32) * _x_hat(rows, x, statistics), grad, residual_grad
     return [summand.astype(jnp.float32) for summand in itertools.compress(summands, wanted)]
 
 
-def _x_grad(rows: _Rows, inputs: _BackwardInputs) -> jax.Array:
+def _x_grad(rows: Rows, inputs: _BackwardInputs) -> jax.Array:
     x, scale, statistics, grad, residual_grad = inputs
     x_hat = _x_hat(rows, x, statistics)
     x_hat_grad = grad.astype(jnp.float32) * rows.per_column(scale, x)
@@ -216,20 +163,19 @@ def _backward_xla(wanted: _Wanted, inputs: _BackwardInputs) -> NormGradients:
         # reads the 16-bit arrays; without, XLA passes fp32 arrays from one to the other.
         x, grad, sums = lax.optimization_barrier((inputs.x, inputs.grad, sums))
         inputs = inputs._replace(x=x, grad=grad)
-    return _gradients(wanted, _x_grad(_ROWS, inputs), sums)
+    # Without this one, XLA skips the rounding where it can, and so also writes the result in fp32.
+    return _gradients(wanted, lax.optimization_barrier(_x_grad(_ROWS, inputs)), sums)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _forward_pallas(
-    eps: float, dtype: Any, copy: bool, x: jax.Array, weights: _Weights
-) -> Normalized:
-    tile = _Tile(x)
-    forward = functools.partial(_forward, eps, dtype, copy)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _forward_pallas(eps: float, dtype: Any, x: jax.Array, weights: _Weights) -> Normalized:
+    tile = tile_of(x)
+    forward = functools.partial(_forward, eps, dtype)
 
     def kernel(inputs: Any, *outputs: Any) -> None:
         number, (x_ref, weight_refs) = lax.axis_index("tile"), inputs
-        results = forward(tile.load(x_ref, number), tile.load_columns(weight_refs), tile)
-        for ref, value in zip(outputs, jax.tree.leaves(results), strict=True):
+        loaded = tile.load(x_ref, number), jax.tree.map(tile.load_columns, weight_refs)
+        for ref, value in zip(outputs, jax.tree.leaves(forward(*loaded, tile)), strict=True):
             launch.store(tile.window(ref, number), value)
 
     matrix = x.reshape(-1, tile.width)
@@ -239,7 +185,7 @@ def _forward_pallas(
         (matrix, weights),
         [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in jax.tree.leaves(outputs)],
         name="norm",
-        grid=(tile.count,),
+        grid=(len(matrix) // tile.rows,),
         grid_names=("tile",),
     )
     likes, structure = jax.tree.flatten(jax.eval_shape(forward, x, weights))
@@ -249,28 +195,37 @@ def _forward_pallas(
 @functools.partial(jax.jit, static_argnums=0)
 def _backward_pallas(wanted: _Wanted, arrays: _BackwardInputs) -> NormGradients:
     x, scale, statistics, grad, residual_grad = arrays
-    tile = _Tile(x)
+    tile, sum_count = tile_of(x), sum(wanted)
+    tiles = x.size // tile.width // tile.rows
     # The grid is persistent: it has as many blocks as the registers can hold at once.
-    blocks = min(tile.count, min(max(3072 // tile.width, 2), 4) * launch.multiprocessors())
-    sum_count = sum(wanted)
+    blocks = min(tiles, min(max(3072 // tile.width, 2), 4) * launch.multiprocessors())
+    shape, layout = tile.thread_sums_type
+    is_wide = _is_wide(x)
 
-    def kernel(inputs: Any, x_grad_ref: Any, *sum_refs: Any) -> None:
-        block, (scale_ref, *by_row) = lax.axis_index("block"), inputs
-        scale = tile.load_columns(scale_ref)
+    def kernel(inputs: Any, x_grad_ref: Any, *refs: Any) -> None:
+        block, (scale_ref, *by_row), shared = lax.axis_index("block"), inputs, refs[1:]
+        scale = None if is_wide else tile.load_columns(scale_ref)
 
         def step(iteration: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             number = iteration * blocks + block
-            statistics, (x, grad, residual_grad) = tile.load(by_row, number)
-            loaded = _BackwardInputs(x, scale, statistics, grad, residual_grad)
-            x_grad = _x_grad(tile, loaded)
-            launch.store(tile.window(x_grad_ref, number), x_grad)
-            summands = _summands(tile, wanted, loaded)
-            return [total + summand.sum(0) for total, summand in zip(sums, summands, strict=True)]
+            statistics, (x, *grads) = jax.tree.map(lambda ref: tile.load(ref, number), by_row)
+            own_scale = tile.load_columns(scale_ref) if scale is None else scale
+            loaded = _BackwardInputs(x, own_scale, statistics, *grads)
+            launch.store(tile.window(x_grad_ref, number), _x_grad(tile, loaded))
+            summands = map(tile.thread_sums, _summands(tile, wanted, loaded))
+            for ref, summand in zip(shared, summands, strict=False):
+                launch.store(ref, plgpu.load(ref, layout=layout, optimized=False) + summand)
+            return list(map(jnp.add, sums, summands))
 
-        zeros = plgpu.layout_cast(jnp.zeros(tile.width, jnp.float32), tile.layout.reduce(0))
-        iterations = lax.div(tile.count - block + blocks - 1, blocks)
-        for number, total in enumerate(lax.fori_loop(0, iterations, step, [zeros] * sum_count)):
-            launch.store(sum_refs[0].at[block, pl.ds(number * tile.width, tile.width)], total)
+        zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
+        for ref in shared:
+            launch.store(ref, zeros)
+        iterations = lax.div(tiles - block + blocks - 1, blocks)
+        sums = lax.fori_loop(0, iterations, step, [] if shared else [zeros] * sum_count)
+        sums += [plgpu.load(ref, layout=layout, optimized=False) for ref in shared]
+        for number, total in enumerate(sums):
+            window = refs[0].at[block, pl.ds(number * tile.width, tile.width)]
+            launch.store(window, total.sum(0) if total.ndim == 2 else total)
 
     matrices = jax.tree.map(lambda a: a.reshape(-1, tile.width), (x, grad, residual_grad))
     outputs = [jax.ShapeDtypeStruct(matrices[0].shape, x.dtype)]
@@ -283,6 +238,7 @@ def _backward_pallas(wanted: _Wanted, arrays: _BackwardInputs) -> NormGradients:
         name="norm_backward",
         grid=(blocks,),
         grid_names=("block",),
+        scratch_types=[plgpu.SMEM(shape, jnp.float32)] * (sum_count if is_wide else 0),
     )
     sums = jnp.split(partial_sums[0].sum(0), sum_count) if any(wanted) else []
     return _gradients(wanted, x_grad.reshape(x.shape), sums)

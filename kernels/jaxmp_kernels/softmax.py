@@ -33,7 +33,7 @@ _CHUNK = 4096  # One iteration of a loop takes this many columns.
 _MAX_CLUSTER = 8  # CUDA guarantees clusters of this many blocks.
 # Several blocks fit on a multiprocessor, so that one computes while another waits for its copy.
 _ROW_BYTES = 108 * hardware.KIB
-_PART_BYTES = 64 * hardware.KIB
+_PART_BYTES = 52 * hardware.KIB
 # It stands for the maximum of no logits. Minus infinity would give NaN when it is subtracted.
 _LOWEST = float(jnp.finfo(jnp.float32).min)
 
@@ -256,9 +256,12 @@ def _part_widths(logits: jax.Array) -> list[int]:
     """Cuts a row into parts. They are equal, but for the last."""
     columns, itemsize = logits.shape[-1], logits.dtype.itemsize
     available = backend.target(logits).shared_memory or hardware.H100.shared_memory
-    if columns * itemsize <= min(_ROW_BYTES, available - 2 * KERNEL.shared_memory):
+    largest = min(_ROW_BYTES, available - 3 * KERNEL.shared_memory)  # Rounding up adds a little.
+    if columns * itemsize <= largest:
         return [columns]
     count = math.ceil(columns * itemsize / _PART_BYTES)
+    if columns * itemsize <= _MAX_CLUSTER * largest:
+        count = min(count, _MAX_CLUSTER)
     width = _round_up(math.ceil(columns / count), THREADS * _VECTOR)
     widths = [width] * ((columns - THREADS) // width)
     return [*widths, columns - sum(widths)]
@@ -325,18 +328,18 @@ def _store(ref: Any, part: _Part, statistics: Statistics) -> None:
 def _wait_for_cluster(barrier: Any) -> None:
     """Returns when every block of the cluster is here, and can read what the others have stored."""
 
-    _fence()
+    _fence(llvm.AtomicOrdering.release)
     plgpu.barrier_arrive(barrier)
     plgpu.barrier_wait(barrier)
-    _fence()
+    _fence(llvm.AtomicOrdering.acquire)
 
 
-def _fence() -> None:
+def _fence(ordering: Any) -> None:
     """Orders memory accesses for the whole cluster, which a barrier does only within a block."""
 
     @plgpu.inline_mgpu()
     def fence(_: Any) -> None:
-        llvm.fence(llvm.AtomicOrdering.acq_rel, syncscope="cluster")
+        llvm.fence(ordering, syncscope="cluster")
 
     if not backend.mode().interpret:
         fence()

@@ -15,12 +15,23 @@ from kernel_cases import assert_rounded, call, cases
 @pytest.mark.parametrize(
     ("way", "shape", "dtype", "centered", "residual"),
     cases(
-        [((2, 4, 768), bf16, True, True), ((8, 128), f32, False, False)],
+        [
+            ((2, 4, 768), bf16, True, True),
+            ((8, 128), f32, False, False),
+            ((16, 576), bf16, False, True),
+            ((8, 4224), bf16, True, False),
+        ],
         [
             ((8, 1001, 768), bf16, True, True),
             ((4096, 2048), f16, True, False),
             ((2, 1024, 4096), bf16, False, True),
             ((1000, 1664), f32, True, True),
+            ((1000, 8192), bf16, False, True),
+            ((600, 8192), f32, True, True),
+            ((600, 5120), f16, True, False),
+            ((4104, 576), bf16, False, False),
+            ((2408, 1600), bf16, True, True),
+            ((64, 32), bf16, True, True),
         ],
     ),
 )
@@ -30,13 +41,12 @@ def test_norms_and_their_gradients(way, shape, dtype, centered, residual):
     inputs = x + 3, scale, bias if centered else None, grad, other if residual else None
 
     def both(x, scale, bias, grad, other, **options):
-        y, statistics, copy = normalize(x, scale, bias, 1e-3, dtype, copy=True, **options)
+        y, statistics = normalize(x, scale, bias, 1e-3, dtype, **options)
         options |= {"sum_residual": residual}
-        return y, copy, normalize_backward(x, scale, statistics, grad, other, **options)
+        return y, normalize_backward(x, scale, statistics, grad, other, **options)
 
-    y, copy, grads = call(way, both, *inputs)
+    y, grads = call(way, both, *inputs)
     x, scale, bias, grad, other = as_float64(inputs)
-    np.testing.assert_array_equal(as_float64(copy), x)
     x = x - centered * x.mean(-1, keepdims=True)
     std = np.sqrt((x * x).mean(-1, keepdims=True) + 1e-3)
     assert_rounded(y, x / std * scale + (bias if centered else 0), dtype)
@@ -54,7 +64,7 @@ def shaped(dtype, *shape):
 
 def every_kernel(x, weight, row, column, targets):
     options = {"implementation": "pallas"}
-    y, statistics, _ = normalize(x, column, column, 1e-5, x.dtype, copy=True, **options)
+    y, statistics = normalize(x, column, column, 1e-5, x.dtype, **options)
     rms = normalize_backward(x, column, Statistics(None, row), y, weights=False, **options)
     y = normalize_backward(x, column, statistics, y, rms.x, **options)
     inner, kept = matmul_activation([(y.x, weight)], Form("gelu"), bias=column, **options)
@@ -71,10 +81,10 @@ def test_the_kernels_lower_for_cuda():
 
 
 @pytest.mark.parametrize("dtype", [bf16, f32])
-@pytest.mark.parametrize("width", [128, 256, 384, 2048, 4096])
+@pytest.mark.parametrize("width", [96, 128, 256, 384, 2048, 8192])
 def test_the_norms_lower_for_cuda_however_many_elements_a_thread_stores(width, dtype):
     def both(x, scale):
-        y, statistics, _ = normalize(x, scale, scale, 1e-5, dtype, implementation="pallas")
+        y, statistics = normalize(x, scale, scale, 1e-5, dtype, implementation="pallas")
         return normalize_backward(x, scale, statistics, y, x, implementation="pallas")
 
     traced = jax.jit(both).trace(shaped(dtype, 8, width), shaped(f32, width))

@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 
+import gpus
 import jaxmp
 from helpers import as_float64, assert_close, bf16, f16, f32, random_tree
 from jaxmp import Policy, nn
@@ -102,3 +104,32 @@ def test_the_loss_follows_a_subclass_that_changes_the_logits(family, method):
     object.__setattr__(owner, "__class__", type("Uniform", (original,), flatten))
     batch.pop("sentence_order", None)
     assert jax.jit(mean_loss)(model, batch) == pytest.approx(np.log(model.config.vocab_size))
+
+
+@pytest.mark.parametrize("features", [8, 256], ids=["chunks", "all logits"])
+def test_a_vocabulary_split_over_the_tensor_axis_gives_one_devices_gradients(features, monkeypatch):
+    """The last of the four ranks holds only padding."""
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 128 * 128)
+    x, targets = random_tree({"x": (256, features)}, f32, scale=3)["x"], np.arange(256) + 44
+    table = nn.Embedding(300, features, policy=Policy(), rngs=nnx.Rngs(0), pad_to=512, split=True)
+
+    def gradients(table, x):
+        return jax.value_and_grad(nn.head_loss, (0, 1))(table, x, targets, targets % 5 > 0)
+
+    specs = jax.tree.map(lambda _: P("tensor"), table), P()
+    mesh = jax.make_mesh((4,), ("tensor",), (jax.sharding.AxisType.Auto,))
+    split = jax.shard_map(gradients, mesh=mesh, in_specs=specs, out_specs=(P(), specs))
+    assert_close(jax.jit(split)(table, x), jax.jit(gradients)(table, x), 2e-6)
+    with gpus.attached("9.0"):
+        on_gpus = gpus.mesh_of("9.0", 1, 4)
+        split = jax.shard_map(gradients, in_specs=specs, out_specs=(P(), specs))
+        with jax.sharding.use_abstract_mesh(on_gpus):
+            typed = jax.tree.map(
+                lambda a, s: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=s),
+                (table, x),
+                specs,
+            )
+            assert gpus.kernels_in(jax.jit(split).trace(*typed)) == {
+                "softmax_statistics",
+                "dlogits",
+            }

@@ -41,13 +41,12 @@ BY_GPU = {
     "10.0": ALL - {"the MLP"},
     "12.0": ALL - {"the MLP"},
 }
-WIDE = {"norms"}
 LACKING = {
     "gpt2-124m": set(),
     "gpt-1.3b": set(),
-    "gpt3-175b": WIDE,
+    "gpt3-175b": {"norms"},
     "t5-220m": set(),
-    "t5-41b": WIDE | {"the MLP"},
+    "t5-41b": {"the MLP"},
     "bert-base": set(),
     "llama-1b": set(),
     "llama-8b": set(),
@@ -186,7 +185,7 @@ def test_a_kernel_that_is_demanded_is_refused_on_a_gpu_that_lacks_what_it_needs(
 
 def test_which_transformations_keep_the_kernels():
     model, batch = make_model("bf16-O2", attention="xla", **SIZES), make_batch(8, 0, 64)
-    narrow = make_model("bf16-O2", attention="xla", **SIZES | {"hidden": 96})
+    narrow = make_model("bf16-O2", attention="xla", **SIZES | {"hidden": 80})
     gradient, pair = jax.jit(jax.grad(mean_loss)), jax.tree.map(lambda x: np.stack([x, x]), batch)
     input_grad, x = (
         jax.grad(lambda x: model.blocks[0].mlp(x).sum().astype("float32")),
