@@ -202,6 +202,7 @@ class _Part(NamedTuple):
         statistics: Statistics,
         target: jax.Array,
         factor: jax.Array,
+        *,
         loss_ref: Any = None,
     ) -> None:
         scale = factor / statistics.sum_exp
@@ -396,7 +397,7 @@ def _both_pallas(
             _wait_for_cluster(barrier)
             stored = [Statistics(ref[part.row, i, 0], ref[part.row, i, 1]) for i in range(count)]
             statistics = _merged(stored)
-        part.write_dlogits(logits_ref, statistics, *values, loss_ref)
+        part.write_dlogits(logits_ref, statistics, *values, loss_ref=loss_ref)
 
     outputs = [(targets.size,), (targets.size, count, 2)][: 1 + (count > 1)]
     options: dict[str, Any] = {"name": "cross_entropy", "in_place": True, "in_clusters": count > 1}

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import gpus
@@ -120,16 +121,12 @@ def test_a_vocabulary_split_over_the_tensor_axis_gives_one_devices_gradients(fea
     mesh = jax.make_mesh((4,), ("tensor",), (jax.sharding.AxisType.Auto,))
     split = jax.shard_map(gradients, mesh=mesh, in_specs=specs, out_specs=(P(), specs))
     assert_close(jax.jit(split)(table, x), jax.jit(gradients)(table, x), 2e-6)
-    with gpus.attached("9.0"):
-        on_gpus = gpus.mesh_of("9.0", 1, 4)
-        split = jax.shard_map(gradients, in_specs=specs, out_specs=(P(), specs))
-        with jax.sharding.use_abstract_mesh(on_gpus):
-            typed = jax.tree.map(
-                lambda a, s: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=s),
-                (table, x),
-                specs,
-            )
-            assert gpus.kernels_in(jax.jit(split).trace(*typed)) == {
-                "softmax_statistics",
-                "dlogits",
-            }
+    mesh = gpus.mesh_of("9.0", 1, 4)
+    arguments = jax.tree.map(
+        lambda a, spec: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(mesh, spec)),
+        (table, x),
+        specs,
+    )
+    with gpus.attached("9.0"), jax.sharding.use_abstract_mesh(mesh):
+        traced = jax.jit(jax.shard_map(gradients, out_specs=(P(), specs))).trace(*arguments)
+        assert gpus.kernels_in(traced) == {"softmax_statistics", "dlogits"}
