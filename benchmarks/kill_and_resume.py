@@ -94,8 +94,9 @@ def _unfinished(out):
 
 def _differences(run, whole):
     """The steps whose metrics differ, and the arrays whose bits do in the last checkpoint."""
+    timed = "tokens_per_second", "model_flops_per_second", "mfu"
     rows = [
-        [json.loads(line) | {"tokens_per_second": 0} for line in lines.splitlines()]
+        [json.loads(line) | dict.fromkeys(timed) for line in lines.splitlines()]
         for lines in ((out / "metrics.jsonl").read_text() for out in (run, whole))
     ]
     steps = [b["step"] for a, b in zip(*rows, strict=True) if a != b]

@@ -26,7 +26,7 @@ def train(out, flags=""):
     return main(["train", *tiny_run(out, flags)])
 
 
-def rows(out, drop=("tokens_per_second",)):
+def rows(out, drop=("tokens_per_second", "model_flops_per_second", "mfu")):
     lines = (out / "metrics.jsonl").read_text().splitlines()
     return [{k: v for k, v in json.loads(line).items() if k not in drop} for line in lines]
 

@@ -89,6 +89,10 @@ class Report:
     def step(self, row: dict[str, Any]) -> None:
         step = row["step"]
         status = f"loss {row['loss']:.3f}  {row['tokens_per_second']:,.0f} tokens/s"
+        if "mfu" in row:
+            status += f"  MFU {row['mfu']:.1%}"
+        else:  # The device's peak is not known.
+            status += f"  {row['model_flops_per_second'] / 1e12:.3g} model TFLOP/s"
         self._progress.update(self._task, completed=step, description=status)
         name = f"step {step:>{len(str(self._steps))}}/{self._steps}"
         if row["skipped"]:

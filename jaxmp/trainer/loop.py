@@ -17,6 +17,7 @@ from jaxmp.engine.state import State
 from jaxmp.mesh import DATA
 from jaxmp.metrics import jsonl
 from jaxmp.metrics.console import Report
+from jaxmp.metrics.flops import ModelFlops
 from jaxmp.metrics.profiler import Profiler
 from jaxmp.metrics.tensorboard import TensorBoardLog
 from jaxmp.nn.dropout import use_masks
@@ -94,7 +95,8 @@ class Trainer:
         self, state: State, batches: Prefetcher[Any], checkpoints: Checkpoints, stop: StopRequest
     ) -> tuple[State, str | None]:
         """Returns the last state and, if the run has failed without saving it, the reason."""
-        config, setup, meter = self._config, self._setup, Meter(self._config, state)
+        config, setup = self._config, self._setup
+        meter, flops = Meter(config, state, setup.mesh), ModelFlops(setup.abstract_model)
         steps = range(int(state.step) + 1, config.steps + 1)
         traces = self._folder.path / "profile" if config.profile else None
         unlogged, failure, save_is_due = None, None, False
@@ -103,7 +105,8 @@ class Trainer:
                 with profiler.annotate(step, state):
                     start = time.perf_counter()
                     state, metrics = self._step(state, batch := self._on_devices(local_batch))
-                    launched = step, metrics, time.perf_counter() - start
+                    seconds = time.perf_counter() - start
+                launched = step, metrics, seconds, flops.per_sample(local_batch)
                 # A step's metrics are read after the next is launched, so the device never waits.
                 if unlogged is not None:
                     self._log(meter.row(*unlogged))

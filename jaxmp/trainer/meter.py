@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxmp.config.build import make_schedule
 from jaxmp.config.schema import TrainConfig
 from jaxmp.engine.state import State
 from jaxmp.engine.step import StepMetrics
+from jaxmp.metrics.flops import peak_flops
 from jaxmp.optim.state import stats
 
 # Evaluating the schedule waits for all launched steps, so it is done for many steps at once.
@@ -20,8 +22,10 @@ _RATES_AT_ONCE = 2**14
 class Meter:
     """Measures the steps after `state`. `seconds` sums them, except the first, which compiles."""
 
-    def __init__(self, config: TrainConfig, state: State) -> None:
-        self._first = int(state.step) + 1
+    def __init__(self, config: TrainConfig, state: State, mesh: Mesh) -> None:
+        self._first, self._samples = int(state.step) + 1, config.global_batch
+        peaks = [peak_flops(x.device_kind, config.policy.compute_dtype) for x in mesh.devices.flat]
+        self._peak = sum(filter(None, peaks)) if all(peaks) else None
         self._tokens = config.global_batch * sum(config.model.lengths)
         self._schedule, self._updates = make_schedule(config), int(stats(state.optimizer).count)
         self._rates = functools.lru_cache(1)(self._make_rates)
@@ -36,7 +40,13 @@ class Meter:
         self._clock = time.perf_counter()
 
     def row(
-        self, step: int, launched: StepMetrics, launch_seconds: float, *, is_newest: bool = False
+        self,
+        step: int,
+        launched: StepMetrics,
+        launch_seconds: float,
+        flops_per_sample: float,
+        *,
+        is_newest: bool = False,
     ) -> dict[str, Any]:
         """Waits for a step, and returns its row. `is_newest` says that no later one is launched."""
         metrics, before = jax.device_get(launched), self._clock
@@ -51,6 +61,7 @@ class Meter:
         block, index = divmod(self._updates, _RATES_AT_ONCE)
         rate = self._rates(block)[index]
         self._updates += not metrics.skipped
+        flops_per_second = self._samples * flops_per_sample / seconds
         return {
             "step": step,
             "loss": float(metrics.loss),
@@ -59,4 +70,6 @@ class Meter:
             "loss_scale": float(metrics.loss_scale),
             "skipped": bool(metrics.skipped),
             "tokens_per_second": round(self._tokens / seconds, 1),
+            "model_flops_per_second": float(f"{flops_per_second:.6g}"),
+            **({"mfu": float(f"{flops_per_second / self._peak:.4g}")} if self._peak else {}),
         }

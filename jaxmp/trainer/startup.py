@@ -2,8 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Collection, Iterator
 from pathlib import Path
+
+import jax
+from flax import nnx
 
 from jaxmp.checkpoint.manager import Checkpoints
 from jaxmp.checkpoint.pretrained import open_pretrained
@@ -13,6 +17,7 @@ from jaxmp.data.batches import Batches
 from jaxmp.engine.state import State
 from jaxmp.mesh import DATA, make_mesh
 from jaxmp.metrics.console import Report, plain_console
+from jaxmp.models.base import LanguageModel
 from jaxmp.parallel.multihost import first_report, is_primary, require_agreement
 from jaxmp.tasks.registry import open_task
 from jaxmp.trainer import lock, run_folder
@@ -65,6 +70,11 @@ class RunSetup:
         settings = {flag(name): value for name, value in run_settings(config).items()}
         require_agreement(settings | {"--data": self.folder.record.corpus}, _SAME)
         self.step = make_step(config, self.mesh, task.make_model)
+
+    @functools.cached_property
+    def abstract_model(self) -> LanguageModel:
+        with jax.set_mesh(self.mesh):
+            return nnx.eval_shape(self.task.make_model)
 
     @contextlib.contextmanager
     def locked_folder(self) -> Iterator[None]:

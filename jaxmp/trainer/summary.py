@@ -16,9 +16,7 @@ from jaxmp_kernels.choices import Choices
 
 
 def before_training(setup: RunSetup, kernels: Choices | None) -> Iterator[str]:
-    config, mesh, task = setup.config, setup.mesh, setup.task
-    with jax.set_mesh(mesh):
-        model = nnx.eval_shape(task.make_model)
+    config, mesh, task, model = setup.config, setup.mesh, setup.task, setup.abstract_model
     sizes, count = mesh.shape, sum(x.size for x in jax.tree.leaves(model))
     yield (
         f"{type(model).__name__} of {count:,} parameters in {config.precision}, with "

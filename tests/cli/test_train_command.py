@@ -46,6 +46,7 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys):
         "loss_scale",
         "skipped",
         "tokens_per_second",
+        "model_flops_per_second",
     }
     assert set(found[0]) == names
     assert [row["step"] for row in found] == list(range(1, 11))
