@@ -7,7 +7,7 @@ import jax
 
 from jaxmp.cli import interrupts
 from jaxmp.cli.settings import parse_run
-from jaxmp.trainer import cluster, compilation_cache
+from jaxmp.trainer import cluster, compilation_cache, gpu_memory
 
 
 def command(argv: Sequence[str]) -> None:
@@ -16,6 +16,7 @@ def command(argv: Sequence[str]) -> None:
     if config.cpu_devices is not None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", config.cpu_devices)
+    gpu_memory.set_share(config.memory_fraction)
     cluster.join(config.cluster, uses_gpus=config.cpu_devices is None)
     compilation_cache.turn_on()
 

@@ -203,6 +203,10 @@ class TrainConfig:
     """Write a profiler trace of three steps, after five warm-up steps, to OUT/profile."""
     kernels: bool = True
     """Use the fused Pallas kernels in the layers, where the GPU and the shapes allow it."""
+    memory_fraction: Annotated[float, Range(above=0, below=1)] | None = dataclasses.field(
+        default=None, kw_only=True
+    )
+    """The share of each GPU's memory that JAX takes. By default JAX's own setting, or 0.75."""
     cpu_devices: _Devices | None = None
     """Run on this many virtual CPU devices."""
     model: ModelConfig = dataclasses.field(default_factory=DEFAULT_FAMILY.config)

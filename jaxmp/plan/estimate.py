@@ -77,7 +77,7 @@ def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
         micro_batch=config.global_batch // (data * microbatches),
         memory=needed,
         zero_saving=_zero_saving(config, step, data) if is_sharded else None,
-        fits=hardware.fits(needed.total),
+        fits=hardware.fits(needed.total, config.memory_fraction),
         sent=dict(zip(AXES, map(round, cost.sent.max(0)), strict=True)),
         bubble=bubble(ranks, config.mesh.virtual_stages, microbatches),
         cost=float(cost.seconds),

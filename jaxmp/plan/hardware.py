@@ -11,8 +11,7 @@ from jaxmp.utils.ranges import POSITIVE, Positive, check_ranges
 
 type Fit = Literal["yes", "with a larger share", "no"]
 
-SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
-DEFAULT_SHARE = 0.75  # JAX takes this share of a GPU's memory, unless that variable sets another.
+DEFAULT_SHARE = 0.75  # JAX takes this share of a GPU's memory, unless --memory-fraction sets one.
 LARGEST_SHARE = 0.95  # CUDA and NCCL need the rest.
 MARGIN = 0.15  # A run may take this much more memory than its plan.
 _MOST_GIB, _MOST_MIB = 2000, 2**21  # A larger --device-memory was given in MiB, or in bytes.
@@ -49,8 +48,9 @@ class Hardware:
     def limit(self, share: float) -> int:
         return int(self.device_memory * 2**30 * share)
 
-    def fits(self, size: float) -> Fit:
-        if size <= self.limit(DEFAULT_SHARE):
+    def fits(self, size: float, share: float | None = None) -> Fit:
+        """Says whether `size` bytes fit if JAX takes `share`, or by default its usual one."""
+        if size <= self.limit(share or DEFAULT_SHARE):
             return "yes"
         return "with a larger share" if size <= self.limit(LARGEST_SHARE) else "no"
 

@@ -63,7 +63,8 @@ def rank(
         # On one data rank, all stages are the same program.
         stages = zero_stages if mesh[DATA] > 1 else zero_stages[:1]
         staged = [dataclasses.replace(candidate, zero_stage=stage) for stage in stages]
-        limit = hardware.limit(LARGEST_SHARE)  # A lower bound that exceeds it saves the slow trace.
+        # A lower bound that exceeds the limit saves the slow trace.
+        limit = hardware.limit(max(config.memory_fraction or 0, LARGEST_SHARE))
         if have_room := [x for x in staged if _least_bytes(x, mesh, unsharded) <= limit]:
             possible += have_room
             left_out += [LeftOut(mesh, NO_ROOM, x.zero_stage) for x in staged if x not in have_room]

@@ -12,6 +12,8 @@ from jaxmp.plan import abstract_run
 from jaxmp.plan.estimate import memory_of
 from jaxmp.utils.nearest import all_divisors
 
+_CHECKPOINTING = "model.checkpointing"
+
 
 class Saving(NamedTuple):
     """Saves memory in one way. `changes` has the new values by their settings' dotted names."""
@@ -71,10 +73,29 @@ class Search:
         alone = [self._with_micro_batch([], limit)]
         alone += [self._if_fits([saving], limit) for saving in self._others]
         if any(alone):
-            return [remedy for remedy in alone if remedy]
+            return [self._recomputing_least(remedy, limit) for remedy in alone if remedy]
         prefixes = (self._others[: count + 1] for count in range(len(self._others)))
         together = (self._if_fits(x, limit) or self._with_micro_batch(x, limit) for x in prefixes)
-        return [next(remedy for remedy in together if remedy)]
+        remedy = next(remedy for remedy in together if remedy)
+        # The saving that made it fit may have made cheaper ones unnecessary.
+        for saving in remedy.savings[-2::-1]:
+            remedy = self._if_fits([x for x in remedy.savings if x != saving], limit) or remedy
+        return [self._recomputing_least(remedy, limit)]
+
+    def _recomputing_least(self, remedy: Remedy, limit: float) -> Remedy:
+        """Returns `remedy` with checkpointing, if it has that, in the fewest blocks that fit."""
+        blocks, savings = self._config.model.blocks, remedy.savings
+        full = next((x for x in savings if _CHECKPOINTING in x.changes), None)
+        if full is None:
+            return remedy
+
+        def with_blocks(count: int) -> Remedy | None:
+            changes = {_CHECKPOINTING: "full", "model.checkpointed_layers": count}
+            some = Saving(changes, f"recomputes {count} of {blocks} blocks")
+            return self._if_fits([some if x == full else x for x in savings], limit)
+
+        count = bisect.bisect_left(range(blocks), True, 1, key=lambda n: bool(with_blocks(n)))
+        return (count < blocks and with_blocks(count)) or remedy
 
     def _with_micro_batch(self, others: list[Saving], limit: float) -> Remedy | None:
         """Returns `others` with the largest smaller micro-batch that fits, or None."""
@@ -109,15 +130,19 @@ def _unused_savings(config: TrainConfig, data: int) -> Iterator[Saving]:
         if data > 1 and stage > config.zero_stage:
             yield Saving(needs_zero | {"zero_stage": stage}, effect)
     if config.model.checkpointed_layers is not None:
-        changes: dict[str, Any] = {"model.checkpointing": "full", "model.checkpointed_layers": None}
+        changes: dict[str, Any] = {_CHECKPOINTING: "full", "model.checkpointed_layers": None}
         yield Saving(changes, "recomputes every block's activations")
     elif config.model.checkpointing != "full":
-        yield Saving({"model.checkpointing": "full"}, "recomputes activations")
+        yield Saving({_CHECKPOINTING: "full"}, "recomputes activations")
     if config.policy.param_dtype == "float32":
         yield Saving({"precision": "bf16-O2"}, "halves the weights, in a new run")
     if (optimizer.mu_dtype, optimizer.nu_dtype) != ("int8", "int8") and not config.peft:
         changes = {"optimizer.mu_dtype": "int8", "optimizer.nu_dtype": "int8"}
         yield Saving(changes, "rounds Adam's moments")
+    # An accumulator that was given its own dtype would keep it, and fp16 would round twice.
+    sums_as_computed = config.grad_dtype == "fp32" and config.accumulate_dtype is None
+    if sums_as_computed and config.policy.compute_dtype != "float16" and not config.peft:
+        yield Saving({"grad_dtype": "bf16"}, "rounds the gradients and their sum")
     if config.init_from and not config.peft:
         yield Saving({"peft": "lora"}, "trains few weights, in a new run")
 

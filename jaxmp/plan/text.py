@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from jaxmp.config.schema import TrainConfig
 from jaxmp.mesh import DATA, PIPELINE
 from jaxmp.plan.estimate import Plan
-from jaxmp.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE, MARGIN, SHARE_VARIABLE, Hardware
+from jaxmp.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE, MARGIN, Hardware
 from jaxmp.plan.ranking import NO_ROOM, Ranking, on_mesh
 from jaxmp.plan.remedies import Remedy, Search
 
+LARGER_SHARE = f"--memory-fraction {LARGEST_SHARE}"
 _GOOD_ZERO_SAVING = 0.99
-_MAX_SHARE = f"{SHARE_VARIABLE}={LARGEST_SHARE}"
 _LISTED = 4
 
 
@@ -94,7 +94,10 @@ def describe_remedies(remedies: Sequence[Remedy]) -> Iterator[str]:
 def _advice(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
     """Yields only settings with which the run has been planned again, and fits."""
     search = Search(dataclasses.replace(on_mesh(config, plan.mesh), zero_stage=plan.zero_stage))
-    for share, condition in ((DEFAULT_SHARE, ""), (LARGEST_SHARE, f"{_MAX_SHARE} and ")):
+    shares = {(present := config.memory_fraction or DEFAULT_SHARE): ""}
+    if present < LARGEST_SHARE:
+        shares[LARGEST_SHARE] = f"{LARGER_SHARE} and "
+    for share, condition in shares.items():
         if remedies := search.remedies(hardware.limit(share)):
             yield f"It would fit with {condition}any one of these lines:"
             yield from describe_remedies(remedies)
@@ -114,16 +117,22 @@ def _describe_model(parameters: int, config: TrainConfig) -> str:
 
 
 def _describe_fit(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
-    default, largest = (_size(hardware.limit(x)) for x in (DEFAULT_SHARE, LARGEST_SHARE))
+    given = config.memory_fraction
+    most = max(given or 0, LARGEST_SHARE)
+    present, largest = (_size(hardware.limit(x)) for x in (given or DEFAULT_SHARE, most))
     total, device = plan.memory.total, f"{hardware.device_memory:g} GiB"
     if plan.fits == "yes":
-        yield f"It fits: JAX takes {default} of a device's {device} by default."
+        how = f"with --memory-fraction {given}" if given else "by default"
+        yield f"It fits: JAX takes {present} of a device's {device} {how}."
     elif plan.fits == "no":
-        yield f"It does not fit: JAX can have {largest} of a device's {device}, with {_MAX_SHARE}."
+        yield (
+            f"It does not fit: JAX can have {largest} of a device's {device}, with "
+            f"--memory-fraction {most}."
+        )
         yield from _advice(plan, config, hardware)
     else:
-        yield f"It fits only with {_MAX_SHARE}, which gives JAX {largest} instead of {default}."
-    if hardware.fits(total * (1 + MARGIN)) != plan.fits:
+        yield f"It fits only with {LARGER_SHARE}, which gives JAX {largest} instead of {present}."
+    if hardware.fits(total * (1 + MARGIN), given) != plan.fits:
         yield f"That is close, since a run can take {MARGIN:.0%} more than its plan."
     if plan.zero_saving is not None and plan.zero_saving < _GOOD_ZERO_SAVING:
         yield (

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import re
 from collections.abc import Iterator
 
@@ -11,10 +10,8 @@ import jax
 from jaxmp.config.schema import TrainConfig
 from jaxmp.plan import remedies, text
 from jaxmp.plan.estimate import memory_of
-from jaxmp.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE, MARGIN, SHARE_VARIABLE
-
-# JAX still obeys this deprecated name, but refuses to start if both are set.
-_OLD_SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+from jaxmp.plan.hardware import LARGEST_SHARE, MARGIN
+from jaxmp.trainer import gpu_memory
 
 
 @contextlib.contextmanager
@@ -47,8 +44,8 @@ def _failed_allocation(error: Exception) -> str | None:
 
 def _advice(config: TrainConfig, data: int) -> Iterator[str]:
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    if limit:
-        yield from _larger_share()
+    if limit and (share := gpu_memory.share()) < LARGEST_SHARE:
+        yield f"JAX takes {share:.0%} of a GPU now. {text.LARGER_SHARE} gives it more."
     # A CPU reports no limit. If the plan fits although the run did not, the plan has missed the
     # cause, such as another program on the GPU. In both cases no remedy can be verified.
     if not limit or memory_of(config).total * (1 + MARGIN) <= limit:
@@ -61,14 +58,3 @@ def _advice(config: TrainConfig, data: int) -> Iterator[str]:
         yield from text.describe_remedies(found)
     else:
         yield f"No smaller micro-batch or other saving fits in {limit / 2**30:.2f} GiB."
-
-
-def _larger_share() -> Iterator[str]:
-    old = os.environ.get(_OLD_SHARE_VARIABLE)
-    share = float(os.environ.get(SHARE_VARIABLE) or old or DEFAULT_SHARE)
-    if share < LARGEST_SHARE:
-        instead = f", in place of {_OLD_SHARE_VARIABLE}," if old else ""
-        yield (
-            f"JAX takes {share:.0%} of a GPU now. {SHARE_VARIABLE}={LARGEST_SHARE}{instead} gives "
-            "it more."
-        )

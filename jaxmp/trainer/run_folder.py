@@ -25,7 +25,7 @@ _FIXED = (
 # The data and the tokenizer are compared by content, and the other flags apply to one launch.
 _NOT_COMPARED = (
     *("data", "text_field", "input_field", "output_field", "tokenizer", "chat_template"),
-    *("out", "profile", "tensorboard"),
+    *("out", "profile", "tensorboard", "memory_fraction"),
 )
 _SCALING = ("accumulate_dtype", "reduce_dtype", "optimizer.loss_scale")
 _WARMUP = "optimizer.warmup_steps"

@@ -38,8 +38,10 @@ def test_the_text_and_the_json_agree_and_the_fit_follows_jaxs_share(printed):
     text = printed(f"{flags} --device-memory {total / 2**30 / 0.85}")
     assert re.search(rf"total +{total / 2**20:.2f} MiB", text)
     assert re.search(rf"tensor axis +{plan['sent']['tensor'] / 2**20:.2f} MiB", text)
-    assert "It fits only with XLA_CLIENT_MEM_FRACTION=0.95" in text
+    assert "It fits only with --memory-fraction 0.95" in text
     assert "That is close" in text
+    text = printed(f"{flags} --device-memory {total / 2**30 / 0.96} --memory-fraction 0.97")
+    assert re.search("It fits: .* with --memory-fraction 0.97", text)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,7 @@ def test_a_run_out_of_memory_is_told_what_fits_on_its_gpu(printed, monkeypatch):
     limit = printed(f"{flags} --micro-batch 1 --json")["memory"]["total"] * 1.2
     advice = advice_on_a_device(limit, flags)
     assert suggestions(advice) == ["--micro-batch 1"]
-    assert "50% of a GPU now. XLA_CLIENT_MEM_FRACTION=0.95, in place of XLA_PYTHON_" in advice
+    assert "50% of a GPU now. --memory-fraction 0.95 gives it more" in advice
 
 
 def test_out_of_memory_is_recognized_under_any_status_code_and_other_errors_pass():
