@@ -112,6 +112,9 @@ class BackwardPass:
             elif final:
                 grad, in_flight = lax.optimization_barrier((grad, in_flight))
                 tail += ready
+            elif buffers.accumulators:
+                # XLA would make several blocks' gradients before it adds any of them.
+                grad, sums = lax.optimization_barrier((grad, sums))
             accumulators |= sums
         done |= in_flight | self._reduce_tail({path: accumulators[path] for path in tail})
         for path, x in done.items():

@@ -115,9 +115,17 @@ def add(
     sums: Accumulators = dict(zip(pairs, new_pairs, strict=True))
     for path, x in started.items():
         if not isinstance(x, SplitArray):
-            sums[path] = (widen(x) + widen(grads[path])).astype(x.dtype)
+            sums[path] = _add_array(x, grads[path])
     new = {path: _store(x, storage[path]) for path, x in grads.items() if path not in started}
     return new | {path: sums[path] for path in started}
+
+
+def _add_array(accumulator: jax.Array, gradient: jax.Array) -> jax.Array:
+    # A 16-bit sum has the bits of the rounded fp32 sum. Written without casts, it becomes part of
+    # the cuBLAS matmul that makes the gradient, which then never has a buffer of its own.
+    if gradient.dtype == accumulator.dtype:
+        return accumulator + gradient
+    return (widen(accumulator) + widen(gradient)).astype(accumulator.dtype)
 
 
 def _store(gradient: jax.Array, storage: Storage) -> Gradient:
