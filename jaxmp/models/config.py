@@ -65,13 +65,13 @@ class ModelConfig:
     dropout: Rate = 0.0
     """Dropout on the embeddings, and after attention and the MLP."""
     attention_dropout: Rate = 0.0
-    """Dropout on attention weights. Above 0, attention runs in XLA, which is slower than cuDNN."""
+    """Dropout on attention weights. Only on Hopper GPUs does a fused kernel have it."""
     fp32_residual: bool = False
     """Keep the residual stream in fp32."""
     checkpointing: Checkpointing = "none"
     """Activations to recompute: all but the linear layers' outputs (selective), or all (full)."""
     attention: AttentionImplementation = "auto"
-    """Attention implementation. auto takes cuDNN where it supports the case, and otherwise XLA."""
+    """Attention implementation. auto takes the first of the others that supports the case."""
     init_std: Positive = 0.02
     """Standard deviation of the initial weights."""
     mlp_hidden: Count | None = None

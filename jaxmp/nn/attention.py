@@ -16,7 +16,6 @@ from jaxmp.nn.rotary import Rotary
 from jaxmp.policy import Policy
 from jaxmp.utils import nearest
 from jaxmp.utils.ranges import COUNT
-from jaxmp_kernels import hardware
 
 
 def check_heads(heads: int, kv_heads: int, ranks: int) -> None:
@@ -72,11 +71,8 @@ class Attention(nnx.Module):
         self.scale = self.head_size**-0.5 if scale is None else scale
         self.dropout = dropout
         self.implementation = implementation
-        # A demand for cuDNN that cannot be met is refused now. Without a mesh an H100 is assumed,
-        # because a model may be built on the host and moved to a GPU later.
-        device = hardware.of_mesh() or hardware.H100
-        attention_impl.why_not_cudnn(
-            implementation, device, policy.compute_dtype, self.head_size, dropout
+        attention_impl.check_implementation(
+            implementation, policy.compute_dtype, self.head_size, self.scale, dropout
         )
         # This keeps the initial scores equally large whatever `scale` is.
         query_std = init_std * (self.head_size**-0.5 / self.scale)
@@ -130,7 +126,7 @@ class SelfAttention(Attention):
         qk_norm: applies an RMSNorm, with `norm_eps`, to each head's query and key before that.
         window: a token attends only to this many of the latest tokens, itself included.
         dropout: the dropout rate of the attention probabilities.
-        implementation: "cudnn", "xla", or "auto" for cuDNN wherever it supports the case.
+        implementation: "pallas", "cudnn", "xla", or "auto" for the first that supports the case.
         init_std: the standard deviation of the initial query, key and value weights.
         output_std: that of the initial output weights.
     """
@@ -177,7 +173,7 @@ class SelfAttention(Attention):
         """Attends from each token of `x` to the others. `keys` are dropout keys, one per sample.
 
         `mask` hides padding. It is either (batch, sequence) and true or 1 at tokens, or (batch,)
-        with each sample's number of tokens, which lets cuDNN skip the padding after them.
+        with each sample's number of tokens, which cuDNN takes faster.
         `position_bias`, of shape (local heads, sequence, sequence), is added to the scores.
 
         `segment_ids`, (batch, sequence), packs several samples into a row. Attention and the rotary

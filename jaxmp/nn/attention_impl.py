@@ -1,29 +1,31 @@
-"""Computes scaled dot-product attention in cuDNN or in XLA, and chooses between the two.
+"""Computes scaled dot-product attention in a Pallas kernel, in cuDNN or in XLA, and chooses one.
 
-cuDNN's fused (flash) attention never stores the matrix of scores, so it runs wherever it supports
-the GPU, the dtype and the shapes. XLA computes every other case, and the reason is recorded for the
-run's report, as it is for the Pallas kernels.
+The first two never store the matrix of scores. The Pallas kernel is the faster, and has dropout and
+skips what lies between documents, but needs Hopper. cuDNN comes next, and XLA computes every other
+case. Why a case is not fused is recorded for the run's report.
 """
 
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxmp.mesh import mark_varying, varying_axes
+from jaxmp.nn import cudnn, kernels
 from jaxmp.nn.attention_inputs import AttentionInputs
-from jaxmp.nn.dropout import dropout
-from jaxmp.nn.matmuls import precision
+from jaxmp.nn.dropout import dropout, has_hashed_masks, token_seeds
+from jaxmp.utils.ranges import RATE
+from jaxmp_kernels import attention as pallas
 from jaxmp_kernels import backend, choices, hardware
+from jaxmp_kernels.attention import reference
 
-AttentionImplementation = Literal["auto", "cudnn", "xla"]
+AttentionImplementation = Literal["auto", "pallas", "cudnn", "xla"]
 
-# cuDNN fits its tiles to whatever shared memory there is.
-CUDNN = hardware.Kernel("attention", (8, 0), shared_memory=0)
-# The score of padding is finite, so that a row of nothing but padding gives no NaN.
-_MASKED_SCORE = -1e30
+_OTHERS = 'Set attention to "auto" or "xla".'
+# With fewer scores for each head, the Pallas kernel would spend most of its time on padding.
+_FEWEST_SCORES = 64 * 64 + 1
 
 
 class Operands(NamedTuple):
@@ -38,12 +40,25 @@ class Operands(NamedTuple):
     inputs: AttentionInputs
 
 
-class _Scores(NamedTuple):
-    """Says how scores are scaled, and which of them are hidden whatever the batch holds."""
-
-    scale: float
-    causal: bool
-    window: int | None
+def check_implementation(
+    implementation: AttentionImplementation,
+    dtype: DTypeLike,
+    head_size: int,
+    scale: float,
+    dropout_rate: float,
+) -> None:
+    """Refuses an unknown `implementation`, or one that no call of this layer could take."""
+    if implementation not in get_args(AttentionImplementation):
+        raise ValueError(
+            f'Unknown attention {implementation!r}. Use "auto", "pallas", "cudnn" or "xla".'
+        )
+    # Without a mesh an H100 is assumed, because a model may be built on the host and moved later.
+    device = hardware.H100 if backend.mode().interpret else hardware.of_mesh() or hardware.H100
+    if implementation == "cudnn":
+        _refuse("cuDNN", cudnn.unsupported(device, dtype, head_size, dropout_rate))
+    if implementation == "pallas":
+        unmet = pallas.KERNEL.unmet_need(device)
+        _refuse("Pallas", pallas.unsupported(dtype, head_size, scale) or unmet)
 
 
 def attention(
@@ -58,149 +73,92 @@ def attention(
     query_offset: jax.Array | int = 0,
 ) -> jax.Array:
     """Returns `dropout(softmax(scale * query @ key.T)) @ value`, in the shape of the query."""
-    query, key, _, inputs = operands
-    inputs.check(*key.shape[:2])
-    form = _Scores(scale, causal, window if window is not None and window < key.shape[1] else None)
-    reason: str | None = "takes no key-value cache"
-    if inputs.cache is None:
-        has_bias = inputs.position_bias is not None or _needs_dense_mask(inputs, form)
-        reason = why_not_cudnn(
-            implementation,
-            backend.target(query),
-            query.dtype,
-            query.shape[-1],
-            0.0 if dropout_keys is None else dropout_rate,
-            (query.shape[1], key.shape[1]) if has_bias else (),
-        )
-    choices.note(CUDNN, reason)
-    if reason:
-        return _xla(operands, form, query_offset, dropout_rate, dropout_keys)
+    query, key, value, inputs = operands
+    (batch, queries, heads, _), keys = query.shape, key.shape[1]
+    inputs.check(batch, keys)
+    RATE.check("rate", dropout_rate, "The dropout rate")
+    window = window if window is not None and window < keys else None
+    settings = pallas.Settings(scale, causal, 0.0 if dropout_keys is None else dropout_rate)
+    mask = inputs.visible_keys(batch, queries, keys, window, query_offset)
+    arrays = pallas.Operands(query, key, value, mask, inputs.position_bias)
+    chosen = _choose(implementation, settings, operands, window)
+    if chosen == "pallas":
+        if dropout_keys is not None and dropout_rate:
+            seeds = token_seeds(dropout_keys, (batch, heads, queries, keys), split=1)
+            arrays = arrays._replace(seeds=seeds)
+        axes = frozenset().union(*map(varying_axes, jax.tree.leaves(arrays)))
+        return pallas.attention(settings, jax.tree.map(lambda x: mark_varying(x, axes), arrays))
+    drop = functools.partial(dropout, rate=dropout_rate, keys=dropout_keys, split=1)
+    xla = functools.partial(reference.attention, settings, drop=drop, query_offset=query_offset)
+    if chosen == "xla":
+        return xla(arrays)
     if backend.mode().abstract:
-        return _cudnn_stand_in(operands, form)
+        return cudnn.stand_in(settings, arrays)
+    fused = functools.partial(cudnn.attention, settings, inputs=inputs, window=window)
     if hardware.of_mesh(query):
-        return _cudnn(operands, form)
+        return fused(arrays)
     # Without a mesh, the arguments of a jitted function may still turn out to lie on the CPU.
     # The checkpoint keeps that branch's scores out of the residuals, which a GPU would hold too.
-    return lax.platform_dependent(
-        operands,
-        cuda=functools.partial(_cudnn, form=form),
-        default=jax.checkpoint(functools.partial(_xla, form=form)),
-    )
+    return lax.platform_dependent(arrays, cuda=fused, default=jax.checkpoint(xla))
 
 
-def why_not_cudnn(
+def _choose(
     implementation: AttentionImplementation,
-    device: hardware.Device,
-    dtype: DTypeLike,
-    head_size: int,
-    dropout_rate: float,
-    bias_shape: tuple[int, ...] = (),
-) -> str | None:
-    """Says why XLA computes this attention, or returns None if cuDNN does.
-
-    `bias_shape` is (queries, keys) if a position bias or a dense mask is added to the scores.
-    It raises a `ValueError` if `implementation` demands cuDNN for a case that it does not support.
-    """
-    if implementation not in ("auto", "cudnn", "xla"):
-        raise ValueError(f'Unknown attention {implementation!r}. Use "auto", "cudnn" or "xla".')
-    if implementation == "xla":
-        return backend.TURNED_OFF
-    # JAX lets heads of 256 through on Blackwell too, where not every cuDNN 9 has their gradient.
-    widest = 256 if device.capability == (9, 0) else 128
-    if dtype == jnp.float32:
-        reason = "needs a 16-bit compute dtype"
-    elif unmet := CUDNN.unmet_need(device):
-        reason = unmet
-    elif head_size % 8 or head_size > widest:
-        reason = f"needs a head size that is a multiple of 8 up to {widest}, not {head_size}"
-    elif dropout_rate:
-        reason = "has no dropout that follows a JAX key"
-    elif any(length % 2 for length in bias_shape):
-        reason = f"needs even sequence lengths with a position bias or a mask, not {bias_shape}"
-    else:
-        return None
-    if implementation == "cudnn":
-        raise ValueError(f'cuDNN attention {reason}. Set attention to "auto" or "xla".')
-    return reason
-
-
-def _needs_dense_mask(inputs: AttentionInputs, form: _Scores) -> bool:
-    """Returns whether cuDNN needs a dense mask. Lengths alone, or a window alone, need none."""
-    has_both = inputs.key_lengths is not None and form.window is not None
-    return has_both or inputs.key_mask is not None or inputs.segment_ids is not None
-
-
-def _cudnn(operands: Operands, form: _Scores) -> jax.Array:
-    query, key, value, inputs = operands
-    (batch, queries), keys = query.shape[:2], key.shape[1]
-    lengths = mask = bias = window = None
-    if _needs_dense_mask(inputs, form):
-        visible: Any = inputs.dense_mask(queries, keys, form.window)
-        mask = jnp.broadcast_to(visible[:, None], (batch, 1, queries, keys))
-    elif inputs.key_lengths is not None:
-        lengths = jnp.clip(inputs.key_lengths, 1, keys).astype(jnp.int32)
-    elif form.window is not None:
-        window = form.window - 1, 0
-    if inputs.position_bias is not None:
-        bias = inputs.position_bias[None].astype(query.dtype)
-    return jax.nn.dot_product_attention(
-        query,
-        key,
-        value,
-        bias,
-        mask,
-        scale=form.scale,
-        is_causal=form.causal,
-        key_value_seq_lengths=lengths,
-        local_window_size=window,
-        implementation="cudnn",
-    )
-
-
-def _cudnn_stand_in(operands: Operands, form: _Scores) -> jax.Array:
-    """Saves the residuals that cuDNN would, for the planner: JAX cannot trace cuDNN on a CPU."""
-
-    def reference(arrays: Any, padding: AttentionInputs) -> jax.Array:
-        query, key, value, bias = arrays
-        inputs = padding._replace(position_bias=bias)
-        return _xla(Operands(query, key, value, inputs), form)
-
-    def backward(arrays: Any, padding: AttentionInputs, output: jax.Array, grad: jax.Array) -> Any:
-        return jax.vjp(lambda arrays: reference(arrays, padding), arrays)[1](grad)[0]
-
-    def forward(*arguments: Any) -> Any:
-        output = backend.stand_in(reference, *arguments)
-        return output, (*arguments, output)
-
-    kernel = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
-    kernel.defvjp(forward, lambda saved, grad: (backend.stand_in(backward, *saved, grad), None))
-    query, key, value, inputs = operands
-    bias = None if inputs.position_bias is None else inputs.position_bias.astype(query.dtype)
-    return kernel((query, key, value, bias), inputs._replace(position_bias=None))
-
-
-def _xla(
+    settings: pallas.Settings,
     operands: Operands,
-    form: _Scores,
-    query_offset: jax.Array | int = 0,
-    dropout_rate: float = 0.0,
-    dropout_keys: jax.Array | None = None,
-) -> jax.Array:
-    query, key, value, inputs = operands
-    (batch, queries, heads, _), (_, keys, key_heads, _) = query.shape, key.shape
-    einsum = functools.partial(jnp.einsum, precision=precision(query.dtype))
-    # A group's query heads get an axis, g, so that its keys and values are not copied for each.
-    g, group = ("", ()) if heads == key_heads else ("g", (heads // key_heads,))
-    grouped = query.reshape(batch, queries, key_heads, *group, -1)
-    scores = einsum(f"bqh{g}d,bkhd->bh{g}qk", grouped, key, preferred_element_type=jnp.float32)
-    scores = scores.reshape(batch, heads, queries, keys) * form.scale
-    if inputs.position_bias is not None:
-        scores += inputs.position_bias[None].astype(jnp.float32)
-    if (visible := inputs.dense_mask(queries, keys, form.window, query_offset)) is not None:
-        scores = jnp.where(visible[:, None], scores, _MASKED_SCORE)
-    if form.causal:
-        is_past = jnp.arange(keys)[None] <= query_offset + jnp.arange(queries)[:, None]
-        scores = jnp.where(is_past[None, None], scores, -jnp.inf)
-    probabilities = dropout(jax.nn.softmax(scores), dropout_rate, dropout_keys, split=1)
-    probabilities = probabilities.astype(value.dtype).reshape(batch, key_heads, *group, queries, -1)
-    return einsum(f"bh{g}qk,bkhd->bqh{g}d", probabilities, value).reshape(query.shape)
+    window: int | None,
+) -> Literal["pallas", "cudnn", "xla"]:
+    """Returns the first that supports the case, and records why the ones before it do not."""
+    query, key, _, inputs = operands
+    if inputs.cache is not None or implementation == "xla":
+        is_cached = inputs.cache is not None
+        choices.note(pallas.KERNEL, "takes no key-value cache" if is_cached else backend.TURNED_OFF)
+        return "xla"
+    not_pallas = None
+    if implementation != "cudnn":
+        not_pallas = _why_not_pallas(settings, query, key, is_demanded=implementation == "pallas")
+        if not_pallas is None:
+            choices.note(pallas.KERNEL, None)
+            return "pallas"
+        if implementation == "pallas":
+            _refuse("Pallas", not_pallas)
+    has_dense_mask = cudnn.needs_dense_mask(inputs, window)
+    not_cudnn = cudnn.unsupported(
+        backend.target(query),
+        query.dtype,
+        query.shape[-1],
+        settings.dropout_rate,
+        (query.shape[1], key.shape[1])
+        if has_dense_mask or inputs.position_bias is not None
+        else (),
+    )
+    if not_cudnn is None:
+        choices.note(cudnn.KERNEL, None)
+        if has_dense_mask and not_pallas:
+            choices.note(cudnn.SKIPPING, not_pallas)
+        return "cudnn"
+    if implementation == "cudnn":
+        _refuse("cuDNN", not_cudnn)
+    is_shared = not_pallas == not_cudnn or backend.target(query).capability is None
+    choices.note(pallas.KERNEL, not_cudnn if is_shared else f"{not_pallas}, and cuDNN {not_cudnn}")
+    return "xla"
+
+
+def _why_not_pallas(
+    settings: pallas.Settings, query: jax.Array, key: jax.Array, *, is_demanded: bool
+) -> str | None:
+    queries, keys = query.shape[1], key.shape[1]
+    reason = pallas.unsupported(query.dtype, query.shape[-1], settings.scale)
+    if settings.dropout_rate and not has_hashed_masks():
+        reason = reason or "lacks the dropout masks of runs that began in checkpoint format 1 or 2"
+    if queries * keys < _FEWEST_SCORES and not is_demanded:
+        reason = reason or f"needs more than 64 x 64 scores, not {queries} x {keys}"
+    if not query.size or not key.size:
+        reason = "needs at least one query and one key"
+    allowed = None if is_demanded else kernels.implementation()
+    return backend.why_not(pallas.KERNEL, allowed, reason, query, key)
+
+
+def _refuse(library: str, reason: str | None) -> None:
+    if reason is not None:
+        raise ValueError(f"{library} attention {reason}. {_OTHERS}")

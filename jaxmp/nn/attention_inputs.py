@@ -1,6 +1,5 @@
 """Defines the one value that describes an attention call's mask and positions."""
 
-import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,6 +8,8 @@ import numpy as np
 from jax import lax
 
 from jaxmp.nn.cache import Cache
+from jaxmp_kernels.attention import Mask
+from jaxmp_kernels.attention.operands import Bias, dense
 
 SHARED_SEGMENT = np.int32(-(2**31))
 """This segment id marks a prefix, such as virtual tokens, that begins every packed sample."""
@@ -23,9 +24,9 @@ class AttentionInputs(NamedTuple):
     `key_lengths` and `key_mask` is set.
 
     Attributes:
-        key_lengths: (batch,) counts each sample's tokens. cuDNN skips the padding after them.
+        key_lengths: (batch,) counts each sample's tokens, which padding follows.
         key_mask: (batch, keys) is true or 1 at tokens, and 0 at padding.
-        position_bias: (local heads, queries, keys) is added to the scores.
+        position_bias: (local heads, queries, keys), or its `Diagonals`, is added to the scores.
         cache: holds earlier keys and values during generation. Attention updates it in place.
         positions: (batch or 1, queries) has the queries' rotary positions. By default they count
             from the start of the sequence, or of each segment.
@@ -35,7 +36,7 @@ class AttentionInputs(NamedTuple):
 
     key_lengths: jax.Array | None = None
     key_mask: jax.Array | None = None
-    position_bias: jax.Array | None = None
+    position_bias: Bias | None = None
     cache: Cache | None = None
     positions: jax.Array | None = None
     segment_ids: jax.Array | None = None
@@ -55,7 +56,8 @@ class AttentionInputs(NamedTuple):
     def as_keywords(self) -> dict[str, Any]:
         """Returns `SelfAttention`'s arguments, without unset ones that an override may not know."""
         newer = {"positions": self.positions, "segment_ids": self.segment_ids}
-        always = {"mask": self.mask, "position_bias": self.position_bias, "cache": self.cache}
+        bias = None if self.position_bias is None else dense(self.position_bias)
+        always = {"mask": self.mask, "position_bias": bias, "cache": self.cache}
         return always | {name: x for name, x in newer.items() if x is not None}
 
     @property
@@ -88,27 +90,45 @@ class AttentionInputs(NamedTuple):
             return segment_positions(self.segment_ids)
         return jnp.arange(queries)[None] + self.query_offset
 
-    def dense_mask(
-        self, queries: int, keys: int, window: int | None = None, query_offset: jax.Array | int = 0
-    ) -> jax.Array | None:
-        """Returns where padding, segments and a causal `window` let a query see a key.
+    def visible_keys(
+        self, batch: int, queries: int, keys: int, window: int | None, query_offset: jax.Array | int
+    ) -> Mask | None:
+        """Returns what padding, segments and a causal `window` let each query see.
 
-        The result broadcasts to (batch, queries, keys), or is None if they hide nothing.
+        The result is None if they hide nothing.
         """
-        masks, places = [], jnp.arange(keys)[None]
+        if self.mask is None and self.segment_ids is None and window is None:
+            return None
+        first_key, last_key, last_query = Mask.hiding_nothing(batch, queries, keys)
         if self.key_lengths is not None:
-            masks.append((places < self.key_lengths[:, None])[:, None])
+            last_key = jnp.minimum(last_key, self.key_lengths[:, None].astype(jnp.int32) - 1)
         if self.key_mask is not None:
-            masks.append(self.key_mask.astype(bool)[:, None])
-            places = self.key_mask.astype(bool).cumsum(1)  # Padding takes no room in a window.
+            last_query = jnp.where(self.key_mask.astype(bool), last_query, -1)
         if self.segment_ids is not None:
-            starts, is_shared = _starts(self.segment_ids), self.segment_ids == SHARED_SEGMENT
-            masks.append((starts[:, :, None] == starts[:, None]) | is_shared[:, None])
-            places = segment_positions(self.segment_ids)
-        if window is not None:
+            segments = _segment_mask(self.segment_ids, window)
+            first_key, last_key = segments.first_key, jnp.minimum(last_key, segments.last_key)
+            last_query = jnp.minimum(last_query, segments.last_query)
+        elif window is not None and self.key_mask is not None:
+            places = self.key_mask.astype(bool).cumsum(1)  # Padding takes no room in a window.
             own = lax.dynamic_slice_in_dim(places, query_offset, queries, 1)
-            masks.append(own[:, :, None] - places[:, None] < window)
-        return functools.reduce(jnp.logical_and, masks) if masks else None
+            first_key = jax.vmap(jnp.searchsorted)(places, own - window + 1)
+        elif window is not None:
+            first_key = jnp.maximum(
+                first_key, jnp.arange(queries)[None] + query_offset - window + 1
+            )
+        return Mask(*(x.astype(jnp.int32) for x in (first_key, last_key, last_query)))
+
+
+def _segment_mask(segment_ids: jax.Array, window: int | None) -> Mask:
+    """Lets each token see its own segment and any shared prefix, as far as `window` reaches."""
+    length, is_shared = segment_ids.shape[1], segment_ids == SHARED_SEGMENT
+    starts, ends = _starts(segment_ids), length - 1 - _starts(segment_ids[:, ::-1])[:, ::-1]
+    prefix, reach = is_shared.sum(1, keepdims=True), (window or length) - 1
+    in_prefix = jnp.maximum(segment_positions(segment_ids) - reach, 0)
+    in_segment = jnp.maximum(jnp.arange(length)[None] - reach, starts)
+    # A range that begins in the prefix spans other segments, whose keys must then hide themselves.
+    last_query = jnp.where(is_shared | (prefix == 0), length - 1, ends)
+    return Mask(jnp.where(in_prefix < prefix, in_prefix, in_segment), ends, last_query)
 
 
 def segment_positions(segment_ids: jax.Array) -> jax.Array:

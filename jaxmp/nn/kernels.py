@@ -8,8 +8,8 @@ from jaxmp_kernels import Implementation, backend
 def use_kernels(allowed: bool) -> AbstractContextManager[None]:
     """Returns a context that allows or forbids the Pallas kernels of the layers traced within it.
 
-    By default norms, MLPs and the loss take a kernel wherever the GPU and the shapes allow it.
-    Those kernels have a first derivative only. cuDNN attention and Adam have their own settings.
+    By default attention, norms, MLPs and the loss take one wherever the GPU and the shapes allow
+    it. They have a first derivative only. cuDNN attention and Adam have their own settings.
     """
     return backend.ModeChange(layer_kernels=bool(allowed))
 

@@ -11,6 +11,7 @@ from jax import lax
 from jaxmp.nn import initializers
 from jaxmp.policy import Policy
 from jaxmp.utils.ranges import Range
+from jaxmp_kernels.attention import Diagonals
 
 
 class RelativePositionBias(nnx.Module):
@@ -38,17 +39,15 @@ class RelativePositionBias(nnx.Module):
 
     def __call__(self, queries: int, keys: int, first: jax.Array | int = 0) -> jax.Array:
         """Returns (local heads, queries, keys) in fp32. `first` is the first query's position."""
-        # The matrix is constant along its diagonals. Looking up each element instead would make
-        # the gradient a scatter of millions of numbers into a few dozen.
-        width = queries + keys - 1
-        offsets = jnp.arange(1 - queries, keys + 1) - first
+        return self.diagonals(queries, keys, first).dense()
+
+    def diagonals(self, queries: int, keys: int, first: jax.Array | int = 0) -> Diagonals:
+        """Returns the same bias in linear memory, in a form that jaxmp's own attention takes."""
+        offsets = jnp.arange(1 - queries, keys) - first
         one_hot = jax.nn.one_hot(self._buckets_of(offsets), self.buckets, dtype=jnp.float32)
         weight = self.weight.read(jnp.float32)
-        diagonals = jnp.einsum("bh,db->hd", weight, one_hot, precision=lax.Precision.HIGHEST)
-        # Cutting the repeated diagonals into rows that are one shorter shifts each row by one.
-        repeated = diagonals[:, None].repeat(queries, 1).reshape(len(diagonals), -1)
-        rows = repeated[:, : queries * width].reshape(-1, queries, width)
-        return rows[..., queries - 1 :]
+        values = jnp.einsum("bh,db->hd", weight, one_hot, precision=lax.Precision.HIGHEST)
+        return Diagonals(values, queries)
 
     def _buckets_of(self, offsets: jax.Array) -> jax.Array:
         """Returns the bucket of each offset, which is a key's position minus the query's."""

@@ -7,13 +7,13 @@ from jax.sharding import Mesh
 
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import tracing_on
-from jaxmp.nn.attention_impl import CUDNN
+from jaxmp.nn import cudnn
 from jaxmp.utils.trees import PyTree
-from jaxmp_kernels import adam, backend, choices, layer_norm, matmul, softmax
+from jaxmp_kernels import adam, attention, backend, choices, layer_norm, matmul, softmax
 
 # The flag that turns each kernel off.
 _FLAGS = {
-    CUDNN.name: "--model.attention xla",
+    attention.KERNEL.name: "--model.attention xla",
     layer_norm.KERNEL.name: "--no-kernels",
     matmul.KERNEL.name: "--no-kernels",
     softmax.KERNEL.name: "--no-kernels",
@@ -40,8 +40,9 @@ def tracing(step: TrainStep, mesh: Mesh, batch: PyTree) -> Iterator[choices.Choi
 def libraries(found: choices.Choices | None) -> str:
     """Names what computes attention and Adam, as in "cuDNN attention and Pallas Adam"."""
     used = found.used if found else []
-    attention = "cuDNN" if CUDNN.name in used else "XLA"
-    return f"{attention} attention and {'Pallas' if adam.KERNEL.name in used else 'XLA'} Adam"
+    fused = {"Pallas": attention.KERNEL, "cuDNN": cudnn.KERNEL}
+    library = next((name for name, kernel in fused.items() if kernel.name in used), "XLA")
+    return f"{library} attention and {'Pallas' if adam.KERNEL.name in used else 'XLA'} Adam"
 
 
 def lines(found: choices.Choices | None) -> Iterator[str]:

@@ -38,16 +38,22 @@ def as_kernel(
     *,
     name: str,
     approximate: bool,
+    own_barriers: bool = False,
     **options: Any,
 ) -> Callable[..., list[Any]]:
-    """Returns `plgpu.kernel(body, **options)` for the GPU, or for the interpreter in that mode."""
+    """Returns `plgpu.kernel(body, **options)` for the GPU, or for the interpreter in that mode.
+
+    With `own_barriers`, Pallas does not synchronize a warpgroup around each of its stores.
+    """
     return plgpu.kernel(
         body,
         out_type=list(outputs),
         kernel_name=f"jaxmp_{name}",
         # Lane semantics lets one rule serve vectors and single elements.
         compiler_params=plgpu.CompilerParams(
-            approx_math=approximate, lowering_semantics=plgpu.LoweringSemantics.Lane
+            approx_math=approximate,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            unsafe_no_auto_barriers=own_barriers,
         ),
         interpret=plgpu.InterpretGPUParams() if backend.mode().interpret else None,
         **options,

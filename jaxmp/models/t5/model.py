@@ -18,6 +18,7 @@ from jaxmp.models.config import Depth, Length, ModelConfig
 from jaxmp.models.layers import LayerFactory
 from jaxmp.nn.cache import Cache
 from jaxmp.nn.mlp import Activation
+from jaxmp.nn.kernels import overrides
 from jaxmp.nn.relative_bias import check_buckets
 from jaxmp.parallel.collectives import sequence_shards
 from jaxmp.policy import Policy
@@ -183,7 +184,7 @@ class T5(LanguageModel):
     ) -> HiddenStates:
         source, mask = stream["encoder"], self._attention_mask(batch)
         if block.cross_attention is None:
-            bias = self.encoder_bias(_length(source), _length(source))
+            bias = _position_bias(self.encoder_bias, block, _length(source), _length(source))
             x = block(source, keys, mask=mask, position_bias=bias)
             if isinstance(block, LastEncoderBlock):
                 x = self.encoder_norm(x, x.dtype)
@@ -195,7 +196,7 @@ class T5(LanguageModel):
             stream["decoder"],
             keys,
             mask=batch.get("decoder_attention_mask"),
-            position_bias=self.decoder_bias(length, key_length, first),
+            position_bias=_position_bias(self.decoder_bias, block, length, key_length, first),
             source=source,
             source_mask=mask,
             cache=cache,
@@ -225,6 +226,16 @@ class T5(LanguageModel):
 
         caches = [Cache(count) for _ in blocks[self.encoder_blocks :]]
         return decode(jnp.full(len(ids), self.config.start_token), 0, caches), caches, decode
+
+
+def _position_bias(layer: nn.RelativePositionBias, block: Any, *sizes: Any) -> Any:
+    """Returns the bias by its diagonals, unless a user's code would make or read the matrix."""
+    is_custom = (
+        overrides(layer, nn.RelativePositionBias, "__call__")
+        or overrides(block, nn.Block, "__call__", "call_with")
+        or overrides(block.attention, nn.SelfAttention, "call_with")
+    )
+    return layer(*sizes) if is_custom else layer.diagonals(*sizes)
 
 
 def _length(x: jax.Array) -> int:
