@@ -139,7 +139,7 @@ def _choose(
         return "cudnn"
     if implementation == "cudnn":
         _refuse("cuDNN", not_cudnn)
-    is_shared = not_pallas == not_cudnn or backend.target(query).capability is None
+    is_shared = query.dtype.itemsize != 2 or backend.target(query).capability is None
     choices.note(pallas.KERNEL, not_cudnn if is_shared else f"{not_pallas}, and cuDNN {not_cudnn}")
     return "xla"
 

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -13,13 +15,22 @@ from tiny_models import flat, make_batch, make_model, mean_loss
 SIZES = {"hidden": 128, "heads": 2, "sequence_length": 192}
 UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
+CALLS = {"cudnn": r"__cudnn\$fmha", "pallas": r"mosaic_gpu_v2.*jaxmp_attention"}
+
 pytestmark = pytest.mark.gpu
+
+
+def calls(compiled, library):
+    return len(re.findall(f'custom_call_target="{CALLS[library]}', compiled.as_text()))
 
 
 @pytest.mark.parametrize("family", ["t5", "bert"])
 @pytest.mark.parametrize("padding", ["lengths", "left", "none"])
 @pytest.mark.parametrize(("precision", "limit"), [("bf16-O2", 2**-5), ("fp16-O2", 2**-8)])
-def test_cudnn_has_the_gradients_of_xla_in_fp32(family, padding, precision, limit):
+@pytest.mark.parametrize("library", CALLS)
+def test_fused_attention_has_the_gradients_of_fp32(
+    family, padding, precision, limit, library
+):
     """The limits are sixteen roundings."""
     sizes = SIZES | {"activation": "gelu", "init_std": 0.05 if family == "bert" else 0.5}
     batch = make_batch(12, 0, 192, family)
@@ -29,12 +40,11 @@ def test_cudnn_has_the_gradients_of_xla_in_fp32(family, padding, precision, limi
     batch |= {"attention_mask": masks[padding]} if padding in masks else {}
     differentiate = jaxmp.value_and_grad(lambda *x: 256 * mean_loss(*x))
     with jax.default_device(jax.devices("cpu")[0]):
-        model, wide = (make_model(precision, family=family, **sizes) for _ in range(2))
+        wide = make_model(precision, family=family, **sizes)
         expected_loss, expected = jax.jit(differentiate)(jaxmp.Policy().apply(wide), batch)
-    model = jax.device_put(model, jax.devices()[0])
+    model = make_model(precision, family=family, attention=library, **sizes)
     compiled = jax.jit(differentiate, compiler_options=UNTUNED).lower(model, batch).compile()
-    calls = compiled.as_text().count('custom_call_target="__cudnn$fmha')
-    assert calls == (6 if family == "t5" else 2)
+    assert calls(compiled, library) == (6 if family == "t5" else 2)
     loss, grads = compiled(model, batch)
     assert_close(loss, expected_loss, limit)
     found, expected = weights_of(grads), weights_of(expected)
@@ -58,7 +68,8 @@ def test_cudnn_has_the_gradients_of_xla_in_fp32(family, padding, precision, limi
         (5, "left", "fp16-O2"),
     ],
 )
-def test_cudnn_has_a_llamas_gradients_in_fp32(window, layout, precision):
+@pytest.mark.parametrize("library", CALLS)
+def test_fused_attention_has_a_llamas_gradients_in_fp32(window, layout, precision, library):
     """The limits are sixteen roundings, and the window is so short that one more key shows."""
     sizes = SIZES | {"heads": 4, "qk_norm": True, "window": window, "init_std": 0.05}
     batch, lengths = make_batch(12, 0, 192), np.arange(12, dtype=np.int32) * 17 + 5
@@ -71,11 +82,11 @@ def test_cudnn_has_a_llamas_gradients_in_fp32(window, layout, precision):
     }[layout]
     differentiate = jaxmp.value_and_grad(lambda *x: 256 * mean_loss(*x))
     with jax.default_device(jax.devices("cpu")[0]):
-        model, wide = (make_model(precision, family="llama", **sizes) for _ in range(2))
+        wide = make_model(precision, family="llama", **sizes)
         expected = weights_of(jax.jit(differentiate)(jaxmp.Policy().apply(wide), batch)[1])
-    model = jax.device_put(model, jax.devices()[0])
+    model = make_model(precision, family="llama", attention=library, **sizes)
     compiled = jax.jit(differentiate, compiler_options=UNTUNED).lower(model, batch).compile()
-    assert compiled.as_text().count('custom_call_target="__cudnn$fmha') == 2
+    assert calls(compiled, library) == 2
     found, limit = weights_of(compiled(model, batch)[1]), 2**-5 if "bf16" in precision else 2**-8
     errors = {p: np.linalg.norm(found[p] - x) / np.linalg.norm(x) for p, x in expected.items()}
     assert all(error < limit for error in errors.values()), errors

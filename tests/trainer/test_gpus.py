@@ -27,19 +27,21 @@ from jaxmp_kernels.activation import Form, matmul_activation
 from tiny_models import make_batch, make_model, mean_loss
 
 IN_PROGRAMS = {
-    "attention": {"cudnn"},
+    "attention": {"attention", "attention_backward"},
+    "cuDNN attention": {"cudnn"},
     "norms": {"norm", "norm_backward"},
     "the MLP": {"activation", "activation_backward"},
     "cross entropy": {"cross_entropy"},
     "Adam": {"AdamRule"},
 }
-ALL = set(IN_PROGRAMS)
+ALL = set(IN_PROGRAMS) - {"cuDNN attention"}
+BLACKWELL = ALL - {"attention", "the MLP"} | {"cuDNN attention"}
 BY_GPU = {
-    "8.0": {"attention"},
-    "8.9": {"attention"},
+    "8.0": {"cuDNN attention"},
+    "8.9": {"cuDNN attention"},
     "9.0": ALL,
-    "10.0": ALL - {"the MLP"},
-    "12.0": ALL - {"the MLP"},
+    "10.0": BLACKWELL,
+    "12.0": BLACKWELL,
 }
 LACKING = {
     "gpt2-124m": set(),
@@ -74,12 +76,13 @@ def in_program(names):
 
 @pytest.mark.parametrize("capability", gpus.GPUS)
 def test_the_default_step_lowers_for_each_gpu_with_the_kernels_that_it_reports(capability):
-    config, mesh, expected = parse_train([]), gpus.mesh_of(capability), BY_GPU[capability]
+    config = parse_train(["--model.sequence-length", "128"])  # A shorter one is left to cuDNN.
+    mesh, expected = gpus.mesh_of(capability), BY_GPU[capability]
     with gpus.attached(capability):
         step, batch = make_step(config, mesh), batch_types(config)
         with kernel_report.tracing(step, mesh, batch) as found:
             assert gpus.kernels_in(step.trace(batch)) == in_program(expected)
-    assert (set(found.used), set(found.reasons)) == (expected, ALL - expected)
+    assert (set(found.used), set(found.reasons)) == (expected, ALL - expected - {"attention"})
 
 
 @pytest.mark.parametrize("preset", LACKING)
@@ -109,7 +112,9 @@ def test_each_full_size_presets_layers_lower_for_each_gpu(capability, preset):
             "--model.vocab-size 50257 --model.attention-dropout 0.1",
             [
                 "Fused kernels: norms, cross entropy, Adam",
-                "Not fused: attention. The kernel has no dropout that follows a JAX key.",
+                "Not fused: attention. The kernel needs an NVIDIA GPU of compute capability 9.0, "
+                "not NVIDIA GeForce RTX 5090 (compute capability 12.0), and cuDNN has no dropout "
+                "that follows a JAX key.",
                 "Not fused: the MLP. The kernel needs an NVIDIA GPU of compute capability 9.0, not "
                 "NVIDIA GeForce RTX 5090 (compute capability 12.0).",
             ],

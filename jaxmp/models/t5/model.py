@@ -17,8 +17,8 @@ from jaxmp.models.base import Batch, Decode, LanguageModel, batch_of
 from jaxmp.models.config import Depth, Length, ModelConfig
 from jaxmp.models.layers import LayerFactory
 from jaxmp.nn.cache import Cache
-from jaxmp.nn.mlp import Activation
 from jaxmp.nn.kernels import overrides
+from jaxmp.nn.mlp import Activation
 from jaxmp.nn.relative_bias import check_buckets
 from jaxmp.parallel.collectives import sequence_shards
 from jaxmp.policy import Policy

@@ -165,7 +165,7 @@ class _ThreadBlock:
         self.keys.fill(turn, key.at[window], value.at[window])
 
         @pl.loop(0, steps := tile.count * self.heads_per_tile)
-        def _(step: jax.Array) -> None:
+        def advance(step: jax.Array) -> None:
             block, head = self.place(tile, step)
             rows = pl.ds(block * _QUERIES, _QUERIES)
             self.queries.fill(
@@ -246,7 +246,7 @@ class _ThreadBlock:
         writes, buffers = len(columns) + len(bias_parts), self.sum_staging.shape[0]
 
         @pl.loop(0, steps := tile.count * self.heads_per_tile)
-        def _(step: jax.Array) -> None:
+        def advance(step: jax.Array) -> None:
             item, (block, head) = done + step, self.place(tile, step)
             [score_grad], key = self.score_grads.read(item), _not_hoisted(keys, item)
 
@@ -318,4 +318,5 @@ class _Rows:
         (block, _), length = self.owner.place(self.tile, step), self.problem.keys
         starts = (block * _QUERIES * length + self.keys).astype(jnp.uint32)
         index = wg.counting(starts, _QUERIES, stride=length)
-        return jnp.where(is_kept(self.problem.dropout_rate, *inputs.seeds, index), weights, 0)
+        first, second = inputs.seeds
+        return jnp.where(is_kept(self.problem.dropout_rate, first, second, index), weights, 0)

@@ -108,7 +108,7 @@ class _ThreadBlock:
         self.queries.fill(turn, query.at[tile.sample, pl.ds(tile.block * BLOCK, BLOCK), tile.head])
 
         @pl.loop(0, tile.count)
-        def _(step: jax.Array) -> None:
+        def advance(step: jax.Array) -> None:
             window = tile.sample, pl.ds((tile.begin + step) * BLOCK, BLOCK), key_head
             self.keys.fill(done + step, key.at[window])
             self.values.fill(done + step, value.at[window])
@@ -179,7 +179,8 @@ class _Rows:
             wg.load(owner.ranges.at[tile.sample, i, self.window], wg.PER_ROW) for i in range(2)
         )
         if self.problem.dropout_rate:
-            self.seeds = tuple(owner.operands.seeds[tile.sample, tile.head, i] for i in range(2))
+            seeds = owner.operands.seeds.at[tile.sample, tile.head]
+            self.seeds = seeds[0], seeds[1]
 
     def load_bias(self, block: jax.Array) -> jax.Array | None:
         if (bias := self.owner.operands.bias) is None:

@@ -34,11 +34,11 @@ class Mask(NamedTuple):
 
     def padded(self, queries: int, keys: int) -> Self:
         """Returns a longer mask, whose new queries see nothing and whose new keys are hidden."""
-        fields = zip(self, (queries, queries, keys), (keys, -1, -1), strict=True)
-        return self._make(
-            jnp.pad(x, ((0, 0), (0, length - x.shape[1])), constant_values=value)
-            for x, length, value in fields
-        )
+
+        def pad(x: jax.Array, length: int, value: int) -> jax.Array:
+            return jnp.pad(x, ((0, 0), (0, length - x.shape[1])), constant_values=value)
+
+        return type(self)(*map(pad, self, (queries, queries, keys), (keys, -1, -1)))
 
     def ranges(self) -> jax.Array:
         """Returns (batch, 2, queries), with each query's first key and its number of keys."""

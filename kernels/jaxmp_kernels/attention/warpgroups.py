@@ -46,7 +46,7 @@ class Problem(NamedTuple):
 
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     """Returns shared memory in the layout that the tensor cores read."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))  # type: ignore[abstract]
 
 
@@ -106,7 +106,7 @@ class Accumulator:
 
 
 def accumulating[T](*initial: jax.Array | tuple[int, int]) -> Callable[[Callable[..., T]], T]:
-    """Runs the decorated function on accumulators that start from arrays, or from zeros by shape."""
+    """Runs the decorated function on accumulators that start as arrays, or as zeros of a shape."""
 
     def run(body: Callable[..., T]) -> T:
         if backend.mode().interpret:
@@ -120,7 +120,7 @@ def accumulating[T](*initial: jax.Array | tuple[int, int]) -> Callable[[Callable
                     ref[...] = x
             return body(*map(Accumulator, refs))
 
-        shapes = [x if isinstance(x, tuple) else x.shape for x in initial]
+        shapes: Any = [x if isinstance(x, tuple) else x.shape for x in initial]
         return pl.run_scoped(scoped, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
 
     return run
