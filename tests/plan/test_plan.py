@@ -191,9 +191,9 @@ def test_a_model_that_no_machine_holds_is_planned():
     ("case", "parameters"),
     [("gpt2-124m", 124_439_808 + (50304 - 50257) * 768), ("gpt-1.3b", pytest.approx(1.3e9, 0.02))],
 )
-def test_the_total_is_within_15_percent_of_an_h100s_peak(case, parameters):
-    measured = json.loads((RESULTS / "plan_accuracy.json").read_text())["cases"][case]
+def test_the_total_is_within_10_percent_of_an_h100s_peak(case, parameters):
+    measured = json.loads((RESULTS / "train_step.json").read_text())[f"{case}: jaxmp"]
     plan = estimate(settings(case))
     assert plan.parameters == parameters
     assert plan.memory.gradients == 4 * plan.parameters
-    assert plan.memory.total / 2**30 == pytest.approx(measured["peak_gib"], rel=0.15)
+    assert plan.memory.total / 2**30 == pytest.approx(measured["peak_gib"], rel=0.1)
