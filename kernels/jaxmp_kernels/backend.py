@@ -133,8 +133,14 @@ def dispatch[T](
     static: tuple[Any, ...],
     args: tuple[Any, ...],
     unsupported: str | None = None,
+    *,
+    per_sample: bool = False,
 ) -> T:
-    """Returns `pallas(*static, *args)` if `kernel` suits `args` and the device, or else `xla`'s."""
+    """Returns `pallas(*static, *args)` if `kernel` suits `args` and the device, or else `xla`'s.
+
+    `per_sample` says that every argument and result has the batch as its first axis. `vmap` then
+    keeps the kernel, and gives it a larger batch.
+    """
     pallas, xla = functools.partial(pallas, *static), functools.partial(xla, *static)
     check_implementation(implementation)
     reason = why_not(kernel, implementation, unsupported, *jax.tree.leaves(args))
@@ -149,7 +155,7 @@ def dispatch[T](
     if mode().abstract:
         return stand_in(xla, *args)
     if (kernel.in_layer or kernel.differentiable) and not mode().interpret:
-        pallas = _with_transformation_rules(pallas, xla, differentiable=kernel.differentiable)
+        pallas = _with_transformation_rules(pallas, xla, kernel.differentiable, per_sample)
     if _ignores_device(kernel, implementation):
         return pallas(*args)
     # Without a mesh, the arguments of a jitted function may still turn out to lie on the CPU.
@@ -162,15 +168,20 @@ def _ignores_device(kernel: Kernel, implementation: Implementation) -> bool:
 
 
 def _with_transformation_rules(
-    pallas: Callable[..., Any], xla: Callable[..., Any], *, differentiable: bool
+    pallas: Callable[..., Any], xla: Callable[..., Any], differentiable: bool, per_sample: bool
 ) -> Any:
-    """Wraps `pallas` so that `vmap` runs `xla`, as does a derivative if it is `differentiable`."""
+    """Gives `pallas` the rules for `vmap` and for a derivative that `dispatch` describes."""
     batchable = jax.custom_batching.custom_vmap(lambda *args: pallas(*args))
 
     @batchable.def_vmap
     def batched(size: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
         axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
-        results = jax.vmap(xla, axes, axis_size=size)(*args)
+        if per_sample:
+            stacked = jax.vmap(lambda *args: args, axes, axis_size=size)(*args)
+            joined = batchable(*jax.tree.map(lambda x: lax.collapse(x, 0, 2), stacked))
+            results = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), joined)
+        else:
+            results = jax.vmap(xla, axes, axis_size=size)(*args)
         return results, jax.tree.map(lambda _: True, results)
 
     def refuse(*_: Any) -> Any:

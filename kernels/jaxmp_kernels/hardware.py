@@ -41,7 +41,8 @@ class Kernel:
 
     One of its thread blocks asks for `shared_memory` bytes. A kernel that is `in_layer` needs
     every mesh axis to be manual, and its layer supplies its derivative. One that is
-    `differentiable` leaves a derivative to its XLA reference. Under `vmap` both kinds run in XLA.
+    `differentiable` leaves a derivative to its XLA reference. Under `vmap` both kinds run in XLA,
+    unless their caller says that they work per sample.
     """
 
     name: str

@@ -28,9 +28,7 @@ def calls(compiled, library):
 @pytest.mark.parametrize("padding", ["lengths", "left", "none"])
 @pytest.mark.parametrize(("precision", "limit"), [("bf16-O2", 2**-5), ("fp16-O2", 2**-8)])
 @pytest.mark.parametrize("library", CALLS)
-def test_fused_attention_has_the_gradients_of_fp32(
-    family, padding, precision, limit, library
-):
+def test_fused_attention_has_the_gradients_of_fp32(family, padding, precision, limit, library):
     """The limits are sixteen roundings."""
     sizes = SIZES | {"activation": "gelu", "init_std": 0.05 if family == "bert" else 0.5}
     batch = make_batch(12, 0, 192, family)

@@ -11,6 +11,7 @@ import pytest
 
 import gpus
 import jaxmp_kernels
+from helpers import assert_close
 from jaxmp import nn
 from jaxmp.nn import attention_impl
 from jaxmp.nn.attention_inputs import SHARED_SEGMENT, AttentionInputs
@@ -184,9 +185,23 @@ def test_cudnn_has_the_results_of_float64(name):
     check(dataclasses.replace(CASES[name], rate=0.0), "cudnn")
 
 
+@pytest.mark.gpu
+def test_vmap_keeps_the_kernels():
+    case = Case(documents=True, rate=0.1)
+    learned, inputs, _ = make(case)
+    grads = np.stack([learned[0], learned[1]])
+    one = jax.jit(functools.partial(both_passes, case, "pallas", inputs, learned))
+    assert gpus.kernels_in(jax.jit(jax.vmap(one)).trace(grads)) == {
+        "attention",
+        "attention_backward",
+    }
+    for mapped, alone in zip(jax.vmap(one)(grads)[:4], one(grads[1]), strict=False):
+        assert_close(mapped[1], alone, 2**-7)
+
+
 def test_the_kernels_reference_drops_what_the_layers_do():
     """It stands in for the kernels under `vmap`, and in a program that turns out to be a CPU's."""
-    check(CASES["diagonals"], "pallas", lambda: on_a_cpu_beside_a_gpu())
+    check(CASES["diagonals"], "pallas", on_a_cpu_beside_a_gpu)
 
 
 @contextlib.contextmanager

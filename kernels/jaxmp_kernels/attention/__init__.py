@@ -57,9 +57,11 @@ attention.defvjp(_forward, _backward)
 def _dispatch(
     implementation: Implementation, pallas: Any, xla: Any, settings: Settings, *arrays: Any
 ) -> Any:
-    query = arrays[0].query
+    query, per_sample = arrays[0].query, arrays[0].bias is None
     reason = unsupported(query.dtype, query.shape[-1], settings.scale)
-    return backend.dispatch(KERNEL, implementation, pallas, xla, (settings,), arrays, reason)
+    return backend.dispatch(
+        KERNEL, implementation, pallas, xla, (settings,), arrays, reason, per_sample=per_sample
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
