@@ -7,11 +7,15 @@ With P the softmax of the scores S, and dO the output's gradient, the gradients 
 where delta is each query's `sum(O * dO)`. A thread block holds 128 keys, and loops over the queries
 that see them, of every head in the group. A producer warpgroup copies those into shared memory.
 Each of two consumers sums dK and dV of 64 keys in registers, so its matrices have keys for rows.
-It passes dS to a fourth warpgroup, which adds dQ and the bias's gradient to fp32 arrays in global
-memory. Those additions are atomic, and their order varies from run to run.
+dQ needs the dS of both, which they share through shared memory. It and the bias's gradient are
+added to fp32 arrays in global memory. Those additions are atomic, so their order varies.
+
+With heads of 64, a fourth warpgroup makes those additions, and the consumers never wait for each
+other. With heads of 128 there are no registers left for one, and each consumer takes half.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,14 +24,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmp_kernels import launch
+from jaxmp_kernels import dropout, launch
 from jaxmp_kernels.attention import schedule
 from jaxmp_kernels.attention import warpgroups as wg
 from jaxmp_kernels.attention.operands import Operands
 from jaxmp_kernels.attention.ring import Ring
 from jaxmp_kernels.attention.schedule import Grid, Tile
 from jaxmp_kernels.attention.warpgroups import BLOCK, CONSUMERS, LOG2_E, ROWS, Problem
-from jaxmp_kernels.dropout import is_kept
 
 _QUERIES = 64  # One step takes this many.
 _SQUARE = ROWS, _QUERIES
@@ -45,11 +48,13 @@ def run(
     delta = lax.optimization_barrier((output.astype(jnp.float32) * grad).sum(-1))
     statistics = jnp.stack([logsumexp * LOG2_E, delta.swapaxes(1, 2) * kept], 2)
     table = schedule.table(mask, _QUERIES, BLOCK, transpose=True)
-    tune = dict(problem.tune)
-    key_slots, slots, ds_slots = tune.get("slots", (2, 3, 3) if size == 64 else (1, 2, 2))
+    has_fourth = size == 64
+    key_slots, slots = (2, 3) if has_fourth else (1, 2)
+    # Without the barrier, XLA would make one array of zeros for all layers, and copy it for each.
+    zero, _ = lax.optimization_barrier((jnp.float32(0), delta))
 
     def kernel(sums: Any, inputs: Any, *outputs: Any, **shared: Any) -> None:
-        _ThreadBlock(problem, grid, *sums, *inputs, *outputs, **shared).run()
+        _ThreadBlock(problem, grid, has_fourth, *sums, *inputs, *outputs, **shared).run()
 
     *key_and_value_grads, (query_grad, bias_grad) = launch.launch(
         kernel,
@@ -57,14 +62,14 @@ def run(
         [jax.ShapeDtypeStruct((batch, keys, grid.heads, size), dtype)] * 2,
         name="attention_backward",
         own_barriers=True,
-        overwritten=jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), (query, bias)),
+        overwritten=jax.tree.map(lambda x: jnp.broadcast_to(zero, x.shape), (query, bias)),
         grid=(grid.thread_blocks,),
         grid_names=("block",),
-        num_threads=CONSUMERS + 2,
+        num_threads=CONSUMERS + 1 + has_fourth,
         thread_name="warpgroup",
         scratch_types={
             "keys": Ring.of(
-                *[wg.swizzled((key_slots, BLOCK, size), dtype)] * 2, readers=CONSUMERS + 1
+                *[wg.swizzled((key_slots, BLOCK, size), dtype)] * 2, readers=CONSUMERS + has_fourth
             ),
             "queries": Ring.of(
                 *[wg.swizzled((slots, _QUERIES, size), dtype)] * 2,
@@ -72,10 +77,12 @@ def run(
                 plgpu.SMEM((slots, 2, _QUERIES), jnp.int32),
             ),
             "score_grads": Ring.of(
-                wg.swizzled((ds_slots, BLOCK, _QUERIES), dtype), writers=CONSUMERS, readers=1
+                wg.swizzled((slots, BLOCK, _QUERIES), dtype),
+                writers=CONSUMERS,
+                readers=1 if has_fourth else CONSUMERS,
             ),
-            "staging": None if tune.get("direct") else wg.swizzled((CONSUMERS, ROWS, size), dtype),
-            "sum_staging": wg.swizzled((tune.get("qst", 2), *_SQUARE), jnp.float32),
+            "staging": wg.swizzled((CONSUMERS, ROWS, size), dtype),
+            "sum_staging": wg.swizzled((2, *_SQUARE), jnp.float32),
         },
     )
     key_grad, value_grad = (
@@ -107,6 +114,7 @@ class _ThreadBlock:
 
     problem: Problem
     grid: Grid
+    has_fourth: bool
     query_grad: Any
     bias_grad: Any
     operands: Operands
@@ -129,22 +137,23 @@ class _ThreadBlock:
 
     def run(self) -> None:
         @pl.when(self.group == CONSUMERS)
-        def _() -> None:
-            plgpu.set_max_registers(32, action="decrease")
+        def producer() -> None:
+            plgpu.set_max_registers(32 if self.has_fourth else 24, action="decrease")
             tiles, steps = self.grid.walk(self.table, self._produce)
             self.keys.close(tiles)
             self.queries.close(steps)
 
-        @pl.when(self.group == CONSUMERS + 1)
-        def _() -> None:
+        @pl.when(self.has_fourth and self.group > CONSUMERS)
+        def fourth() -> None:
             plgpu.set_max_registers(64, action="decrease")
-            self.grid.walk(self.table, self._add_query_grads)
+            self.grid.walk(self.table, self._add_for_consumers)
             plgpu.wait_smem_to_gmem(0)
 
         @pl.when(self.group < CONSUMERS)
-        def _() -> None:
-            plgpu.set_max_registers(208, action="increase")
-            self.score_grads.close(self.grid.walk(self.table, self._consume)[1])
+        def consumer() -> None:
+            plgpu.set_max_registers(208 if self.has_fourth else 240, action="increase")
+            _, steps = self.grid.walk(self.table, self._consume)
+            self.score_grads.close(steps)
             plgpu.wait_smem_to_gmem(0)
 
     def place(self, tile: Tile, step: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -179,49 +188,49 @@ class _ThreadBlock:
         return steps
 
     def _consume(self, turn: jax.Array, tile: Tile, done: jax.Array) -> jax.Array:
-        rows, own = _Rows(self, tile), pl.ds(self.group * ROWS, ROWS)
-        blocks = [block.at[own] for block in self.keys.read(turn)]
-        dtype, has_room = self.grad.dtype, self.size == 64
-        if has_room:  # Shared memory is the bottleneck, and registers spare it these reads.
+        rows, own, dtype = _Rows(self, tile), pl.ds(self.group * ROWS, ROWS), self.grad.dtype
+        keys, values = self.keys.read(turn)
+        blocks = [keys.at[own], values.at[own]]
+        if self.has_fourth:  # Narrow heads leave room in registers, which are faster to read.
             blocks = [plgpu.load(block, layout=wg.MATRIX) for block in blocks]
-        early = self.tune.get("early", has_room)
 
         def advance(step: jax.Array, grads: tuple[jax.Array, jax.Array]) -> Any:
-            item, inputs = done + step, rows.load_inputs(step)
-            key, value = blocks if has_room else (_not_hoisted(x, item) for x in blocks)
+            item, bias, seeds = done + step, rows.load_bias(step), rows.load_seeds(step)
+            key, value = blocks if self.has_fourth else (_not_hoisted(x, item) for x in blocks)
             query, grad, statistics, ranges = self.queries.read(item)
 
-            @wg.accumulating(*[_SQUARE] * (1 + early))
-            def first(scores: wg.Accumulator, *weight_grad: wg.Accumulator) -> Any:
+            @wg.accumulating(_SQUARE, _SQUARE)
+            def recomputed(scores: wg.Accumulator, weight_grad: wg.Accumulator) -> Any:
                 scores.add_product(key, query, transpose="b")
-                for x in weight_grad:
-                    x.add_product(value, grad, transpose="b")
-                weights = rows.softmax(
-                    step, scores.value(len(weight_grad)), inputs, statistics, ranges
-                )
-                weights = lax.optimization_barrier(weights if has_room else weights.astype(dtype))
+                weight_grad.add_product(value, grad, transpose="b")
+                exponents = rows.exponents(step, scores.value(pending=1), bias, ranges)
+                # These two keep the compilers from waiting for the second matmul any earlier.
+                weights = lax.optimization_barrier(jnp.exp2(exponents - _per_query(statistics, 0)))
                 self.score_grads.reserve(item)
-                return weights, [x.value() for x in weight_grad]
+                return weights, weight_grad.value()
 
-            weights, ready = first
-            kept = rows.drop(step, weights, inputs)
+            (weights, weight_grad), delta = recomputed, _per_query(statistics, 1)
+            if seeds is None:
+                score_grad = weights * (weight_grad - delta)
+            else:
+                kept = jnp.where(rows.is_kept(step, *seeds), weights, 0)
+                weights, score_grad = kept, kept * weight_grad - weights * delta
+            weights, score_grad = weights.astype(dtype), score_grad.astype(dtype)
 
-            @wg.accumulating(*grads, *[_SQUARE] * (1 - early))
-            def new_grads(key_grad: wg.Accumulator, value_grad: wg.Accumulator, *late: Any) -> Any:
-                for x in late:
-                    x.add_product(value, grad, transpose="b")
-                value_grad.add_product(kept.astype(dtype), grad)
-                weight_grad, delta = (
-                    late[0].value(1) if late else ready[0],
-                    _per_query(statistics, 1),
-                )
-                if kept is weights:
-                    score_grad = (weights * (weight_grad - delta)).astype(dtype)
-                else:
-                    score_grad = (kept * weight_grad - weights * delta).astype(dtype)
-                key_grad.add_product(score_grad, query)
+            @wg.accumulating(*grads)
+            def new_grads(key_grad: wg.Accumulator, value_grad: wg.Accumulator) -> Any:
+                value_grad.add_product(weights, grad)
+                if not self.tune.get("dqfirst"):
+                    key_grad.add_product(score_grad, query)
                 self.score_grads.at(item)[0][own] = score_grad
                 self.score_grads.publish(item)
+                if not self.has_fourth:
+                    then = (
+                        (lambda: key_grad.add_product(score_grad, query))
+                        if self.tune.get("dqfirst")
+                        else None
+                    )
+                    self._add_sums(tile, step, item, keys, [self.group], then)
                 return key_grad.value(), value_grad.value(pending=None)
 
             self.queries.free(item)
@@ -230,43 +239,53 @@ class _ThreadBlock:
         steps, zeros = tile.count * self.heads_per_tile, wg.full((ROWS, self.size), 0)
         key_grad, value_grad = lax.fori_loop(0, steps, advance, (zeros, zeros))
         self.keys.free(turn)
-        window, kept = (tile.sample, rows.window, tile.head), 1 - self.problem.dropout_rate
-        key_grad, value_grad = key_grad * (self.problem.scale / kept), value_grad * (1 / kept)
-        for ref, total in (self.key_grad, key_grad), (self.value_grad, value_grad):
-            if self.staging is None:
-                launch.store(ref.at[window], total.astype(dtype))
-                continue
-            wg.write(ref.at[window], total, self.staging.at[self.group])
+        window, staging = (tile.sample, rows.window, tile.head), self.staging.at[self.group]
+        undrop = 1 / (1 - self.problem.dropout_rate)
+        wg.write(self.key_grad.at[window], key_grad * (self.problem.scale * undrop), staging)
+        wg.write(self.value_grad.at[window], value_grad * undrop, staging)
         return steps
 
-    def _add_query_grads(self, turn: jax.Array, tile: Tile, done: jax.Array) -> jax.Array:
-        keys, _ = self.keys.read(turn)
-        columns = [pl.ds(start, _QUERIES) for start in range(0, self.size, _QUERIES)]
-        bias_parts = range(0 if self.bias_grad is None else CONSUMERS)
-        writes, buffers = len(columns) + len(bias_parts), self.sum_staging.shape[0]
-
-        @pl.loop(0, steps := tile.count * self.heads_per_tile)
-        def advance(step: jax.Array) -> None:
-            item, (block, head) = done + step, self.place(tile, step)
-            [score_grad], key = self.score_grads.read(item), _not_hoisted(keys, item)
-
-            def add(number: int, destination: Any, square: jax.Array) -> None:
-                if number == writes - 1:
-                    self.score_grads.free(item)
-                buffer = self.sum_staging.at[(item * writes + number) & (buffers - 1)]
-                wg.write(destination, square, buffer, add=True, buffers=buffers)
-
-            for part in bias_parts:
-                square = plgpu.load(score_grad.at[pl.ds(part * ROWS, ROWS)], layout=wg.MATRIX)
-                add(part, self.bias_grad.at[self.bias_window(tile, step, part)], square)
-            for number, window in enumerate(columns, len(bias_parts)):
-                destination = self.query_grad.at[
-                    tile.sample, pl.ds(block * _QUERIES, _QUERIES), head, window
-                ]
-                add(number, destination, wg.product(score_grad, key.at[:, window], transpose="a"))
-
+    def _add_for_consumers(self, turn: jax.Array, tile: Tile, done: jax.Array) -> jax.Array:
+        (keys, _), steps = self.keys.read(turn), tile.count * self.heads_per_tile
+        pl.loop(0, steps)(lambda s: self._add_sums(tile, s, done + s, keys, range(CONSUMERS)))
         self.keys.free(turn)
         return steps
+
+    def _add_sums(
+        self,
+        tile: Tile,
+        step: jax.Array,
+        item: jax.Array,
+        keys: Any,
+        consumers: Sequence[Any],
+        then: Any = None,
+    ) -> None:
+        """Adds 64 columns of the step's dQ, and the bias's gradient for these consumers' keys."""
+        [score_grad], (block, head) = self.score_grads.read(item), self.place(tile, step)
+        consumers = () if self.bias_grad is None else consumers
+
+        def add(number: int, destination: Any, square: jax.Array) -> None:
+            # The fourth warpgroup has both buffers, and uses them in turn.
+            slot = (item * (len(consumers) + 1) + number) & 1 if self.has_fourth else self.group
+            buffer = self.sum_staging.at[slot]
+            wg.write(destination, square, buffer, add=True, buffers=1 + self.has_fourth)
+
+        for number, consumer in enumerate(consumers):
+            square = plgpu.load(score_grad.at[pl.ds(consumer * ROWS, ROWS)], layout=wg.MATRIX)
+            add(number, self.bias_grad.at[self.bias_window(tile, step, consumer)], square)
+        columns = pl.ds(0 if self.has_fourth else self.group * 64, 64)
+
+        @wg.accumulating(_SQUARE)
+        def query_grad(total: wg.Accumulator) -> jax.Array:
+            total.add_product(score_grad, _not_hoisted(keys, item).at[:, columns], transpose="a")
+            if then:
+                then()
+                return total.value(1)
+            return total.value()
+
+        self.score_grads.free(item)
+        window = tile.sample, pl.ds(block * _QUERIES, _QUERIES), head, columns
+        add(len(consumers), self.query_grad.at[window], query_grad)
 
 
 def _per_query(ref: Any, row: int) -> jax.Array:
@@ -283,18 +302,22 @@ class _Rows:
         last_query = owner.operands.mask.last_query.at[tile.sample, self.window]
         self.last_query = wg.load(last_query, wg.PER_ROW)
 
-    def load_inputs(self, step: jax.Array) -> Operands:
-        """Starts to load the step's bias and dropout seeds."""
-        owner, (*_, bias, seeds) = self.owner, self.owner.operands
-        if bias is not None:
-            bias = wg.load(bias.at[owner.bias_window(self.tile, step, owner.group)], wg.MATRIX)
-        if seeds is not None:
-            seeds = [seeds[self.tile.sample, owner.place(self.tile, step)[1], i] for i in range(2)]
-        return Operands(None, None, None, bias=bias, seeds=seeds)
+    def load_bias(self, step: jax.Array) -> jax.Array | None:
+        if (bias := self.owner.operands.bias) is None:
+            return None
+        window = self.owner.bias_window(self.tile, step, self.owner.group)
+        return wg.load(bias.at[window], wg.MATRIX)
 
-    def softmax(
-        self, step: jax.Array, scores: jax.Array, inputs: Operands, statistics: Any, ranges: Any
+    def load_seeds(self, step: jax.Array) -> tuple[jax.Array, jax.Array] | None:
+        if (seeds := self.owner.operands.seeds) is None:
+            return None
+        _, head = self.owner.place(self.tile, step)
+        return seeds[self.tile.sample, head, 0], seeds[self.tile.sample, head, 1]
+
+    def exponents(
+        self, step: jax.Array, scores: jax.Array, bias: jax.Array | None, ranges: Any
     ) -> jax.Array:
+        """Returns the masked and biased scores, scaled for base 2."""
         block, _ = self.owner.place(self.tile, step)
 
         def hide_keys(scores: jax.Array) -> jax.Array:
@@ -308,15 +331,10 @@ class _Rows:
 
         scores = wg.only_if(self.tile.needs_mask(block), masked, scores)
         scores *= self.problem.scale * LOG2_E
-        if inputs.bias is not None:
-            scores += inputs.bias.astype(jnp.float32) * LOG2_E
-        return jnp.exp2(scores - _per_query(statistics, 0))
+        return scores if bias is None else scores + bias.astype(jnp.float32) * LOG2_E
 
-    def drop(self, step: jax.Array, weights: jax.Array, inputs: Operands) -> jax.Array:
-        if inputs.seeds is None:
-            return weights
+    def is_kept(self, step: jax.Array, first_seed: jax.Array, second_seed: jax.Array) -> jax.Array:
         (block, _), length = self.owner.place(self.tile, step), self.problem.keys
         starts = (block * _QUERIES * length + self.keys).astype(jnp.uint32)
         index = wg.counting(starts, _QUERIES, stride=length)
-        first, second = inputs.seeds
-        return jnp.where(is_kept(self.problem.dropout_rate, first, second, index), weights, 0)
+        return dropout.is_kept(self.problem.dropout_rate, first_seed, second_seed, index)

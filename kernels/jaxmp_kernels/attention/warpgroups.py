@@ -126,17 +126,6 @@ def accumulating[T](*initial: jax.Array | tuple[int, int]) -> Callable[[Callable
     return run
 
 
-def product(a: Any, b: Any, *, transpose: str) -> jax.Array:
-    """Returns `a @ b` for a square result, and waits for it."""
-
-    @accumulating((ROWS, ROWS))
-    def result(total: Accumulator) -> jax.Array:
-        total.add_product(a, b, transpose=transpose)
-        return total.value()
-
-    return result
-
-
 def write(
     destination: Any, value: jax.Array, buffer: Any, *, add: bool = False, buffers: int = 1
 ) -> None:
