@@ -27,12 +27,14 @@ BERT = FP32 | {"family": "bert", "layers": 2}
 LLAMA = FP32 | {"family": "llama", "qkv_bias": True, "qk_norm": True, "window": 3}
 LLAMA |= {"window_layers": (1, 2), "checkpointing": "full", "checkpointed_layers": 3}
 # With four blocks, bf16 on one device is itself further from fp32 than the tests allow.
-FUSED_LLAMA = FUSED | {"family": "llama", "layers": 2}
+PALLAS = {"layers": 2, "attention": "pallas", "attention_dropout": 0.1}
+FUSED_LLAMA = FUSED | PALLAS | {"family": "llama"}
 EVERY_LAYER = peft.LoRA(rank=3, alpha=2, dropout=0.2, targets=("attention", "mlp"))
 PROMPTED = peft.Adapters(6, dropout=0.2), peft.PTuning(2, "lstm", 16)
 TUNED_GPT = FP32 | {"layers": 2, "max_positions": 10, "peft": (EVERY_LAYER, *PROMPTED)}
 TUNED_T5 = T5 | {"layers": 1, "decoder_layers": 1, "peft": (peft.IA3(), peft.PTuning(2, width=16))}
 TUNED_T5 |= {"rate": 0.04}
+FUSED_TUNED_LLAMA = FUSED_LLAMA | {"checkpointing": "full", "peft": (EVERY_LAYER,), "rate": 0.01}
 
 
 class Case(NamedTuple):
@@ -89,6 +91,7 @@ GPU_CASES = CASES | {
     "2x2x2-zero-3": Case(2, 2, 2, EVERYTHING | {"zero_stage": 3}),
     "zero-3-bf16": Case(3, 1, 1, {"zero_stage": 3}, FUSED),
     "llama-sequence-bf16": Case(1, 2, 1, {"sequence_parallel": True}, FUSED_LLAMA),
+    "tuned-llama-tensor-bf16": Case(1, 2, 1, {}, FUSED_TUNED_LLAMA),
     # The MLP's kernels need microbatches of 256 tokens.
     "sequence-bf16": Case(1, 2, 1, {"microbatches": 3, "sequence_parallel": True}, FUSED),
     "pipeline-bf16": Case(1, 1, 2, {"microbatches": 3}, FUSED),
@@ -117,7 +120,8 @@ def run(case, folder):
     record = {"rows": rows, "evaluation": float(step.evaluate(state, sharded)[0].sum())}
     if "precision" in case.model:
         text = step.lower(state, sharded).compile().as_text()
-        record["kernels"] = [name for name in ("cudnn$fmha", "mosaic_gpu") if name in text]
+        names = "cudnn$fmha", "jaxmp_attention_backward", "jaxmp_norm"
+        record["kernels"] = [name for name in names if name in text]
     if jax.process_index() == 0:
         (folder / "record.json").write_text(json.dumps(record))
     return step

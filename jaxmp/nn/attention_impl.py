@@ -53,7 +53,8 @@ def check_implementation(
             f'Unknown attention {implementation!r}. Use "auto", "pallas", "cudnn" or "xla".'
         )
     # Without a mesh an H100 is assumed, because a model may be built on the host and moved later.
-    device = hardware.H100 if backend.mode().interpret else hardware.of_mesh() or hardware.H100
+    is_emulated = backend.mode().interpret or backend.mode().abstract
+    device = hardware.H100 if is_emulated else hardware.of_mesh() or hardware.H100
     if implementation == "cudnn":
         _refuse("cuDNN", cudnn.unsupported(device, dtype, head_size, dropout_rate))
     if implementation == "pallas":

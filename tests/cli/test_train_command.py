@@ -217,6 +217,6 @@ def test_trains_on_the_gpu_with_cudnn_and_the_kernel(tmp_path, capsys, flags):
     )
     shown = capsys.readouterr().out
     assert "cuDNN attention and Pallas Adam" in shown
-    assert "Fused kernels: norms, attention, the MLP, cross entropy" in shown
+    assert "Fused kernels: norms, cuDNN attention, the MLP, cross entropy" in shown
     assert "Not fused" not in shown
     assert rows(tmp_path)[-1]["val_loss"] < 3

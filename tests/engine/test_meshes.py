@@ -53,7 +53,8 @@ def test_the_same_over_nccl(processes, family, stage, errors, tmp_path):
         if "precision" in case.model:
             limits = 2**-5, 2**-5  # Sixteen roundings.
             record = json.loads((tmp_path / name / "record.json").read_text())
-            assert record["kernels"] == ["cudnn$fmha", "mosaic_gpu"]
+            attention = "jaxmp_attention_backward" if "attention" in case.model else "cudnn$fmha"
+            assert record["kernels"] == [attention, "jaxmp_norm"]
         loss_error, gradient_error = errors(case, tmp_path / name)
         print(f"{name}: losses {loss_error:.1e}, gradients {gradient_error:.1e}")
         assert loss_error < limits[0]

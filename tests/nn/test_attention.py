@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import gpus
+import jaxmp
 import jaxmp_kernels
 from helpers import assert_close
 from jaxmp import nn
@@ -17,8 +18,9 @@ from jaxmp.nn import attention_impl
 from jaxmp.nn.attention_inputs import SHARED_SEGMENT, AttentionInputs
 from jaxmp.nn.dropout import use_masks
 from jaxmp_kernels import attention as kernel
-from jaxmp_kernels import choices
+from jaxmp_kernels import backend, choices
 from jaxmp_kernels.attention import Diagonals, schedule
+from tiny_models import flat, make_batch, make_model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -265,3 +267,31 @@ def test_a_run_with_the_oldest_dropout_masks_keeps_them():
         pytest.raises(ValueError, match="Pallas attention lacks the dropout masks"),
     ):
         jax.eval_shape(functools.partial(attend, case, "pallas"), inputs, *learned)
+
+
+def test_tensor_ranks_give_the_kernels_their_own_heads_seeds_and_bias():
+    """The kernels' reference runs in their place, behind the same arguments and derivative."""
+    sizes = {"attention_dropout": 0.5, "checkpointing": "full", "decoder_layers": 1}
+    batch, tx = make_batch(4, family="t5"), jaxmp.adamw(0.1, b1=0, loss_scale=256.0)
+
+    def gradients(attention, *mesh):
+        model = make_model("fp16-O2", family="t5", attention=attention, **sizes)
+        step = jaxmp.make_train_step(model, tx, jaxmp.make_mesh(*mesh))
+        return flat(step(step.init(), batch)[0].optimizer.mu)
+
+    expected = gradients("xla", 1)
+    with backend.abstract_mode():
+        found = gradients("pallas", 2, 2)
+    assert np.linalg.norm(found - expected) < 2**-8 * np.linalg.norm(expected)
+
+
+def test_t5_with_dropout_stores_nothing_that_grows_with_the_square_of_the_length():
+    def stored(length):
+        batch, keys = make_batch(2, 0, length, "t5"), dropout_keys(Case())
+        pullback = jax.eval_shape(lambda: jax.vjp(lambda m: m.loss(batch, keys).sum(), model)[1])
+        return sum(x.size for x in jax.tree.leaves(pullback))
+
+    model = make_model("bf16-O2", family="t5", dropout=0.1, attention_dropout=0.1)
+    with backend.abstract_mode():
+        short, medium, long = map(stored, (1024, 2048, 4096))
+    assert long - medium < 2.01 * (medium - short)
