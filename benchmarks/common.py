@@ -23,6 +23,7 @@ from jaxmp.data.corpus import open_corpus
 from jaxmp.data.objectives import NextToken
 from jaxmp.data.sources import find_sources
 from jaxmp.data.tokenizer import ByteTokenizer
+from jaxmp.engine.state import shardings
 from jaxmp.plan.abstract_run import batch_types
 from jaxmp.trainer.loop import Trainer
 from turns import start_timing, wait_for_turn
@@ -79,12 +80,21 @@ def library_batches(config):
     )
 
 
+def compile_ahead(step, mesh, batch):
+    """Compiles the step and the optimizer's `init` now, so that they take no time from a turn."""
+    plan = step._plan
+    init = jax.jit(plan.init, donate_argnums=0, out_shardings=shardings(plan.abstract))
+    with jax.set_mesh(mesh):  # A later call only finds what was compiled under its own mesh.
+        step.lower(step.abstract_state(), batch).compile()
+        plan.init = init.lower(plan.abstract.params).compile()
+
+
 class _TrainerInTurn(Trainer):
     """Compiles its step, and then waits for its turn on the GPU."""
 
     def _resume_and_train(self):
         batch = self._on_devices(self._batches.training(0))
-        self._step.lower(self._step.abstract_state(), batch).compile()
+        compile_ahead(self._step, self._setup.mesh, batch)
         self.when_compiled()
         return super()._resume_and_train()
 
@@ -171,6 +181,7 @@ def stored_rows(path, names):
 
 def write_results(path, results):
     versions = {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax")}
-    record = {"device": jax.devices()[0].device_kind, "versions": versions, **results}
+    device = results.get("device") or jax.devices()[0].device_kind
+    record = {"device": device, "versions": versions, **results}
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(record, indent=1) + "\n")

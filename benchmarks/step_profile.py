@@ -14,19 +14,20 @@ from pathlib import Path
 import jax
 
 import jaxmp
-from common import RESULTS, kernel_ms, stored_rows, write_results
+from common import RESULTS, compile_ahead, kernel_ms, stored_rows, write_results
+from jaxmp.trainer import gpu_memory
 from jaxmp.trainer.startup import RunSetup
 from turns import finish, start_timing, wait_for_turn
 from workloads import JAXMP, ROUNDS, ROWS, configured
 
 GROUPS = {
     "cuDNN's attention": "cudnn|fmha|sdpa",
-    "jaxmp's attention": "jaxmp_.*attention",
+    "jaxmp's attention": "jaxmp_attention",
     "cuBLAS's matmuls": "nvjet|gemm|cutlass|cublas",
-    "The MLP's kernels": "jaxmp_.*(activation|gate)",
-    "Norms, with the residual sums": "jaxmp_.*norm",
-    "Rotary positions": "jaxmp_.*rotary",
-    "Cross entropy": "jaxmp_.*entropy",
+    "The MLP's kernels": "jaxmp_activation",
+    "Norms, with the residual sums": "jaxmp_norm",
+    "Rotary positions": "jaxmp_rotary",
+    "Cross entropy": "jaxmp_(cross_entropy|softmax|dlogits)",
     "Adam": "jaxmp_Adam",
     "jaxmp's other kernels": "jaxmp_",
     "XLA's fusions and copies": "",
@@ -43,7 +44,7 @@ def profile(config):
         return step(state, ready.pop(0))[0]
 
     with jaxmp.nn.use_kernels(config.kernels):
-        step.lower(step.abstract_state(), ready[0]).compile()
+        compile_ahead(step, setup.mesh, ready[0])
         wait_for_turn(timed=False)
         state = jax.block_until_ready(advance(step.init()))
         start_timing()
@@ -60,6 +61,7 @@ def main():
     parser.add_argument("--out", type=Path, default=RESULTS / "step_profile.json")
     arguments, groups = parser.parse_args(), collections.Counter()
     with configured(arguments.row, arguments.flags) as config:
+        gpu_memory.set_share(config.memory_fraction)
         kernels = profile(config)
     for kernel, ms in kernels.most_common():
         group = next(name for name, pattern in GROUPS.items() if re.search(pattern, kernel))

@@ -104,6 +104,7 @@ def main(folder):
     result = train(build(job), job, batches)
     used = [name for name in ("torch", "transformers", "peft") if name in sys.modules]
     result["versions"] = {name: sys.modules[name].__version__ for name in used}
+    result["device"] = torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE
     (folder / "result.json").write_text(json.dumps(result))
     os._exit(0)  # The next turn would wait for an orderly shutdown.
 

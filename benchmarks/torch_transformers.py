@@ -65,7 +65,7 @@ class BERT(nn.Module):
 
 
 class T5(nn.Module):
-    def __init__(self, job, layers, attention="sdpa"):
+    def __init__(self, job, layers):
         super().__init__()
         if job.model.dropout != job.model.attention_dropout:
             raise ValueError("transformers' T5 has one rate for all dropout. Give both the same.")
@@ -75,7 +75,6 @@ class T5(nn.Module):
             d_kv=job.model.hidden // job.model.heads,
             d_ff=job.model.mlp_width,
             dropout_rate=job.model.dropout,
-            attn_implementation=attention,
         )
         self.model = transformers.T5ForConditionalGeneration(config)
         for stack in (self.model.encoder, self.model.decoder):

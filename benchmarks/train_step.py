@@ -27,6 +27,7 @@ from jaxmp.config.build import make_schedule
 from jaxmp.data.batches import Batches
 from jaxmp.engine.state import bytes_per_device
 from jaxmp.tasks.registry import open_task
+from jaxmp.trainer import gpu_memory
 from turns import finish, in_turns, start_timing, wait_for_turn
 from workloads import JAXMP, PLAIN, ROUNDS, ROWS, WHOLE_GPU, configured, matching, peer_of
 
@@ -54,6 +55,7 @@ def through_the_trainer(config, compile_only):
     return {
         "step_ms": median_of_rounds(times),
         "peak_gib": peak_gib(),
+        "mfu": median_of_rounds([row["mfu"] for row in rows]) if "mfu" in rows[0] else None,
         "state_gib": bytes_per_device(state) / 2**30,
         "first_loss": rows[0]["loss"],
         "last_loss": rows[-1]["loss"],
@@ -114,12 +116,14 @@ def measure(name, arguments):
     if (side := ROWS[name].side) not in (JAXMP, PLAIN):
         jax.config.update("jax_platforms", "cpu")
     with configured(name, arguments.flags) as config:
+        gpu_memory.set_share(config.memory_fraction)
         if side == JAXMP:
             row = through_the_trainer(config, arguments.compile_only)
         elif side == PLAIN:
             row = in_plain_jax(config)
         else:
             row = in_pytorch(config, side, arguments.python)
+    row.setdefault("device", jax.devices()[0].device_kind)
     row["tokens_per_second"] = round(tokens_a_step(config) / row["step_ms"] * 1e3)
     return {key: round(x, 3) if isinstance(x, float) else x for key, x in row.items()}
 
@@ -148,10 +152,11 @@ def measured(arguments):
 
 
 def print_table(results):
-    print(f"\n{'':54}{'ms':>8}{'tokens/s':>10}{'GiB':>7}{'speed':>7}{'memory':>7}")
+    print(f"\n{'':54}{'ms':>8}{'tokens/s':>10}{'GiB':>7}{'MFU':>7}{'speed':>7}{'memory':>7}")
     for name in filter(results.__contains__, ROWS):
         row, peer = results[name], results.get(peer_of(name))
         line = f"{name:54}{row['step_ms']:8.1f}{row['tokens_per_second']:10,}{row['peak_gib']:7.2f}"
+        line += f"{row['mfu']:7.1%}" if row.get("mfu") else " " * 7
         if peer and peer is not row:
             speed, memory = peer["step_ms"] / row["step_ms"], row["peak_gib"] / peer["peak_gib"]
             line += f"{speed:7.3f}{memory:7.3f}"
@@ -178,13 +183,13 @@ def main():
     arguments = parser.parse_args()
     if arguments.only:
         finish(measure(arguments.only, arguments))
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     results, start = stored_rows(arguments.out, ROWS), time.perf_counter()
     try:
         for name, row in measured(arguments):
             print(f"After {time.perf_counter() - start:.0f} s, {name}: {row}", flush=True)
             if name in ROWS:
-                results[name] = row
+                # Asking JAX for the GPU's name would take memory from the rows.
+                results |= {"device": row.pop("device"), name: row}
                 write_results(arguments.out, results)
     finally:
         print_table(results)

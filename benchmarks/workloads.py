@@ -69,11 +69,12 @@ WORK = {
     "bert-base": Work("bert-base", 48, (TRANSFORMERS,)),
     "gpt-1.3b, LoRA on attention": Work(f"gpt-1.3b {_LORA}", 24, (PEFT,)),
     "gpt-1.3b, LoRA on attention and MLP": Work(f"gpt-1.3b {_LORA} up down", 24, (PEFT,)),
-    "llama-8b": Work(
-        f"llama-8b --global-batch 1 --zero-stage 1 --model.checkpointing full {_COMPACT}", 8
+    "llama-8b": Work(f"llama-8b --global-batch 1 {_COMPACT} --memory-fraction 0.95", 12),
+    "llama-8b, 8 microbatches": Work(
+        f"llama-8b --global-batch 8 {_COMPACT} --memory-fraction 0.97", 4
     ),
 }
-WHOLE_GPU = {"llama-8b: jaxmp"}
+WHOLE_GPU = {"llama-8b: jaxmp", "llama-8b, 8 microbatches: jaxmp"}
 """These rows leave no memory for a process that waits beside them."""
 
 
