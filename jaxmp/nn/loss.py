@@ -13,7 +13,8 @@ import jax.numpy as jnp
 
 from jaxmp.mesh import TENSOR, manual_index, manual_size, varying_axes
 from jaxmp.parallel.collectives import tensor_max, tensor_sum, with_reduced_gradient
-from jaxmp_kernels import Implementation, softmax
+from jaxmp_kernels import Implementation, softmax, softmax_xla
+from jaxmp_kernels.softmax_xla import Statistics
 
 
 def cross_entropy(
@@ -72,11 +73,11 @@ def losses_and_dlogits(
 class _Passes(NamedTuple):
     """Holds the passes over a rank's logits that come before and after the ranks' exchange."""
 
-    statistics: Callable[..., tuple[softmax.Statistics, jax.Array]]
+    statistics: Callable[..., tuple[Statistics, jax.Array]]
     dlogits: Callable[..., jax.Array]
 
 
-_XLA = _Passes(softmax.statistics_xla, softmax.dlogits_xla)
+_XLA = _Passes(softmax_xla.statistics_in_two_passes, softmax_xla.dlogits)
 
 
 @functools.cache
@@ -106,7 +107,7 @@ def _forward(vocabulary: Vocabulary, passes: _Passes, logits: jax.Array, targets
         maximum = tensor_max(statistics.maximum)
         sums = jnp.stack([statistics.sum_exp_below(maximum), target_logits])
         sum_exp, target_logits = tensor_sum(sums)
-        statistics = softmax.Statistics(maximum, sum_exp)
+        statistics = Statistics(maximum, sum_exp)
     return statistics.losses(target_logits), (logits, targets, statistics)
 
 

@@ -88,9 +88,12 @@ def _activate(name: Activation, x: jax.Array, factor: jax.Array | None = None) -
 
 
 def _backward(name: Activation, inputs: Any, grad: jax.Array) -> Any:
-    # Without the barriers XLA stores the forward pass's tanh, and then the result, in fp32.
+    # Without the barrier XLA stores the forward pass's tanh in fp32.
     inputs, grad = lax.optimization_barrier((inputs, grad))
-    return lax.optimization_barrier(jax.vjp(functools.partial(_activate, name), *inputs)[1](grad))
+    grads = jax.vjp(functools.partial(_activate, name), *inputs)[1](grad)
+    # The selection changes no value. It makes XLA sum the bias's gradient from the rounded result,
+    # in the same pass, where it would otherwise store that result in fp32 for the sum.
+    return jax.tree.map(lambda x: jnp.where(grad != 0, x, 0), grads)
 
 
 activate = jax.custom_vjp(_activate, nondiff_argnums=(0,))

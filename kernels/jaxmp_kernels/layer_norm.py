@@ -17,13 +17,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxmp_kernels import hardware, launch
+from jaxmp_kernels import backend, hardware, launch
 from jaxmp_kernels.backend import Implementation, dispatch
 from jaxmp_kernels.row_tiles import Rows, tile_of, unsupported
 from jaxmp_kernels.tiling import THREADS
 
 KERNEL = hardware.Kernel("norms", (9, 0), in_layer=True)
 _ROWS = Rows()
+_SHIFT_FEATURES = 32
 
 
 class Statistics(NamedTuple):
@@ -70,7 +71,7 @@ def normalize(
     static = eps, jnp.dtype(dtype)
     arrays = x, (scale, bias)
     reason = unsupported(x.shape)
-    return dispatch(KERNEL, implementation, _forward_pallas, _forward, static, arrays, reason)
+    return dispatch(KERNEL, implementation, _forward_pallas, _forward_xla, static, arrays, reason)
 
 
 def normalize_backward(
@@ -114,16 +115,46 @@ def _centered(rows: Rows, x: jax.Array, mean: jax.Array | None) -> jax.Array:
     return x32 if mean is None else x32 - rows.per_row(mean, x)
 
 
+def _statistics(rows: Rows, eps: float, x: jax.Array, *, centers: bool) -> Statistics:
+    mean = _mean(x.astype(jnp.float32)) if centers else None
+    centered = _centered(rows, x, mean)
+    return Statistics(mean, lax.rsqrt(_mean(centered * centered) + eps))
+
+
+def _statistics_in_one_pass(eps: float, x: jax.Array) -> Statistics:
+    """Takes LayerNorm's two sums side by side, where XLA would read `x` once for each.
+
+    The mean of the squares less the square of the mean cancels badly if the mean is large. So `x`
+    is first shifted by the mean of a few features, which is within a few deviations of the mean.
+    """
+    shift = _mean(x[..., :_SHIFT_FEATURES].astype(jnp.float32))
+    shifted = _centered(_ROWS, x, shift)
+    mean = _mean(shifted)
+    variance = jnp.maximum(_mean(shifted * shifted) - mean * mean, 0)
+    return Statistics(mean + shift, lax.rsqrt(variance + eps))
+
+
+def _normalized(
+    rows: Rows, dtype: Any, x: jax.Array, weights: _Weights, statistics: Statistics
+) -> Normalized:
+    scale, bias = weights
+    y = _x_hat(rows, x, statistics) * rows.per_column(scale, x)
+    y = y if bias is None else y + rows.per_column(bias, x)
+    return Normalized(y.astype(dtype), statistics)
+
+
 def _forward(
     eps: float, dtype: Any, x: jax.Array, weights: _Weights, rows: Rows = _ROWS
 ) -> Normalized:
-    scale, bias = weights
-    mean = None if bias is None else _mean(x.astype(jnp.float32))
-    centered = _centered(rows, x, mean)
-    inverse_std = lax.rsqrt(_mean(centered * centered) + eps)
-    y = centered * rows.per_row(inverse_std, x) * rows.per_column(scale, x)
-    y = y if bias is None else y + rows.per_column(bias, x)
-    return Normalized(y.astype(dtype), Statistics(mean, inverse_std))
+    statistics = _statistics(rows, eps, x, centers=weights[1] is not None)
+    return _normalized(rows, dtype, x, weights, statistics)
+
+
+def _forward_xla(eps: float, dtype: Any, x: jax.Array, weights: _Weights) -> Normalized:
+    # The shift costs a few of fp32's bits at worst, which only a 16-bit result can spare.
+    if weights[1] is None or jnp.dtype(dtype).itemsize > 2 or not backend.is_local(x):
+        return _forward(eps, dtype, x, weights)
+    return _normalized(_ROWS, dtype, x, weights, _statistics_in_one_pass(eps, x))
 
 
 def _x_hat(rows: Rows, x: jax.Array, statistics: Statistics) -> jax.Array:

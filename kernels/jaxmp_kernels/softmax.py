@@ -2,8 +2,8 @@
 
 A thread block copies one token's row of logits into shared memory. It passes over that copy three
 times: for the maximum, for the sum of exponentials, and to write `softmax - one_hot(target)`. A
-longer row is cut into parts for the blocks of a cluster, which exchange their maxima and sums
-before the third pass. Either way global memory is read and written once.
+longer row is cut into parts for the blocks of a cluster, which read each other's maxima and sums
+from shared memory before the third pass. Either way global memory is read and written once.
 
 When the vocabulary is split over devices, a collective must come between the sums and the dlogits.
 So there is also a kernel for each half, `softmax_statistics` and `dlogits`, and they read twice.
@@ -21,10 +21,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import ArrayLike
-from jaxlib.mlir.dialects import llvm
 
 from jaxmp_kernels import backend, hardware, launch
+from jaxmp_kernels import softmax_xla as xla
 from jaxmp_kernels.backend import Implementation, dispatch
+from jaxmp_kernels.softmax_xla import Statistics
 from jaxmp_kernels.tiling import THREADS
 
 KERNEL = hardware.Kernel("cross entropy", (9, 0), in_layer=True)
@@ -33,23 +34,7 @@ _CHUNK = 4096  # One iteration of a loop takes this many columns.
 _MAX_CLUSTER = 8  # CUDA guarantees clusters of this many blocks.
 # Several blocks fit on a multiprocessor, so that one computes while another waits for its copy.
 _ROW_BYTES = 108 * hardware.KIB
-_PART_BYTES = 52 * hardware.KIB
-# It stands for the maximum of no logits. Minus infinity would give NaN when it is subtracted.
-_LOWEST = float(jnp.finfo(jnp.float32).min)
-
-
-class Statistics(NamedTuple):
-    """Holds each row's largest logit, and its sum of `exp(logit - maximum)`, in fp32."""
-
-    maximum: jax.Array
-    sum_exp: jax.Array
-
-    def sum_exp_below(self, maximum: jax.Array) -> jax.Array:
-        """Returns the sum for a larger `maximum`, so that it can be added to other columns'."""
-        return self.sum_exp * jnp.exp(self.maximum - maximum)
-
-    def losses(self, target_logits: jax.Array) -> jax.Array:
-        return jnp.log(self.sum_exp) + (self.maximum - target_logits)
+_PART_BYTES = 40 * hardware.KIB
 
 
 def losses_and_dlogits(
@@ -66,7 +51,9 @@ def losses_and_dlogits(
     Every target must be below `vocab_size`.
     """
     arrays, reason = (logits, targets, factors, jnp.int32(vocab_size)), _unsupported(logits)
-    return dispatch(KERNEL, implementation, _both_pallas, _both_xla, (), arrays, reason)
+    return dispatch(
+        KERNEL, implementation, _both_pallas, xla.losses_and_dlogits, (), arrays, reason
+    )
 
 
 def softmax_statistics(
@@ -83,7 +70,9 @@ def softmax_statistics(
     """
     arrays = logits, targets, jnp.asarray(vocab_size, jnp.int32)
     reason = _unsupported(logits)
-    return dispatch(KERNEL, implementation, _statistics_pallas, statistics_xla, (), arrays, reason)
+    return dispatch(
+        KERNEL, implementation, _statistics_pallas, xla.local_statistics, (), arrays, reason
+    )
 
 
 def dlogits(
@@ -98,51 +87,13 @@ def dlogits(
     """Returns the dlogits of a shard of the vocabulary, given the `statistics` of whole rows."""
     arrays = logits, targets, factors, jnp.asarray(vocab_size, jnp.int32), statistics
     reason = _unsupported(logits)
-    return dispatch(KERNEL, implementation, _dlogits_pallas, dlogits_xla, (), arrays, reason)
+    return dispatch(KERNEL, implementation, _dlogits_pallas, xla.dlogits, (), arrays, reason)
 
 
 def _unsupported(logits: jax.Array) -> str | None:
     if logits.shape[-1] % _VECTOR or logits.shape[-1] < THREADS or not logits.size:
         return f"needs rows of a multiple of {_VECTOR} columns, from {THREADS}, not {logits.shape}"
     return None
-
-
-def _fp32_logits(
-    logits: jax.Array, targets: jax.Array, vocab_size: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the logits in fp32 with the padding at minus infinity, and a mask of the targets."""
-    columns = lax.broadcast_to_rank(jnp.arange(logits.shape[-1]), logits.ndim)
-    x = jnp.where(columns < vocab_size, logits.astype(jnp.float32), -jnp.inf)
-    return x, columns == targets[..., None]
-
-
-def statistics_xla(
-    logits: jax.Array, targets: jax.Array, vocab_size: jax.Array
-) -> tuple[Statistics, jax.Array]:
-    x, is_target = _fp32_logits(logits, targets, vocab_size)
-    maximum = x.max(-1, initial=_LOWEST)
-    sum_exp = jnp.exp(x - maximum[..., None]).sum(-1)
-    return Statistics(maximum, sum_exp), jnp.where(is_target, x, 0).sum(-1)
-
-
-def dlogits_xla(
-    logits: jax.Array,
-    targets: jax.Array,
-    factors: jax.Array,
-    vocab_size: jax.Array,
-    statistics: Statistics,
-) -> jax.Array:
-    x, is_target = _fp32_logits(logits, targets, vocab_size)
-    scaled = jnp.exp(x - statistics.maximum[..., None]) * (factors / statistics.sum_exp)[..., None]
-    return (scaled - jnp.where(is_target, factors[..., None], 0)).astype(logits.dtype)
-
-
-def _both_xla(
-    logits: jax.Array, targets: jax.Array, factors: jax.Array, vocab_size: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    statistics, target_logits = statistics_xla(logits, targets, vocab_size)
-    losses = statistics.losses(target_logits)
-    return losses, dlogits_xla(logits, targets, factors, vocab_size, statistics)
 
 
 def _merged(parts: Sequence[Statistics]) -> Statistics:
@@ -191,7 +142,7 @@ class _Part(NamedTuple):
             self.ref[pl.ds(start, THREADS)] = x.astype(self.ref.dtype)
 
     def statistics(self) -> Statistics:
-        maximum = self._reduce(lambda x: x, jnp.maximum, jnp.max, _LOWEST)
+        maximum = self._reduce(lambda x: x, jnp.maximum, jnp.max, xla.LOWEST)
         return Statistics(
             maximum, self._reduce(lambda x: jnp.exp(x - maximum), jnp.add, jnp.sum, 0)
         )
@@ -281,7 +232,8 @@ def _launch(
 ) -> list[jax.Array]:
     """Runs `body(part, logits' ref, row's values, *output refs)` in a block for each part of a row.
 
-    `outputs` are shapes. A block of a cluster also gets that cluster's barrier.
+    `outputs` are shapes. A block of a cluster also gets shared memory for its statistics, and
+    two barriers.
     """
     widths, matrix = _part_widths(logits), logits.reshape(-1, logits.shape[-1])
 
@@ -307,7 +259,8 @@ def _launch(
     if in_clusters:
         grid = {"grid": (len(matrix),), "grid_names": ("row",)}
         grid |= {"cluster": (len(widths),), "cluster_names": ("part",)}
-        scratch.insert(0, plgpu.ClusterBarrier(collective_axes=("part",)))
+        barriers = plgpu.ClusterBarrier(collective_axes=("part",), num_barriers=2)
+        scratch = [plgpu.SMEM((2,), jnp.float32), barriers, *scratch]
     inputs = vocab_size[None], jax.tree.map(jnp.ravel, per_row)
     return launch.launch(
         kernel if in_place else lambda inputs, *refs: kernel(*inputs, *refs),
@@ -320,30 +273,9 @@ def _launch(
     )
 
 
-def _store(ref: Any, part: _Part, statistics: Statistics) -> None:
-    """Stores a part's statistics in `ref`, which is (rows, parts, 2)."""
-    for index, value in enumerate(statistics):
-        ref[part.row, lax.axis_index("part"), index] = value
-
-
 def _wait_for_cluster(barrier: Any) -> None:
-    """Returns when every block of the cluster is here, and can read what the others have stored."""
-
-    _fence(llvm.AtomicOrdering.release)
     plgpu.barrier_arrive(barrier)
     plgpu.barrier_wait(barrier)
-    _fence(llvm.AtomicOrdering.acquire)
-
-
-def _fence(ordering: Any) -> None:
-    """Orders memory accesses for the whole cluster, which a barrier does only within a block."""
-
-    @plgpu.inline_mgpu()
-    def fence(_: Any) -> None:
-        llvm.fence(ordering, syncscope="cluster")
-
-    if not backend.mode().interpret:
-        fence()
 
 
 @jax.jit
@@ -351,16 +283,15 @@ def _statistics_pallas(
     logits: jax.Array, targets: jax.Array, vocab_size: jax.Array
 ) -> tuple[Statistics, jax.Array]:
     def body(part: _Part, logits_ref: Any, values: None, statistics_ref: Any) -> None:
-        _store(statistics_ref, part, part.statistics())
+        for index, value in enumerate(part.statistics()):
+            statistics_ref[part.row, lax.axis_index("part"), index] = value
 
     count = len(_part_widths(logits))
     outputs, name = [(targets.size, count, 2)], "softmax_statistics"
     [parts] = _launch(body, logits, vocab_size, None, outputs, name=name, in_place=False)
     parts = parts.reshape(*targets.shape, count, 2)
     statistics = _merged([Statistics(parts[..., i, 0], parts[..., i, 1]) for i in range(count)])
-    is_here = (targets >= 0) & (targets < logits.shape[-1])
-    picked = jnp.take_along_axis(logits, targets[..., None], -1, mode="clip")[..., 0]
-    return statistics, jnp.where(is_here, picked.astype(jnp.float32), 0)
+    return statistics, xla.gather_targets(logits, targets)
 
 
 @jax.jit
@@ -384,22 +315,32 @@ def _both_pallas(
     logits: jax.Array, targets: jax.Array, factors: jax.Array, vocab_size: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     count = len(_part_widths(logits))
-    if count > _MAX_CLUSTER:
+    # The interpreter cannot read another block's shared memory.
+    if count > (1 if backend.mode().interpret else _MAX_CLUSTER):
         statistics, target_logits = _statistics_pallas(logits, targets, vocab_size)
         losses = statistics.losses(target_logits)
         return losses, _dlogits_pallas(logits, targets, factors, vocab_size, statistics)
 
-    def body(part: _Part, logits_ref: Any, values: Any, loss_ref: Any, *exchange: Any) -> None:
-        statistics = part.statistics()
-        if exchange:
-            ref, barrier = exchange
-            _store(ref, part, statistics)
-            _wait_for_cluster(barrier)
-            stored = [Statistics(ref[part.row, i, 0], ref[part.row, i, 1]) for i in range(count)]
-            statistics = _merged(stored)
-        part.write_dlogits(logits_ref, statistics, *values, loss_ref=loss_ref)
+    def whole_row(part: _Part, logits_ref: Any, values: Any, loss_ref: Any) -> None:
+        part.write_dlogits(logits_ref, part.statistics(), *values, loss_ref=loss_ref)
 
-    outputs = [(targets.size,), (targets.size, count, 2)][: 1 + (count > 1)]
-    options: dict[str, Any] = {"name": "cross_entropy", "in_place": True, "in_clusters": count > 1}
-    losses, *_, result = _launch(body, logits, vocab_size, (targets, factors), outputs, **options)
+    def in_cluster(part: _Part, logits_ref: Any, values: Any, *refs: Any) -> None:
+        loss_ref, own, barriers = refs
+        own[0], own[1] = part.statistics()
+        _wait_for_cluster(barriers.at[0])
+        blocks = [plgpu.cluster_ref(own, {"part": jnp.int32(i)}) for i in range(count)]
+        statistics = _merged([Statistics(ref[0], ref[1]) for ref in blocks])
+        part.write_dlogits(logits_ref, statistics, *values, loss_ref=loss_ref)
+        _wait_for_cluster(barriers.at[1])  # A block's shared memory ends with the block.
+
+    losses, result = _launch(
+        in_cluster if count > 1 else whole_row,
+        logits,
+        vocab_size,
+        (targets, factors),
+        [(targets.size,)],
+        name="cross_entropy",
+        in_place=True,
+        in_clusters=count > 1,
+    )
     return losses.reshape(targets.shape), result.reshape(logits.shape)

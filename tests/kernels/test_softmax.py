@@ -10,6 +10,7 @@ import pytest
 import gpus
 from helpers import as_float64, bf16, f16, f32, random_tree
 from jaxmp_kernels import softmax
+from jaxmp_kernels.backend import abstract_mode
 from kernel_cases import assert_rounded, call, cases
 
 
@@ -77,6 +78,17 @@ def test_cross_entropy_over_shards_of_the_vocabulary(way, shape, vocabulary, ran
 
     inputs = make_inputs(shape, vocabulary, dtype)
     assert_float64s(*call(way, over_shards, *inputs), inputs, vocabulary, dtype)
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("vocabulary", [1000, 200], ids=["a little padding", "mostly padding"])
+def test_xlas_one_pass_for_gpus_without_the_kernel(vocabulary, on_gpu):
+    inputs = make_inputs((5, 1024), vocabulary, bf16)
+    function = functools.partial(softmax.losses_and_dlogits, vocab_size=vocabulary)
+    with abstract_mode():
+        traced = jax.jit(functools.partial(function, implementation="xla")).trace(*inputs)
+    assert "reduce_max" not in str(traced.jaxpr)
+    assert_float64s(*traced.lower().compile()(*inputs), inputs, vocabulary, bf16)
 
 
 @pytest.mark.parametrize(
