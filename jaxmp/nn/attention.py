@@ -10,6 +10,7 @@ from jaxmp.nn import attention_impl
 from jaxmp.nn.attention_impl import AttentionImplementation, Operands
 from jaxmp.nn.attention_inputs import AttentionInputs
 from jaxmp.nn.cache import Cache
+from jaxmp.nn.head_norm import norm_and_rotate
 from jaxmp.nn.linear import Linear, project_columns
 from jaxmp.nn.norm import HeadNorm
 from jaxmp.nn.rotary import Rotary
@@ -189,13 +190,17 @@ class SelfAttention(Attention):
         """Runs the layer. A variant of attention overrides this method, which gets all `inputs`."""
         with jax.named_scope("attention"):
             query, key, value = self._project(x, dropout_keys, self.query, self.key, self.value)
-            if self.__qk_norm:
-                query, key = self.query_norm(query), self.key_norm(key)
             if self.__rotary is not None:
                 if inputs.segment_ids is not None:  # The positions are computed from them.
                     inputs.check(*key.shape[:2])
                 positions = inputs.query_positions(query.shape[1])
-                query, key = self.__rotary(query, positions), self.__rotary(key, positions)
+                if self.__qk_norm:
+                    query = norm_and_rotate(self.query_norm, self.__rotary, query, positions)
+                    key = norm_and_rotate(self.key_norm, self.__rotary, key, positions)
+                else:
+                    query, key = self.__rotary(query, positions), self.__rotary(key, positions)
+            elif self.__qk_norm:
+                query, key = self.query_norm(query), self.key_norm(key)
             masks = {"causal": self.causal, "window": self.__window}
             offset = inputs.query_offset
             if inputs.cache is not None:

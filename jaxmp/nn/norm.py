@@ -48,7 +48,7 @@ class RMSNorm(nnx.Module):
 class HeadNorm(RMSNorm):
     """Applies one RMSNorm to each of this tensor rank's attention heads.
 
-    It takes no kernel: its rows are short, and XLA fuses it with the rotation that follows.
+    By itself it takes no kernel. `head_norm.py` fuses it with the rotation that follows.
     """
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:

@@ -62,6 +62,13 @@ class Rotary:
 
         The angles and the rotation are fp32, and the result has the dtype of `x`.
         """
+        cos, sin = self.cos_and_sin(x, positions)
+        may_be_learned = jnp.issubdtype(positions.dtype, jnp.floating)
+        with jax.named_scope("rotary"):
+            return (_rotate if may_be_learned else _rotate_by_constants)(x, cos, sin)
+
+    def cos_and_sin(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the factors that rotate `x`, each (batch or 1, sequence, 1, half a head)."""
         self.check(x.shape[-1])
         if x.ndim != 4 or positions.shape not in (x.shape[:2], (1, x.shape[1])):
             raise ValueError(
@@ -72,10 +79,8 @@ class Rotary:
             frequencies = self.frequencies(x.shape[-1])[None, None, None]
             angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
             cos, sin = jnp.cos(angles) * self._magnitude, jnp.sin(angles) * self._magnitude
-            if jnp.issubdtype(positions.dtype, jnp.floating):  # They may be learned.
-                return _rotate(x, cos, sin)
             # Without the barrier, XLA computes the sines again for every head.
-            return _rotate_by_constants(x, *lax.optimization_barrier((cos, sin)))
+            return lax.optimization_barrier((cos, sin))
 
     def frequencies(self, head_size: int) -> np.ndarray:
         """Returns each pair's angle per position. It rounds to fp32 where transformers does."""

@@ -85,6 +85,18 @@ class _WarpRows(Tile):
         return x
 
 
+class ShortRows(Tile):
+    """Holds 16 rows of a multiple of 16 columns, each row in eight lanes of one warp."""
+
+    ROWS = 16
+
+    def __init__(self, width: int) -> None:
+        self.rows, self.width = self.ROWS, width
+        vector = math.gcd(width // 8, 4)  # Mosaic has too little scratch to sum longer ones.
+        tiling = plgpu.Tiling(((self.rows, 8 * vector), (4, 8 * vector), (vector,)))
+        self.layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
 class _OneRow(Tile):
     """Holds a single row as a vector, because Mosaic cannot store a tile of one element."""
 
