@@ -101,10 +101,10 @@ class _TrainerInTurn(Trainer):
     def when_compiled(self):
         wait_for_turn(timed=False)
 
-    def _log(self, row):
-        if row["step"] == 1:
-            start_timing()
-        super()._log(row)
+    def _train(self, *arguments):
+        # The first step may take all free memory, which a process that compiles would then lack.
+        start_timing()
+        return super()._train(*arguments)
 
 
 def train(flags, *, in_turn=False):

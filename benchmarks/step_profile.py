@@ -46,7 +46,7 @@ def profile(config):
     with jaxmp.nn.use_kernels(config.kernels):
         compile_ahead(step, setup.mesh, ready[0])
         wait_for_turn(timed=False)
-        state = jax.block_until_ready(advance(step.init()))
+        state = step.init()
         start_timing()
         for _ in range(calls):
             state = advance(state)

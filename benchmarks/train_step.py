@@ -29,11 +29,19 @@ from jaxmp.engine.state import bytes_per_device
 from jaxmp.tasks.registry import open_task
 from jaxmp.trainer import gpu_memory
 from turns import finish, in_turns, start_timing, wait_for_turn
-from workloads import JAXMP, PLAIN, ROUNDS, ROWS, WHOLE_GPU, configured, matching, peer_of
+from workloads import (
+    JAXMP,
+    PLAIN,
+    ROUNDS,
+    ROWS,
+    SLOW_TO_COMPILE,
+    WHOLE_GPU,
+    configured,
+    matching,
+    peer_of,
+)
 
 TORCH_STEP = Path(__file__).with_name("torch_step.py")
-# An allocator that grows leaves gaps, for which a row that fills the GPU has no room.
-ALONE = {"at_once": 1, "variables": {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}}
 
 
 def tokens_a_step(config):
@@ -130,25 +138,28 @@ def measure(name, arguments):
 
 def measured(arguments):
     """Yields each row's name with its result. Those that need the whole GPU come last."""
-    names = matching(arguments.rows)
+    names = sorted(matching(arguments.rows), key=lambda name: name not in SLOW_TO_COMPILE)
     passed_on = f"--flags={arguments.flags}", f"--python={arguments.python}"
     commands = {name: (__file__, f"--only={name}", *passed_on) for name in names}
     last = {name: commands.pop(name) for name in names if name in WHOLE_GPU}
     commands |= {command: shlex.split(command) for command in arguments.beside}
-    if commands:  # The last ones compile beside these, and later find their programs in the cache.
-        early = {f"{name}, compiling": (*x, "--compile-only") for name, x in last.items()}
-        commands = early | commands
+    # The last ones compile beside the others, and later find their programs in the cache.
+    early = {f"{name}, compiling": (*x, "--compile-only") for name, x in last.items() if commands}
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", cache)
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-        failures = []
-        for group, more in (commands, {"at_once": arguments.jobs}), (last, ALONE):
-            try:
-                yield from in_turns(group, limit_s=arguments.limit, **more)
-            except SystemExit as failure:
-                failures.append(failure.code)
-    if failures:
-        raise SystemExit("\n".join(failures))
+        group = in_turns(early | commands, at_once=arguments.jobs, limits=arguments.limits)
+        try:
+            for name, row in group:
+                commands.pop(name, None)
+                yield name, row
+        except SystemExit as failure:  # The processes that waited may have left too little memory.
+            print(f"{failure} They will be tried once more, alone.", flush=True)
+        # An allocator that grows leaves gaps, for which a row that fills the GPU has no room.
+        variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
+        yield from in_turns(
+            last | commands, at_once=1, limits=arguments.limits, variables=variables
+        )
 
 
 def print_table(results):
@@ -169,8 +180,15 @@ def main():
     parser.add_argument("--rows", nargs="+", default=["*"], metavar="PATTERN", help='as in "t5*"')
     parser.add_argument("--flags", default="", help="more flags of `jaxmp train`, for every row")
     parser.add_argument("--python", default=sys.executable, help="an interpreter with PyTorch")
-    parser.add_argument("--jobs", type=int, default=8, help="processes that live at a time")
-    parser.add_argument("--limit", type=int, default=600, help="seconds to compile, and to run")
+    parser.add_argument("--jobs", type=int, default=10, help="processes that live at a time")
+    parser.add_argument(
+        "--limits",
+        type=int,
+        nargs=2,
+        default=(1200, 120),
+        metavar="SECONDS",
+        help="the time that a row may take to compile, and that for its turn",
+    )
     parser.add_argument("--only", choices=ROWS, metavar="NAME", help="print one row")
     parser.add_argument("--compile-only", action="store_true", help="with --only: fill the cache")
     parser.add_argument(

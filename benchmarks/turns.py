@@ -48,11 +48,22 @@ def _signal(process, number):
         os.killpg(process.pid, number)
 
 
+def _kill_later(name, process, seconds):
+    def kill():
+        print(f"{name} took more than {seconds} s.", file=sys.stderr, flush=True)
+        _signal(process, signal.SIGKILL)
+
+    timer = threading.Timer(seconds, kill)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
 class _Group:
     """Runs each script in a process group, which also holds the workers that it compiles with."""
 
-    def __init__(self, limit_s):
-        self._limit_s, self._running = limit_s, set()
+    def __init__(self, limits):
+        self._limits, self._running = limits, set()
         self._timed, self._is_closed = None, False
         self._changing, self._turn = threading.RLock(), threading.Lock()
 
@@ -60,14 +71,14 @@ class _Group:
         """Returns the JSON on the script's last line, or None if the script fails."""
         times, last = [time.perf_counter()], "null"
         with contextlib.ExitStack() as turn, self._process(command, environment) as process:
-            limit = self._kill_later(name, process)
+            limit = _kill_later(name, process, self._limits[0])
             for line in process.stdout:
                 if (last := line.strip()) == READY:
                     limit.cancel()
                     times.append(time.perf_counter())
                     turn.enter_context(self._turn)
                     times.append(time.perf_counter())
-                    limit = self._kill_later(name, process)
+                    limit = _kill_later(name, process, self._limits[1])
                     self._suspend_all_but(process)
                     with contextlib.suppress(BrokenPipeError):
                         os.write(process.stdin.fileno(), b"\n")
@@ -113,25 +124,15 @@ class _Group:
             for process in self._running:
                 _signal(process, signal.SIGCONT if timed in (None, process) else signal.SIGSTOP)
 
-    def _kill_later(self, name, process):
-        def kill():
-            print(f"{name} took more than {self._limit_s} s.", file=sys.stderr, flush=True)
-            _signal(process, signal.SIGKILL)
 
-        timer = threading.Timer(self._limit_s, kill)
-        timer.daemon = True
-        timer.start()
-        return timer
-
-
-def in_turns(commands, *, at_once=None, limit_s=1800, variables=()):
+def in_turns(commands, *, at_once=None, limits=(1800, 1800), variables=()):
     """Yields each name as its script ends, with the JSON on the last line that the script prints.
 
-    The scripts start in their order, `at_once` at a time. Each has `limit_s` seconds to get ready,
-    and as many for its turn. One that fails does not stop the others. `variables` are added to the
-    scripts' environment.
+    The scripts start in their order, `at_once` at a time. `limits` has the seconds that each may
+    take to get ready, and those for its turn. One that fails does not stop the others. `variables`
+    are added to the scripts' environment.
     """
-    group, failed = _Group(limit_s), []
+    group, failed = _Group(limits), []
     environment = os.environ | TAKES_TURNS | dict(variables)
     with (
         concurrent.futures.ThreadPoolExecutor(at_once or len(commands) or 1) as pool,

@@ -49,14 +49,13 @@ WORK = {
         },
     ),
     "gpt2-124m, both dropouts": Work(f"gpt2-124m {_DROPOUT}", 48, (TORCH,)),
-    "llama-1b": Work("llama-1b --no-pack", 16, (TORCH,)),
-    "llama-1b, packed": Work("llama-1b", 16, (TORCH,)),
-    "llama-1b, short documents": Work(f"llama-1b {_LONG} --data {_DOCUMENTS}", 16, (TORCH,)),
-    "llama-8b, 8 blocks": Work(f"llama-8b {_8_BLOCKS} {_LONG} --no-pack", 12, (TORCH,)),
+    "llama-1b": Work("llama-1b --no-pack", 24, (TORCH,), {"packed": "--pack"}),
+    "llama-1b, short documents": Work(f"llama-1b {_LONG} --data {_DOCUMENTS}", 24, (TORCH,)),
+    "llama-8b, 8 blocks": Work(f"llama-8b {_8_BLOCKS} {_LONG} --no-pack", 16, (TORCH,)),
     "bert-base, both dropouts": Work(f"bert-base {_DROPOUT}", 48, (TRANSFORMERS,)),
     "t5-220m": Work("t5-220m", 32, (TRANSFORMERS,)),
     "t5-220m, both dropouts": Work(f"t5-220m {_DROPOUT}", 32, (TRANSFORMERS,)),
-    "llama-1b, LoRA on attention": Work(f"llama-1b --no-pack {_LORA}", 16, (PEFT,)),
+    "llama-1b, LoRA on attention": Work(f"llama-1b --no-pack {_LORA}", 24, (PEFT,)),
     "llama-1b, LoRA on attention and MLP": Work(
         f"llama-1b --no-pack {_LORA} gate up down", 16, (PEFT,)
     ),
@@ -66,7 +65,7 @@ WORK = {
         (TORCH, PLAIN),
         {"bf16 gradients": "--grad-dtype bf16", "bf16 gradients, int8 moments": _COMPACT},
     ),
-    "bert-base": Work("bert-base", 48, (TRANSFORMERS,)),
+    "bert-base": Work("bert-base", 48),
     "gpt-1.3b, LoRA on attention": Work(f"gpt-1.3b {_LORA}", 24, (PEFT,)),
     "gpt-1.3b, LoRA on attention and MLP": Work(f"gpt-1.3b {_LORA} up down", 24, (PEFT,)),
     "llama-8b": Work(f"llama-8b --global-batch 1 {_COMPACT} --memory-fraction 0.95", 12),
@@ -76,6 +75,8 @@ WORK = {
 }
 WHOLE_GPU = {"llama-8b: jaxmp", "llama-8b, 8 microbatches: jaxmp"}
 """These rows leave no memory for a process that waits beside them."""
+SLOW_TO_COMPILE = {f"gpt-1.3b: {TORCH}"}
+"""These rows start first, so that the last turn does not wait for them."""
 
 
 class Row(NamedTuple):

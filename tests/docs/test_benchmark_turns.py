@@ -23,9 +23,11 @@ def test_a_failure_and_two_hangs_lose_no_other_result(script, capfd):
     for name, command in commands.items():
         group = {name: command, "sound": script("wait_for_turn(); finish({'ms': 1})")}
         with pytest.raises(SystemExit, match=f"above: {name}\\.$"):
-            results.extend(turns.in_turns(group, at_once=1, limit_s=2))
+            results.extend(turns.in_turns(group, at_once=1, limits=(4, 3)))
     assert results == [("sound", {"ms": 1})] * 3
-    assert capfd.readouterr().err.count("took more than 2 s") == 2
+    errors = capfd.readouterr().err
+    assert "hangs in its turn took more than 3 s" in errors
+    assert "never ready took more than 4 s" in errors
 
 
 def test_the_others_stand_still_only_while_a_process_times(script, tmp_path):
@@ -52,4 +54,4 @@ def test_the_others_stand_still_only_while_a_process_times(script, tmp_path):
         finish(count() - before)
     """
     commands = {"compiles": script(compiles), "times": script(times)}
-    assert dict(turns.in_turns(commands, limit_s=30)) == {"times": 0, "compiles": "resumed"}
+    assert dict(turns.in_turns(commands, limits=(30, 30))) == {"times": 0, "compiles": "resumed"}
