@@ -142,7 +142,9 @@ def measured(arguments):
     passed_on = f"--flags={arguments.flags}", f"--python={arguments.python}"
     commands = {name: (__file__, f"--only={name}", *passed_on) for name in names}
     last = {name: commands.pop(name) for name in names if name in WHOLE_GPU}
-    commands |= {command: shlex.split(command) for command in arguments.beside}
+    # Other scripts start halfway, so that no turn at the end waits for them to compile.
+    beside = {command: shlex.split(command) for command in arguments.beside}
+    commands = dict(list(commands.items())[: len(commands) // 2]) | beside | commands
     # The last ones compile beside the others, and later find their programs in the cache.
     early = {f"{name}, compiling": (*x, "--compile-only") for name, x in last.items() if commands}
     with tempfile.TemporaryDirectory() as cache:
