@@ -139,12 +139,6 @@ class TimedTrainer(_TrainerInTurn):
             raise _EnoughError
 
 
-def train_in_turn(flags):
-    """The metrics of `jaxmp train`, in a process that `turns.in_turns` may have started."""
-    with tempfile.TemporaryDirectory() as folder:
-        return TimedTrainer(parse_train([*flags, "--out", folder])).rows()
-
-
 def compile_for_h100s(config):
     """The compiled step of `config` and its mesh, of H100s that need not be there."""
     sizes = config.mesh.data, config.mesh.tensor, config.mesh.pipeline
