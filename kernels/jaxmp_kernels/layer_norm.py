@@ -194,7 +194,7 @@ def _backward_xla(wanted: _Wanted, inputs: _BackwardInputs) -> NormGradients:
         # reads the 16-bit arrays; without, XLA passes fp32 arrays from one to the other.
         x, grad, sums = lax.optimization_barrier((inputs.x, inputs.grad, sums))
         inputs = inputs._replace(x=x, grad=grad)
-    # Without this one, XLA skips the rounding where it can, and so also writes the result in fp32.
+    # Without a barrier, XLA skips the rounding where it can, and writes the result in fp32 too.
     return _gradients(wanted, lax.optimization_barrier(_x_grad(_ROWS, inputs)), sums)
 
 
@@ -235,6 +235,7 @@ def _backward_pallas(wanted: _Wanted, arrays: _BackwardInputs) -> NormGradients:
 
     def kernel(inputs: Any, x_grad_ref: Any, *refs: Any) -> None:
         block, (scale_ref, *by_row), shared = lax.axis_index("block"), inputs, refs[1:]
+        # A wide row's scale comes from the cache for each tile, which also spares registers.
         scale = None if is_wide else tile.load_columns(scale_ref)
 
         def step(iteration: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:

@@ -58,6 +58,14 @@ def test_norms_and_their_gradients(way, shape, dtype, centered, residual):
     assert_close(grads[1:], (*sums, other.sum(rows) if residual else None), 2e-6)
 
 
+@pytest.mark.parametrize("way", ["xla", "interpreted"])
+def test_a_mean_far_from_zero_does_not_cancel_the_variance(way):
+    x = 1000 + random_tree({"x": (8, 128)}, f32)["x"]
+    function = lambda x, **options: normalize(x, x[0], x[0], 1e-12, bf16, **options)  # noqa: E731
+    found = call(way, function, x).statistics
+    np.testing.assert_allclose(found.inverse_std, 1 / as_float64(x).std(1), rtol=1e-5)
+
+
 def shaped(dtype, *shape):
     return jax.ShapeDtypeStruct(shape, dtype)
 
