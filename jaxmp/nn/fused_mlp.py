@@ -1,13 +1,12 @@
 """Runs an MLP with its bias, activation, gate and dropout fused into the matmuls, as epilogues.
 
-The forward kernel is the matmul of the layer that the activation follows: `up`, or in a gated MLP
-`gate`, whose epilogue also multiplies by the output of `up`. The backward kernel is the matmul
-`grad @ down.T`. `jaxmp_kernels.activation` says what passes from one to the other. LoRA's low-rank
-terms join both matmuls as further steps along K.
+The forward kernel is the matmul of `up`, or of `gate` and `up` together. The backward kernel is
+the matmul `grad @ down.T`. `jaxmp_kernels.activation` says what passes from one to the other.
+LoRA's low-rank terms join both matmuls as further steps along K.
 
-The gradient of the activation's input goes to the output of an ordinary column layer that nothing
-reads. XLA removes that layer's matmuls, and its backward pass supplies the gradients of `x`, of
-its weight and of its adapter, with the collectives that they need.
+The backward kernel's gradients go to the outputs of ordinary column layers that nothing reads. XLA
+removes those layers' matmuls, and their backward pass supplies the gradients of `x`, of their
+weights and of their adapters, with the collectives that they need.
 """
 
 import functools
@@ -36,6 +35,7 @@ from jaxmp_kernels import backend, choices, matmul
 from jaxmp_kernels.activation import (
     Activation,
     Form,
+    Keeps,
     matmul_activation,
     matmul_activation_backward,
 )
@@ -84,46 +84,35 @@ def _unsupported(x: jax.Array, keys: jax.Array | None, parts: Parts) -> str | No
 
 def fused_mlp(x: jax.Array, keys: jax.Array | None, parts: Parts) -> jax.Array:
     """Returns the output of the MLP, for which `can_fuse` must hold."""
-    first, down = parts.columns[0], parts.down
-    (unread, *others), low_rank_input = _project(x, keys, parts.columns)
-
-    def rows(array: jax.Array) -> jax.Array:
-        array = mark_varying(array.astype(unread.dtype), varying_axes(unread))
-        return array.reshape(-1, array.shape[-1])
-
-    def operands_of(layer: Linear) -> tuple[jax.Array, jax.Array]:
-        return layer.weight.operands(beside=unread)
-
-    pairs = [(rows(enter_tensor_region(x)), operands_of(first)[0])]
-    if isinstance(first.adapter, LowRankAdapter):
-        pairs.append((rows(enter_tensor_region(low_rank_input)), operands_of(first.adapter.b)[0]))
-    factor = bias = bias_sink = hashed = None
-    if others:
-        factor = rows(checkpoint_name(with_bias(parts.columns[1], others[0]), LINEAR_OUTPUT))
-    if first.bias is not None:
-        bias, bias_sink = first.bias.operands(unread)[0], first.bias.read(jnp.float32, unread)
-    if keys is not None and parts.dropout:
-        hashed = _hashed(keys, unread.shape)
+    columns, (first, *second), down = parts.columns, parts.columns, parts.down
+    unread, b_inputs = _project(x, keys, columns)
+    like = unread[0]
+    # The kernel sums the gradient of the first bias. A second one gets its own from XLA.
+    unread[1:] = map(with_bias, second, unread[1:])
+    bias_sink = None if first.bias is None else first.bias.read(jnp.float32, like)
     # Both `down` and its adapter's A multiply the activation's output.
     last = down.adapter if isinstance(down.adapter, LowRankAdapter) else None
     readers = [down] if last is None else [down, last.a]
-    values, sinks = zip(*map(operands_of, readers), strict=True)
-    # If the block runs again for the backward pass and nothing there needs this MLP's output, an
-    # ordinary matmul gives the activation's input. Then neither pass writes what it does not need.
+    weights, sinks = zip(*(layer.weight.operands(like) for layer in readers), strict=True)
+    # If the block runs again for the backward pass and nothing there needs this MLP's output, the
+    # ordinary layers give the inputs. Then neither pass writes what it does not need.
     reruns = recomputed.value == "all but the output" and last is None and not parts.dropout
-    saves_memory = recomputed.value == "all but linear layers" and parts.activation != "relu"
-    keeps_input = bool(others) or reruns or saves_memory
+    operands = _Operands(
+        _terms(x, columns, b_inputs, like),
+        [None if layer.bias is None else layer.bias.operands(like)[0] for layer in columns],
+        _hashed(keys, like.shape) if keys is not None and parts.dropout else None,
+        weights,
+        [_rows(y, like) for y in (with_bias(first, like), *unread[1:])] if reruns else None,
+    )
     static = _Static(
-        Form(parts.activation, "input" if keeps_input else "derivative", parts.dropout),
+        Form(parts.activation, "inputs" if reruns else _least_to_keep(parts), parts.dropout),
         learns_bias=first.bias is not None and not first.bias.is_frozen,
         grad_dtypes=tuple(None if x.weight.is_frozen else x.policy.grad_dtype for x in readers),
         sink_dtypes=tuple(sink.dtype for sink in sinks),
     )
-    kept = rows(with_bias(first, unread)) if reruns else None
-    operands = _Operands(pairs, bias, hashed, values, kept)
-    outputs = _mlp(static, operands, factor, _Sinks(rows(unread), bias_sink, sinks))
+    outputs = _mlp(static, operands, _Sinks([_rows(y, like) for y in unread], bias_sink, sinks))
     y, *reduced = (
-        finish_row(layer, output.reshape(*unread.shape[:-1], -1))
+        finish_row(layer, output.reshape(*like.shape[:-1], -1))
         for layer, output in zip(readers, outputs, strict=True)
     )
     if last is not None:
@@ -133,17 +122,50 @@ def fused_mlp(x: jax.Array, keys: jax.Array | None, parts: Parts) -> jax.Array:
 
 def _project(
     x: jax.Array, keys: jax.Array | None, layers: Sequence[Linear]
-) -> tuple[list[jax.Array], Any]:
-    """Returns the column layers' outputs without their biases, and the input of the first's B."""
+) -> tuple[list[jax.Array], dict[int, jax.Array]]:
+    """Returns the column layers' outputs without biases and, by layer, the inputs of LoRA's B."""
     adapters: dict[int, Any] = {n: layer.adapter for n, layer in enumerate(layers) if layer.adapter}
     if not adapters:
-        return column_matmuls(x, layers), None
+        return column_matmuls(x, layers), {}
     x, adapter_input = matmuls.fan_out(x, 2)
-    ys, group, inputs = column_matmuls(x, layers), list(adapters.values()), {}
+    ys, group, b_inputs = column_matmuls(x, layers), list(adapters.values()), {}
     for n, reduced in zip(adapters, group[0].reduce(group, adapter_input, keys), strict=True):
-        inputs[n] = adapters[n].scaled(reduced).astype(ys[n].dtype)
-        ys[n] += adapters[n].b(inputs[n])
-    return ys, inputs.get(0)
+        b_inputs[n] = adapters[n].scaled(reduced).astype(ys[n].dtype)
+        ys[n] += adapters[n].b(b_inputs[n])
+    return ys, b_inputs
+
+
+def _least_to_keep(parts: Parts) -> Keeps:
+    """Chooses what moves the fewest bytes, or under selective checkpointing keeps the fewest."""
+    if len(parts.columns) == 2:
+        return "inputs" if parts.down.policy.compute_dtype == jnp.float16 else "output"
+    saves_memory = recomputed.value == "all but linear layers" and parts.activation != "relu"
+    return "inputs" if saves_memory else "derivative"
+
+
+def _rows(x: jax.Array, like: jax.Array) -> jax.Array:
+    return mark_varying(x.astype(like.dtype), varying_axes(like)).reshape(-1, x.shape[-1])
+
+
+def _terms(
+    x: jax.Array, layers: Sequence[Any], b_inputs: dict[int, jax.Array], like: jax.Array
+) -> list[matmul.Term]:
+    """Returns the forward kernel's terms: the layers' own, and one for all of their adapters."""
+
+    def value(layer: Any) -> jax.Array:
+        return layer.weight.operands(like)[0].astype(like.dtype)
+
+    terms = [(_rows(enter_tensor_region(x), like), *map(value, layers))]
+    if b_inputs:
+        # The inputs stand side by side, and each layer's B has rows of zeros for the other's.
+        inputs = jnp.concatenate(list(b_inputs.values()), -1)
+        bs = {n: value(layers[n].adapter.b) for n in b_inputs}
+        stacked = (
+            jnp.vstack([b if n == own else jnp.zeros_like(b) for n, b in bs.items()])
+            for own in range(len(layers))
+        )
+        terms.append((_rows(enter_tensor_region(inputs), like), *stacked))
+    return terms
 
 
 def _hashed(keys: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
@@ -159,74 +181,59 @@ class _Static(NamedTuple):
     grad_dtypes: tuple[DTypeLike | None, ...]  # A frozen weight's is None.
     sink_dtypes: tuple[jnp.dtype, ...]
 
-    @property
-    def needs_output(self) -> bool:
-        return any(dtype is not None for dtype in self.grad_dtypes)
-
 
 class _Operands(NamedTuple):
-    pairs: Sequence[matmul.Pair]
-    bias: jax.Array | None
+    terms: Sequence[matmul.Term]
+    biases: Sequence[jax.Array | None]
     hashed: Sequence[jax.Array] | None
     weights: Sequence[jax.Array]  # Each multiplies the activation's output.
-    kept: jax.Array | None  # The backward pass takes this, if given, in place of the kernel's.
+    kept: list[jax.Array] | None  # The backward pass takes these, if given, and not the kernel's.
 
 
 class _Sinks(NamedTuple):
-    input: jax.Array  # It stands for the activation's input.
+    inputs: list[Any]  # They stand for the activation's input, and for a gated MLP's factor.
     bias: jax.Array | None
     weights: tuple[jax.Array | None, ...]
 
 
-def _run(static: _Static, operands: _Operands, factor: Any, *, keep: bool) -> Any:
-    inner, kept = matmul_activation(
-        [(x, weight.astype(x.dtype)) for x, weight in operands.pairs],
-        static.form,
-        bias=operands.bias,
-        factor=factor,
-        hashed=operands.hashed,
-        keep=keep,
-    )
-    ys = [
-        matmuls.contract(inner, 1, w.astype(inner.dtype), 0, inner.dtype) for w in operands.weights
-    ]
+def _run(static: _Static, operands: _Operands, *, keep: bool) -> Any:
+    terms, biases, hashed, weights, _ = operands
+    inner, kept = matmul_activation(terms, static.form, biases=biases, hashed=hashed, keep=keep)
+    ys = [matmuls.contract(inner, 1, w.astype(inner.dtype), 0, inner.dtype) for w in weights]
     return ys, inner, kept
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _mlp(static: _Static, operands: _Operands, factor: Any, sinks: _Sinks) -> list[jax.Array]:
+def _mlp(static: _Static, operands: _Operands, sinks: _Sinks) -> list[jax.Array]:
     """Returns the activation's output times each of the weights."""
-    return _run(static, operands, factor, keep=False)[0]
+    return _run(static, operands, keep=False)[0]
 
 
-def _forward(static: _Static, operands: _Operands, factor: Any, _: _Sinks) -> Any:
-    ys, inner, kept = _run(static, operands, factor, keep=operands.kept is None)
-    kept = checkpoint_name(kept, LINEAR_OUTPUT) if operands.kept is None else operands.kept
-    if static.form.keeps == "input" or not static.needs_output:
-        inner = None
-    elif static.form.activation == "relu":
-        inner = kept  # They are one array, which selective checkpointing knows by this name.
-    return ys, (inner, kept, factor, operands.weights)
+def _forward(static: _Static, operands: _Operands, _: _Sinks) -> Any:
+    ys, inner, kept = _run(static, operands, keep=operands.kept is None)
+    named = operands.kept or [checkpoint_name(x, LINEAR_OUTPUT) for x in kept]
+    if kept and kept[-1] is inner:
+        inner = named[-1]  # Selective checkpointing would otherwise compute it again.
+    is_needed = static.form.keeps != "inputs" and any(x is not None for x in static.grad_dtypes)
+    return ys, (inner if is_needed else None, named, operands.weights)
 
 
 def _backward(static: _Static, saved: Any, grads: Sequence[jax.Array]) -> Any:
-    inner, kept, factor, weights = saved
+    inner, kept, weights = saved
+    terms = [(grad, weight.astype(grad.dtype)) for grad, weight in zip(grads, weights, strict=True)]
+    rewrites = inner is None and any(dtype is not None for dtype in static.grad_dtypes)
     found = matmul_activation_backward(
-        [(grad, weight.astype(grad.dtype)) for grad, weight in zip(grads, weights, strict=True)],
-        static.form,
-        kept,
-        factor=factor,
-        bias=static.learns_bias,
-        output=static.needs_output and inner is None,
+        terms, static.form, kept, bias=static.learns_bias, output=rewrites
     )
-    output: Any = found.output if inner is None else inner
-    weight_grads = tuple(
-        None if dtype is None else matmuls.contract(output, 0, grad, 0, dtype).astype(sink_dtype)
-        for grad, dtype, sink_dtype in zip(
-            grads, static.grad_dtypes, static.sink_dtypes, strict=True
-        )
-    )
-    return None, found.factor, _Sinks(found.input, found.bias, weight_grads)
+    output: Any = found.output if rewrites else inner
+
+    def weight_grad(grad: jax.Array, dtype: Any, sink_dtype: Any) -> Any:
+        if dtype is None:
+            return None
+        return matmuls.contract(output, 0, grad, 0, dtype).astype(sink_dtype)
+
+    weight_grads = tuple(map(weight_grad, grads, static.grad_dtypes, static.sink_dtypes))
+    return None, _Sinks([found.input, found.factor][: len(kept)], found.bias, weight_grads)
 
 
 _mlp.defvjp(_forward, _backward)

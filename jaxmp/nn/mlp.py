@@ -26,8 +26,8 @@ class MLP(nnx.Module):
     `init_std` is the initial standard deviation of `up` and `gate`, and `output_std` of `down`.
 
     The activation is computed in fp32, and `dropout` follows it. With `fuse` both run inside the
-    matmuls wherever a kernel can do that. A gated MLP keeps the outputs of `gate` and `up` for the
-    backward pass, but not their product.
+    matmuls wherever a kernel can do that. A gated MLP keeps two arrays of `inner` features for the
+    backward pass, not three.
     """
 
     def __init__(

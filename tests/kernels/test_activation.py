@@ -1,6 +1,6 @@
 """Checks the MLP's two fused matmuls against float64: in XLA, in the interpreter, and on a GPU."""
 
-import contextlib
+import functools
 import math
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from helpers import as_float64, assert_close, bf16, f16, f32, random_tree
-from jaxmp_kernels import interpret_mode
 from jaxmp_kernels.activation import Form, matmul_activation, matmul_activation_backward
 from jaxmp_kernels.dropout import is_kept
+from kernel_cases import assert_rounded, call
 
 ACTIVATIONS = {
     "gelu-tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
@@ -38,18 +38,19 @@ class Case(NamedTuple):
 ONE_TILE = 256, 128, 128
 INTERPRETED = [
     Case((256, 128, 384), Form("gelu-tanh"), biased=True),
-    Case(ONE_TILE, Form("gelu", "input", 0.25), f16, gated=True, rank=8),
+    Case((256, 128, 256), Form("gelu", "output", 0.25), gated=True, rank=8),
 ]
 SMALL = [
     Case(ONE_TILE, Form("relu", dropout=0.1)),
-    Case(ONE_TILE, Form("silu", "input"), biased=True, gated=True),
-    Case(ONE_TILE, Form("gelu-tanh", "input", 0.5), f16),
+    Case(ONE_TILE, Form("silu", "output"), biased=True, gated=True),
+    Case(ONE_TILE, Form("gelu-tanh", "inputs", 0.5), f16, gated=True),
+    Case(ONE_TILE, Form("gelu", "inputs"), f16),
 ]
 LARGE = [
     Case((8448, 768, 1152), Form("gelu-tanh", dropout=0.1), biased=True),
-    Case((2304, 2048, 4224), Form("silu"), f16, biased=True),
-    Case((2304, 2048, 4224), Form("silu", "input"), gated=True, rank=80),
-    Case((8448, 128, 1152), Form("relu", "input", 0.1), gated=True, biased=True),
+    Case((2304, 2048, 4224), Form("silu", "inputs"), f16, biased=True, gated=True),
+    Case((2304, 2048, 4224), Form("silu", "output"), gated=True, rank=80),
+    Case((8448, 128, 1152), Form("relu", "output", 0.1), gated=True, biased=True),
 ]
 WAYS = [
     ("xla", INTERPRETED + SMALL, ()),
@@ -60,47 +61,28 @@ WAYS = [
 
 def inputs_of(case):
     rows, outer, inner = case.sizes
+    count, depths = 1 + case.gated, [outer, case.rank] if case.rank else [outer]
 
-    def pair(depth, seed, transpose):
-        shape = (inner, depth) if transpose else (depth, inner)
+    def term(depth, weight_shape, count, seed):
         x = random_tree({"x": (rows, depth)}, case.dtype, seed)["x"]
-        return x, random_tree({"w": shape}, case.dtype, seed + 1, 3 * outer**-0.5)["w"]
+        shapes = dict.fromkeys("ab"[:count], weight_shape)
+        return x, *random_tree(shapes, case.dtype, seed + 1, 3 * outer**-0.5).values()
 
-    depths = [outer, case.rank] if case.rank else [outer]
-    forward, backward = ([pair(n, n + 2 * t, t) for n in depths] for t in (0, 1))
-    bias = random_tree({"bias": (inner,)}, f32, 2)["bias"].at[0].set(-200)
-    factor = random_tree({"factor": (rows, inner)}, case.dtype, 3)["factor"]
+    # The first column of the activation's input is exactly 0, and with biases the next is -200.
+    forward = [term(n, (n, inner), count, 0) for n in depths]
+    forward = [(x, first.at[:, 0].set(0), *rest) for x, first, *rest in forward]
+    biases = list(random_tree(dict.fromkeys("ab"[:count], (inner,)), f32, 2).values())
+    biases[0] = biases[0].at[:2].set(np.float32([0, -200]))
     first, second = np.random.default_rng(0).integers(0, 2**32, (2, rows, 1), np.uint32)
     hashed = [first, second, np.arange(inner, dtype=np.uint32)[None] + np.uint32(1000)]
-    options = {
-        "bias": bias if case.biased else None,
-        "factor": factor if case.gated else None,
-        "hashed": hashed if case.form.dropout else None,
-    }
-    return forward, backward, options
+    backward = [term(n, (inner, n), 1, 3) for n in depths]
+    return forward, backward, biases * case.biased, hashed if case.form.dropout else None
 
 
-def both_passes(form, implementation):
-    def run(forward, backward, options):
-        y, kept = matmul_activation(forward, form, **options, implementation=implementation)
-        grads = matmul_activation_backward(
-            backward,
-            form,
-            kept,
-            factor=options["factor"],
-            output=form.keeps == "input",
-            implementation=implementation,
-        )
-        return y, kept, grads
-
-    return jax.jit(run)
-
-
-def assert_rounded(actual, expected, dtype, floor=4e-6):
-    """Each element is its float64 value with one rounding, give or take fp32's errors."""
-    assert actual.dtype == dtype
-    rtol, atol = {bf16: 2**-8, f16: 2**-11}[dtype], floor * np.abs(expected).max()
-    np.testing.assert_allclose(as_float64(actual), expected, rtol, atol, equal_nan=False)
+def both_passes(form, forward, backward, biases, hashed, **options):
+    y, kept = matmul_activation(forward, form, biases=biases, hashed=hashed, **options)
+    output = form.keeps == "inputs"
+    return y, kept, matmul_activation_backward(backward, form, kept, output=output, **options)
 
 
 @pytest.mark.parametrize(
@@ -108,13 +90,11 @@ def assert_rounded(actual, expected, dtype, floor=4e-6):
     [pytest.param(way, x, marks=marks, id=f"{way}-{x}") for way, xs, marks in WAYS for x in xs],
 )
 def test_the_output_and_the_gradients(way, case):
-    form, dtype, inputs = case.form, case.dtype, inputs_of(case)
-    with interpret_mode() if way == "interpreted" else contextlib.nullcontext():
-        y, kept, grads = both_passes(form, "xla" if way == "xla" else "pallas")(*inputs)
-    hashed = inputs[2].pop("hashed")
-    forward, backward, options = as_float64(inputs)
+    form, (*arrays, hashed) = case.form, inputs_of(case)
+    y, kept, grads = call(way, functools.partial(both_passes, form), *arrays, hashed)
+    forward, backward, biases = as_float64(arrays)
     mask = is_kept(form.dropout, *hashed) if hashed else np.ones(y.shape, bool)
-    factor = options["factor"] if case.gated else 1
+    check = functools.partial(assert_rounded, dtype=case.dtype, floor=4e-6)
 
     def function(x):
         return ACTIVATIONS[form.activation](x) * mask / (1 - form.dropout)
@@ -124,36 +104,54 @@ def test_the_output_and_the_gradients(way, case):
             return (function(x) > 0) / (1 - form.dropout)
         return (function(x + 1e-6) - function(x - 1e-6)) / 2e-6
 
-    wide = sum(x @ w for x, w in forward) + (options["bias"] if case.biased else 0)
-    assert_rounded(y, function(wide) * factor, dtype)
-    grad = sum(x @ w.T for x, w in backward)
+    def projection(n):
+        return sum(term[0] @ term[n + 1] for term in forward) + (biases[n] if biases else 0)
+
+    wide, factor = projection(0), projection(1) if case.gated else 1
+    check(y, function(wide) * factor)
+    grad, rounded = sum(x @ w.T for x, w in backward), as_float64(kept[0])
     # The backward pass is checked on what it was given, which has been rounded.
-    if form.keeps == "input":
-        assert_rounded(kept[mask], wide[mask], dtype)
-        derivative = slope(as_float64(kept))
-        assert_rounded(grads.output, function(as_float64(kept)) * factor, dtype)
+    if form.keeps != "derivative":
+        check(kept[0][mask], wide[mask])
+        derivative = slope(rounded)
     elif form.activation == "relu":
-        derivative = slope(as_float64(y))
+        derivative = slope(rounded)
     else:
-        assert_rounded(kept, slope(wide), dtype, floor=2e-5)
-        derivative = as_float64(kept)
-    assert_rounded(grads.input, grad * derivative * factor, dtype)
-    assert_close(grads.bias, (grad * derivative * factor).sum(0), 1e-5)
+        check(kept[0], slope(wide), floor=2e-5)
+        derivative = rounded
     if case.gated:
-        assert_rounded(grads.factor, grad * function(as_float64(kept)), dtype)
+        check(grads.factor, grad * function(rounded))
+    if form.keeps == "output":
+        # This is checked on the true input and factor, so three roundings lie in between.
+        exact = grad * slope(wide) * factor
+        for part in (np.s_[:], np.s_[:, 0]):
+            error = np.linalg.norm(as_float64(grads.input)[part] - exact[part])
+            assert error <= 2**-8 * np.linalg.norm(exact[part])
+        assert_close(grads.bias, exact.sum(0), 2**-7)
+    else:
+        if case.gated:
+            check(kept[1], factor)
+            factor = as_float64(kept[1])
+        check(grads.input, grad * derivative * factor)
+        assert_close(grads.bias, (grad * derivative * factor).sum(0), 1e-5)
+    if form.keeps == "inputs":
+        check(grads.output, function(rounded) * factor)
     for result in jax.tree.leaves((y, grads._replace(bias=None))):
         assert not as_float64(result)[~mask].any()
 
 
 def test_every_option_at_once_lowers_for_cuda():
-    case = Case(ONE_TILE, Form("silu", "input", 0.1), biased=True, gated=True, rank=16)
-    traced = both_passes(case.form, "pallas").trace(*inputs_of(case))
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("mosaic_gpu_v2") == 2
+    case = Case(ONE_TILE, Form("silu", "output", 0.1), biased=True, gated=True, rank=16)
+    function = functools.partial(both_passes, case.form, implementation="pallas")
+    lowered = jax.jit(function).trace(*inputs_of(case)).lower(lowering_platforms=("cuda",))
+    assert lowered.as_text().count("mosaic_gpu_v2") == 2
 
 
-def test_what_needs_the_input_refuses_a_form_that_keeps_the_derivative():
-    x = jnp.zeros((256, 256), bf16)
-    with pytest.raises(ValueError, match='factor needs the activation, so use keeps="input"'):
-        matmul_activation([(x, x)], Form("silu"), factor=x)
-    with pytest.raises(ValueError, match='computed again with keeps="input"'):
-        matmul_activation_backward([(x, x)], Form("silu"), x, output=True)
+def test_a_form_that_keeps_too_little_is_refused():
+    x = jnp.zeros((256, 256), f16)
+    with pytest.raises(ValueError, match="with a gate cannot keep its derivative"):
+        matmul_activation([(x, x, x)], Form("silu"))
+    with pytest.raises(ValueError, match=r'cannot keep its output in float16.* Use keeps="inputs"'):
+        matmul_activation([(x, x, x)], Form("silu", "output"))
+    with pytest.raises(ValueError, match='computed again with keeps="inputs"'):
+        matmul_activation_backward([(x, x)], Form("silu"), [x], output=True)

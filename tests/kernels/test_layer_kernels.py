@@ -75,7 +75,7 @@ def every_kernel(x, weight, row, column, targets):
     y, statistics = normalize(x, column, column, 1e-5, x.dtype, **options)
     rms = normalize_backward(x, column, Statistics(None, row), y, weights=False, **options)
     y = normalize_backward(x, column, statistics, y, rms.x, **options)
-    inner, kept = matmul_activation([(y.x, weight)], Form("gelu"), bias=column, **options)
+    inner, kept = matmul_activation([(y.x, weight)], Form("gelu"), biases=[column], **options)
     logits, _, sums, _ = matmul_activation_backward(
         [(inner, weight)], Form("gelu"), kept, **options
     )
