@@ -121,11 +121,14 @@ class _Tokens(NamedTuple):
 
 
 def _over_chunks(
-    step: Callable[[Any, _Tokens], tuple[Any, Any]], tokens: _Tokens, columns: int
+    step: Callable[[Any, _Tokens], tuple[Any, Any]], tokens: _Tokens, columns: int, *, learns: bool
 ) -> tuple[Any, Any]:
     """Runs `step(carry, chunk)` as an unrolled scan from None, and concatenates its outputs."""
-    rows = len(tokens.x)
-    count = min(max(math.ceil(rows * columns / CHUNK_LOGITS), 1), _MAX_CHUNKS)
+    (rows, features), logits = tokens.x.shape, CHUNK_LOGITS
+    if learns:  # Each chunk reads and writes the weight's gradient, so a large one gets fewer.
+        as_large_as_gradient = 4 * columns * features // tokens.x.dtype.itemsize
+        logits = min(max(as_large_as_gradient, CHUNK_LOGITS), 2 * CHUNK_LOGITS)
+    count = min(max(math.ceil(rows * columns / logits), 1), _MAX_CHUNKS)
     size = math.ceil(max(rows, 1) / (count * _ROW_MULTIPLE)) * _ROW_MULTIPLE
     sums, outputs = None, []
     for start in range(0, max(rows, 1), size):
@@ -155,26 +158,27 @@ def _loss(
         logits = _logits(chunk.x, weight, bias)
         return None, fused_losses(static.vocabulary, logits, chunk.targets, static.implementation)
 
-    return jnp.where(tokens.mask, _over_chunks(step, tokens, len(weight))[1], 0).sum()
+    _, losses = _over_chunks(step, tokens, len(weight), learns=False)
+    return jnp.where(tokens.mask, losses, 0).sum()
 
 
 def _forward(
     static: _Static, tokens: _Tokens, value: jax.Array, sink: jax.Array, bias: jax.Array | None
 ) -> Any:
     weight, scale = value.astype(tokens.x.dtype), _dlogits_scale(tokens.x)
+    is_frozen = static.grad_dtype is None
 
     def step(sums: Any, chunk: _Tokens) -> tuple[Any, Any]:
         arguments = _logits(chunk.x, weight, bias), chunk.targets, jnp.where(chunk.mask, scale, 0.0)
         losses, dlogits = losses_and_dlogits(static.vocabulary, *arguments, static.implementation)
         x_grad = matmuls.contract(dlogits, 1, weight, 0, jnp.float32)
-        is_frozen = static.grad_dtype is None
         grads = (
             None if is_frozen else matmuls.contract(dlogits, 0, chunk.x, 0, jnp.float32),
             None if bias is None else dlogits.astype(jnp.float32).sum(0),
         )
         return grads if sums is None else jax.tree.map(jnp.add, grads, sums), (losses, x_grad)
 
-    sums, (losses, x_grad) = _over_chunks(step, tokens, len(weight))
+    sums, (losses, x_grad) = _over_chunks(step, tokens, len(weight), learns=not is_frozen)
     return jnp.where(tokens.mask, losses, 0).sum(), (x_grad, *sums, tokens.x[:0])
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -48,12 +49,13 @@ def test_the_loss_and_its_gradients_are_those_of_float64(features, on_gpu, monke
     assert_close((x_grad, grads.weight[...], grads.bias[...]), expected, 2e-6)
 
 
-def test_only_a_chunk_of_logits_exists_at_once(monkeypatch):
+@pytest.mark.parametrize(("features", "rows"), [(8, 128), (320, 256)])
+def test_only_a_chunk_of_logits_exists_at_once(features, rows, monkeypatch):
+    """A chunk grows with the weight's gradient, but to no more than twice its size."""
     monkeypatch.setattr(head, "CHUNK_LOGITS", 128 * 1024)
-    arguments = make_head(1024, 8), jnp.zeros((512, 8)), jnp.zeros(512, jnp.int32)
+    arguments = make_head(1024, features), jnp.zeros((512, features)), jnp.zeros(512, jnp.int32)
     text = jax.jit(jax.grad(nn.head_loss, (0, 1))).lower(*arguments).as_text()
-    assert "<128x1024x" in text
-    assert "<512x1024x" not in text
+    assert set(re.findall(r"<(\d+)x1024xf32", text)) - {"1", str(features)} == {str(rows)}
 
 
 def test_a_large_table_with_few_tokens_and_bf16_gradients_has_no_fp32_copy(monkeypatch):
