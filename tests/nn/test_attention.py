@@ -43,6 +43,7 @@ class Case:
 CASES = {
     "causal": Case(),
     "grouped, wide": Case(heads=(4, 1), size=128, dtype="float16"),
+    "grouped, narrow": Case(heads=(4, 2), padding="holes"),
     "window": Case(window=130, heads=(3, 1)),
     "window of one": Case(window=1, rate=0.1),
     "lengths": Case(causal=False, padding="lengths", rate=0.1),
@@ -58,10 +59,11 @@ CASES = {
 # These give each multiprocessor many tiles, and need too much time without a GPU.
 LARGE = {
     "many tiles": Case(1024, batch=9, heads=(8, 2), documents=True, rate=0.1),
+    "many pairs of heads": Case(896, batch=9, heads=(12, 3), documents=True),
     "many wide tiles": Case(640, batch=11, heads=(6, 6), size=128, bias="diagonals"),
 }
 INTERPRETED = {
-    "documents": Case(300, batch=1, heads=(2, 1), documents=True, prefix=20, window=150, rate=0.1),
+    "documents": Case(300, batch=1, heads=(2, 1), documents=True, prefix=20, window=150),
     "cross": Case(70, 200, (1, 1), 128, causal=False, padding="holes", bias="diagonals", rate=0.1),
 }
 

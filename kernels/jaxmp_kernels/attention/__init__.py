@@ -106,7 +106,7 @@ def _prepare(settings: Settings, operands: Operands) -> tuple[Problem, Operands]
     mask = Mask.hiding_nothing(batch, queries, keys) if mask is None else mask
     mask = (mask.causal() if settings.causal else mask).padded(query.shape[1], key.shape[1])
     rate = 0.0 if seeds is None else settings.dropout_rate
-    problem = Problem(settings.scale, rate, keys, isinstance(bias, Diagonals), settings.tune)
+    problem = Problem(settings.scale, rate, keys, isinstance(bias, Diagonals))
     return problem, Operands(query, key, value, mask, None, seeds if rate else None)
 
 

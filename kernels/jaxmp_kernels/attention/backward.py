@@ -15,7 +15,8 @@ other. With heads of 128 there are no registers left for one, and each consumer 
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -133,7 +134,6 @@ class _ThreadBlock:
     def __post_init__(self) -> None:
         self.group = lax.axis_index("warpgroup")
         self.heads_per_tile, self.size = self.grad.shape[2] // self.grid.heads, self.grad.shape[3]
-        self.tune = dict(self.problem.tune)
 
     def run(self) -> None:
         @pl.when(self.group == CONSUMERS)
@@ -220,17 +220,13 @@ class _ThreadBlock:
             @wg.accumulating(*grads)
             def new_grads(key_grad: wg.Accumulator, value_grad: wg.Accumulator) -> Any:
                 value_grad.add_product(weights, grad)
-                if not self.tune.get("dqfirst"):
+                if self.has_fourth:
                     key_grad.add_product(score_grad, query)
                 self.score_grads.at(item)[0][own] = score_grad
                 self.score_grads.publish(item)
-                if not self.has_fourth:
-                    then = (
-                        (lambda: key_grad.add_product(score_grad, query))
-                        if self.tune.get("dqfirst")
-                        else None
-                    )
-                    self._add_sums(tile, step, item, keys, [self.group], then)
+                if not self.has_fourth:  # The tensor cores work on dK while dQ is stored.
+                    start = functools.partial(key_grad.add_product, score_grad, query)
+                    self._add_sums(tile, step, item, keys, [self.group], then=start)
                 return key_grad.value(), value_grad.value(pending=None)
 
             self.queries.free(item)
@@ -258,9 +254,12 @@ class _ThreadBlock:
         item: jax.Array,
         keys: Any,
         consumers: Sequence[Any],
-        then: Any = None,
+        then: Callable[[], None] | None = None,
     ) -> None:
-        """Adds 64 columns of the step's dQ, and the bias's gradient for these consumers' keys."""
+        """Adds 64 columns of the step's dQ, and the bias's gradient for these consumers' keys.
+
+        `then` may start one more matmul, for which this does not wait.
+        """
         [score_grad], (block, head) = self.score_grads.read(item), self.place(tile, step)
         consumers = () if self.bias_grad is None else consumers
 
@@ -280,8 +279,7 @@ class _ThreadBlock:
             total.add_product(score_grad, _not_hoisted(keys, item).at[:, columns], transpose="a")
             if then:
                 then()
-                return total.value(1)
-            return total.value()
+            return total.value(pending=1 if then else 0)
 
         self.score_grads.free(item)
         window = tile.sample, pl.ds(block * _QUERIES, _QUERIES), head, columns

@@ -3,6 +3,9 @@
 A producer warpgroup copies blocks of keys and values into shared memory. Each of two consumers
 holds 64 queries, with their running maximum, sum of exponentials and output in registers. While a
 consumer computes one block's softmax, the tensor cores multiply the block before it by its values.
+
+With narrow heads the softmax takes longer than the matmuls, and two consumers leave the tensor
+cores idle. Where two query heads share their keys, a tile then has both, and four consumers.
 """
 
 import dataclasses
@@ -23,7 +26,6 @@ from jaxmp_kernels.attention.schedule import Grid, Tile
 from jaxmp_kernels.attention.warpgroups import BLOCK, CONSUMERS, LOG2_E, ROWS, Problem
 from jaxmp_kernels.dropout import is_kept
 
-_SCORES = ROWS, BLOCK
 # The maximum starts finite and the sum ends positive, so that a query without keys gives no NaN.
 _LOWEST, _TINY = -1e30, 1e-30
 
@@ -31,17 +33,22 @@ _LOWEST, _TINY = -1e30, 1e-30
 def run(problem: Problem, operands: Operands) -> list[jax.Array]:
     """Returns the output, and the scores' log-sum-exp as (batch, heads, queries)."""
     (batch, queries, heads, size), dtype = operands.query.shape, operands.query.dtype
-    grid = Grid(batch, heads, queries // BLOCK)
+    # Four consumers have few registers: too few for 128 keys at a time, a bias or dropout.
+    is_plain = operands.bias is None and operands.seeds is None
+    pairs_heads = size == 64 and heads // operands.key.shape[2] % 2 == 0 and is_plain
+    tile_heads, step_keys = (2, BLOCK // 2) if pairs_heads else (1, BLOCK)
+    grid, consumers = Grid(batch, heads // tile_heads, queries // BLOCK), CONSUMERS * tile_heads
 
     def kernel(inputs: Any, *outputs: Any, **shared: Any) -> None:
         _ThreadBlock(problem, grid, *inputs, *outputs, **shared).run()
 
-    def ring(kib: int) -> Ring:
-        return Ring.of(wg.swizzled((kib * 512 // (BLOCK * size), BLOCK, size), dtype))
+    def ring(rows: int, kib: int, copies: int = 1) -> Ring:
+        slots = kib * 1024 // (rows * size * dtype.itemsize)
+        return Ring.of(wg.swizzled((slots, rows, size), dtype), writers=copies, readers=consumers)
 
     return launch.launch(
         kernel,
-        (operands, schedule.table(operands.mask, BLOCK, BLOCK), operands.mask.ranges()),
+        (operands, schedule.table(operands.mask, BLOCK, step_keys), operands.mask.ranges()),
         [
             jax.ShapeDtypeStruct(operands.query.shape, dtype),
             jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32),
@@ -50,13 +57,13 @@ def run(problem: Problem, operands: Operands) -> list[jax.Array]:
         own_barriers=True,
         grid=(grid.thread_blocks,),
         grid_names=("block",),
-        num_threads=CONSUMERS + 1,
+        num_threads=consumers + 1,
         thread_name="warpgroup",
         scratch_types={
-            "queries": ring(kib=32),
-            "keys": ring(kib=64),
-            "values": ring(kib=64),
-            "staging": wg.swizzled((CONSUMERS, ROWS, size), dtype),
+            "queries": ring(BLOCK * tile_heads, kib=32 * tile_heads, copies=tile_heads),
+            "keys": ring(step_keys, kib=48 if pairs_heads else 64),
+            "values": ring(step_keys, kib=48 if pairs_heads else 64),
+            "staging": wg.swizzled((consumers, ROWS, size), dtype),
         },
     )
 
@@ -86,30 +93,38 @@ class _ThreadBlock:
     staging: Any
 
     def __post_init__(self) -> None:
-        self.group = lax.axis_index("warpgroup")
+        self.group, self.consumers = lax.axis_index("warpgroup"), self.staging.shape[0]
+        self.tile_heads, self.step_keys = self.consumers // CONSUMERS, self.keys.buffers[0].shape[1]
 
     def run(self) -> None:
-        @pl.when(self.group == CONSUMERS)
+        @pl.when(self.group == self.consumers)
         def _() -> None:
-            plgpu.set_max_registers(40, action="decrease")
+            plgpu.set_max_registers(32, action="decrease")
             tiles, steps = self.grid.walk(self.table, self._produce)
             for ring, items in (self.queries, tiles), (self.keys, steps), (self.values, steps):
                 ring.close(items)
 
-        @pl.when(self.group < CONSUMERS)
+        @pl.when(self.group < self.consumers)
         def _() -> None:
-            plgpu.set_max_registers(232, action="increase")
+            plgpu.set_max_registers(232 if self.tile_heads == 1 else 112, action="increase")
             self.grid.walk(self.table, self._consume)
             plgpu.wait_smem_to_gmem(0)
 
     def _produce(self, turn: jax.Array, tile: Tile, done: jax.Array) -> jax.Array:
         query, key, value, *_ = self.operands
-        key_head = lax.div(tile.head, query.shape[2] // key.shape[2])
-        self.queries.fill(turn, query.at[tile.sample, pl.ds(tile.block * BLOCK, BLOCK), tile.head])
+        key_head = lax.div(tile.head, self.grid.heads // key.shape[2])
+        [stacked], rows = self.queries.reserve(turn), pl.ds(tile.block * BLOCK, BLOCK)
+        for i in range(self.tile_heads):
+            source = query.at[tile.sample, rows, tile.head * self.tile_heads + i]
+            self.queries.copy(turn, source, stacked.at[pl.ds(i * BLOCK, BLOCK)])
 
         @pl.loop(0, tile.count)
         def advance(step: jax.Array) -> None:
-            window = tile.sample, pl.ds((tile.begin + step) * BLOCK, BLOCK), key_head
+            window = (
+                tile.sample,
+                pl.ds((tile.begin + step) * self.step_keys, self.step_keys),
+                key_head,
+            )
             self.keys.fill(done + step, key.at[window])
             self.values.fill(done + step, value.at[window])
 
@@ -120,7 +135,7 @@ class _ThreadBlock:
         query = self.queries.read(turn)[0].at[pl.ds(self.group * ROWS, ROWS)]
         bias = rows.load_bias(tile.begin)
 
-        @wg.accumulating(_SCORES)
+        @wg.accumulating(rows.shape)
         def first_scores(scores: wg.Accumulator) -> jax.Array:
             scores.add_product(query, *self.keys.read(done), transpose="b")
             return scores.value()
@@ -128,7 +143,7 @@ class _ThreadBlock:
         def advance(step: jax.Array, carry: tuple[jax.Array, _Softmax]) -> Any:
             (output, old), item, bias = carry, done + step, rows.load_bias(tile.begin + step)
 
-            @wg.accumulating(_SCORES, output)
+            @wg.accumulating(rows.shape, output)
             def results(scores: wg.Accumulator, output: wg.Accumulator) -> Any:
                 scores.add_product(query, *self.keys.read(item), transpose="b")
                 output.add_product(old.weights, *self.values.at(item - 1))
@@ -161,10 +176,10 @@ class _ThreadBlock:
         self.values.free(done + tile.count - 1)
         total = jnp.maximum(softmax.total, _TINY)
         factor = wg.by_row(1 / (total * (1 - self.problem.dropout_rate)), query.shape)
-        destination = self.output.at[tile.sample, rows.window, tile.head]
+        destination = self.output.at[tile.sample, rows.window, rows.head]
         wg.write(destination, summed * factor, self.staging.at[self.group])
         logsumexp = (softmax.maximum + jnp.log2(total)) * (1 / LOG2_E)
-        launch.store(self.logsumexp.at[tile.sample, tile.head, rows.window], logsumexp)
+        launch.store(self.logsumexp.at[tile.sample, rows.head, rows.window], logsumexp)
         return tile.count
 
 
@@ -173,21 +188,23 @@ class _Rows:
 
     def __init__(self, owner: _ThreadBlock, tile: Tile) -> None:
         self.owner, self.problem, self.tile = owner, owner.problem, tile
-        first_query = tile.block * BLOCK + owner.group * ROWS
+        self.width, self.shape = owner.step_keys, (ROWS, owner.step_keys)
+        self.head = tile.head * owner.tile_heads + (owner.group >> 1)
+        first_query = tile.block * BLOCK + (owner.group & 1) * ROWS
         self.window, self.queries = pl.ds(first_query, ROWS), wg.row_numbers(first_query)
         self.first_key, self.key_count = (
             wg.load(owner.ranges.at[tile.sample, i, self.window], wg.PER_ROW) for i in range(2)
         )
         if self.problem.dropout_rate:
-            seeds = owner.operands.seeds.at[tile.sample, tile.head]
+            seeds = owner.operands.seeds.at[tile.sample, self.head]
             self.seeds = seeds[0], seeds[1]
 
     def load_bias(self, block: jax.Array) -> jax.Array | None:
         if (bias := self.owner.operands.bias) is None:
             return None
-        row, column = self.problem.bias_origin(self.owner.grid, self.tile, block * BLOCK)
-        window = pl.ds(row + self.owner.group * ROWS, ROWS), pl.ds(column, BLOCK)
-        return wg.load(bias.at[self.tile.head, *window], wg.MATRIX)
+        row, column = self.problem.bias_origin(self.owner.grid, self.tile, block * self.width)
+        window = pl.ds(row + self.owner.group * ROWS, ROWS), pl.ds(column, self.width)
+        return wg.load(bias.at[self.head, *window], wg.MATRIX)
 
     def softmax(
         self, block: jax.Array, scores: jax.Array, bias: jax.Array | None, maximum: jax.Array
@@ -198,21 +215,21 @@ class _Rows:
             scores, scale = scores * scale + bias.astype(jnp.float32) * LOG2_E, 1.0
         scores = wg.only_if(self.tile.needs_mask(block), lambda x: self._masked(block, x), scores)
         maximum = jnp.maximum(maximum, scores.max(1) * scale)
-        weights = jnp.exp2(scores * scale - wg.by_row(maximum, _SCORES))
+        weights = jnp.exp2(scores * scale - wg.by_row(maximum, self.shape))
         total = weights.sum(1)
         if problem.dropout_rate:
-            starts = (self.queries * problem.keys + block * BLOCK).astype(jnp.uint32)
-            kept = is_kept(problem.dropout_rate, *self.seeds, wg.counting(starts, BLOCK))
+            starts = (self.queries * problem.keys + block * self.width).astype(jnp.uint32)
+            kept = is_kept(problem.dropout_rate, *self.seeds, wg.counting(starts, self.width))
             weights = jnp.where(kept, weights, 0)
         return _Softmax(weights, maximum, total)
 
     def _masked(self, block: jax.Array, scores: jax.Array) -> jax.Array:
         def hide_keys(scores: jax.Array) -> jax.Array:
-            window = self.tile.sample, pl.ds(block * BLOCK, BLOCK)
+            window = self.tile.sample, pl.ds(block * self.width, self.width)
             last_query = wg.load(self.owner.operands.mask.last_query.at[window], wg.PER_COLUMN)
-            sees = wg.by_row(self.queries, _SCORES) <= wg.by_column(last_query, _SCORES)
+            sees = wg.by_row(self.queries, self.shape) <= wg.by_column(last_query, self.shape)
             return jnp.where(sees, scores, -jnp.inf)
 
-        offsets = wg.counting(block * BLOCK - self.first_key, BLOCK)
-        scores = wg.within_range(scores, offsets, wg.by_row(self.key_count, _SCORES))
+        offsets = wg.counting(block * self.width - self.first_key, self.width)
+        scores = wg.within_range(scores, offsets, wg.by_row(self.key_count, self.shape))
         return wg.only_if(self.tile.hides_keys != 0, hide_keys, scores)

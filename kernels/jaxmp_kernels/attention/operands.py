@@ -62,4 +62,3 @@ class Settings(NamedTuple):
     scale: float
     causal: bool = False
     dropout_rate: float = 0.0
-    tune: Any = ()

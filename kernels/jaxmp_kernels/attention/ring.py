@@ -49,7 +49,11 @@ class Ring:
     def fill(self, item: jax.Array, *sources: Any) -> None:
         """Starts to copy the item from global memory."""
         for source, buffer in zip(sources, self.reserve(item), strict=True):
-            plgpu.copy_gmem_to_smem(source, buffer, self.filled.at[self._slot(item)])
+            self.copy(item, source, buffer)
+
+    def copy(self, item: jax.Array, source: Any, destination: Any) -> None:
+        """Starts to copy a part of a reserved item. Each copy counts as one of its writers."""
+        plgpu.copy_gmem_to_smem(source, destination, self.filled.at[self._slot(item)])
 
     def publish(self, item: jax.Array) -> None:
         """Hands over an item that this warpgroup has stored itself."""

@@ -32,7 +32,6 @@ class Problem(NamedTuple):
     dropout_rate: float
     keys: int  # Dropout numbers the scores in rows of this length, which is without padding.
     has_diagonals: bool
-    tune: Any = ()
 
     def bias_origin(self, grid: Grid, tile: Tile, column: jax.Array) -> tuple[Any, jax.Array]:
         """Returns where in the bias the tile's rows of scores begin, from `column` on.
