@@ -97,8 +97,10 @@ class AttentionInputs(NamedTuple):
 
         The result is None if they hide nothing.
         """
-        if self.mask is None and self.segment_ids is None and window is None:
-            return None
+        if self.mask is None and self.segment_ids is None:
+            if window is None:
+                return None
+            batch = 1
         first_key, last_key, last_query = Mask.hiding_nothing(batch, queries, keys)
         if self.key_lengths is not None:
             last_key = jnp.minimum(last_key, self.key_lengths[:, None].astype(jnp.int32) - 1)

@@ -57,7 +57,8 @@ attention.defvjp(_forward, _backward)
 def _dispatch(
     implementation: Implementation, pallas: Any, xla: Any, settings: Settings, *arrays: Any
 ) -> Any:
-    query, per_sample = arrays[0].query, arrays[0].bias is None
+    query, _, _, mask, bias, _ = arrays[0]
+    per_sample = bias is None and (mask is None or len(mask.first_key) == len(query))
     reason = unsupported(query.dtype, query.shape[-1], settings.scale)
     return backend.dispatch(
         KERNEL, implementation, pallas, xla, (settings,), arrays, reason, per_sample=per_sample
@@ -103,7 +104,7 @@ def _prepare(settings: Settings, operands: Operands) -> tuple[Problem, Operands]
         _pad(x, (batch, -(-x.shape[1] // BLOCK) * BLOCK, x.shape[2], size))
         for x in (query, key, value)
     )
-    mask = Mask.hiding_nothing(batch, queries, keys) if mask is None else mask
+    mask = Mask.hiding_nothing(1, queries, keys) if mask is None else mask
     mask = (mask.causal() if settings.causal else mask).padded(query.shape[1], key.shape[1])
     rate = 0.0 if seeds is None else settings.dropout_rate
     problem = Problem(settings.scale, rate, keys, isinstance(bias, Diagonals))

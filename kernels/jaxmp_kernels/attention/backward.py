@@ -48,7 +48,7 @@ def run(
     # Without the barrier, XLA fuses this sum into the transpose, at a fifth of the speed.
     delta = lax.optimization_barrier((output.astype(jnp.float32) * grad).sum(-1))
     statistics = jnp.stack([logsumexp * LOG2_E, delta.swapaxes(1, 2) * kept], 2)
-    table = schedule.table(mask, _QUERIES, BLOCK, transpose=True)
+    plan = schedule.plan(mask, batch, _QUERIES, BLOCK, transpose=True)
     has_fourth = size == 64
     key_slots, slots = (2, 3) if has_fourth else (1, 2)
     # Without the barrier, XLA would make one array of zeros for all layers, and copy it for each.
@@ -59,7 +59,7 @@ def run(
 
     *key_and_value_grads, (query_grad, bias_grad) = launch.launch(
         kernel,
-        (operands, table, mask.ranges(), grad, statistics),
+        (operands._replace(mask=None), plan, grad, statistics),
         [jax.ShapeDtypeStruct((batch, keys, grid.heads, size), dtype)] * 2,
         name="attention_backward",
         own_barriers=True,
@@ -119,8 +119,7 @@ class _ThreadBlock:
     query_grad: Any
     bias_grad: Any
     operands: Operands
-    table: Any
-    ranges: Any
+    plan: schedule.Plan
     grad: Any
     statistics: Any
     key_grad: Any
@@ -139,20 +138,20 @@ class _ThreadBlock:
         @pl.when(self.group == CONSUMERS)
         def producer() -> None:
             plgpu.set_max_registers(32 if self.has_fourth else 24, action="decrease")
-            tiles, steps = self.grid.walk(self.table, self._produce)
+            tiles, steps = self.grid.walk(self.plan.table, self._produce)
             self.keys.close(tiles)
             self.queries.close(steps)
 
         @pl.when(self.has_fourth and self.group > CONSUMERS)
         def fourth() -> None:
             plgpu.set_max_registers(64, action="decrease")
-            self.grid.walk(self.table, self._add_for_consumers)
+            self.grid.walk(self.plan.table, self._add_for_consumers)
             plgpu.wait_smem_to_gmem(0)
 
         @pl.when(self.group < CONSUMERS)
         def consumer() -> None:
             plgpu.set_max_registers(208 if self.has_fourth else 240, action="increase")
-            _, steps = self.grid.walk(self.table, self._consume)
+            _, steps = self.grid.walk(self.plan.table, self._consume)
             self.score_grads.close(steps)
             plgpu.wait_smem_to_gmem(0)
 
@@ -182,7 +181,7 @@ class _ThreadBlock:
                 query.at[tile.sample, rows, head],
                 self.grad.at[tile.sample, rows, head],
                 self.statistics.at[tile.sample, head, :, rows],
-                self.ranges.at[tile.sample, :, rows],
+                self.plan.ranges.at[tile.sample, :, rows],
             )
 
         return steps
@@ -297,7 +296,7 @@ class _Rows:
         self.owner, self.problem, self.tile = owner, owner.problem, tile
         first_key = tile.block * BLOCK + owner.group * ROWS
         self.window, self.keys = pl.ds(first_key, ROWS), wg.row_numbers(first_key)
-        last_query = owner.operands.mask.last_query.at[tile.sample, self.window]
+        last_query = owner.plan.last_query.at[tile.sample, self.window]
         self.last_query = wg.load(last_query, wg.PER_ROW)
 
     def load_bias(self, step: jax.Array) -> jax.Array | None:

@@ -48,7 +48,7 @@ def run(problem: Problem, operands: Operands) -> list[jax.Array]:
 
     return launch.launch(
         kernel,
-        (operands, schedule.table(operands.mask, BLOCK, step_keys), operands.mask.ranges()),
+        (operands._replace(mask=None), schedule.plan(operands.mask, batch, BLOCK, step_keys)),
         [
             jax.ShapeDtypeStruct(operands.query.shape, dtype),
             jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32),
@@ -83,8 +83,7 @@ class _ThreadBlock:
     problem: Problem
     grid: Grid
     operands: Operands
-    table: Any
-    ranges: Any
+    plan: schedule.Plan
     output: Any
     logsumexp: Any
     queries: Ring
@@ -100,14 +99,14 @@ class _ThreadBlock:
         @pl.when(self.group == self.consumers)
         def _() -> None:
             plgpu.set_max_registers(32, action="decrease")
-            tiles, steps = self.grid.walk(self.table, self._produce)
+            tiles, steps = self.grid.walk(self.plan.table, self._produce)
             for ring, items in (self.queries, tiles), (self.keys, steps), (self.values, steps):
                 ring.close(items)
 
         @pl.when(self.group < self.consumers)
         def _() -> None:
             plgpu.set_max_registers(232 if self.tile_heads == 1 else 112, action="increase")
-            self.grid.walk(self.table, self._consume)
+            self.grid.walk(self.plan.table, self._consume)
             plgpu.wait_smem_to_gmem(0)
 
     def _produce(self, turn: jax.Array, tile: Tile, done: jax.Array) -> jax.Array:
@@ -193,7 +192,7 @@ class _Rows:
         first_query = tile.block * BLOCK + (owner.group & 1) * ROWS
         self.window, self.queries = pl.ds(first_query, ROWS), wg.row_numbers(first_query)
         self.first_key, self.key_count = (
-            wg.load(owner.ranges.at[tile.sample, i, self.window], wg.PER_ROW) for i in range(2)
+            wg.load(owner.plan.ranges.at[tile.sample, i, self.window], wg.PER_ROW) for i in range(2)
         )
         if self.problem.dropout_rate:
             seeds = owner.operands.seeds.at[tile.sample, self.head]
@@ -226,7 +225,7 @@ class _Rows:
     def _masked(self, block: jax.Array, scores: jax.Array) -> jax.Array:
         def hide_keys(scores: jax.Array) -> jax.Array:
             window = self.tile.sample, pl.ds(block * self.width, self.width)
-            last_query = wg.load(self.owner.operands.mask.last_query.at[window], wg.PER_COLUMN)
+            last_query = wg.load(self.owner.plan.last_query.at[window], wg.PER_COLUMN)
             sees = wg.by_row(self.queries, self.shape) <= wg.by_column(last_query, self.shape)
             return jnp.where(sees, scores, -jnp.inf)
 

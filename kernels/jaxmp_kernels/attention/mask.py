@@ -12,6 +12,7 @@ class Mask(NamedTuple):
     The range of keys expresses causality, padding on the right, windows and packed documents.
     `last_query` is for keys inside that range: -1 hides one, and a document's end hides it from
     later documents whose ranges reach back to a shared prefix. Each array is (batch, length) int32.
+    A mask that all samples share has a batch of 1, since XLA is slow to fold large constants.
     """
 
     first_key: jax.Array

@@ -35,6 +35,19 @@ class Tile(NamedTuple):
         return (other_block < self.clear_begin) | (other_block >= self.clear_end)
 
 
+class Plan(NamedTuple):
+    """Holds what a kernel reads of a mask, with a row for each sample."""
+
+    table: Any
+    ranges: Any
+    last_query: Any
+
+
+def plan(mask: Mask, batch: int, queries: int, keys: int, *, transpose: bool = False) -> Plan:
+    arrays = table(mask, queries, keys, transpose=transpose), mask.ranges(), mask.last_query
+    return Plan(*(jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in arrays))
+
+
 def table(mask: Mask, queries: int, keys: int, *, transpose: bool = False) -> jax.Array:
     """Returns (batch, tiles, fields) with `Tile`'s fields from `block` on, in the order of work.
 
