@@ -79,6 +79,20 @@ def test_savings_that_fit_only_together_are_suggested_together(printed):
     assert suggestions(printed(f"{flags} --device-memory {needed * 1.01}")) == [savings]
 
 
+def test_a_remedy_has_the_fewest_recomputed_blocks_and_no_needless_saving(printed):
+    def suggested(flags, savings):
+        needed = printed(f"{flags} {savings} --json")["memory"]["total"] / 2**30 / 0.75
+        return suggestions(printed(f"{flags} --device-memory {needed * 1.001}"))
+
+    compact = "--optimizer.mu-dtype int8 --optimizer.nu-dtype int8"
+    wide = "--global-batch 1 --model.hidden 1024 --model.layers 2"
+    assert suggested(wide, lean := f"{compact} --grad-dtype bf16") == [lean]
+    long = f"--global-batch 1 --model.sequence-length 4096 --model.layers 4 {compact}"
+    assert suggested(long, some := "--model.checkpointing full --model.checkpointed-layers 2") == [
+        some
+    ]
+
+
 def advice_on_a_device(limit, flags, error=None):
     device = mock.Mock(**{"memory_stats.return_value": limit and {"bytes_limit": limit}})
     config = parse_train(f"{TINY} {flags}".split()[1:])
