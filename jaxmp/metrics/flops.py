@@ -48,12 +48,17 @@ def peak_flops(device_kind: str, dtype: DTypeLike) -> float | None:
 
 
 class ModelFlops:
-    """Counts the FLOPs of training `model`, which may be abstract, on one sample."""
+    """Counts the FLOPs of training a model, which may be abstract, on one sample.
 
-    def __init__(self, model: LanguageModel) -> None:
+    A task may wrap the language model in a head of its own. Then only the blocks count.
+    """
+
+    def __init__(self, trained: nnx.Module) -> None:
+        *_, model = (x for _, x in nnx.iter_graph(trained) if isinstance(x, LanguageModel))
         head = model.tokens if model.output is None else model.output
         # The rows that pad the vocabulary are no part of the model.
-        self._per_target = _per_weight(head.weight) * head.size * head.weight.shape[1]
+        weights = head.size * head.weight.shape[1] if model is trained else 0
+        self._per_target = _per_weight(head.weight) * weights
         self._virtual_tokens, self._fixed = model.virtual_tokens, 0
         # This has the FLOPs for each pair of a query and a key, by length, causality and window.
         self._per_pair = collections.Counter[tuple[int, bool, int | None]]()
@@ -63,7 +68,7 @@ class ModelFlops:
 
     def per_sample(self, batch: Mapping[str, Any]) -> float:
         """Returns the mean over `batch`, of which it reads the targets' shape and any segments."""
-        total = float(self._fixed + self._per_target * batch["targets"].shape[1])
+        total = self._fixed + (self._per_target and self._per_target * batch["targets"].shape[1])
         for (length, causal, window), flops in self._per_pair.items():
             keys = np.arange(1, length + 1) if causal else np.full(length, length)
             if causal and "segment_ids" in batch:

@@ -17,7 +17,6 @@ from jaxmp.data.batches import Batches
 from jaxmp.engine.state import State
 from jaxmp.mesh import DATA, make_mesh
 from jaxmp.metrics.console import Report, plain_console
-from jaxmp.models.base import LanguageModel
 from jaxmp.parallel.multihost import first_report, is_primary, require_agreement
 from jaxmp.tasks.registry import open_task
 from jaxmp.trainer import lock, run_folder
@@ -72,7 +71,7 @@ class RunSetup:
         self.step = make_step(config, self.mesh, task.make_model)
 
     @functools.cached_property
-    def abstract_model(self) -> LanguageModel:
+    def abstract_model(self) -> nnx.Module:
         with jax.set_mesh(self.mesh):
             return nnx.eval_shape(self.task.make_model)
 

@@ -92,6 +92,11 @@ def test_recomputation_tying_and_padding_change_nothing():
     assert counted(other) == counted(LLAMA)
 
 
+def test_a_tasks_own_head_takes_the_place_of_the_lm_head():
+    classifier = nnx.Dict(backbone=model_of(LLAMA))
+    assert counted(LLAMA) - ModelFlops(classifier).per_sample({}) == 6 * 40 * 16 * 12
+
+
 def test_windows_and_documents_count_only_the_keys_in_view():
     whole, windowed = counted(LLAMA), dataclasses.replace(LLAMA, window=3, window_layers=(1,))
     assert whole - counted(windowed) == PAIR * (78 - (1 + 2 + 3 * 10))
