@@ -16,6 +16,7 @@ from orbax.checkpoint import v1 as ocp
 from jaxmp.checkpoint import orbax_layout
 
 _barriers = itertools.count()
+_WRITING_BYTES = 4 * 2**30
 
 
 class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
@@ -35,6 +36,11 @@ def start_writing(
     context = _context()
     context.array.saving.use_replica_parallel = False  # In spread.py, later replicas are zeros.
     context.asynchronous.timeout_secs = timeout
+    # Without a limit, Orbax encodes every array before it writes any, which takes the host's memory
+    # for a second copy of the state. It refuses a shard as large as the limit.
+    sizes = [x.data.nbytes for array in arrays.values() for x in array.addressable_shards]
+    if sum(sizes) > _WRITING_BYTES:
+        context.memory.write_concurrent_bytes = max(_WRITING_BYTES, 2 * max(sizes))
     with context, jax.set_mesh(None):
         return ocp.save_async(where.resolve(), arrays, custom_metadata=notes).result
 
