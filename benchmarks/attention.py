@@ -1,4 +1,4 @@
-"""Attention alone, forward and backward in bf16: jaxmp's choice of kernel beside PyTorch's.
+"""Attention alone, forward and backward in bf16: jaxmp's two fused kernels beside PyTorch's.
 
 python benchmarks/attention.py [--out FILE] [--implementations NAME...]
 
@@ -68,6 +68,10 @@ CASES = [
         for size in (128, 64)
     ),
     Case(32, 1024, 12, 12, 64, dropout=0.1),
+    Case(32, 1024, 12, 12, 64),
+    Case(256, 128, 12, 12, 64),
+    Case(8, 1024, 16, 16, 128),
+    Case(8, 1024, 32, 32, 80),
 ]
 
 
@@ -142,13 +146,14 @@ def measure(case, peer, theirs, ours):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=RESULTS / "attention.json")
-    parser.add_argument("--implementations", nargs="+", default=["auto"], metavar="NAME")
+    parser.add_argument("--implementations", nargs="+", default=["pallas", "cudnn"], metavar="NAME")
     arguments, sides, results = parser.parse_args(), {}, {}
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
     import torch_attention as peer  # --help needs no PyTorch.
 
     for case in CASES:
-        ours = {name: prepared(case, name) for name in arguments.implementations}
+        names = [name for name in arguments.implementations if name != "cudnn" or not case.dropout]
+        ours = {name: prepared(case, name) for name in names}
         sides[case] = peer.prepared(case), ours
     wait_for_turn()
     for case in CASES:

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from jaxmp import nn
 from jaxmp.models.base import LanguageModel
+from jaxmp.nn.attention import window_of
 from jaxmp.parallel.weight import Frozen
 from jaxmp.policy import is_frozen
 
@@ -84,7 +85,7 @@ class ModelFlops:
             # The scores and the weighted sum are two matmuls, with a gradient for both operands.
             per_pair = 12 * layer.heads * layer.head_size
             if isinstance(layer, nn.SelfAttention):
-                window = vars(layer)["_SelfAttention__window"]  # Subclasses may own `window`.
+                window = window_of(layer)
                 self._per_pair[length, layer.causal, window] += per_pair
             else:  # The key and value projections run on the source's tokens instead.
                 projections = _per_token(layer.key) + _per_token(layer.value)

@@ -209,6 +209,11 @@ class SelfAttention(Attention):
             return self._attend(operands, dropout_keys, query_offset=offset, **masks)
 
 
+def window_of(layer: SelfAttention) -> int | None:
+    """Returns the layer's window. It is no attribute, since a subclass may have one so named."""
+    return vars(layer)["_SelfAttention__window"]
+
+
 class CrossAttention(Attention):
     """Attends from `x` to `source`, such as an encoder's output.
 

@@ -1,7 +1,7 @@
 """Computes scaled dot-product attention in a Pallas kernel, in cuDNN or in XLA, and chooses one.
 
-The first two never store the matrix of scores. The Pallas kernel is the faster, and has dropout and
-skips what lies between documents, but needs Hopper. cuDNN comes next, and XLA computes every other
+The first two never store the matrix of scores. The Pallas kernel has dropout, skips what lies
+between documents, and is the faster unless it must pad, but needs Hopper. XLA computes every other
 case. Why a case is not fused is recorded for the run's report.
 """
 
@@ -109,40 +109,37 @@ def _choose(
     operands: Operands,
     window: int | None,
 ) -> Literal["pallas", "cudnn", "xla"]:
-    """Returns the first that supports the case, and records why the ones before it do not."""
+    """Returns what computes this attention, and records the choice."""
     query, key, _, inputs = operands
     if inputs.cache is not None or implementation == "xla":
         is_cached = inputs.cache is not None
         choices.note(pallas.KERNEL, "takes no key-value cache" if is_cached else backend.TURNED_OFF)
         return "xla"
-    not_pallas = None
-    if implementation != "cudnn":
-        not_pallas = _why_not_pallas(settings, query, key, is_demanded=implementation == "pallas")
-        if not_pallas is None:
-            choices.note(pallas.KERNEL, None)
-            return "pallas"
-        if implementation == "pallas":
-            _refuse("Pallas", not_pallas)
+    shape, device = (query.shape[1], key.shape[1]), backend.target(query)
     has_dense_mask = cudnn.needs_dense_mask(inputs, window)
+    is_plain = not has_dense_mask and inputs.position_bias is None
+    not_pallas = _why_not_pallas(settings, query, key, is_demanded=implementation == "pallas")
     not_cudnn = cudnn.unsupported(
-        backend.target(query),
-        query.dtype,
-        query.shape[-1],
-        settings.dropout_rate,
-        (query.shape[1], key.shape[1])
-        if has_dense_mask or inputs.position_bias is not None
-        else (),
+        device, query.dtype, query.shape[-1], settings.dropout_rate, () if is_plain else shape
     )
-    if not_cudnn is None:
-        choices.note(cudnn.KERNEL, None)
-        if has_dense_mask and not_pallas:
+    if implementation == "auto":
+        # cuDNN takes as they are the shapes that the kernel would have to pad.
+        prefers_cudnn = is_plain and not not_cudnn and pallas.needs_padding(*shape, query.shape[-1])
+        implementation = "cudnn" if not_pallas or prefers_cudnn else "pallas"
+        if not_pallas and not_cudnn:
+            is_shared = query.dtype.itemsize != 2 or device.capability is None
+            both = f"{not_pallas}, and cuDNN {not_cudnn}"
+            choices.note(pallas.KERNEL, not_cudnn if is_shared else both)
+            return "xla"
+        if not_pallas and has_dense_mask:
             choices.note(cudnn.SKIPPING, not_pallas)
-        return "cudnn"
-    if implementation == "cudnn":
+    if implementation == "pallas":
+        _refuse("Pallas", not_pallas)
+        choices.note(pallas.KERNEL, None)
+    else:
         _refuse("cuDNN", not_cudnn)
-    is_shared = query.dtype.itemsize != 2 or backend.target(query).capability is None
-    choices.note(pallas.KERNEL, not_cudnn if is_shared else f"{not_pallas}, and cuDNN {not_cudnn}")
-    return "xla"
+        choices.note(cudnn.KERNEL, None)
+    return implementation
 
 
 def _why_not_pallas(

@@ -234,7 +234,10 @@ def test_only_blocks_that_the_mask_shows_are_scheduled():
     [
         ("9.0", {"rate": 0.1, "documents": True}, ["attention"], {}),
         ("9.0", {"size": 256}, ["cuDNN attention"], {}),
-        ("9.0", {"queries": 64}, ["cuDNN attention"], {}),
+        ("9.0", {"size": 80}, ["cuDNN attention"], {}),
+        ("9.0", {"queries": 200}, ["cuDNN attention"], {}),
+        ("9.0", {"queries": 200, "size": 80, "documents": True}, ["attention"], {}),
+        ("9.0", {"queries": 64, "rate": 0.1}, [], {"attention": "more than 64 x 64 scores"}),
         (
             "8.0",
             {"documents": True},

@@ -18,7 +18,16 @@ from jaxmp_kernels.attention.operands import Bias, Diagonals, Operands, Settings
 from jaxmp_kernels.attention.warpgroups import BLOCK, Problem
 from jaxmp_kernels.backend import Implementation
 
-__all__ = ["KERNEL", "Diagonals", "Mask", "Operands", "Settings", "attention", "unsupported"]
+__all__ = [
+    "KERNEL",
+    "Diagonals",
+    "Mask",
+    "Operands",
+    "Settings",
+    "attention",
+    "needs_padding",
+    "unsupported",
+]
 
 # Only Hopper has the wgmma instruction.
 KERNEL = hardware.Kernel("attention", (9, 0), (9, 0), hardware.H100.shared_memory, in_layer=True)
@@ -31,6 +40,10 @@ def unsupported(dtype: Any, head_size: int, scale: float) -> str | None:
     if head_size > _HEAD_SIZES[-1]:
         return f"needs a head size of at most {_HEAD_SIZES[-1]}, not {head_size}"
     return None if scale > 0 else f"needs a positive scale, not {scale}"
+
+
+def needs_padding(queries: int, keys: int, head_size: int) -> bool:
+    return bool(queries % BLOCK or keys % BLOCK) or head_size not in _HEAD_SIZES
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 2))
