@@ -66,6 +66,8 @@ class Attention(nnx.Module):
         self.kv_heads = heads if kv_heads is None else kv_heads
         COUNT.check("kv_heads", self.kv_heads)
         check_heads(heads, self.kv_heads, jax.sharding.get_abstract_mesh().shape.get(TENSOR, 1))
+        if isinstance(scale, int | float) and scale == 0:
+            raise ValueError("A scale of 0 would make all scores equal. Give another, or None.")
         self.policy = policy
         self.heads = heads
         self.head_size = head_size or hidden // heads

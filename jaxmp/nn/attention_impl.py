@@ -9,6 +9,7 @@ import functools
 from typing import Literal, NamedTuple, get_args
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -24,6 +25,7 @@ from jaxmp_kernels.attention import reference
 AttentionImplementation = Literal["auto", "pallas", "cudnn", "xla"]
 
 _OTHERS = 'Set attention to "auto" or "xla".'
+_ARRAY_SCALE = "needs a Python number as its scale, not an array"
 # With fewer scores for each head, the Pallas kernel would spend most of its time on padding.
 _FEWEST_SCORES = 64 * 64 + 1
 
@@ -57,7 +59,7 @@ def check_implementation(
     device = hardware.H100 if is_emulated else hardware.of_mesh() or hardware.H100
     if implementation == "cudnn":
         _refuse("cuDNN", cudnn.unsupported(device, dtype, head_size, dropout_rate))
-    if implementation == "pallas":
+    if implementation == "pallas" and not isinstance(scale, jax.Array):
         unmet = pallas.KERNEL.unmet_need(device)
         _refuse("Pallas", pallas.unsupported(dtype, head_size, scale) or unmet)
 
@@ -74,9 +76,9 @@ def attention(
     query_offset: jax.Array | int = 0,
 ) -> jax.Array:
     """Returns `dropout(softmax(scale * query @ key.T)) @ value`, in the shape of the query."""
-    query, key, value, inputs = operands
+    operands.inputs.check(*operands.key.shape[:2])
+    query, key, value, inputs = operands = _broadcast(operands)
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
-    inputs.check(batch, keys)
     RATE.check("rate", dropout_rate, "The dropout rate")
     window = window if window is not None and window < keys else None
     settings = pallas.Settings(scale, causal, 0.0 if dropout_keys is None else dropout_rate)
@@ -103,6 +105,33 @@ def attention(
     return lax.platform_dependent(arrays, cuda=fused, default=jax.checkpoint(xla))
 
 
+def _broadcast(operands: Operands) -> Operands:
+    """Repeats a source that all samples share, and a bias that all heads or queries share."""
+    query, key, value, inputs = operands
+    if len(key) != len(query):
+        if len(key) != 1:
+            raise ValueError(
+                f"Attention got {len(query)} samples of queries and {len(key)} of keys. Give as "
+                "many of each, or one source for all."
+            )
+        padding = inputs.key_lengths, inputs.key_mask
+        key, value, (lengths, mask) = jax.tree.map(
+            lambda x: x.repeat(len(query), 0), (key, value, padding)
+        )
+        inputs = inputs._replace(key_lengths=lengths, key_mask=mask)
+    if not isinstance(bias := inputs.position_bias, pallas.Diagonals | None):
+        shape = query.shape[2], query.shape[1], key.shape[1]
+        if bias.ndim > 3 or any(
+            n not in (1, m) for n, m in zip(bias.shape[::-1], shape[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"position_bias has the shape {bias.shape}. Give (local heads, queries, keys), "
+                f"which is {shape}, or a shape that broadcasts to it."
+            )
+        inputs = inputs._replace(position_bias=jnp.broadcast_to(bias, shape))
+    return Operands(query, key, value, inputs)
+
+
 def _choose(
     implementation: AttentionImplementation,
     settings: pallas.Settings,
@@ -114,6 +143,10 @@ def _choose(
     if inputs.cache is not None or implementation == "xla":
         is_cached = inputs.cache is not None
         choices.note(pallas.KERNEL, "takes no key-value cache" if is_cached else backend.TURNED_OFF)
+        return "xla"
+    if isinstance(settings.scale, jax.Array):
+        _refuse("Fused", None if implementation == "auto" else _ARRAY_SCALE)
+        choices.note(pallas.KERNEL, _ARRAY_SCALE)
         return "xla"
     shape, device = (query.shape[1], key.shape[1]), backend.target(query)
     has_dense_mask = cudnn.needs_dense_mask(inputs, window)

@@ -71,13 +71,15 @@ def dropout(
 
 def token_seeds(keys: jax.Array, shape: tuple[int, ...], *, split: int | None = None) -> jax.Array:
     """Returns the seeds, (batch, sequence, 2), that `dropout` hashes for an array of `shape`."""
+    if len(keys) not in (1, shape[0]):
+        raise ValueError(f"Dropout got {len(keys)} keys for {shape[0]} samples. Give one for each.")
     positions = _positions(shape, _split_dim(len(shape), split))
 
     def seeds_of(key: jax.Array) -> jax.Array:
         return jax.vmap(lambda k: jax.random.bits(k, (2,), jnp.uint32))(sample_keys(key, positions))
 
     # Without the barrier, XLA runs JAX's costly generator again for every element.
-    return lax.optimization_barrier(jax.vmap(seeds_of)(keys))
+    return jnp.broadcast_to(lax.optimization_barrier(jax.vmap(seeds_of)(keys)), (*shape[:2], 2))
 
 
 def _split_dim(ndim: int, split: int | None) -> int | None:

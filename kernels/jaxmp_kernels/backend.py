@@ -138,8 +138,8 @@ def dispatch[T](
 ) -> T:
     """Returns `pallas(*static, *args)` if `kernel` suits `args` and the device, or else `xla`'s.
 
-    `per_sample` says that every argument and result has the batch as its first axis. `vmap` then
-    keeps the kernel, and gives it a larger batch.
+    `per_sample` says that every argument and result has the batch, or 1, as its first axis.
+    `vmap` then keeps the kernel, and gives it a larger batch.
     """
     pallas, xla = functools.partial(pallas, *static), functools.partial(xla, *static)
     check_implementation(implementation)
@@ -178,7 +178,9 @@ def _with_transformation_rules(
         axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
         if per_sample:
             stacked = jax.vmap(lambda *args: args, axes, axis_size=size)(*args)
-            joined = batchable(*jax.tree.map(lambda x: lax.collapse(x, 0, 2), stacked))
+            batch = max(x.shape[1] for x in jax.tree.leaves(stacked))
+            whole = jax.tree.map(lambda x: x.repeat(batch // x.shape[1], 1), stacked)
+            joined = batchable(*jax.tree.map(lambda x: lax.collapse(x, 0, 2), whole))
             results = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), joined)
         else:
             results = jax.vmap(xla, axes, axis_size=size)(*args)

@@ -82,7 +82,8 @@ def launch(
 
     def run(*refs: Any) -> list[jax.Array]:
         bound = functools.partial(body, *refs)
-        return as_kernel(bound, outputs, name=name, approximate=True, **options)(inputs)
+        with jax.enable_x64(False):  # The kernels count in int32, whatever the user's default is.
+            return as_kernel(bound, outputs, name=name, approximate=True, **options)(inputs)
 
     def run_in_place(refs: list[Any]) -> None:
         for ref, result in zip(refs, run(refs[-1]), strict=False):

@@ -92,7 +92,10 @@ def dlogits(
 
 def _unsupported(logits: jax.Array) -> str | None:
     if logits.shape[-1] % _VECTOR or logits.shape[-1] < THREADS or not logits.size:
-        return f"needs rows of a multiple of {_VECTOR} columns, from {THREADS}, not {logits.shape}"
+        return (
+            f"needs the vocabulary padded to a multiple of {_VECTOR} on each rank, and to at least "
+            f"{THREADS}, not logits of shape {logits.shape}"
+        )
     return None
 
 

@@ -105,5 +105,5 @@ def test_a_kernel_that_is_asked_for_names_the_shape_it_needs():
         normalize(x, jnp.ones(100), None, 1e-5, bf16, **options)
     with pytest.raises(ValueError, match="multiple of 256 rows"):
         matmul_activation([(x, x.T)], Form("relu"), **options)
-    with pytest.raises(ValueError, match="multiple of 8 columns"):
+    with pytest.raises(ValueError, match="padded to a multiple of 8"):
         losses_and_dlogits(x, jnp.zeros(8, jnp.int32), jnp.ones(8), 100, **options)

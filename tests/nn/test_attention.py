@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import gpus
 import jaxmp
@@ -77,7 +78,9 @@ def make(case):
     ]
     bias_shape = {"dense": (queries, keys), "diagonals": (queries + keys - 1,)}.get(case.bias)
     bias = None if bias_shape is None else rng.standard_normal((case.heads[0], *bias_shape))
-    learned.append(None if bias is None else bias.astype(learned[0].dtype).astype(np.float32))
+    if case.bias:  # A matrix may be too large for 16 bits. Diagonals are rounded to them.
+        bias = bias + 300 if case.bias == "dense" else bias.astype(learned[0].dtype)
+    learned.append(None if bias is None else bias.astype(np.float32))
     lengths, index = rng.integers(keys // 4, keys, batch), np.arange(keys)
     is_token = {
         None: np.ones((batch, keys), bool),
@@ -133,7 +136,7 @@ def in_float64(case, learned, sees, grad):
     diagonal = np.arange(keys) - np.arange(queries)[:, None] + queries - 1
     if case.bias:
         scores += learned[3] if case.bias == "dense" else learned[3][:, diagonal]
-    weights = np.exp(scores) * sees[:, None]
+    weights = np.exp(scores - scores.max(-1, keepdims=True)) * sees[:, None]
     weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
     ones = np.ones((batch, heads, queries, keys), np.float32)
     kept = np.asarray(jax.jit(nn.dropout, static_argnums=1)(ones, case.rate, dropout_keys(case)))
@@ -201,6 +204,69 @@ def test_vmap_keeps_the_kernels():
     }
     for mapped, alone in zip(jax.vmap(one)(grads)[:4], one(grads[1]), strict=False):
         assert_close(mapped[1], alone, 2**-7)
+
+
+def test_what_samples_heads_or_queries_share_reaches_the_kernels_whole():
+    case = Case(128, 77, causal=False, rate=0.5)
+    (query, key, value, _), _, _ = make(case)
+    slopes = np.float32([0.5, 0.25])[:, None, None] * np.arange(77, dtype=np.float32)
+    inputs = AttentionInputs(key_lengths=np.int32([60]), position_bias=slopes)
+    run = functools.partial(
+        attention_impl.attention,
+        attention_impl.Operands(query, key[:1], value[:1], inputs),
+        scale=0.125,
+        dropout_rate=0.5,
+        dropout_keys=dropout_keys(case)[:1],
+    )
+    with jaxmp_kernels.interpret_mode():
+        found = jax.block_until_ready(jax.jit(lambda: run(implementation="pallas"))())
+    assert_close(found, run(implementation="xla"), 2**-7)
+
+
+@pytest.mark.parametrize("implementation", ["pallas", "xla"])
+@pytest.mark.parametrize(
+    ("sources", "bias_shape", "samples", "message"),
+    [
+        (2, (2, 100, 100), 2, r"position_bias has the shape .* which is \(2, 128, 128\)"),
+        (2, (1, 2, 128, 128), 2, "position_bias has the shape"),
+        (3, (), 2, "2 samples of queries and 3 of keys"),
+        (2, (), 3, "3 keys for 2 samples"),
+    ],
+)
+def test_shapes_that_do_not_fit_are_refused(implementation, sources, bias_shape, samples, message):
+    query, key = (jnp.zeros((n, 128, 2, 64), jnp.bfloat16) for n in (2, sources))
+    operands = attention_impl.Operands(
+        query, key, key, AttentionInputs(position_bias=jnp.zeros(bias_shape))
+    )
+    options = {"scale": 1.0, "dropout_rate": 0.1, "dropout_keys": dropout_keys(Case(batch=samples))}
+    with gpus.attached("9.0"), pytest.raises(ValueError, match=message):
+        jax.eval_shape(
+            lambda: attention_impl.attention(operands, implementation=implementation, **options)
+        )
+
+
+def test_a_scale_that_is_an_array_is_left_to_xla():
+    layer = functools.partial(nn.SelfAttention, 64, 1, policy=jaxmp.Policy.from_name("bf16-O2"))
+    x = np.random.default_rng(0).standard_normal((1, 128, 64), np.float32)
+    found, expected = (
+        jax.jit(lambda m: m(x))(layer(scale=scale, rngs=nnx.Rngs(0)))
+        for scale in (jnp.float32(2), 2.0)
+    )
+    assert_close(found, expected, 2**-7)
+
+
+def test_a_block_lowers_under_vmap_with_a_window_and_in_x64_mode():
+    options = {"policy": jaxmp.Policy.from_name("bf16-O2"), "rngs": nnx.Rngs(0)}
+    attention, mlp = nn.SelfAttention(128, 2, window=16, **options), nn.MLP(128, 128, **options)
+    norm = nn.RMSNorm(128, policy=options["policy"])
+    gradient = jax.grad(lambda x: mlp(norm(jax.vmap(attention)(x))).astype(jnp.float32).sum())
+    with gpus.attached("9.0"), jax.enable_x64():
+        traced = jax.jit(gradient).trace(jax.ShapeDtypeStruct((3, 2, 128, 128), jnp.bfloat16))
+        assert gpus.kernels_in(traced) > {
+            "attention_backward",
+            "activation_backward",
+            "norm_backward",
+        }
 
 
 def test_the_kernels_reference_drops_what_the_layers_do():

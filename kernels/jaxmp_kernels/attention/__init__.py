@@ -70,8 +70,7 @@ attention.defvjp(_forward, _backward)
 def _dispatch(
     implementation: Implementation, pallas: Any, xla: Any, settings: Settings, *arrays: Any
 ) -> Any:
-    query, _, _, mask, bias, _ = arrays[0]
-    per_sample = bias is None and (mask is None or len(mask.first_key) == len(query))
+    query, per_sample = arrays[0].query, arrays[0].bias is None
     reason = unsupported(query.dtype, query.shape[-1], settings.scale)
     return backend.dispatch(
         KERNEL, implementation, pallas, xla, (settings,), arrays, reason, per_sample=per_sample
@@ -83,7 +82,7 @@ def _forward_pallas(settings: Settings, operands: Operands) -> tuple[jax.Array, 
     problem, padded = _prepare(settings, operands)
     if operands.bias is not None:
         bias = _tiled_bias(padded, operands.bias, transpose=False)
-        padded = padded._replace(bias=bias.astype(operands.query.dtype))
+        padded = padded._replace(bias=bias.astype(_bias_dtype(operands)))
     output, logsumexp = forward.run(problem, padded)
     return _cut(output, operands.query), logsumexp[..., : operands.query.shape[1]]
 
@@ -99,7 +98,7 @@ def _backward_pallas(
         bias, untile = jax.vjp(
             functools.partial(_tiled_bias, padded, transpose=True), operands.bias
         )
-        padded = padded._replace(bias=bias.astype(operands.query.dtype))
+        padded = padded._replace(bias=bias.astype(_bias_dtype(operands)))
     output, grad = (_pad(x, padded.query.shape) for x in (output, grad))
     grads = backward.run(problem, padded, output, logsumexp, grad)
     if operands.bias is not None:
@@ -110,6 +109,7 @@ def _backward_pallas(
 
 def _prepare(settings: Settings, operands: Operands) -> tuple[Problem, Operands]:
     """Pads the sequences and the heads, and moves causality into the mask."""
+    operands.check()
     query, key, value, mask, bias, seeds = operands
     (batch, queries, _, size), keys = query.shape, key.shape[1]
     size = min(n for n in _HEAD_SIZES if n >= size)
@@ -122,6 +122,11 @@ def _prepare(settings: Settings, operands: Operands) -> tuple[Problem, Operands]
     rate = 0.0 if seeds is None else settings.dropout_rate
     problem = Problem(settings.scale, rate, keys, isinstance(bias, Diagonals))
     return problem, Operands(query, key, value, mask, None, seeds if rate else None)
+
+
+def _bias_dtype(operands: Operands) -> Any:
+    """Keeps a matrix in fp32, since it may hold large positions, and rounds learned diagonals."""
+    return operands.query.dtype if isinstance(operands.bias, Diagonals) else jnp.float32
 
 
 def _tiled_bias(padded: Operands, bias: Bias, *, transpose: bool) -> jax.Array:

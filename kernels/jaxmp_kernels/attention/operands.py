@@ -57,6 +57,20 @@ class Operands(NamedTuple):
     bias: Any = None
     seeds: Any = None
 
+    def check(self) -> None:
+        """Refuses shapes that do not fit the query's and key's. A kernel would read past them."""
+        (batch, queries, heads, size), (_, keys, key_heads, _) = self.query.shape, self.key.shape
+        is_diagonals = isinstance(self.bias, Diagonals)
+        bias = self.bias.values if is_diagonals else self.bias
+        for name, x, shape in (
+            ("key", self.key, (batch, keys, key_heads, size)),
+            ("value", self.value, self.key.shape),
+            ("bias", bias, (heads, queries + keys - 1) if is_diagonals else (heads, queries, keys)),
+            ("seeds", self.seeds, (batch, heads, 2)),
+        ):
+            if x is not None and x.shape != shape:
+                raise ValueError(f"Attention needs a {name} of the shape {shape}, not {x.shape}.")
+
 
 class Settings(NamedTuple):
     scale: float
