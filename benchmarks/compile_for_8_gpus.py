@@ -63,7 +63,8 @@ def compile_program(program):
     )
     devices = topologies.get_topology_desc(platform="cuda", topology="1x1x8", **target).devices
     mesh = jaxmp.make_mesh(*program[:3], devices=devices)
-    config, policy = GPTConfig(layers=program.layers), jaxmp.Policy.from_name("bf16-O2")
+    config = GPTConfig(layers=program.layers, attention="cudnn" if on_a_gpu else "xla")
+    policy = jaxmp.Policy.from_name("bf16-O2")
     step = jaxmp.make_train_step(
         lambda: GPT(config, policy=policy, rngs=nnx.Rngs(0)),
         jaxmp.adamw(6e-4, shard_axis="data", clip_norm=1.0, skip_nonfinite=True),

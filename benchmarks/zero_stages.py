@@ -34,7 +34,7 @@ CASES = [
 
 
 def measure(case):
-    compiled, mesh = compile_for_h100s(parse_train(case.split()))
+    compiled, mesh = compile_for_h100s(parse_train([*case.split(), "--model.attention", "cudnn"]))
     text = compiled.as_text()
     # Smaller ones are the token count, the loss and the norm.
     found = [c for c in hlo.collectives(text, mesh) if "data" in c.axes and c.bytes > 64]
