@@ -55,6 +55,7 @@ newest: | $(UV)
 
 test-newest-numerics: newest
 	JAX_PLATFORMS=cpu .venv-newest/bin/$(PYTEST) kernels tests/kernels tests/parallel \
+		--ignore tests/parallel/test_sharded_parameters.py \
 		$(addprefix tests/optim/test_,adamw.py conditional_wrappers.py optax_contract.py orbax.py tree_map_params.py)
 
 # The pipeline, the planner, checkpoints and the kernels' lowering lean most on JAX's and Orbax's internals.
@@ -63,7 +64,7 @@ test-newest-internals: newest
 		$(addprefix tests/engine/test_,flax_state.py functional.py init.py pipeline.py stash.py) \
 		$(addprefix tests/plan/test_,plan.py plan_memory.py) \
 		$(addprefix tests/checkpoint/test_,checkpoints.py damage.py saving.py) \
-		tests/trainer/test_gpus.py -m "not pinned_only"
+		tests/parallel/test_sharded_parameters.py tests/trainer/test_gpus.py -m "not pinned_only"
 
 test-gpu: .venv/.tools
 	XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -q -m gpu

@@ -24,7 +24,6 @@ from jaxmp_kernels.attention import reference
 
 AttentionImplementation = Literal["auto", "pallas", "cudnn", "xla"]
 
-_OTHERS = 'Set attention to "auto" or "xla".'
 _ARRAY_SCALE = "needs a Python number as its scale, not an array"
 # With fewer scores for each head, the Pallas kernel would spend most of its time on padding.
 _FEWEST_SCORES = 64 * 64 + 1
@@ -121,9 +120,8 @@ def _broadcast(operands: Operands) -> Operands:
         inputs = inputs._replace(key_lengths=lengths, key_mask=mask)
     if not isinstance(bias := inputs.position_bias, pallas.Diagonals | None):
         shape = query.shape[2], query.shape[1], key.shape[1]
-        if bias.ndim > 3 or any(
-            n not in (1, m) for n, m in zip(bias.shape[::-1], shape[::-1], strict=False)
-        ):
+        from_the_end = zip(bias.shape[::-1], shape[::-1], strict=False)
+        if bias.ndim > 3 or any(given not in (1, needed) for given, needed in from_the_end):
             raise ValueError(
                 f"position_bias has the shape {bias.shape}. Give (local heads, queries, keys), "
                 f"which is {shape}, or a shape that broadcasts to it."
@@ -192,4 +190,4 @@ def _why_not_pallas(
 
 def _refuse(library: str, reason: str | None) -> None:
     if reason is not None:
-        raise ValueError(f"{library} attention {reason}. {_OTHERS}")
+        raise ValueError(f'{library} attention {reason}. Set attention to "auto" or "xla".')

@@ -187,7 +187,8 @@ def test_the_metrics_of_a_run_whose_checkpoints_are_gone_are_not_overwritten(out
 
 
 def test_a_run_that_diverges_keeps_its_good_checkpoints(out, capsys):
-    flags = "--optimizer.learning-rate 1000 --optimizer.weight-decay 1000 --keep-checkpoints 3"
+    # The weights grow so fast that no later batch is near enough to the limit to stay finite.
+    flags = "--optimizer.learning-rate 1000 --optimizer.weight-decay 1e4 --keep-checkpoints 3"
     assert train(out, f"--steps 99 --checkpoint-every 4 {flags}") == 2
     assert "None of them was saved" in capsys.readouterr().err
     first_skipped = next(row["step"] for row in rows(out) if row["skipped"])

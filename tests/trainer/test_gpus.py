@@ -55,6 +55,7 @@ LACKING = {
 }
 LOSS_HALVES = {"softmax_statistics", "dlogits"}
 LOSS_IN_HALVES = {"gpt3-175b", "t5-41b", "llama-8b"}
+ON_NEWEST = "t5-220m", "llama-1b", "llama-8b"  # With the default step, they take every kernel.
 SIZES = {"hidden": 128, "heads": 2, "sequence_length": 64, "pad_vocab_to": 128}
 
 
@@ -76,7 +77,8 @@ def in_program(names):
 
 @pytest.mark.parametrize("capability", gpus.GPUS)
 def test_the_default_step_lowers_for_each_gpu_with_the_kernels_that_it_reports(capability):
-    config = parse_train(["--model.sequence-length", "128"])  # A shorter one is left to cuDNN.
+    # The default's own sizes would need padding, and so be left to cuDNN.
+    config = parse_train(["--model.sequence-length", "128", "--model.head-size", "64"])
     mesh, expected = gpus.mesh_of(capability), BY_GPU[capability]
     with gpus.attached(capability):
         step, batch = make_step(config, mesh), batch_types(config)
@@ -85,7 +87,10 @@ def test_the_default_step_lowers_for_each_gpu_with_the_kernels_that_it_reports(c
     assert (set(found.used), set(found.reasons)) == (expected, ALL - expected - {"attention"})
 
 
-@pytest.mark.parametrize("preset", LACKING)
+@pytest.mark.parametrize(
+    "preset",
+    [x if x in ON_NEWEST else pytest.param(x, marks=pytest.mark.pinned_only) for x in LACKING],
+)
 @pytest.mark.parametrize(
     "capability",
     [x if x == "9.0" else pytest.param(x, marks=pytest.mark.pinned_only) for x in gpus.GPUS],

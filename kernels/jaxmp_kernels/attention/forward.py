@@ -97,14 +97,14 @@ class _ThreadBlock:
 
     def run(self) -> None:
         @pl.when(self.group == self.consumers)
-        def _() -> None:
+        def producer() -> None:
             plgpu.set_max_registers(32, action="decrease")
             tiles, steps = self.grid.walk(self.plan.table, self._produce)
             for ring, items in (self.queries, tiles), (self.keys, steps), (self.values, steps):
                 ring.close(items)
 
         @pl.when(self.group < self.consumers)
-        def _() -> None:
+        def consumer() -> None:
             plgpu.set_max_registers(232 if self.tile_heads == 1 else 112, action="increase")
             self.grid.walk(self.plan.table, self._consume)
             plgpu.wait_smem_to_gmem(0)
@@ -119,11 +119,8 @@ class _ThreadBlock:
 
         @pl.loop(0, tile.count)
         def advance(step: jax.Array) -> None:
-            window = (
-                tile.sample,
-                pl.ds((tile.begin + step) * self.step_keys, self.step_keys),
-                key_head,
-            )
+            first_key = (tile.begin + step) * self.step_keys
+            window = tile.sample, pl.ds(first_key, self.step_keys), key_head
             self.keys.fill(done + step, key.at[window])
             self.values.fill(done + step, value.at[window])
 

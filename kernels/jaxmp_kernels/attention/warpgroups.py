@@ -1,4 +1,4 @@
-"""Holds what both attention kernels' warpgroups are made of: fragments and matmuls.
+"""Holds what both attention kernels do in registers: loads, broadcasts, masks and matmuls.
 
 Pallas's interpreter has no matmul from registers and no atomic addition. In that mode the functions
 here do the same arithmetic with plain loads and stores, so that the rest of a kernel is tested.
