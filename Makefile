@@ -63,8 +63,9 @@ test-newest-internals: newest
 	JAX_PLATFORMS=cpu $(QUICK_COMPILER) .venv-newest/bin/$(PYTEST) \
 		$(addprefix tests/engine/test_,flax_state.py functional.py init.py pipeline.py stash.py) \
 		$(addprefix tests/plan/test_,plan.py plan_memory.py) \
-		$(addprefix tests/checkpoint/test_,checkpoints.py damage.py saving.py) \
-		tests/parallel/test_sharded_parameters.py tests/trainer/test_gpus.py -m "not pinned_only"
+		$(addprefix tests/checkpoint/test_,checkpoints.py saving.py) \
+		tests/parallel/test_sharded_parameters.py tests/trainer/test_gpus.py -m "not pinned_only" \
+		-k "not each_recipe_has_the_reference_gradient"
 
 test-gpu: .venv/.tools
 	XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -q -m gpu

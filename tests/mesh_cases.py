@@ -72,7 +72,6 @@ CASES = {
     "tuned-odd-data-pipeline-zero-3": Case(
         3, 1, 2, {"microbatches": 2, "zero_stage": 3}, TUNED_GPT
     ),
-    "t5-2x2x2-interleaved-sequence": Case(2, 2, 2, EVERYTHING | {"split_rank": 3}, T5),
     "bert-2x2x2-sequence": Case(2, 2, 2, EVERYTHING | {"virtual_stages": 1}, BERT),
     "tuned-2x2x2-sequence": Case(2, 2, 2, EVERYTHING | {"virtual_stages": 1}, TUNED_GPT),
     "tuned-t5-tensor-pipeline": Case(1, 2, 2, {"microbatches": 2}, TUNED_T5),
@@ -84,6 +83,7 @@ GPU_CASES = CASES | {
     "sequence": Case(tensor=2, options={"sequence_parallel": True}),
     "pipeline": Case(pipeline=2, options={"microbatches": 4}),
     "2x2x2": Case(2, 2, 2, {"microbatches": 2}),
+    "t5-2x2x2-interleaved-sequence": Case(2, 2, 2, EVERYTHING | {"split_rank": 3}, T5),
     "2x2x2-bf16": Case(2, 2, 2, EVERYTHING, FUSED),
     "zero-2": Case(data=2, options={"microbatches": 2, "zero_stage": 2}),
     "zero-3": Case(data=2, options={"zero_stage": 3}),
