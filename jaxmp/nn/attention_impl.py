@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxmp.mesh import mark_varying, varying_axes
 from jaxmp.nn import cudnn, kernels
 from jaxmp.nn.attention_inputs import AttentionInputs
-from jaxmp.nn.dropout import dropout, has_hashed_masks, token_seeds
+from jaxmp.nn.dropout import LACKS_DRAWN_MASKS, dropout, has_hashed_masks, token_seeds
 from jaxmp.utils.ranges import RATE
 from jaxmp_kernels import attention as pallas
 from jaxmp_kernels import backend, choices, hardware
@@ -179,7 +179,7 @@ def _why_not_pallas(
     queries, keys = query.shape[1], key.shape[1]
     reason = pallas.unsupported(query.dtype, query.shape[-1], settings.scale)
     if settings.dropout_rate and not has_hashed_masks():
-        reason = reason or "lacks the dropout masks of runs that began in checkpoint format 1 or 2"
+        reason = reason or LACKS_DRAWN_MASKS
     if queries * keys < _FEWEST_SCORES and not is_demanded:
         reason = reason or f"needs more than 64 x 64 scores, not {queries} x {keys}"
     if not query.size or not key.size:

@@ -25,6 +25,8 @@ from jaxmp_kernels.dropout import is_kept
 type Masks = Literal["hashed", "drawn"]
 
 _masks = jax.make_user_context("hashed")
+LACKS_DRAWN_MASKS = "lacks the dropout masks of runs that began in checkpoint format 1 or 2"
+"""This is why no kernel applies dropout unless `has_hashed_masks()`."""
 
 
 def use_masks(masks: Masks) -> AbstractContextManager[None]:

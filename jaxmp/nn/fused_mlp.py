@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 
 from jaxmp.mesh import TENSOR, manual_index, mark_varying, varying_axes
 from jaxmp.nn import kernels, matmuls
-from jaxmp.nn.dropout import has_hashed_masks, token_seeds
+from jaxmp.nn.dropout import LACKS_DRAWN_MASKS, has_hashed_masks, token_seeds
 from jaxmp.nn.linear import (
     LINEAR_OUTPUT,
     Linear,
@@ -76,7 +76,7 @@ def _unsupported(x: jax.Array, keys: jax.Array | None, parts: Parts) -> str | No
     if isinstance(last, LowRankAdapter) and last.dropout and keys is not None:
         return "has no LoRA dropout on the input of the MLP's last layer"
     if parts.dropout and not has_hashed_masks():
-        return "lacks the dropout masks of runs that began in checkpoint format 1 or 2"
+        return LACKS_DRAWN_MASKS
     if parts.dropout and x.ndim != 3:
         return f"needs (batch, sequence, hidden) for dropout, not the shape {x.shape}"
     return None

@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from jaxmp.mesh import mark_varying, varying_axes
 from jaxmp.parallel.weight import LayerVariable, Weight
 from jaxmp.policy import Policy
+from jaxmp_kernels.hardware import matmul_precision
 
 
 def matmul(
@@ -76,11 +77,6 @@ def scale_features(x: jax.Array, factors: jax.Array) -> jax.Array:
     return _scale(x, lax.broadcast_to_rank(factors, x.ndim))
 
 
-def precision(dtype: Any) -> lax.Precision | None:
-    """Keeps fp32 matmuls in fp32, where a GPU would round their operands to TF32."""
-    return lax.Precision.HIGHEST if dtype == jnp.float32 else None
-
-
 def spec_of(x: jax.Array) -> tuple[Any, ...]:
     return tuple(jax.typeof(x).sharding.spec)
 
@@ -107,7 +103,7 @@ def contract(
         a,
         b,
         (((a_axis,), (b_axis,)), ((), ())),
-        precision=precision(a.dtype),
+        precision=matmul_precision(a.dtype),
         preferred_element_type=dtype if dtype == a.dtype else jnp.float32,
         out_sharding=sharded(a, spec) or sharded(b, spec),
     ).astype(dtype)

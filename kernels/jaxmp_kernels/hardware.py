@@ -99,6 +99,11 @@ def default() -> Device:
     return _describe(chosen or jax.local_devices()[0])
 
 
+def matmul_precision(dtype: Any) -> jax.lax.Precision | None:
+    """Keeps fp32 matmuls in fp32, where a GPU would round their operands to TF32."""
+    return jax.lax.Precision.HIGHEST if dtype == jax.numpy.float32 else None
+
+
 def _describe(device: Any) -> Device:
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return Device(device.device_kind)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxmp_kernels.attention.operands import Operands, Settings, dense
 from jaxmp_kernels.dropout import is_kept
+from jaxmp_kernels.hardware import matmul_precision
 
 # The score of padding is finite, so that a row of nothing but padding gives no NaN.
 _MASKED_SCORE = -1e30
@@ -82,5 +82,4 @@ def _group(operands: Operands) -> tuple[str, tuple[int, ...]]:
 
 
 def _einsum(spec: str, a: jax.Array, b: jax.Array, dtype: jnp.dtype | None = None) -> jax.Array:
-    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None  # A GPU would take TF32.
-    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
+    return jnp.einsum(spec, a, b, precision=matmul_precision(a.dtype), preferred_element_type=dtype)
