@@ -19,4 +19,4 @@ class Ending(NamedTuple):
         return count
 
     def append_to(self, tokens: np.ndarray) -> np.ndarray:
-        return np.append(tokens[: len(tokens) - self.trailing(tokens)], self.token)
+        return np.concatenate([tokens[: len(tokens) - self.trailing(tokens)], [self.token]])

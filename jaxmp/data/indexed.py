@@ -126,7 +126,7 @@ class IndexedDataset:
             if (is_wrong := (sizes < 0) | (offsets != ends - sizes)).any():
                 wrong = number * _CHUNK + is_wrong.argmax()
                 raise self._damaged(f"the lengths and offsets disagree at sequence {wrong:,}")
-            end = ends[-1]
+            end = int(ends[-1])
         start, last = self._boundaries_start, 0
         for boundaries in self._column("<i8", start, (self._index.size - start) // 8):
             is_unordered = (boundaries < np.append(last, boundaries[:-1])).any()

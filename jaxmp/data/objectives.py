@@ -171,7 +171,7 @@ class MaskedTokens(_Windows):
             cut = int(rng.integers(1, self._width))
             segments = np.split(segments[0], [self._cut_near(segments[0], cut)])
             segments = segments[::-1] if swapped else segments
-        closed = [np.append(segment, self.separator) for segment in segments]
+        closed = [np.concatenate([segment, [self.separator]]) for segment in segments]
         ids = np.concatenate([[self.start], *closed], dtype=np.int32)
         is_text = (ids != self.start) & (ids != self.separator)
         # Special tokens sort last. One that is chosen all the same stays as it is, with no loss.
@@ -242,7 +242,7 @@ def _encoder_decoder(
     return {
         "encoder_ids": padded(inputs, lengths[0]),
         "attention_mask": np.array(len(inputs), np.int32),
-        "decoder_ids": padded(np.append(objective.start, outputs[:-1]), lengths[1]),
+        "decoder_ids": padded(np.concatenate([[objective.start], outputs[:-1]]), lengths[1]),
         "targets": padded(outputs, lengths[1]),
         "mask": np.arange(lengths[1]) < len(outputs),
     }
