@@ -1,7 +1,8 @@
-"""Dtype policies, and the five precision recipes that are named after Apex AMP's opt levels."""
+"""Dtype policies, and the precision recipes: Apex AMP's opt levels, and FP8."""
 
 import dataclasses
-from typing import Any
+import warnings
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ RECIPES = {
     "bf16-O2": ("bf16", "bf16"),
     "fp16-O1": ("fp32", "fp16"),
     "fp16-O2": ("fp16", "fp16"),
+    "fp8": ("bf16", "bf16"),
 }
 
 
@@ -41,6 +43,9 @@ class Policy:
     Each is float32, bfloat16 or float16, as a dtype or a name such as "bf16". Norm statistics,
     softmax and the loss are fp32 under every policy.
 
+    With `matmul="fp8"`, a `jaxmp.nn.Linear` rounds the operands of its three matmuls to FP8. What
+    it takes, returns and stores keeps the dtypes above. LM heads and adapters do not use FP8.
+
     >>> Policy.from_name("bf16-O1").compute_dtype
     dtype(bfloat16)
     """
@@ -48,20 +53,27 @@ class Policy:
     param_dtype: DTypeLike = jnp.float32
     compute_dtype: DTypeLike = jnp.float32
     grad_dtype: DTypeLike = jnp.float32
+    matmul: Literal["fp8"] | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, float_dtype(getattr(self, field.name), field.name))
+        for name in (field.name for field in dataclasses.fields(self) if field.name != "matmul"):
+            object.__setattr__(self, name, float_dtype(getattr(self, name), name))
+        if self.matmul not in ("fp8", None):
+            raise ValueError(
+                f'matmul cannot be {self.matmul!r}. Use "fp8", or None for the compute dtype.'
+            )
 
     @classmethod
     def from_name(cls, name: str, *, grad_dtype: DTypeLike = jnp.float32) -> "Policy":
-        """Returns the recipe fp32, bf16-O1, bf16-O2, fp16-O1 or fp16-O2, in any letter case.
+        """Returns the recipe fp32, bf16-O1, bf16-O2, fp16-O1, fp16-O2 or fp8, in any letter case.
 
         O1 computes in 16 bits from fp32 parameters. O2 also stores the parameters in 16 bits.
+        fp8 is bf16-O2 with FP8 matmuls.
         """
         for recipe, (param_dtype, compute_dtype) in RECIPES.items():
             if recipe.lower() == str(name).lower():
-                return cls(param_dtype, compute_dtype, grad_dtype)
+                matmul: Any = "fp8" if recipe == "fp8" else None
+                return cls(param_dtype, compute_dtype, grad_dtype, matmul=matmul)
         raise ValueError(f"Unknown precision {name!r}. Use one of {', '.join(RECIPES)}.")
 
     @property
@@ -79,7 +91,7 @@ class Policy:
         Every floating-point `nnx.Param` and frozen weight is cast to the parameter dtype and
         marked with the gradient dtype. Modules that carry a Policy get this one, and Flax's own
         layers get their `dtype` and `param_dtype`. Other variables, such as batch statistics, stay
-        as they are.
+        as they are. Flax's layers have no FP8, so an FP8 policy warns of them.
         """
         from flax import nnx  # Flax is slow to import, and the optimizer does not need it.
 
@@ -101,7 +113,21 @@ class Policy:
                     settings["policy"] = self  # type: ignore[assignment]
                 for name in settings.keys() & vars(node).keys():
                     setattr(node, name, settings[name])
+        if self.matmul and (paths := _flax_matmuls(model)):
+            warnings.warn(
+                f"{len(paths)} of Flax's layers, such as {paths[0]}, stay in {self.compute_dtype}. "
+                "Only the linear layers of jaxmp.nn multiply in FP8.",
+                stacklevel=2,
+            )
         return model
+
+
+def _flax_matmuls(model: Any) -> list[str]:
+    from flax import nnx
+
+    kinds = nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv
+    found = ((path, x) for path, x in nnx.iter_graph(model) if isinstance(x, kinds))
+    return [".".join(map(str, path)) or type(x).__name__ for path, x in found]
 
 
 def is_frozen(node: object) -> bool:

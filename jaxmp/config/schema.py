@@ -170,7 +170,8 @@ class TrainConfig:
     seed: Index = 0
     """Random seed for the initial weights, the data order and dropout."""
     precision: str = "bf16-O2"
-    """fp32, bf16-O1, bf16-O2, fp16-O1 or fp16-O2. O1 has fp32 parameters, and O2 16-bit ones."""
+    """fp32, bf16-O1, bf16-O2, fp16-O1, fp16-O2 or fp8. O1 has fp32 parameters, and O2 16-bit ones.
+    fp8 is bf16-O2 with the blocks' matmuls in FP8."""
     grad_dtype: Dtype = "fp32"
     """The dtype in which weight gradients are computed."""
     accumulate_dtype: Literal[Dtype, "remainder"] | None = None

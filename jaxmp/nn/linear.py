@@ -1,14 +1,14 @@
 """Defines the linear layer, which is replicated, column-parallel or row-parallel."""
 
-from collections.abc import Sequence
-from typing import Literal, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxmp.nn import initializers, matmuls
+from jaxmp.nn import fp8_matmuls, initializers, matmuls
 from jaxmp.parallel.collectives import (
     enter_tensor_region,
     is_sequence_parallel,
@@ -71,7 +71,8 @@ class Linear(nnx.Module):
 
     `split` chooses Megatron's tensor parallelism. With "column" each rank holds and returns a shard
     of the outputs. With "row" each takes a shard of the inputs, and the ranks sum their results.
-    `keys` are dropout keys for the `adapter` that `jaxmp.peft` may set.
+    `keys` are dropout keys for the `adapter` that `jaxmp.peft` may set. The policy says whether
+    the matmuls are in FP8.
     """
 
     def __init__(
@@ -102,10 +103,23 @@ class Linear(nnx.Module):
         if self.split == "column":
             return project_columns(x, self, keys=keys)[0]
         x = x if self.adapter is None else self.adapter.before(x)
-        adapter_input, x = matmuls.fan_out(x, 2) if self.adapter else (x, x)
-        y = matmuls.matmul(x, self.weight, self.policy)
+        adapter_input, x = with_adapter_input(x, [self])
+        [y] = _multiply(x, [self])
         y = leave_tensor_region(y) if self.split == "row" else y
-        return _finish([self], adapter_input, [y], keys)[0]
+        return finish([self], adapter_input, [y], keys)[0]
+
+
+class WideLinear(Linear):
+    """Multiplies in the compute dtype under an FP8 policy too, as adapters and heads must."""
+
+
+def asks_for_fp8(layer: Any) -> bool:
+    is_eligible = isinstance(layer, Linear) and not isinstance(layer, WideLinear)
+    return is_eligible and layer.policy.matmul == "fp8"
+
+
+def uses_fp8(layer: Linear, x: jax.Array) -> bool:
+    return asks_for_fp8(layer) and fp8_matmuls.suits(layer.weight, layer.policy, x)
 
 
 def finish_row(layer: Linear, partial_output: jax.Array) -> jax.Array:
@@ -123,25 +137,49 @@ def project_columns(
     """Applies several column layers to `x`, with the communication of one."""
     if others := [layer.split for layer in layers if layer.split != "column"]:
         raise ValueError(f'project_columns takes layers with split="column", not {others[0]!r}.')
-    x, adapter_input = matmuls.fan_out(x, 2) if any(layer.adapter for layer in layers) else (x, x)
-    return _finish(layers, adapter_input, column_matmuls(x, layers), keys)
+    x, adapter_input = with_adapter_input(x, layers)
+    return finish(layers, adapter_input, column_matmuls(x, layers), keys)
+
+
+def with_adapter_input(x: jax.Array, layers: Sequence[Linear]) -> tuple[jax.Array, ...]:
+    """Returns `x` twice: for the layers' own matmuls, and for their adapters."""
+    return matmuls.fan_out(x, 2) if any(layer.adapter for layer in layers) else (x, x)
 
 
 def column_matmuls(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
     """Multiplies `x` by each column layer's weight, without its bias or its adapter."""
+    return in_tensor_region(_multiply, x, layers)
 
-    def multiply(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
-        inputs = matmuls.fan_out(enter_tensor_region(x), len(layers))
-        return [
-            matmuls.matmul(x, layer.weight, layer.policy)
-            for x, layer in zip(inputs, layers, strict=True)
-        ]
+
+def in_tensor_region[T](
+    multiply: Callable[[jax.Array, Sequence[Linear]], T], x: jax.Array, layers: Sequence[Linear]
+) -> T:
+    """Returns `multiply(x, layers)`, with the communication that column layers need before it."""
+
+    def run(x: jax.Array, layers: Sequence[Linear]) -> T:
+        return multiply(enter_tensor_region(x), layers)
 
     # The checkpoint saves only this rank's shard of the sequence. The backward pass gathers again.
-    return (jax.checkpoint(multiply) if is_sequence_parallel() else multiply)(x, layers)
+    return (jax.checkpoint(run) if is_sequence_parallel() else run)(x, layers)
 
 
-def _finish(
+def _multiply(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
+    """Multiplies `x` by each layer's weight. FP8 layers with one policy quantize it together."""
+    groups: dict[Policy | int, list[int]] = {}
+    for number, layer in enumerate(layers):
+        groups.setdefault(layer.policy if uses_fp8(layer, x) else number, []).append(number)
+    ys: dict[int, jax.Array] = {}
+    inputs = matmuls.fan_out(x, len(groups)) if len(groups) > 1 else [x]
+    for own_x, (key, numbers) in zip(inputs, groups.items(), strict=True):
+        if isinstance(key, Policy):
+            weights = [layers[number].weight for number in numbers]
+            ys.update(zip(numbers, fp8_matmuls.matmuls(own_x, weights, key), strict=True))
+        else:
+            ys[key] = matmuls.matmul(own_x, layers[key].weight, layers[key].policy)
+    return [ys[number] for number in range(len(layers))]
+
+
+def finish(
     layers: Sequence[Linear], x: jax.Array, results: Sequence[jax.Array], keys: jax.Array | None
 ) -> list[jax.Array]:
     """Applies the layers' biases, and their adapters, which are all of one type."""

@@ -5,7 +5,7 @@ would round it to the weight's dtype. `jaxmp.parallel.weight` explains sinks.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -40,16 +40,27 @@ def _flat_matmul(
     x: jax.Array, operands: Sequence[jax.Array], policy: Policy, transpose: bool, is_frozen: bool
 ) -> jax.Array:
     value, sink = operands
-    if x.shape[-1] != value.shape[transpose]:
-        raise ValueError(
-            f"This layer takes {value.shape[transpose]} features, but got the shape {x.shape}."
-        )
-    x = x.astype(policy.compute_dtype)
-    # Given more than two dimensions, XLA would transpose activations to join the batch axes.
-    rows = mark_varying(x, varying_axes(value)).reshape(-1, x.shape[-1])
+    rows = as_rows(x, [value], policy, int(transpose))
     grad_dtype = None if is_frozen else policy.grad_dtype
     static = _Static(int(transpose), spec_of(rows), grad_dtype, sink.dtype)
-    y = _matmul(static, rows, value, sink)
+    return from_rows(_matmul(static, rows, value, sink), x)
+
+
+def as_rows(x: jax.Array, weights: Sequence[jax.Array], policy: Policy, axis: int = 0) -> jax.Array:
+    """Returns `x` as a matrix in the compute dtype, to contract with `axis` of the `weights`."""
+    x = x.astype(policy.compute_dtype)
+    for weight in weights:
+        if x.shape[-1] != weight.shape[axis]:
+            raise ValueError(
+                f"This layer takes {weight.shape[axis]} features, but got the shape {x.shape}."
+            )
+        x = mark_varying(x, varying_axes(weight))
+    # Given more than two dimensions, XLA would transpose activations to join the batch axes.
+    return x.reshape(-1, x.shape[-1])
+
+
+def from_rows(y: jax.Array, x: jax.Array) -> jax.Array:
+    """Gives the matrix `y` the leading dimensions of `x`."""
     spec = (*spec_of(x)[:-1], spec_of(y)[-1])
     return lax.reshape(y, (*x.shape[:-1], y.shape[-1]), out_sharding=sharded(x, spec))
 
@@ -60,11 +71,12 @@ def fan_out(x: jax.Array, count: int) -> tuple[jax.Array, ...]:
     return (x,) * count
 
 
-# XLA fuses an addition into a matmul only if the matmul is its first operand and has none yet.
-fan_out.defvjp(
-    lambda x, count: ((x,) * count, None),
-    lambda _, __, grads: (functools.reduce(lambda total, grad: grad + total, grads),),
-)
+fan_out.defvjp(lambda x, count: ((x,) * count, None), lambda _, __, grads: (sum_of_matmuls(grads),))
+
+
+def sum_of_matmuls(products: Iterable[jax.Array]) -> jax.Array:
+    # XLA fuses an addition into a matmul only if the matmul is its first operand and has none yet.
+    return functools.reduce(lambda total, product: product + total, products)
 
 
 def add_bias(x: jax.Array, bias: LayerVariable) -> jax.Array:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxmp.nn import fp8_mlp
 from jaxmp.nn.dropout import dropout
 from jaxmp.nn.fused_mlp import Parts, can_fuse, fused_mlp
 from jaxmp.nn.kernels import overrides
-from jaxmp.nn.linear import LINEAR_OUTPUT, Linear, project_columns
+from jaxmp.nn.linear import LINEAR_OUTPUT, Linear, asks_for_fp8, project_columns
 from jaxmp.policy import Policy
 from jaxmp.utils.ranges import RATE
 from jaxmp_kernels.activation import FUNCTIONS, Activation
@@ -65,8 +66,11 @@ class MLP(nnx.Module):
         rate = 0.0 if keys is None else self.dropout
         RATE.check("dropout", rate, "The dropout rate")
         parts = Parts(columns, self.down, self.activation, rate, self.fuse)
+        in_fp8 = any(map(asks_for_fp8, (*columns, self.down)))
         with jax.named_scope("mlp"):
-            if can_fuse(x, keys, parts):
+            if in_fp8 and fp8_mlp.can_fuse(x, parts):
+                return fp8_mlp.fused_mlp(x, keys, parts)
+            if not in_fp8 and can_fuse(x, keys, parts):
                 return fused_mlp(x, keys, parts)
             projected = project_columns(x, *columns, keys=keys)
 
@@ -75,9 +79,9 @@ class MLP(nnx.Module):
                 return down(dropout(inner, rate, keys, split=-1), keys)
 
             # Another `__call__` might change its module, which a checkpoint does not allow.
-            if self.gate is None or overrides(self.down, Linear, "__call__"):
+            if (self.gate is None and not in_fp8) or overrides(self.down, Linear, "__call__"):
                 return finish(activate, self.down, projected, keys)
-            # The backward pass computes the product again, in the pass that makes its gradients.
+            # The backward pass computes the output again, in the pass that makes its gradients.
             checkpointed = jax.checkpoint(finish, static_argnums=0, policy=_KEEP_LINEAR_OUTPUTS)
             return checkpointed(_activate, self.down, projected, keys)
 

@@ -8,6 +8,7 @@ from flax import nnx
 from jaxmp import nn
 from jaxmp.models.base import LanguageModel
 from jaxmp.nn.block import Block
+from jaxmp.nn.linear import WideLinear
 from jaxmp.nn.mlp import activate
 from jaxmp.peft.method import DROPOUT_SITES, Method
 from jaxmp.utils.ranges import Rate, Width
@@ -39,8 +40,10 @@ class Bottleneck(nnx.Module):
         policy, [hidden] = block.policy, block.mlp_norm.scale.shape
         self.dropout = method.dropout
         self.norm = type(block.mlp_norm)(hidden, policy=policy, eps=block.mlp_norm.eps)
-        self.down = nn.Linear(hidden, method.width, policy=policy, rngs=rngs, init_std=hidden**-0.5)
-        self.up = nn.Linear(method.width, hidden, policy=policy, rngs=rngs, init_std=0)
+        self.down = WideLinear(
+            hidden, method.width, policy=policy, rngs=rngs, init_std=hidden**-0.5
+        )
+        self.up = WideLinear(method.width, hidden, policy=policy, rngs=rngs, init_std=0)
 
     def __call__(self, x: jax.Array, keys: jax.Array | None) -> jax.Array:
         change = self.up(activate("silu", self.down(self.norm(x))))

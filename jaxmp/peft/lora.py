@@ -16,7 +16,7 @@ from flax import nnx
 
 from jaxmp import nn
 from jaxmp.nn import matmuls
-from jaxmp.nn.linear import LowRankAdapter
+from jaxmp.nn.linear import LowRankAdapter, WideLinear
 from jaxmp.peft.flax_lora import FlaxLinear, LowRankDot
 from jaxmp.peft.method import Arrays, LinearMethod, dropout_site, linear_layers
 from jaxmp.utils.ranges import Positive, Rate, Width
@@ -100,8 +100,8 @@ class LowRank(LowRankAdapter):
         self.scale, self.dropout, self.site = method.alpha / method.rank, method.dropout, site
         shared: dict[str, Any] = {"policy": base.policy, "rngs": rngs, "bias": False}
         first, second = (base.split, None) if is_row else (None, base.split)
-        self.a = nn.Linear(inputs, method.rank, split=first, init_std=inputs**-0.5, **shared)
-        self.b = nn.Linear(method.rank, outputs, split=second, init_std=0, **shared)
+        self.a = WideLinear(inputs, method.rank, split=first, init_std=inputs**-0.5, **shared)
+        self.b = WideLinear(method.rank, outputs, split=second, init_std=0, **shared)
 
     @classmethod
     def reduce(

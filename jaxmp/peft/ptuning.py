@@ -12,6 +12,7 @@ from jax import lax
 from jaxmp import nn
 from jaxmp.models.base import LanguageModel
 from jaxmp.nn import initializers
+from jaxmp.nn.linear import WideLinear
 from jaxmp.nn.prompt import Prompt
 from jaxmp.peft.method import Method
 from jaxmp.policy import Policy
@@ -107,4 +108,4 @@ def _linear(
     inputs: int, outputs: int, policy: Policy, rngs: nnx.Rngs, gain: float = 1, *, bias: bool = True
 ) -> nn.Linear:
     std = gain * inputs**-0.5
-    return nn.Linear(inputs, outputs, policy=policy, rngs=rngs, bias=bias, init_std=std)
+    return WideLinear(inputs, outputs, policy=policy, rngs=rngs, bias=bias, init_std=std)

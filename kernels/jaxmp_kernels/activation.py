@@ -188,7 +188,7 @@ def _backward_xla(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _forward_pallas(form: Form, keep: bool, terms: Sequence[Term], extras: Any) -> list[jax.Array]:
-    epilogue = functools.partial(_forward_epilogue, _WITH_DERIVATIVE[form.activation], form, keep)
+    epilogue = functools.partial(_forward_epilogue, WITH_DERIVATIVE[form.activation], form, keep)
     return matmul.with_epilogue(terms, epilogue, extras, name="activation")
 
 
@@ -198,7 +198,7 @@ def _backward_pallas(
 ) -> list[jax.Array]:
     return matmul.with_epilogue(
         terms,
-        functools.partial(_backward_epilogue, _WITH_DERIVATIVE[form.activation], form, output),
+        functools.partial(_backward_epilogue, WITH_DERIVATIVE[form.activation], form, output),
         extras,
         name="activation_backward",
         transpose=True,
@@ -240,7 +240,7 @@ def _gelu(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x * cdf, cdf + x * density
 
 
-_WITH_DERIVATIVE: dict[str, _WithDerivative] = {
+WITH_DERIVATIVE: dict[str, _WithDerivative] = {
     "gelu-tanh": _gelu_tanh,
     "gelu": _gelu,
     "relu": lambda x: (jnp.where(x <= 0, 0, x), (x > 0).astype(x.dtype)),

@@ -11,6 +11,7 @@ from jaxmp import nn
 from jaxmp.models.base import Batch, LanguageModel, batch_of
 from jaxmp.models.config import LearnedPositionsConfig, Length, ModelConfig
 from jaxmp.models.layers import LayerFactory
+from jaxmp.nn.linear import WideLinear
 from jaxmp.nn.mlp import Activation, activate
 from jaxmp.policy import Policy
 from jaxmp.utils.ranges import Count, Positive
@@ -71,11 +72,11 @@ class BERT(LanguageModel):
             )
             for _ in range(config.layers)
         )
-        self.transform = nn.Linear(config.hidden, config.hidden, **make.shared)
+        self.transform = WideLinear(config.hidden, config.hidden, **make.shared)
         self.transform_norm = make.norm(nn.LayerNorm)
         self.output = nnx.data(None if config.tie_embeddings else make.token_embedding(bias=True))
         self.pooler, self.order = (
-            nnx.data(nn.Linear(config.hidden, n, **make.shared) if config.sentence_order else None)
+            nnx.data(WideLinear(config.hidden, n, **make.shared) if config.sentence_order else None)
             for n in (config.hidden, 2)
         )
 

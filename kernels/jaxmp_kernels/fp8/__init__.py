@@ -1,0 +1,30 @@
+"""Quantizes matrices to FP8 and multiplies them, with one scale for each matrix.
+
+The recipe is that of Micikevicius et al., 2022, "FP8 Formats for Deep Learning": E4M3 for weights
+and activations, and E5M2, with its wider range, for gradients. A scale comes from the matrix's
+current maximum, so there is no state. It is a power of two, so applying it rounds nothing.
+
+- `scaling.py` has the quantized matrix and its scale.
+- `cast.py` has the kernel that writes a matrix in FP8, and its transpose, in one pass.
+- `activation.py` runs an MLP's activation, or its derivative, within that pass.
+- `matmul.py` has the matmul, which is cuBLASLt's on a GPU and emulated elsewhere.
+"""
+
+from jaxmp_kernels.fp8.cast import KERNEL, quantize
+from jaxmp_kernels.fp8.matmul import TENSOR_CORES, check_device, matmul, unsupported
+from jaxmp_kernels.fp8.scaling import E4M3, E5M2, Copies, Quantized, amax, scale_for
+
+__all__ = [
+    "E4M3",
+    "E5M2",
+    "KERNEL",
+    "TENSOR_CORES",
+    "Copies",
+    "Quantized",
+    "amax",
+    "check_device",
+    "matmul",
+    "quantize",
+    "scale_for",
+    "unsupported",
+]
