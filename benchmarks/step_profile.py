@@ -23,8 +23,10 @@ from workloads import JAXMP, ROUNDS, ROWS, configured
 GROUPS = {
     "cuDNN's attention": "cudnn|fmha|sdpa",
     "jaxmp's attention": "jaxmp_attention",
+    "cuBLAS's FP8 matmuls": "nvjet_(sm90_)?[qr]|e4m3|e5m2",
     "cuBLAS's matmuls": "nvjet|gemm|cutlass|cublas",
     "The MLP's kernels": "jaxmp_activation",
+    "FP8 casts, with the MLP's activation": "jaxmp_fp8",
     "Norms, with the residual sums": "jaxmp_norm",
     "Rotary positions": "jaxmp_rotary",
     "Cross entropy": "jaxmp_(cross_entropy|softmax|dlogits)",

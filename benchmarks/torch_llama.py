@@ -98,4 +98,10 @@ class Llama(nn.Module):
 
 
 def build(job, shallow):
-    return Llama(job.model, 1 if shallow else job.model.layers)
+    model = Llama(job.model, 1 if shallow else job.model.layers)
+    if job.side.startswith("torchao"):
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        recipe = Float8LinearConfig.from_recipe_name("tensorwise")
+        convert_to_float8_training(model.blocks, config=recipe)
+    return model

@@ -35,7 +35,7 @@ NO_LOSS = -100
 def build(job, *, shallow=False):
     """Returns a module that maps a batch to its loss. `shallow` asks for only what must compile."""
     family = job.model.family
-    module = f"torch_{family}" if job.side == "torch.compile" else "torch_transformers"
+    module = f"torch_{family}" if job.side.startswith("torch") else "torch_transformers"
     with torch.device(DEVICE):
         return importlib.import_module(module).build(job, shallow).train()
 
@@ -102,7 +102,7 @@ def main(folder):
     torch.cuda.empty_cache()
     wait_for_turn(timed=False)
     result = train(build(job), job, batches)
-    used = [name for name in ("torch", "transformers", "peft") if name in sys.modules]
+    used = [name for name in ("torch", "torchao", "transformers", "peft") if name in sys.modules]
     result["versions"] = {name: sys.modules[name].__version__ for name in used}
     result["device"] = torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE
     (folder / "result.json").write_text(json.dumps(result))

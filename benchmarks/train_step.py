@@ -141,7 +141,7 @@ def measured(arguments):
     names = sorted(matching(arguments.rows), key=lambda name: name not in SLOW_TO_COMPILE)
     passed_on = f"--flags={arguments.flags}", f"--python={arguments.python}"
     commands = {name: (__file__, f"--only={name}", *passed_on) for name in names}
-    last = {name: commands.pop(name) for name in names if name in WHOLE_GPU}
+    last = {name: commands.pop(name) for name in names if ROWS[name].work in WHOLE_GPU}
     # Other scripts start halfway, so that no turn at the end waits for them to compile.
     beside = {command: shlex.split(command) for command in arguments.beside}
     commands = dict(list(commands.items())[: len(commands) // 2]) | beside | commands

@@ -16,7 +16,8 @@ from jaxmp.config.schema import TrainConfig
 
 JAXMP, PLAIN = "jaxmp", "plain JAX + Optax"
 TORCH, TRANSFORMERS, PEFT = "torch.compile", "transformers, compiled", "peft, compiled"
-PEERS = TORCH, TRANSFORMERS, PEFT
+TORCHAO = "torchao, compiled"
+PEERS = TORCH, TORCHAO, TRANSFORMERS, PEFT
 ROUNDS = 4
 """A row's steps are timed in this many rounds, of which the first is a warm-up."""
 
@@ -25,6 +26,7 @@ _DROPOUT = "--model.dropout 0.1 --model.attention-dropout 0.1"
 _COMPACT = "--grad-dtype bf16 --optimizer.mu-dtype int8 --optimizer.nu-dtype int8"
 _LONG = "--global-batch 2 --micro-batch 2 --model.sequence-length 8192"
 _8_BLOCKS = "--model.layers 8 --model.vocab-size 32768 --zero-stage 1"
+_FP8 = "--precision fp8"
 _LORA = "--peft lora --lora.rank 16 --lora.alpha 32 --lora.targets query key value output"
 
 
@@ -37,6 +39,13 @@ class Work(NamedTuple):
     variants: dict[str, str] = {}  # noqa: RUF012
 
 
+def _llama_of_width(width):
+    """Returns four blocks with llama-1b's proportions, and a head too small to matter."""
+    sizes = f"--model.hidden {width} --model.mlp-hidden {4 * width} --model.vocab-size 256"
+    heads = f"--model.heads {width // 64} --model.kv-heads {width // 256}"
+    return Work(f"llama-1b --no-pack --model.layers 4 {sizes} {heads}", 96, (), {"FP8": _FP8})
+
+
 WORK = {
     "gpt2-124m": Work(
         "gpt2-124m",
@@ -46,16 +55,22 @@ WORK = {
             "no layer kernels": "--no-kernels",
             "dropout 0.1": "--model.dropout 0.1",
             "4 microbatches": "--micro-batch 8",
+            "FP8": _FP8,
         },
     ),
     "gpt2-124m, both dropouts": Work(f"gpt2-124m {_DROPOUT}", 48, (TORCH,)),
     "llama-1b": Work("llama-1b --no-pack", 24, (TORCH,), {"packed": "--pack"}),
     "llama-1b, short documents": Work(f"llama-1b {_LONG} --data {_DOCUMENTS}", 24, (TORCH,)),
     "llama-8b, 8 blocks": Work(f"llama-8b {_8_BLOCKS} {_LONG} --no-pack", 16, (TORCH,)),
+    "llama-1b, FP8": Work(f"llama-1b --no-pack {_FP8}", 24, (TORCHAO,)),
+    "llama-8b, 8 blocks, FP8": Work(
+        f"llama-8b {_8_BLOCKS} {_LONG} --no-pack {_FP8}", 16, (TORCHAO,)
+    ),
+    **{f"llama of width {n}": _llama_of_width(n) for n in (512, 768, 1024, 1536)},
     "bert-base, both dropouts": Work(f"bert-base {_DROPOUT}", 48, (TRANSFORMERS,)),
     "t5-220m": Work("t5-220m", 32, (TRANSFORMERS,)),
     "t5-220m, both dropouts": Work(f"t5-220m {_DROPOUT}", 32, (TRANSFORMERS,)),
-    "llama-1b, LoRA on attention": Work(f"llama-1b --no-pack {_LORA}", 24, (PEFT,)),
+    "llama-1b, LoRA on attention": Work(f"llama-1b --no-pack {_LORA}", 24, (PEFT,), {"FP8": _FP8}),
     "llama-1b, LoRA on attention and MLP": Work(
         f"llama-1b --no-pack {_LORA} gate up down", 16, (PEFT,)
     ),
@@ -63,18 +78,24 @@ WORK = {
         "gpt-1.3b",
         24,
         (TORCH, PLAIN),
-        {"bf16 gradients": "--grad-dtype bf16", "bf16 gradients, int8 moments": _COMPACT},
+        {
+            "bf16 gradients": "--grad-dtype bf16",
+            "bf16 gradients, int8 moments": _COMPACT,
+            "FP8": _FP8,
+        },
     ),
     "bert-base": Work("bert-base", 48),
     "gpt-1.3b, LoRA on attention": Work(f"gpt-1.3b {_LORA}", 24, (PEFT,)),
     "gpt-1.3b, LoRA on attention and MLP": Work(f"gpt-1.3b {_LORA} up down", 24, (PEFT,)),
-    "llama-8b": Work(f"llama-8b --global-batch 1 {_COMPACT} --memory-fraction 0.95", 12),
+    "llama-8b": Work(
+        f"llama-8b --global-batch 1 {_COMPACT} --memory-fraction 0.95", 12, (), {"FP8": _FP8}
+    ),
     "llama-8b, 8 microbatches": Work(
-        f"llama-8b --global-batch 8 {_COMPACT} --memory-fraction 0.97", 4
+        f"llama-8b --global-batch 8 {_COMPACT} --memory-fraction 0.97", 4, (), {"FP8": _FP8}
     ),
 }
-WHOLE_GPU = {"llama-8b: jaxmp", "llama-8b, 8 microbatches: jaxmp"}
-"""These rows leave no memory for a process that waits beside them."""
+WHOLE_GPU = {"llama-8b", "llama-8b, 8 microbatches"}
+"""The rows of this work leave no memory for a process that waits beside them."""
 SLOW_TO_COMPILE = {f"gpt-1.3b: {TORCH}"}
 """These rows start first, so that the last turn does not wait for them."""
 
