@@ -79,18 +79,17 @@ class Matmul(NamedTuple):
     def learns(self) -> bool:
         return self.grad_dtype is not None
 
-    def forward(self, x: Quantized, weight: jax.Array) -> tuple[jax.Array, "Kept"]:
-        kept = Kept(weight, fp8.scale_for(fp8.amax(weight), E4M3))
-        right = self._quantized(kept, Copies(E4M3, transposed=True), after=x)
-        return fp8.matmul(x, right, self.dtype, fast=True, out_sharding=self.shardings[0]), kept
+    def forward(self, x: Quantized, weight: jax.Array) -> jax.Array:
+        right = self._quantized(weight, Copies(E4M3, transposed=True), after=x)
+        return fp8.matmul(x, right, self.dtype, fast=True, out_sharding=self.shardings[0])
 
     def quantize_gradient(self, grad: jax.Array) -> Quantized:
         copies = Copies(E5M2, matrix=True, transposed=self.learns)
         return fp8.quantize(grad, copies, implementation=self.implementation)
 
-    def input_gradient(self, grad: Quantized, kept: "Kept") -> jax.Array:
-        weight = self._quantized(kept, Copies(E4M3, matrix=True), after=grad)
-        return fp8.matmul(grad, weight.T, self.dtype, out_sharding=self.shardings[1])
+    def input_gradient(self, grad: Quantized, weight: jax.Array) -> jax.Array:
+        right = self._quantized(weight, Copies(E4M3, matrix=True), after=grad).T
+        return fp8.matmul(grad, right, self.dtype, out_sharding=self.shardings[1])
 
     def weight_gradient(self, x: Quantized, grad: Quantized) -> jax.Array | None:
         if not self.learns:
@@ -98,17 +97,10 @@ class Matmul(NamedTuple):
         product = fp8.matmul(x.T, grad, self.grad_dtype, out_sharding=self.shardings[2])
         return product.astype(self.sink_dtype)
 
-    def _quantized(self, kept: "Kept", copies: Copies, *, after: Quantized) -> Quantized:
+    def _quantized(self, weight: jax.Array, copies: Copies, *, after: Quantized) -> Quantized:
         # Without the barrier, XLA may quantize all weights at the start and hold their copies.
-        scale, _ = lax.optimization_barrier((kept.scale, after.scale))
-        return fp8.quantize(kept.weight, copies, scale, implementation=self.implementation)
-
-
-class Kept(NamedTuple):
-    """The backward pass gets a weight as it is stored, and the scale that the forward pass used."""
-
-    weight: jax.Array
-    scale: jax.Array
+        estimate, _ = lax.optimization_barrier((fp8.estimate_scale(weight, E4M3), after.scale))
+        return fp8.quantize(weight, copies, estimate, implementation=self.implementation)
 
 
 def _apply(
@@ -126,9 +118,9 @@ def _run(
 ) -> tuple[Any, Any]:
     copies = Copies(E4M3, matrix=True, transposed=keep and any(m.learns for m in static))
     left = fp8.quantize(x, copies, implementation=static[0].implementation)
-    ys, kept = zip(*(m.forward(left, w) for m, w in zip(static, weights, strict=True)), strict=True)
+    ys = [m.forward(left, weight) for m, weight in zip(static, weights, strict=True)]
     sinks = [_gradient_sink(y, m) for y, m in zip(ys, static, strict=True)] if has_sinks else []
-    return (list(ys), sinks), (left._replace(matrix=None), kept)
+    return (ys, sinks), (left._replace(matrix=None), weights)
 
 
 def _gradient_sink(y: jax.Array, matmul: Matmul) -> Quantized:
@@ -147,10 +139,10 @@ def _forward(static: Any, has_sinks: bool, x: jax.Array, weights: Any, _: Any) -
 
 
 def _backward(static: Sequence[Matmul], has_sinks: bool, saved: Any, cotangents: Any) -> Any:
-    (x, kept), (wide, grads) = saved, cotangents
+    (x, weights), (wide, grads) = saved, cotangents
     if not has_sinks:
         grads = list(map(Matmul.quantize_gradient, static, wide))
-    x_grad = sum_of_matmuls(map(Matmul.input_gradient, static, grads, kept))
+    x_grad = sum_of_matmuls(map(Matmul.input_gradient, static, grads, weights))
     return x_grad, None, tuple(m.weight_gradient(x, g) for m, g in zip(static, grads, strict=True))
 
 

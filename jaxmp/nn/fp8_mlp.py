@@ -19,7 +19,7 @@ from jaxmp.nn.fused_mlp import Parts
 from jaxmp.nn.linear import LINEAR_OUTPUT, Linear, LowRankAdapter
 from jaxmp_kernels import backend, choices, fp8
 from jaxmp_kernels.activation import Activation
-from jaxmp_kernels.fp8 import activation
+from jaxmp_kernels.fp8 import E4M3, E5M2, Copies, activation
 
 
 def can_fuse(x: jax.Array, parts: Parts) -> bool:
@@ -59,7 +59,7 @@ def fused_mlp(x: jax.Array, keys: jax.Array | None, parts: Parts) -> jax.Array:
     projected = linear.finish(columns, adapter_input, products, keys)
     weight, sink = down.weight.operands(beside=projected[0])
     inputs = [matmuls.as_rows(y, [weight], down.policy) for y in projected]
-    learns = tuple(not layer.weight.is_frozen for layer in (*columns, down))
+    learns = tuple(not layer.weight.is_frozen for layer in columns)
     static = _Static(parts.activation, Matmul.of(inputs[0], down.weight, down.policy), learns)
     y = _activation_and_matmul(static, inputs, gradient_sinks, weight, sink)
     y = linear.finish_row(down, matmuls.from_rows(y, projected[0]))
@@ -69,7 +69,7 @@ def fused_mlp(x: jax.Array, keys: jax.Array | None, parts: Parts) -> jax.Array:
 class _Static(NamedTuple):
     activation: Activation
     down: Matmul
-    learns: tuple[bool, ...]  # It says which of the column layers and `down` are trained.
+    columns_learn: tuple[bool, ...]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -78,23 +78,24 @@ def _activation_and_matmul(static: _Static, *operands: Any) -> jax.Array:
 
 
 def _forward(static: _Static, inputs: Any, _: Any, weight: jax.Array, __: Any) -> Any:
-    name, down = static.activation, static.down
-    # Selective checkpointing keeps these few numbers, which saves a pass over the inputs.
-    ranges = checkpoint_name(activation.ranges(name, inputs), LINEAR_OUTPUT)
-    output = activation.forward(name, inputs, ranges.scale, implementation=down.implementation)
-    y, kept = down.forward(output, weight)
-    return y, (inputs, ranges, kept)
+    function, down = activation.Forward(static.activation), static.down
+    copies = [Copies(E4M3, matrix=True)]
+    [output] = fp8.quantize_results(function, inputs, copies, implementation=down.implementation)
+    return down.forward(output, weight), (inputs, weight)
 
 
 def _backward(static: _Static, saved: Any, y_grad: jax.Array) -> Any:
-    (inputs, ranges, kept), (name, down, learns) = saved, static
+    (inputs, weight), down = saved, static.down
     quantized = down.quantize_gradient(y_grad)
-    grad = down.input_gradient(quantized, kept)
-    *input_grads, output = activation.backward(
-        name, inputs, ranges, grad, learns, implementation=down.implementation
+    function, grad = activation.Backward(static.activation), down.input_gradient(quantized, weight)
+    # Each result is an operand of one weight's gradient, which reads it transposed.
+    copies = [Copies(E5M2, matrix=True, transposed=learns) for learns in static.columns_learn]
+    copies.append(Copies(E4M3, transposed=down.learns))
+    *input_grads, output = fp8.quantize_results(
+        function, [grad, *inputs], copies, implementation=down.implementation
     )
     # Only biases and LoRA read the gradients in the compute dtype. XLA drops them otherwise.
-    *wide, _ = activation.Backward(name)(*(x.astype(jnp.float32) for x in (grad, *inputs)))
+    *wide, _ = function(*(x.astype(jnp.float32) for x in (grad, *inputs)))
     wide = [x.astype(grad.dtype) for x in wide]
     return wide, input_grads, None, down.weight_gradient(output, quantized)
 

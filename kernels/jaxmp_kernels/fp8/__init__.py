@@ -2,17 +2,17 @@
 
 The recipe is that of Micikevicius et al., 2022, "FP8 Formats for Deep Learning": E4M3 for weights
 and activations, and E5M2, with its wider range, for gradients. A scale comes from the matrix's
-current maximum, so there is no state. It is a power of two, so applying it rounds nothing.
+current values, so there is no state. It is a power of two, so applying it rounds nothing.
 
-- `scaling.py` has the quantized matrix and its scale.
+- `scaling.py` has the quantized matrix, and chooses its scale.
 - `cast.py` has the kernel that writes a matrix in FP8, and its transpose, in one pass.
-- `activation.py` runs an MLP's activation, or its derivative, within that pass.
+- `activation.py` has an MLP's activation and its derivative, which run within that pass.
 - `matmul.py` has the matmul, which is cuBLASLt's on a GPU and emulated elsewhere.
 """
 
-from jaxmp_kernels.fp8.cast import KERNEL, quantize
+from jaxmp_kernels.fp8.cast import KERNEL, quantize, quantize_results
 from jaxmp_kernels.fp8.matmul import TENSOR_CORES, check_device, matmul, unsupported
-from jaxmp_kernels.fp8.scaling import E4M3, E5M2, Copies, Quantized, amax, scale_for
+from jaxmp_kernels.fp8.scaling import E4M3, E5M2, Copies, Quantized, estimate_scale
 
 __all__ = [
     "E4M3",
@@ -21,10 +21,10 @@ __all__ = [
     "TENSOR_CORES",
     "Copies",
     "Quantized",
-    "amax",
     "check_device",
+    "estimate_scale",
     "matmul",
     "quantize",
-    "scale_for",
+    "quantize_results",
     "unsupported",
 ]
