@@ -23,7 +23,7 @@ from jaxmp.nn import kernels
 from jaxmp.nn.matmuls import as_rows, from_rows, sharded, spec_of, sum_of_matmuls
 from jaxmp.parallel.weight import LayerVariable
 from jaxmp.policy import Policy
-from jaxmp_kernels import Implementation, choices, fp8
+from jaxmp_kernels import Implementation, fp8
 from jaxmp_kernels.fp8 import E4M3, E5M2, Copies, Quantized
 
 
@@ -32,11 +32,9 @@ class StaysWideWarning(UserWarning):
 
 
 def suits(weight: LayerVariable, policy: Policy, x: jax.Array) -> bool:
-    """Returns whether FP8 can multiply by `weight`, and reports it if not."""
+    """Returns whether FP8 can multiply by `weight`, and warns if not."""
     fp8.check_device(x)
-    reason = fp8.unsupported(weight.shape)
-    choices.note(fp8.TENSOR_CORES, reason)
-    if reason and not choices.is_recording():
+    if reason := fp8.unsupported(weight.shape):
         message = f"A linear layer stays in {jnp.dtype(policy.compute_dtype)}, since FP8 {reason}."
         warnings.warn(message, StaysWideWarning, stacklevel=3)
     return reason is None

@@ -48,7 +48,7 @@ def cost(program: Program, sizes: Mapping[str, int], hardware: Hardware) -> Cost
             elif "axis_name" in operation.params and primitive is not lax.axis_index_p:
                 raise NotImplementedError(f"The plan cannot count JAX's {primitive.name!r}.")
             elif primitive is lax.dot_general_p:
-                seconds += _flops(operation) / FLOPS
+                seconds += _matmul_seconds(operation)
             elif primitive is lax.cond_p:
                 mean = _mean_tick([walk(body) for body in operation.bodies], tables[0])
                 sent, seconds = sent + mean.sent, seconds + mean.seconds
@@ -96,7 +96,9 @@ def _sent(operation: Operation, sizes: Mapping[str, int]) -> np.ndarray:
     return sent
 
 
-def _flops(operation: Operation) -> int:
+def _matmul_seconds(operation: Operation) -> float:
     (contracted, _), _ = operation.params["dimension_numbers"]
-    depth = math.prod(operation.inputs[0].shape[dim] for dim in contracted)
-    return 2 * depth * math.prod(operation.outputs[0].shape)
+    left, result = operation.inputs[0], operation.outputs[0]
+    flops = 2 * math.prod(left.shape[dim] for dim in contracted) * math.prod(result.shape)
+    is_fp8 = left.bytes == math.prod(left.shape)
+    return flops / (2 * FLOPS if is_fp8 else FLOPS)

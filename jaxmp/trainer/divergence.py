@@ -58,6 +58,8 @@ class Divergence:
     def _advice(self, row: Row) -> str:
         config, is_fp16 = self._config, self._config.precision.lower().startswith("fp16")
         wider = ", or train anew with --precision bf16-O2" if is_fp16 else ""
+        if config.policy.matmul == "fp8":
+            wider = ", or with --precision bf16-O2"
         loss_is_finite = math.isfinite(row["loss"])
         if loss_is_finite and row["skipped"] and config.loss_scale is not None:
             overflow = f"The gradient overflows at a loss scale of {row['loss_scale']:g}."

@@ -9,7 +9,7 @@ from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import tracing_on
 from jaxmp.nn import cudnn
 from jaxmp.utils.trees import PyTree
-from jaxmp_kernels import adam, attention, backend, choices, layer_norm, matmul, softmax
+from jaxmp_kernels import adam, attention, backend, choices, fp8, layer_norm, matmul, softmax
 
 # The flag that turns each kernel off.
 _FLAGS = {
@@ -19,6 +19,7 @@ _FLAGS = {
     softmax.KERNEL.name: "--no-kernels",
     adam.KERNEL.name: "--optimizer.implementation xla",
 }
+_OPTIONAL = {fp8.KERNEL.name: "--no-kernels"}  # These are not mentioned unless a run needs them.
 
 
 @contextlib.contextmanager
@@ -54,6 +55,6 @@ def lines(found: choices.Choices | None) -> Iterator[str]:
     yield f"Fused kernels: {', '.join(found.used) or 'none'}"
     for name, reason in found.reasons.items():
         what = f"part of {name}" if name in found.used else name
-        if reason == backend.TURNED_OFF and name in _FLAGS:
-            reason = f"{reason} by {_FLAGS[name]}"
+        if reason == backend.TURNED_OFF and (flag := (_FLAGS | _OPTIONAL).get(name)):
+            reason = f"{reason} by {flag}"
         yield f"Not fused: {what}. The kernel {reason}."

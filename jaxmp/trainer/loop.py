@@ -23,7 +23,7 @@ from jaxmp.metrics.tensorboard import TensorBoardLog
 from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
 from jaxmp.parallel.multihost import is_primary
-from jaxmp.trainer import cluster, kernel_report, summary
+from jaxmp.trainer import cluster, fp8_report, kernel_report, summary
 from jaxmp.trainer.divergence import Divergence
 from jaxmp.trainer.meter import Meter
 from jaxmp.trainer.out_of_memory import explaining_memory
@@ -51,6 +51,7 @@ class Trainer:
             explaining_memory(config, setup.mesh.shape[DATA]),
             nn.use_kernels(config.kernels),
             use_masks(self._folder.record.dropout_masks),
+            fp8_report.without_layer_warnings(),
             kernel_report.tracing(self._step, setup.mesh, batch) as kernels,
         ):
             for line in summary.before_training(setup, kernels):

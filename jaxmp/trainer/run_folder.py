@@ -17,9 +17,9 @@ from jaxmp.tasks.task import Task
 from jaxmp.trainer import lock
 from jaxmp.utils import atomic_io, paths
 
-# A resumed run must keep these settings, and the model's size.
+# A resumed run must keep these settings, the model's size, and its recipe's dtypes.
 _FIXED = (
-    *("seed", "precision", "global_batch", "val_fraction", "init_from", "mask_rate", "mean_span"),
+    *("seed", "global_batch", "val_fraction", "init_from", "mask_rate", "mean_span"),
     *("peft", "pack"),
 )
 # The data and the tokenizer are compared by content, and the other flags apply to one launch.
@@ -28,6 +28,7 @@ _NOT_COMPARED = (
     *("out", "profile", "tensorboard", "memory_fraction"),
 )
 _SCALING = ("accumulate_dtype", "reduce_dtype", "optimizer.loss_scale")
+_INTERCHANGEABLE = {"bf16-o2", "fp8"}  # These two recipes have the same state.
 _WARMUP = "optimizer.warmup_steps"
 _LEFTOVERS = {lock.LOCK, run_record.RECORD + atomic_io.DRAFT, "lost+found", ".DS_Store"}
 """A folder with only these is empty. A killed run, a new volume or macOS may have left them."""
@@ -203,7 +204,7 @@ class RunFolder:
                 change = f"{flag(name)} was {before} and is now {now}"
                 if toggles_scale and name in _SCALING:
                     conflicts.append(f"{change}, which adds or removes the loss scale")
-                elif self._is_fixed(name):
+                elif self._is_fixed(name, before):
                     conflicts.append(change)
                 else:
                     self.changes.append(change)
@@ -217,7 +218,9 @@ class RunFolder:
         )
         return before.loss_scale is not None
 
-    def _is_fixed(self, name: str) -> bool:
+    def _is_fixed(self, name: str, before: Any) -> bool:
+        if name == "precision":
+            return {before.lower(), self._config.precision.lower()} != _INTERCHANGEABLE
         section, _, field = name.partition(".")
         if section == "model" or section in METHODS:
             return field not in self._config.model.FREE

@@ -19,7 +19,7 @@ from jaxmp.mesh import DATA, make_mesh
 from jaxmp.metrics.console import Report, plain_console
 from jaxmp.parallel.multihost import first_report, is_primary, require_agreement
 from jaxmp.tasks.registry import open_task
-from jaxmp.trainer import lock, run_folder
+from jaxmp.trainer import fp8_report, lock, run_folder
 from jaxmp.trainer.fitted_run import fitted, with_usable_batch
 from jaxmp.utils import atomic_io, extras
 
@@ -40,6 +40,7 @@ class RunSetup:
         require_agreement({"--out": out.resolve()}, _SAME)
         run_folder.wait_for_common_view(out)
         self.mesh = make_mesh(config.mesh.data, config.mesh.tensor, config.mesh.pipeline)
+        fp8_report.check_gpus(config.policy, self.mesh)
         config = with_usable_batch(config, defaults_to_fit, self.mesh.shape[DATA])
         # These two raise on bad settings, which should not wait for the corpus to be tokenized.
         config.microbatches(self.mesh.shape[DATA])

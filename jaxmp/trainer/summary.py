@@ -10,7 +10,7 @@ from jaxmp.checkpoint import run_record
 from jaxmp.engine.state import State
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
 from jaxmp.optim.state import stats
-from jaxmp.trainer import kernel_report
+from jaxmp.trainer import fp8_report, kernel_report
 from jaxmp.trainer.startup import RunSetup
 from jaxmp_kernels.choices import Choices
 
@@ -30,6 +30,7 @@ def before_training(setup: RunSetup, kernels: Choices | None) -> Iterator[str]:
         f"{config.microbatches(sizes[DATA])} microbatch(es) per device"
     )
     yield from kernel_report.lines(kernels)
+    yield from fp8_report.lines(model, mesh)
     if config.zero_stage > 1 and sizes[DATA] == 1:
         yield f"Note: --zero-stage {config.zero_stage} shards nothing on one data rank."
     elif config.zero_stage > 1:

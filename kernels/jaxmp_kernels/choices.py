@@ -31,10 +31,6 @@ def recording() -> Iterator[Choices]:
         yield choices
 
 
-def is_recording() -> bool:
-    return _recording.value is not None
-
-
 def note(kernel: Kernel, reason: str | None) -> None:
     """Records that `kernel` is used or, given a reason, that XLA does its work."""
     if (choices := _recording.value) is None:

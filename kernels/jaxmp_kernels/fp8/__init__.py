@@ -11,14 +11,13 @@ current values, so there is no state. It is a power of two, so applying it round
 """
 
 from jaxmp_kernels.fp8.cast import KERNEL, quantize, quantize_results
-from jaxmp_kernels.fp8.matmul import TENSOR_CORES, check_device, matmul, unsupported
+from jaxmp_kernels.fp8.matmul import check_device, matmul, unsupported
 from jaxmp_kernels.fp8.scaling import E4M3, E5M2, Copies, Quantized, estimate_scale
 
 __all__ = [
     "E4M3",
     "E5M2",
     "KERNEL",
-    "TENSOR_CORES",
     "Copies",
     "Quantized",
     "check_device",

@@ -10,7 +10,7 @@ from jax import lax
 from jaxmp_kernels import backend, hardware
 from jaxmp_kernels.fp8.scaling import Quantized
 
-TENSOR_CORES = hardware.Kernel("FP8", (8, 9), shared_memory=0)
+_TENSOR_CORES = hardware.Kernel("FP8", (8, 9), shared_memory=0)
 _MULTIPLE = 16
 
 _ALONG_ROWS = ((1,), (1,)), ((), ())
@@ -22,7 +22,7 @@ _FAST = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM
 def check_device(*arrays: jax.Array) -> None:
     """Refuses a GPU that has no FP8 tensor cores, on which emulation would only cost time."""
     device = backend.target(*arrays)
-    if device.capability is not None and (unmet := TENSOR_CORES.unmet_need(device)):
+    if device.capability is not None and (unmet := _TENSOR_CORES.unmet_need(device)):
         raise ValueError(
             f"FP8 {unmet}. Use the precision bf16-O2, which also resumes a run that began in fp8."
         )
@@ -58,7 +58,9 @@ def matmul(
     def emulated(*operands: jax.Array) -> jax.Array:
         return dot(*(x.astype(jnp.float32) for x in operands), precision="highest").astype(wide)
 
-    if backend.mode().abstract:
+    if min(*a.matrix.shape, *b.transposed.shape) <= 1:
+        product = emulated(a.matrix, b.transposed)  # XLA has no FP8 call for a single token.
+    elif backend.mode().abstract:
         product = native(a.matrix, b.transposed)
     else:
         product = lax.platform_dependent(a.matrix, b.transposed, cuda=native, default=emulated)
