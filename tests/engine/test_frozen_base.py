@@ -13,7 +13,6 @@ import jaxmp
 from helpers import PEERS, assert_close, assert_same_bits
 from jaxmp import peft
 from jaxmp.models import GPTConfig
-from jaxmp.policy import RECIPES
 from jaxmp.utils import trees
 from tiny_models import flat, make_batch, make_model, mean_loss
 
@@ -33,7 +32,8 @@ def reference_gradient(methods, precision):
 
 
 @pytest.mark.parametrize(
-    ("precision", "method"), list(zip(RECIPES, (LORA, "ia3", LORA, LORA, "ia3"), strict=True))
+    ("precision", "method"),
+    [("fp32", LORA), ("bf16-O1", "ia3"), ("bf16-O2", LORA), ("fp16-O1", LORA), ("fp16-O2", "ia3")],
 )
 def test_a_step_with_decay_changes_the_adapters_and_nothing_else(precision, method):
     model = make_model(precision, peft=(method, *PROMPTED))

@@ -155,7 +155,7 @@ def _pallas(cast: _Cast, inputs: Any, estimates: Any) -> tuple[Any, Any]:
 
     needed = [jax.ShapeDtypeStruct((tiles,), jnp.float32) for _ in estimates if cast.is_sampled]
     results = run(first, estimates, blocks=tiles, outputs=[*outputs, *needed], name=name)
-    written, scales = results[: len(outputs)], [x.max() for x in results[len(outputs) :]]
+    written, scales = results[: len(outputs)], list(map(amax, results[len(outputs) :]))
     if not cast.is_sampled:
         return written, estimates
 
@@ -210,10 +210,10 @@ def _cast_tile(
             x = plgpu.layout_cast(x, plgpu.Layout.WGMMA_TRANSPOSED)
             outbox = outbox.transpose((1, 0))
         outbox[...] = x.astype(dtype)
-    row_maxima = [jnp.abs(x).max(1) for x in results[: len(needed_refs)]]
+    row_maxima = [amax(x, 1) for x in results[: len(needed_refs)]]
     plgpu.commit_smem()
     for ref, outbox, (*_, step) in zip(output_refs, outboxes, cast.outputs(), strict=True):
         plgpu.copy_smem_to_gmem(outbox, ref.at[window[::step]])
     for number, ref in enumerate(needed_refs):
-        ref[tile] = cast.raised(number, scales[number], row_maxima[number].max())
+        ref[tile] = cast.raised(number, scales[number], amax(row_maxima[number]))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)

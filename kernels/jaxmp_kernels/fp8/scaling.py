@@ -90,9 +90,11 @@ def estimate_scales(
     return scales
 
 
-def amax(x: jax.Array) -> jax.Array:
-    """Returns the largest magnitude in `x`, which is NaN if any element is."""
-    return jnp.abs(x).max(initial=0)
+def amax(x: jax.Array, axis: int | None = None) -> jax.Array:
+    """Returns the largest magnitude in the fp32 array `x`, which is NaN if any element is."""
+    # On a CPU the maximum of floats may lose a NaN. As an integer, NaN lies above infinity.
+    bits = lax.bitcast_convert_type(jnp.abs(x), jnp.int32)
+    return lax.bitcast_convert_type(bits.max(axis, initial=None if x.size else 0), jnp.float32)
 
 
 def scale_for(largest: jax.Array, dtype: jnp.dtype) -> jax.Array:
