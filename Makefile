@@ -30,7 +30,9 @@ lint: .venv/.tools
 	$(BIN)/lint-imports --no-cache
 
 # Compiling takes much of the time, so XLA's CPU back end has its defaults only in test-newest-numerics.
-QUICK_COMPILER := XLA_FLAGS='--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
+# Lowering is a little quicker without the Python traceback of each operation.
+QUICK_COMPILER := JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 \
+	XLA_FLAGS='--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
 	--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true'
 
 test-pinned: .venv/.tools
