@@ -44,7 +44,8 @@ class Policy:
     softmax and the loss are fp32 under every policy.
 
     With `matmul="fp8"`, a `jaxmp.nn.Linear` rounds the operands of its three matmuls to FP8. What
-    it takes, returns and stores keeps the dtypes above. LM heads and adapters do not use FP8.
+    it takes, returns and stores keeps the dtypes above. The heads and adapters that jaxmp builds,
+    and `Embedding.logits`, do not use FP8.
 
     >>> Policy.from_name("bf16-O1").compute_dtype
     dtype(bfloat16)
@@ -115,8 +116,8 @@ class Policy:
                     setattr(node, name, settings[name])
         if self.matmul and (paths := _flax_matmuls(model)):
             warnings.warn(
-                f"{len(paths)} of Flax's layers, such as {paths[0]}, stay in {self.compute_dtype}. "
-                "Only the linear layers of jaxmp.nn multiply in FP8.",
+                f"Only the linear layers of jaxmp.nn multiply in FP8. Flax's stay in "
+                f"{self.compute_dtype}: {', '.join(paths[:3])}{', ...' * (len(paths) > 3)}.",
                 stacklevel=2,
             )
         return model
@@ -125,7 +126,7 @@ class Policy:
 def _flax_matmuls(model: Any) -> list[str]:
     from flax import nnx
 
-    kinds = nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv
+    kinds = nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose
     found = ((path, x) for path, x in nnx.iter_graph(model) if isinstance(x, kinds))
     return [".".join(map(str, path)) or type(x).__name__ for path, x in found]
 

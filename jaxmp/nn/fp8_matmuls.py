@@ -18,7 +18,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxmp.mesh import mark_varying, varying_axes
 from jaxmp.nn import kernels
 from jaxmp.nn.matmuls import as_rows, from_rows, sharded, spec_of, sum_of_matmuls
 from jaxmp.parallel.weight import LayerVariable
@@ -36,24 +35,16 @@ def suits(weight: LayerVariable, policy: Policy, x: jax.Array) -> bool:
     fp8.check_device(x)
     if reason := fp8.unsupported(weight.shape):
         message = f"A linear layer stays in {jnp.dtype(policy.compute_dtype)}, since FP8 {reason}."
-        warnings.warn(message, StaysWideWarning, stacklevel=3)
+        warnings.warn(message, StaysWideWarning, stacklevel=1)  # So each shape warns once.
     return reason is None
 
 
 def matmuls(x: jax.Array, weights: Sequence[LayerVariable], policy: Policy) -> list[jax.Array]:
     """Returns `x @ weight` for each weight. They share one quantized `x`."""
-    return _apply(x, weights, policy, has_sinks=False)[0]
-
-
-def matmuls_with_sinks(
-    x: jax.Array, weights: Sequence[LayerVariable], policy: Policy
-) -> tuple[list[jax.Array], list[Quantized]]:
-    """Returns what `matmuls` does and, for each result, a sink that nothing may read.
-
-    The caller's backward pass must send each result's gradient to its sink, already quantized. The
-    gradient of the result itself is ignored, so XLA computes it only if a bias or LoRA needs it.
-    """
-    return _apply(x, weights, policy, has_sinks=True)
+    values, sinks = zip(*(weight.operands(beside=x) for weight in weights), strict=True)
+    rows = as_rows(x, values, policy)
+    static = tuple(Matmul.of(rows, weight, policy) for weight in weights)
+    return [from_rows(y, x) for y in _matmuls(static, rows, values, sinks)]
 
 
 class Matmul(NamedTuple):
@@ -101,47 +92,38 @@ class Matmul(NamedTuple):
         return fp8.quantize(weight, copies, estimate, implementation=self.implementation)
 
 
-def _apply(
-    x: jax.Array, weights: Sequence[LayerVariable], policy: Policy, *, has_sinks: bool
-) -> tuple[list[jax.Array], list[Quantized]]:
-    values, sinks = zip(*(weight.operands(beside=x) for weight in weights), strict=True)
-    rows = as_rows(x, values, policy)
-    static = tuple(Matmul.of(rows, weight, policy) for weight in weights)
-    ys, gradient_sinks = _matmuls(static, has_sinks, rows, values, sinks)
-    return [from_rows(y, x) for y in ys], gradient_sinks
-
-
-def _run(
-    static: Sequence[Matmul], has_sinks: bool, x: jax.Array, weights: Any, *, keep: bool
-) -> tuple[Any, Any]:
-    copies = Copies(E4M3, matrix=True, transposed=keep and any(m.learns for m in static))
+def forward(
+    static: Sequence[Matmul], x: jax.Array, weights: Sequence[jax.Array], *, keep: bool
+) -> tuple[list[jax.Array], Quantized]:
+    """Returns the products and, with `keep`, `x` as the weights' gradients read it."""
+    copies = Copies(E4M3, matrix=True, transposed=keep)
     left = fp8.quantize(x, copies, implementation=static[0].implementation)
-    ys = [m.forward(left, weight) for m, weight in zip(static, weights, strict=True)]
-    sinks = [_gradient_sink(y, m) for y, m in zip(ys, static, strict=True)] if has_sinks else []
-    return (ys, sinks), (left._replace(matrix=None), weights)
+    ys = [matmul.forward(left, weight) for matmul, weight in zip(static, weights, strict=True)]
+    return ys, left._replace(matrix=None)
 
 
-def _gradient_sink(y: jax.Array, matmul: Matmul) -> Quantized:
-    matrix = jnp.zeros_like(y, E5M2)
-    scale = mark_varying(jnp.zeros((), jnp.float32), varying_axes(y))
-    return Quantized(matrix, matrix.T if matmul.learns else None, scale)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _matmuls(static: Any, has_sinks: bool, x: jax.Array, weights: Any, sinks: Any) -> Any:
-    return _run(static, has_sinks, x, weights, keep=False)[0]
-
-
-def _forward(static: Any, has_sinks: bool, x: jax.Array, weights: Any, _: Any) -> Any:
-    return _run(static, has_sinks, x, weights, keep=True)
-
-
-def _backward(static: Sequence[Matmul], has_sinks: bool, saved: Any, cotangents: Any) -> Any:
-    (x, weights), (wide, grads) = saved, cotangents
-    if not has_sinks:
-        grads = list(map(Matmul.quantize_gradient, static, wide))
+def backward(
+    static: Sequence[Matmul], x: Quantized, weights: Sequence[jax.Array], grads: Sequence[Quantized]
+) -> tuple[jax.Array, tuple[jax.Array | None, ...]]:
+    """Returns the gradient of `x`, and those for the weights' sinks."""
     x_grad = sum_of_matmuls(map(Matmul.input_gradient, static, grads, weights))
-    return x_grad, None, tuple(m.weight_gradient(x, g) for m, g in zip(static, grads, strict=True))
+    return x_grad, tuple(m.weight_gradient(x, grad) for m, grad in zip(static, grads, strict=True))
 
 
-_matmuls.defvjp(_forward, _backward)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _matmuls(static: Any, x: jax.Array, weights: Any, sinks: Any) -> list[jax.Array]:
+    return forward(static, x, weights, keep=False)[0]
+
+
+def _matmuls_forward(static: Any, x: jax.Array, weights: Any, _: Any) -> Any:
+    ys, kept = forward(static, x, weights, keep=any(matmul.learns for matmul in static))
+    return ys, (kept, weights)
+
+
+def _matmuls_backward(static: Any, saved: Any, grads: Any) -> Any:
+    (x, weights), quantized = saved, list(map(Matmul.quantize_gradient, static, grads))
+    x_grad, weight_grads = backward(static, x, weights, quantized)
+    return x_grad, None, weight_grads
+
+
+_matmuls.defvjp(_matmuls_forward, _matmuls_backward)

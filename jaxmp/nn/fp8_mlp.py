@@ -1,25 +1,33 @@
 """Runs an MLP in FP8, with its activation fused into the casts between the matmuls.
 
-One `custom_vjp` covers the activation and `down`. Its backward pass hands the column layers their
-gradients in FP8, through the sinks of `fp8_matmuls.matmuls_with_sinks`. It keeps only the
-activation's inputs, and computes the output again for the gradient of `down`.
+The column layers' gradients are made in FP8, which JAX must never add up, as `vmap` would. So one
+`custom_vjp` has the backward pass of the activation and of all the matmuls, and the column layers'
+own pass nothing on. Their biases and LoRA lie in between, and are differentiated as usual. The
+backward pass keeps the activation's inputs, and computes its output again for `down`.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxmp.mesh import mark_varying, varying_axes
 from jaxmp.nn import fp8_matmuls, kernels, linear, matmuls
 from jaxmp.nn.fp8_matmuls import Matmul
 from jaxmp.nn.fused_mlp import Parts
 from jaxmp.nn.linear import LINEAR_OUTPUT, Linear, LowRankAdapter
+from jaxmp.parallel.collectives import (
+    enter_tensor_region,
+    gather_positions,
+    is_sequence_parallel,
+    sequence_parallelism,
+)
 from jaxmp_kernels import backend, choices, fp8
 from jaxmp_kernels.activation import Activation
-from jaxmp_kernels.fp8 import E4M3, E5M2, Copies, activation
+from jaxmp_kernels.fp8 import E4M3, E5M2, Copies, Quantized, activation
 
 
 def can_fuse(x: jax.Array, parts: Parts) -> bool:
@@ -49,55 +57,86 @@ def _unsupported(x: jax.Array, parts: Parts) -> str | None:
 
 def fused_mlp(x: jax.Array, keys: jax.Array | None, parts: Parts) -> jax.Array:
     """Returns the output of the MLP, for which `can_fuse` must hold."""
-    columns, down = parts.columns, parts.down
-
-    def multiply(x: jax.Array, layers: Sequence[Linear]) -> Any:
-        return fp8_matmuls.matmuls_with_sinks(x, [layer.weight for layer in layers], down.policy)
-
+    columns, down, policy = parts.columns, parts.down, parts.down.policy
     x, adapter_input = linear.with_adapter_input(x, columns)
-    products, gradient_sinks = linear.in_tensor_region(multiply, x, columns)
+    whole = enter_tensor_region(x)
+    weights, sinks = zip(*(y.weight.operands(beside=whole) for y in (*columns, down)), strict=True)
+    rows = matmuls.as_rows(whole, weights[:-1], policy)
+    *first, last = (Matmul.of(rows, layer.weight, policy) for layer in (*columns, down))
+    learns = any(matmul.learns for matmul in first)
+    static = _Static(parts.activation, tuple(first), last, learns and is_sequence_parallel())
+
+    products, quantized = _project(static, learns and not static.regathers, rows, weights[:-1])
+    products = [matmuls.from_rows(y, whole) for y in products]
     projected = linear.finish(columns, adapter_input, products, keys)
-    weight, sink = down.weight.operands(beside=projected[0])
-    inputs = [matmuls.as_rows(y, [weight], down.policy) for y in projected]
-    learns = tuple(not layer.weight.is_frozen for layer in columns)
-    static = _Static(parts.activation, Matmul.of(inputs[0], down.weight, down.policy), learns)
-    y = _activation_and_matmul(static, inputs, gradient_sinks, weight, sink)
+    inputs = [matmuls.as_rows(y, weights[-1:], policy) for y in projected]
+    targets = jax.tree.map(lambda y: mark_varying(y, varying_axes(inputs[0])), (rows, sinks))
+    y = _finish(static, inputs, x if static.regathers else quantized, weights, targets)
     y = linear.finish_row(down, matmuls.from_rows(y, projected[0]))
     return checkpoint_name(y, LINEAR_OUTPUT)
 
 
 class _Static(NamedTuple):
     activation: Activation
+    columns: tuple[Matmul, ...]
     down: Matmul
-    columns_learn: tuple[bool, ...]
+    regathers: bool  # The backward pass keeps only this rank's shard of the input's sequence.
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _project(static: _Static, keep: bool, x: jax.Array, weights: Any) -> tuple[Any, Quantized]:
+    """Returns the column layers' products and, with `keep`, `x` for their weights' gradients."""
+    products, quantized = fp8_matmuls.forward(static.columns, x, weights, keep=False)
+    # Without a backward pass nothing reads the transpose, so the kernel need not write it.
+    return products, quantized._replace(transposed=jnp.zeros_like(x.T, E4M3) if keep else None)
+
+
+def _project_forward(static: _Static, keep: bool, x: jax.Array, weights: Any) -> Any:
+    return fp8_matmuls.forward(static.columns, x, weights, keep=keep), None
+
+
+_project.defvjp(_project_forward, lambda *_: (None, None))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _activation_and_matmul(static: _Static, *operands: Any) -> jax.Array:
-    return _forward(static, *operands)[0]
-
-
-def _forward(static: _Static, inputs: Any, _: Any, weight: jax.Array, __: Any) -> Any:
+def _finish(static: _Static, inputs: Any, x: Any, weights: Any, targets: Any) -> jax.Array:
+    """Returns the product of `down`. `targets` has the MLP's input and the weights' sinks."""
     function, down = activation.Forward(static.activation), static.down
     copies = [Copies(E4M3, matrix=True)]
     [output] = fp8.quantize_results(function, inputs, copies, implementation=down.implementation)
-    return down.forward(output, weight), (inputs, weight)
+    return down.forward(output, weights[-1])
+
+
+def _forward(static: _Static, inputs: Any, x: Any, weights: Any, targets: Any) -> Any:
+    return _finish(static, inputs, x, weights, targets), (inputs, x, weights)
 
 
 def _backward(static: _Static, saved: Any, y_grad: jax.Array) -> Any:
-    (inputs, weight), down = saved, static.down
+    (inputs, x, (*weights, last)), down = saved, static.down
     quantized = down.quantize_gradient(y_grad)
-    function, grad = activation.Backward(static.activation), down.input_gradient(quantized, weight)
+    function, grad = activation.Backward(static.activation), down.input_gradient(quantized, last)
     # Each result is an operand of one weight's gradient, which reads it transposed.
-    copies = [Copies(E5M2, matrix=True, transposed=learns) for learns in static.columns_learn]
+    copies = [Copies(E5M2, matrix=True, transposed=matmul.learns) for matmul in static.columns]
     copies.append(Copies(E4M3, transposed=down.learns))
-    *input_grads, output = fp8.quantize_results(
+    *grads, output = fp8.quantize_results(
         function, [grad, *inputs], copies, implementation=down.implementation
     )
+    last_grad = down.weight_gradient(output, quantized)
+    if static.regathers:
+        x = _gathered_again(x, down, after=quantized)
+    x_grad, weight_grads = fp8_matmuls.backward(static.columns, x, weights, grads)
     # Only biases and LoRA read the gradients in the compute dtype. XLA drops them otherwise.
-    *wide, _ = function(*(x.astype(jnp.float32) for x in (grad, *inputs)))
-    wide = [x.astype(grad.dtype) for x in wide]
-    return wide, input_grads, None, down.weight_gradient(output, quantized)
+    *wide, _ = function(*(y.astype(jnp.float32) for y in (grad, *inputs)))
+    wide = [y.astype(grad.dtype) for y in wide]
+    return wide, None, None, (x_grad, (*weight_grads, last_grad))
 
 
-_activation_and_matmul.defvjp(_forward, _backward)
+_finish.defvjp(_forward, _backward)
+
+
+def _gathered_again(shard: jax.Array, matmul: Matmul, *, after: Quantized) -> Quantized:
+    # Without the barrier, XLA would keep what the forward pass gathered.
+    shard, _ = lax.optimization_barrier((shard, after.scale))
+    with sequence_parallelism(True):  # The backward pass is traced outside the forward's context.
+        rows = gather_positions(shard).astype(matmul.dtype).reshape(-1, shard.shape[-1])
+    return fp8.quantize(rows, Copies(E4M3, transposed=True), implementation=matmul.implementation)

@@ -1,6 +1,6 @@
 """Defines the linear layer, which is replicated, column-parallel or row-parallel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import jax
@@ -148,19 +148,12 @@ def with_adapter_input(x: jax.Array, layers: Sequence[Linear]) -> tuple[jax.Arra
 
 def column_matmuls(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
     """Multiplies `x` by each column layer's weight, without its bias or its adapter."""
-    return in_tensor_region(_multiply, x, layers)
 
-
-def in_tensor_region[T](
-    multiply: Callable[[jax.Array, Sequence[Linear]], T], x: jax.Array, layers: Sequence[Linear]
-) -> T:
-    """Returns `multiply(x, layers)`, with the communication that column layers need before it."""
-
-    def run(x: jax.Array, layers: Sequence[Linear]) -> T:
-        return multiply(enter_tensor_region(x), layers)
+    def multiply(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
+        return _multiply(enter_tensor_region(x), layers)
 
     # The checkpoint saves only this rank's shard of the sequence. The backward pass gathers again.
-    return (jax.checkpoint(run) if is_sequence_parallel() else run)(x, layers)
+    return (jax.checkpoint(multiply) if is_sequence_parallel() else multiply)(x, layers)
 
 
 def _multiply(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:

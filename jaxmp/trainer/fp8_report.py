@@ -40,8 +40,11 @@ def lines(model: nnx.Module, mesh: Mesh) -> Iterator[str]:
         return
     with tracing_on(mesh):
         is_emulated = backend.target().capability is None
-    how = "emulated, which rounds as a GPU does but is slower" if is_emulated else "on tensor cores"
-    yield f"FP8: {len(by_reason.pop(None, ()))} of the blocks' {total} linear layers, {how}"
+    if used := len(by_reason.pop(None, ())):
+        how = "emulated, which is slower than bf16" if is_emulated else "on tensor cores"
+        yield f"FP8: {used} of the blocks' {total} linear layers, {how}"
+    else:
+        yield f"FP8: none of the blocks' {total} linear layers, so this run is in bf16-O2"
     for reason, (first, *others) in by_reason.items():
         layers = f"{first} and {len(others)} more stay" if others else f"{first} stays"
         yield f"Note: {layers} in bf16, since FP8 {reason}."

@@ -1,6 +1,7 @@
 """Checks linear layers and the MLP in FP8, against the same roundings in float64."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -161,16 +162,40 @@ def test_a_users_own_sharded_step_gives_one_devices_gradients(kind):
     assert max(jax.tree.leaves(jax.tree.map(relative_error, found, expected))) < 1e-3
 
 
+@pytest.mark.parametrize("batched", ["x", "up.bias", "down.weight"])
+def test_the_gradient_of_a_vmap_is_that_of_a_loop(batched):
+    """JAX sums the gradient of what a vmap shares, which must happen after FP8 and not in it."""
+    graph, params = nnx.split(make_mlp(gated=True))
+
+    def loss(params, factor):
+        mlp = nnx.merge(graph, params, copy=True)
+        if batched != "x":
+            weight = operator.attrgetter(batched)(mlp)
+            weight.set_value(weight.get_value() * factor)
+        return weighted_sum(mlp, X * factor if batched == "x" else X)
+
+    def gradient(mapped):
+        factors = jnp.array([1, 3, -0.5], bf16)
+        differentiate = jax.grad(lambda p: mapped(functools.partial(loss, p), factors).sum())
+        # XLA would leave out different roundings to bf16 in the two, and so round to other FP8s.
+        return jax.jit(differentiate, compiler_options={"xla_allow_excess_precision": False})(
+            params
+        )
+
+    found, expected = gradient(lambda f, x: jax.vmap(f)(x)), gradient(jax.lax.map)
+    assert max(jax.tree.leaves(jax.tree.map(relative_error, found, expected))) < 0.01
+
+
 def test_a_layer_whose_shape_does_not_suit_stays_in_bf16_and_says_so():
     make = functools.partial(nn.Linear, 64, 24)
     layer = make(policy=FP8, rngs=nnx.Rngs(0))
-    with pytest.warns(StaysWideWarning, match=r"stays in bfloat16.*multiple of 16.*\(64, 24\)"):
+    with pytest.warns(StaysWideWarning, match=r"stays in bfloat16.*multiple of 16.*64 and 24"):
         y = layer(X)
     np.testing.assert_array_equal(y, jaxmp.Policy.from_name("bf16-O2").apply(layer)(X))
 
 
 def test_flaxs_layers_say_that_they_have_no_fp8():
-    with pytest.warns(UserWarning, match="1 of Flax's layers, such as layers.0, stay in bfloat16"):
+    with pytest.warns(UserWarning, match="Flax's stay in bfloat16: layers.0"):
         FP8.apply(nnx.Sequential(nnx.Linear(16, 16, rngs=nnx.Rngs(0))))
 
 

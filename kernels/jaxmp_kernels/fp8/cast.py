@@ -111,7 +111,7 @@ def _unsupported(shape: tuple[int, ...], dtype: Any) -> str | None:
 def _refuse_a_derivative(*_: Any) -> NoReturn:
     raise TypeError(
         "A layer in FP8 has no second derivative, which a gradient penalty or a Hessian needs. "
-        'Give that part of the model Policy.from_name("bf16-O2").'
+        "Give that part of the model a Policy with matmul=None, such as bf16-O2."
     )
 
 

@@ -32,8 +32,8 @@ def unsupported(weight_shape: tuple[int, ...]) -> str | None:
     """Says why cuBLASLt cannot take such a weight, in words that follow "FP8", or returns None."""
     if any(length % _MULTIPLE for length in weight_shape):
         return (
-            f"needs a multiple of {_MULTIPLE} inputs and outputs on each device, not a weight of "
-            f"shape {weight_shape}"
+            f"needs a multiple of {_MULTIPLE} inputs and outputs on each tensor rank, not "
+            f"{weight_shape[0]} and {weight_shape[1]}"
         )
     return None
 
