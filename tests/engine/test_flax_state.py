@@ -14,7 +14,7 @@ import jaxmp
 from helpers import assert_close, assert_same_bits
 from jaxmp import nn
 from jaxmp.checkpoint.step_folder import read_notes
-from jaxmp.engine import losses
+from jaxmp.engine import init, losses
 from jaxmp.utils import trees
 
 SHAPE = 8, 4, 16
@@ -233,6 +233,18 @@ class Rotary(nnx.Module):
         self.cos = jnp.cos(jnp.arange(4.0) + seed)
 
 
+def test_a_table_that_is_made_under_vmap_is_state_or_is_refused():
+    """Flax takes a traced array for state on Python 3.12.15, and for a setting on 3.12.1."""
+    build = functools.partial(init.as_module, lambda: Stacked(Rotary))
+    if jax.vmap(lambda x: nnx.is_data(x))(jnp.zeros(1)).all():
+        assert nnx.state(build())["layers"]["cos"].shape == (3, 4)
+    else:
+        with pytest.raises(
+            TypeError, match=r"'layers/cos' was made under.*Wrap it in nnx.Variable"
+        ):
+            build()
+
+
 class WithTables(nn.StagedModel):
     def __init__(self, seed=0):
         rotary, self.scale = Rotary(seed), jnp.array(2.0)
@@ -333,7 +345,6 @@ def training_norm():
         (lambda: Writes(lambda m, x: setattr(m, "total", x.sum())), "writes to 'total'"),
         (lambda: Writes(lambda m, x: m.weight.set_value(x[0, 0])), "writes to 'weight'"),
         (Normalized, "writes to 'layer/layer_instance/kernel'.*nnx.WeightNorm"),
-        (lambda: Stacked(Rotary), "'layers/cos' was made under.*Wrap it in nnx.Variable"),
         (training_norm, "BatchNorm 'norm' updates its statistics.*use_running_average=True"),
         (lambda: CountsWeights(None), "count may read only the batch"),
         (TwoInputs, r"takes \(inputs, labels\). Put all inputs in the batch"),
