@@ -87,6 +87,7 @@ class Matmul(NamedTuple):
         return product.astype(self.sink_dtype)
 
     def _quantized(self, weight: jax.Array, copies: Copies, *, after: Quantized) -> Quantized:
+        weight = weight.astype(self.dtype)  # `value_and_grad` hands over a widened weight.
         # Without the barrier, XLA may quantize all weights at the start and hold their copies.
         estimate, _ = lax.optimization_barrier((fp8.estimate_scale(weight, E4M3), after.scale))
         return fp8.quantize(weight, copies, estimate, implementation=self.implementation)

@@ -128,5 +128,8 @@ def test_the_compiled_step_calls_cublaslt_in_fp8_for_each_of_them(family):
     text = step.lower(state, batch).compile().as_text()
     assert text.count('custom_call_target="__cublas$lt$matmul$f8"') == 3 * LINEAR_LAYERS[family]
     with jax.default_device(jax.devices("cpu")[0]):
-        exact = nnx.jit(nnx.grad(mean_loss))(jaxmp.Policy().apply(jax.device_get(model)), batch)
-    assert relative_error(10 * flat(step(state, batch)[0].optimizer.mu), flat(exact)) < 0.15
+        gradient, on_cpu = nnx.jit(nnx.grad(mean_loss)), jax.device_get(model)
+        emulated = flat(gradient(on_cpu, batch))
+        exact = flat(gradient(jaxmp.Policy().apply(on_cpu), batch))
+    found = 10 * flat(step(state, batch)[0].optimizer.mu)
+    assert relative_error(found, exact) < 1.5 * relative_error(emulated, exact)

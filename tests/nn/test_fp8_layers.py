@@ -92,10 +92,7 @@ def test_a_linear_layer_rounds_the_operands_of_its_three_matmuls(on_gpu, grad_dt
 @pytest.mark.parametrize(("gated", "fuse"), [(True, True), (False, True), (True, False)])
 def test_an_mlp_rounds_as_its_linear_layers_do(on_gpu, gated, fuse):
     mlp = make_mlp(gated=gated, bias=not gated, activation="silu", fuse=fuse)
-    with choices.recording() as found:
-        y, x_grad, grads = run(on_gpu, mlp)
-    if on_gpu:
-        assert ("FP8 casts" in found.used, "FP8 casts" in found.reasons) == (True, not fuse)
+    y, x_grad, grads = run(on_gpu, mlp)
 
     between = as_float64 if fuse else narrow  # The kernel casts from fp32.
     names = ["gate", "up"] if gated else ["up"]
@@ -184,6 +181,13 @@ def test_the_gradient_of_a_vmap_is_that_of_a_loop(batched):
 
     found, expected = gradient(lambda f, x: jax.vmap(f)(x)), gradient(jax.lax.map)
     assert max(jax.tree.leaves(jax.tree.map(relative_error, found, expected))) < 0.01
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_users_own_step_casts_in_the_kernel(fuse):
+    with gpus.attached("9.0"), choices.recording() as found:
+        jax.jit(results).trace(make_mlp(fuse=fuse))
+    assert (found.used, list(found.reasons)) == (["FP8 casts"], [] if fuse else ["FP8 casts"])
 
 
 def test_a_layer_whose_shape_does_not_suit_stays_in_bf16_and_says_so():

@@ -56,6 +56,8 @@ def matmul(
         return dot(left, right, precision=_FAST if fast else _ACCURATE, preferred_element_type=wide)
 
     def emulated(*operands: jax.Array) -> jax.Array:
+        # Without the barrier, XLA may drop a cast to FP8 together with the one back.
+        operands = lax.optimization_barrier(operands)
         return dot(*(x.astype(jnp.float32) for x in operands), precision="highest").astype(wide)
 
     if min(*a.matrix.shape, *b.transposed.shape) <= 1:
