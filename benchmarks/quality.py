@@ -41,7 +41,7 @@ VARIANTS = {
     "fp8": "--precision fp8",
     **{
         f"{dtype} moments": f"--optimizer.mu-dtype {dtype} --optimizer.nu-dtype {dtype}"
-        for dtype in ("bf16", "fp16", "int8")
+        for dtype in ("bf16", "int8")
     },
 }
 
@@ -103,7 +103,7 @@ def main():
     parser.add_argument("--out", type=Path, default=RESULTS / "quality.json")
     parser.add_argument("--dictionary", type=Path, default="/usr/share/dictd/gcide.dict.dz")
     parser.add_argument("--tokens", type=Path, default="runs/gcide", help="made if it is missing")
-    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--flags", default="", help="more flags of `jaxmp train`")
     arguments = parser.parse_args()
