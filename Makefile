@@ -15,7 +15,7 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 CUDA := $(if $(DRIVER),$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
 	| awk '$$1 + 0 < 7.5 { old = 1 } END { print (NR && !old && $(DRIVER) >= 580) ? ",cuda" : ",cuda12" }'))
 
-.PHONY: train test lint test-quick test-pinned test-gpu setup wheel wrong-cuda \
+.PHONY: train test lint test-quick test-pinned test-slow test-gpu setup wheel wrong-cuda \
 	newest test-newest test-newest-numerics test-newest-internals
 
 train: setup
@@ -36,7 +36,10 @@ QUICK_COMPILER := JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 \
 	--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true'
 
 test-pinned: .venv/.tools
-	JAX_PLATFORMS=cpu $(QUICK_COMPILER) $(BIN)/$(PYTEST)
+	JAX_PLATFORMS=cpu $(QUICK_COMPILER) $(BIN)/$(PYTEST) -m "not slow"
+
+test-slow: .venv/.tools
+	JAX_PLATFORMS=cpu $(QUICK_COMPILER) $(BIN)/$(PYTEST) -m slow
 
 # This leaves out the large meshes, the signal and multi-process jobs, and most runs of the command.
 test-quick: lint
@@ -66,7 +69,7 @@ test-newest-internals: newest
 		$(addprefix tests/engine/test_,flax_state.py functional.py init.py pipeline.py stash.py) \
 		$(addprefix tests/plan/test_,plan.py plan_memory.py) \
 		$(addprefix tests/checkpoint/test_,checkpoints.py saving.py) \
-		tests/parallel/test_sharded_parameters.py tests/trainer/test_gpus.py -m "not pinned_only" \
+		tests/parallel/test_sharded_parameters.py tests/trainer/test_gpus.py -m "not pinned_only and not slow" \
 		-k "not each_recipe_has_the_reference_gradient"
 
 test-gpu: .venv/.tools

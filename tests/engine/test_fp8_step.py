@@ -69,7 +69,9 @@ def test_a_frozen_base_has_no_weight_gradient_and_its_adapters_stay_in_bf16():
             (2,),
             {"microbatches": 2, "zero_stage": 2},
         ),
-        ("t5", {"gated": True, "activation": "gelu-tanh"}, (1, 2), {}),
+        pytest.param(
+            "t5", {"gated": True, "activation": "gelu-tanh"}, (1, 2), {}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_mesh_is_as_close_to_fp32_as_one_device_is(family, changes, sizes, options):

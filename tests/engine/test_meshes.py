@@ -25,7 +25,13 @@ def errors(tmp_path_factory):
     return compare
 
 
-@pytest.mark.parametrize("name", CASES)
+# The other cases have the same families, axes and stages, in other combinations.
+SLOW = {"interleaved", "odd-data", "odd-data-zero-3", "bert-2x2x2-sequence", "tuned-2x2x2-sequence"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.slow) if x in SLOW else x for x in CASES]
+)
 def test_twenty_steps_with_dropout_equal_one_devices(name, errors, tmp_path):
     mesh_cases.run(CASES[name], tmp_path)
     loss_error, gradient_error = errors(CASES[name], tmp_path)

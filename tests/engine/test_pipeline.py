@@ -17,7 +17,7 @@ from helpers import assert_close, assert_same_bits, cast, collectives, equations
 from jaxmp.models import GPT
 from tiny_models import CONFIG, flat, make_batch, make_model, params_of
 
-PINNED = pytest.mark.pinned_only
+PINNED, SLOW = pytest.mark.pinned_only, pytest.mark.slow
 
 
 def abstract_step(mesh, *, layers=2, checkpointing="none", **options):
@@ -33,9 +33,9 @@ def compiled(step):
     ("precision", "grad_dtype", "options", "checkpointing"),
     [
         ("bf16-O2", "fp32", {"accumulate_dtype": "remainder", "reduce_dtype": "bf16"}, "none"),
-        pytest.param("bf16-O1", "bf16", {"sequence_parallel": True}, "selective", marks=PINNED),
+        pytest.param("bf16-O1", "bf16", {"sequence_parallel": True}, "selective", marks=SLOW),
         ("fp16-O2", "fp16", {"sequence_parallel": True}, "full"),
-        pytest.param("fp16-O1", "fp32", {}, "none", marks=PINNED),
+        pytest.param("fp16-O1", "fp32", {}, "none", marks=SLOW),
     ],
 )
 def test_each_recipe_has_the_reference_gradient(precision, grad_dtype, options, checkpointing):

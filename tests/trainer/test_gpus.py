@@ -94,7 +94,7 @@ def test_the_default_step_lowers_for_each_gpu_with_the_kernels_that_it_reports(c
 @pytest.mark.parametrize(
     "capability",
     # 8.9 takes the kernels of 8.0, none of which depends on shared memory.
-    ["9.0", *(pytest.param(x, marks=pytest.mark.pinned_only) for x in ("8.0", "10.0", "12.0"))],
+    ["9.0", *(pytest.param(x, marks=pytest.mark.slow) for x in ("8.0", "10.0", "12.0"))],
 )
 def test_each_full_size_presets_layers_lower_for_each_gpu(capability, preset):
     """Adam's choice does not depend on a model's shapes, and is the default step's."""
