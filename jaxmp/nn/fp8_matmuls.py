@@ -43,7 +43,9 @@ def matmuls(x: jax.Array, weights: Sequence[LayerVariable], policy: Policy) -> l
     """Returns `x @ weight` for each weight. They share one quantized `x`."""
     values, sinks = zip(*(weight.operands(beside=x) for weight in weights), strict=True)
     rows = as_rows(x, values, policy)
-    static = tuple(Matmul.of(rows, weight, policy) for weight in weights)
+    static = tuple(
+        Matmul.of(rows, policy, *own) for own in zip(weights, values, sinks, strict=True)
+    )
     return [from_rows(y, x) for y in _matmuls(static, rows, values, sinks)]
 
 
@@ -57,8 +59,9 @@ class Matmul(NamedTuple):
     implementation: Implementation
 
     @classmethod
-    def of(cls, x: jax.Array, weight: LayerVariable, policy: Policy) -> Self:
-        value, sink = weight.operands(beside=x)
+    def of(
+        cls, x: jax.Array, policy: Policy, weight: LayerVariable, value: jax.Array, sink: jax.Array
+    ) -> Self:
         specs = (spec_of(x)[0], spec_of(value)[1]), spec_of(x), spec_of(value)
         shardings: Any = tuple(sharded(x, spec) or sharded(value, spec) for spec in specs)
         grad_dtype = None if weight.is_frozen else policy.grad_dtype

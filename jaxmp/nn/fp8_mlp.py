@@ -60,9 +60,12 @@ def fused_mlp(x: jax.Array, keys: jax.Array | None, parts: Parts) -> jax.Array:
     columns, down, policy = parts.columns, parts.down, parts.down.policy
     x, adapter_input = linear.with_adapter_input(x, columns)
     whole = enter_tensor_region(x)
-    weights, sinks = zip(*(y.weight.operands(beside=whole) for y in (*columns, down)), strict=True)
+    variables = [layer.weight for layer in (*columns, down)]
+    weights, sinks = zip(*(weight.operands(beside=whole) for weight in variables), strict=True)
     rows = matmuls.as_rows(whole, weights[:-1], policy)
-    *first, last = (Matmul.of(rows, layer.weight, policy) for layer in (*columns, down))
+    *first, last = (
+        Matmul.of(rows, policy, *own) for own in zip(variables, weights, sinks, strict=True)
+    )
     learns = any(matmul.learns for matmul in first)
     static = _Static(parts.activation, tuple(first), last, learns and is_sequence_parallel())
 

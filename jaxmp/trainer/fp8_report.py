@@ -33,8 +33,8 @@ def lines(model: nnx.Module, mesh: Mesh) -> Iterator[str]:
     for path, layer in nnx.iter_graph(model):
         if asks_for_fp8(layer):
             shape = list(layer.weight.shape)
-            if layer.split:
-                shape[layer.split == "column"] //= mesh.shape[TENSOR]
+            if (dim := layer.weight.tensor_dim) is not None:
+                shape[dim] //= mesh.shape[TENSOR]
             by_reason[fp8.unsupported(tuple(shape))].append(".".join(map(str, path)))
     if not (total := sum(map(len, by_reason.values()))):
         return
