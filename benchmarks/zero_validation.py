@@ -67,7 +67,8 @@ def main():
     if arguments.only:
         print(json.dumps(compare(*arguments.only)))
         return
-    cases, rows = [(model, recipe) for model in MODELS for recipe in RECIPES], {}
+    recipes = [name for name in RECIPES if name != "fp8"]  # The limit is one for 16 bits.
+    cases, rows = [(model, recipe) for model in MODELS for recipe in recipes], {}
     with ThreadPoolExecutor(arguments.jobs) as pool:
         results = pool.map(lambda case: in_own_process(__file__, "--only", *case), cases)
         for case, row in zip(cases, results, strict=True):
