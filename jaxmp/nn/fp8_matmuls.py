@@ -72,7 +72,7 @@ class Matmul(NamedTuple):
         return self.grad_dtype is not None
 
     def forward(self, x: Quantized, weight: jax.Array) -> jax.Array:
-        right = self._quantized(weight, Copies(E4M3, transposed=True), after=x)
+        x, right = self._operands(x, weight, Copies(E4M3, transposed=True))
         return fp8.matmul(x, right, self.dtype, fast=True, out_sharding=self.shardings[0])
 
     def quantize_gradient(self, grad: jax.Array) -> Quantized:
@@ -80,8 +80,8 @@ class Matmul(NamedTuple):
         return fp8.quantize(grad, copies, implementation=self.implementation)
 
     def input_gradient(self, grad: Quantized, weight: jax.Array) -> jax.Array:
-        right = self._quantized(weight, Copies(E4M3, matrix=True), after=grad).T
-        return fp8.matmul(grad, right, self.dtype, out_sharding=self.shardings[1])
+        grad, right = self._operands(grad, weight, Copies(E4M3, matrix=True))
+        return fp8.matmul(grad, right.T, self.dtype, out_sharding=self.shardings[1])
 
     def weight_gradient(self, x: Quantized, grad: Quantized) -> jax.Array | None:
         if not self.learns:
@@ -89,11 +89,16 @@ class Matmul(NamedTuple):
         product = fp8.matmul(x.T, grad, self.grad_dtype, out_sharding=self.shardings[2])
         return product.astype(self.sink_dtype)
 
-    def _quantized(self, weight: jax.Array, copies: Copies, *, after: Quantized) -> Quantized:
+    def _operands(
+        self, left: Quantized, weight: jax.Array, copies: Copies
+    ) -> tuple[Quantized, Quantized]:
+        """Returns `left` and the quantized weight, whose cast waits for `left`."""
         weight = weight.astype(self.dtype)  # `value_and_grad` hands over a widened weight.
-        # Without the barrier, XLA may quantize all weights at the start and hold their copies.
-        estimate, _ = lax.optimization_barrier((fp8.estimate_scale(weight, E4M3), after.scale))
-        return fp8.quantize(weight, copies, estimate, implementation=self.implementation)
+        # Without the barrier, XLA quantizes later layers' weights early and holds their copies.
+        # Both results must be used, or it drops the other operand.
+        estimate, scale = lax.optimization_barrier((fp8.estimate_scale(weight, E4M3), left.scale))
+        right = fp8.quantize(weight, copies, estimate, implementation=self.implementation)
+        return left._replace(scale=scale), right
 
 
 def forward(

@@ -117,6 +117,10 @@ def _forward(static: _Static, inputs: Any, x: Any, weights: Any, targets: Any) -
 def _backward(static: _Static, saved: Any, y_grad: jax.Array) -> Any:
     (inputs, x, (*weights, last)), down = saved, static.down
     quantized = down.quantize_gradient(y_grad)
+    if static.regathers:
+        # Without the barrier, XLA would keep what the forward pass gathered.
+        x, quantized = lax.optimization_barrier((x, quantized))
+        x = _gathered_again(x, down)
     function, grad = activation.Backward(static.activation), down.input_gradient(quantized, last)
     # Each result is an operand of one weight's gradient, which reads it transposed.
     copies = [Copies(E5M2, matrix=True, transposed=matmul.learns) for matmul in static.columns]
@@ -125,8 +129,6 @@ def _backward(static: _Static, saved: Any, y_grad: jax.Array) -> Any:
         function, [grad, *inputs], copies, implementation=down.implementation
     )
     last_grad = down.weight_gradient(output, quantized)
-    if static.regathers:
-        x = _gathered_again(x, down, after=quantized)
     x_grad, weight_grads = fp8_matmuls.backward(static.columns, x, weights, grads)
     # Only biases and LoRA read the gradients in the compute dtype. XLA drops them otherwise.
     *wide, _ = function(*(y.astype(jnp.float32) for y in (grad, *inputs)))
@@ -137,9 +139,7 @@ def _backward(static: _Static, saved: Any, y_grad: jax.Array) -> Any:
 _finish.defvjp(_forward, _backward)
 
 
-def _gathered_again(shard: jax.Array, matmul: Matmul, *, after: Quantized) -> Quantized:
-    # Without the barrier, XLA would keep what the forward pass gathered.
-    shard, _ = lax.optimization_barrier((shard, after.scale))
+def _gathered_again(shard: jax.Array, matmul: Matmul) -> Quantized:
     with sequence_parallelism(True):  # The backward pass is traced outside the forward's context.
         rows = gather_positions(shard).astype(matmul.dtype).reshape(-1, shard.shape[-1])
     return fp8.quantize(rows, Copies(E4M3, transposed=True), implementation=matmul.implementation)

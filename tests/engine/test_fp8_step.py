@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from jax.extend import source_info_util
 
 import gpus
 import jaxmp
@@ -52,6 +53,22 @@ def test_a_block_or_a_layer_opts_out():
 
 def test_a_frozen_base_has_no_weight_gradient_and_its_adapters_stay_in_bf16():
     assert fp8_matmuls(model_of("llama", peft=(LORA,)), "llama") == 2 * 7
+
+
+def test_the_barriers_that_delay_a_cast_or_a_gather_have_no_unused_result():
+    """XLA drops such an operand, and the copies of all layers then raise the peak."""
+    with backend.abstract_mode():
+        step = step_of(model_of("llama"), 1, 2, sequence_parallel=True)
+        jaxpr = step.trace(make_batch(family="llama")).jaxpr
+    barriers = [
+        x
+        for x in equations(jaxpr)
+        if x.primitive is jax.lax.optimization_barrier_p
+        and "nn/fp8_" in source_info_util.summarize(x.source_info)
+    ]
+    assert len(barriers) == 2 * LINEAR_LAYERS["llama"] + 1
+    read = {id(x) for equation in equations(jaxpr) for x in equation.invars}
+    assert all(id(x) in read for barrier in barriers for x in barrier.outvars)
 
 
 @pytest.mark.parametrize(
