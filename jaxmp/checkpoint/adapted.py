@@ -8,7 +8,7 @@ from flax import nnx
 from jaxmp import peft
 from jaxmp.models.config import ModelConfig
 from jaxmp.models.pretrained import Pretrained
-from jaxmp.parallel.host_weights import LazyWeights, Shapes, Weights
+from jaxmp.parallel.host_weights import LazyWeights, Shapes, Weights, joined, without
 from jaxmp.peft.merging import check_mergeable, merged_weights
 from jaxmp.peft.method import Method, methods_of
 from jaxmp.policy import Policy
@@ -30,15 +30,14 @@ class Adapted(Pretrained):
         if not all(method.describe() in theirs for method in self.methods):
             return super().weights_for(model)
         self.check_for(model)
-        return self._unmerged()
+        return without(self._unmerged(), self.new_modules(model.config))
 
     def _merged(self, shapes: Shapes) -> Weights:
         check_mergeable(self.methods)
         return LazyWeights(shapes, merged_weights(self.methods, self._unmerged()).__getitem__)
 
     def _unmerged(self) -> Weights:
-        base, adapter = self.base_and_adapter()
-        return LazyWeights([*base, *adapter], lambda p: (adapter if p in adapter else base)[p])
+        return joined(*self.base_and_adapter())
 
 
 def abstract_model(config: ModelConfig, methods: Sequence[Method], policy: Policy) -> Any:

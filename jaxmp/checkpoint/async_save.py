@@ -39,10 +39,22 @@ class Saver:
         if keep is not None:
             Range(at_least=1).check("keep", keep)
         self._pending: Future[None] | None = None
+        self._spared: int | None = None
         self.step: int | None = None
 
-    def start(self, step: int, arrays: dict[str, Any], mesh: Mesh, notes: dict[str, Any]) -> None:
-        """Returns once `arrays` are on the host. Call `wait` for the previous save first."""
+    def start(
+        self,
+        step: int,
+        arrays: dict[str, Any],
+        mesh: Mesh,
+        notes: dict[str, Any],
+        spared: int | None,
+    ) -> None:
+        """Returns once `arrays` are on the host. Call `wait` for the previous save first.
+
+        The checkpoint of the step `spared` stays, however old it is.
+        """
+        self._spared = spared
         draft = self._folder / f"{step}{DRAFT}"
         with self._explaining_failure(step):
             if is_primary():
@@ -83,7 +95,7 @@ class Saver:
             integrity.write_checksums(draft, process)
             barrier("checked")
             if is_primary():
-                step_folder.commit(draft, checkpoint, self._keep)
+                step_folder.commit(draft, checkpoint, self._keep, self._spared)
             barrier("committed")
             if not is_primary():
                 shared_folder.wait_for(checkpoint)

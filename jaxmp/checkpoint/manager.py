@@ -80,8 +80,11 @@ class Checkpoints:
         """Raises the error of a save that has failed in the background. It does not wait."""
         self._saver.raise_if_failed()
 
-    def save(self, state: State) -> None:
-        """Returns once `state` is copied to the host. Raises if the previous save failed."""
+    def save(self, state: State, *, also_keep: int | None = None) -> None:
+        """Returns once `state` is copied to the host. Raises if the previous save failed.
+
+        This save does not delete the checkpoint of the step `also_keep`, such as the best so far.
+        """
         self._saver.wait()
         step, latest = int(state.step), self.latest_step()
         if latest is not None and step <= latest:
@@ -99,7 +102,7 @@ class Checkpoints:
             notes |= {"base": base, "methods": frozen.methods}
         if any(map(is_scaled, jax.tree.leaves(state.optimizer, is_scaled))):
             notes["format_version"] = step_folder.SCALED_FORMAT
-        self._saver.start(step, arrays, state.step.sharding.mesh, notes)  # type: ignore[attr-defined]
+        self._saver.start(step, arrays, state.step.sharding.mesh, notes, also_keep)  # type: ignore[attr-defined]
 
     def restore(
         self,

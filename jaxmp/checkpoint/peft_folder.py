@@ -10,17 +10,18 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxmp.checkpoint import task_file
 from jaxmp.checkpoint.adapted import Adapted
 from jaxmp.models.config import ModelConfig
-from jaxmp.models.hugging_face.checkpoint import CONFIG_FILE, GENERATION_FILE
+from jaxmp.models.hugging_face.checkpoint import CONFIG_FILE, GENERATION_FILE, converter_for, view
 from jaxmp.models.hugging_face.converter import end_tokens
 from jaxmp.models.hugging_face.tensors import Tensors, has_weights, map_file
 from jaxmp.models.pretrained import Pretrained, parameter_shapes
-from jaxmp.parallel.host_weights import Weights
+from jaxmp.parallel.host_weights import LazyWeights, Shapes, Weights, joined
 from jaxmp.peft.hugging_face import settings as peft_settings
 from jaxmp.peft.hugging_face.changes import as_method
 from jaxmp.peft.hugging_face.reading import StoredAdapter
-from jaxmp.peft.hugging_face.settings import PROMPTS, WEIGHTS_FILE, AdapterSettings
+from jaxmp.peft.hugging_face.settings import PREFIX, PROMPTS, WEIGHTS_FILE, AdapterSettings
 from jaxmp.peft.method import Method
 from jaxmp.peft.ptuning import PTuning
 from jaxmp.utils import hub
@@ -34,7 +35,7 @@ class PeftFolder(Adapted):
         self._base, self._weights = base, weights
 
     def base_and_adapter(self) -> tuple[Weights, Weights]:
-        return self._base.weights(), self._weights
+        return self._base.weights(self.config), self._weights
 
 
 def find_settings(repository: hub.Repository) -> AdapterSettings | None:
@@ -76,15 +77,48 @@ def read(
     name, config = f"{repository.name} on {base.name}", base.config
     if ends := end_tokens(repository.settings(GENERATION_FILE) or {}, repository.name):
         config = dataclasses.replace(config, end_tokens=ends)
+    head: Weights = {}
+    if settings.given.get("task_type") == peft_settings.CLASSIFIER_TASK:
+        config, head = _take_head(repository, settings, tensors, base)
     if settings.kind in PROMPTS:
-        return PeftFolder(name, config, base, *_prompt(settings, tensors, config))
+        method, weights = _prompt(settings, tensors, config)
+        return PeftFolder(name, config, base, method, joined(weights, head))
     adapter = StoredAdapter(settings, tensors, config)
     alpha = settings.plain_alpha(settings.alpha, settings.rank)
     if not adapter.replacements and (
         ours := as_method(adapter.changes, parameter_shapes(config), settings.rank, alpha)
     ):
-        return PeftFolder(name, config, base, *ours)
-    return Pretrained(name, adapter.config, lambda _: adapter.merged(base.weights()))
+        return PeftFolder(name, config, base, ours[0], joined(ours[1], head))
+
+    def merged(shapes: Shapes) -> Weights:
+        return LazyWeights(shapes, adapter.merged(joined(base.weights(config), head)).__getitem__)
+
+    return Pretrained(name, adapter.config, merged)
+
+
+def _take_head(
+    repository: hub.Repository, settings: AdapterSettings, tensors: Tensors, base: Pretrained
+) -> tuple[ModelConfig, Weights]:
+    """Returns a classifier's config and its head's weights, which it removes from `tensors`."""
+    converter = converter_for(base.config)
+    if not (modules := dataclasses.replace(base.config, labels=("any",)).head_modules):
+        raise settings.unsupported("task_type", peft_settings.ONLY_KNOWN_HEADS)
+    last = PREFIX + converter.link(base.config, (modules[-1], "weight")).name
+    count = next(iter(np.shape(tensors.get(last, 0))), 1)
+    # peft stores no names, so without ours the labels have the base's or transformers' defaults.
+    labels = task_file.read(repository).get("model.labels") or base.config.labels
+    labels = labels if len(labels) == count else [f"LABEL_{number}" for number in range(count)]
+    config, head = dataclasses.replace(base.config, labels=tuple(labels)), {}
+    for path, shape in parameter_shapes(config).items():
+        link = converter.link(config, path)
+        if path[0] in modules and PREFIX + link.name in tensors:
+            head[path] = view(tensors.pop(PREFIX + link.name), link, shape, settings.where)
+        elif path[0] in base.new_modules(config):
+            raise ValueError(
+                f"Neither the adapter {settings.where} nor its base has {link.name}. Save it with "
+                f"{path[0]} among its modules_to_save."
+            )
+    return config, head
 
 
 def _prompt(

@@ -12,7 +12,7 @@ from jaxmp.checkpoint.run_record import RunRecord
 from jaxmp.checkpoint.step_folder import read_notes, wrong_base_error
 from jaxmp.engine import fingerprint
 from jaxmp.models.pretrained import Pretrained, shapes_of
-from jaxmp.parallel.host_weights import Weights
+from jaxmp.parallel.host_weights import Weights, without
 from jaxmp.policy import Policy
 from jaxmp.utils import hub
 
@@ -23,7 +23,7 @@ class PeftRun(Adapted):
     ) -> None:
         trained = record.pretrained()
         super().__init__(trained.name, trained.config, record.methods)
-        self._record, self._checkpoint = record, record.newest_checkpoint
+        self._record, self._checkpoint = record, record.checkpoint
         base = record.settings["init_from"] if base is None else base
         self._base_is_a_run = run_record.find(base) is not None
         try:
@@ -40,7 +40,9 @@ class PeftRun(Adapted):
     def base_and_adapter(self) -> tuple[Weights, Weights]:
         from jaxmp.checkpoint.weights import read_weights  # Orbax is slow to import.
 
-        base = None if self._base.misfit(self.config) else self._base.weights(self.config)
+        base = None
+        if not self._base.misfit(self.config):  # A head is trained, and so is no part of the base.
+            base = without(self._base.weights(self.config), self.config.head_modules)
         policy = Policy.from_name(self._record.settings["precision"])
         identity = read_notes(self._checkpoint).get("base")
         if base is None or fingerprint.of_weights(base, policy.param_dtype) != identity:

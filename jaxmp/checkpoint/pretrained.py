@@ -11,7 +11,7 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxmp.checkpoint import peft_folder, run_record
+from jaxmp.checkpoint import peft_folder, run_record, task_file
 from jaxmp.checkpoint.adapted import abstract_model
 from jaxmp.checkpoint.peft_run import PeftRun
 from jaxmp.data.tokenizer import BYTES, NoTokenizerError, Tokenizer
@@ -85,6 +85,11 @@ def load_pretrained(
     policy = policy if isinstance(policy, Policy) else Policy.from_name(policy)
     model = abstract_model(config, methods_of(pretrained), policy)
     weights = pretrained.weights_for(model)
+    if pretrained.new_modules(config):
+        raise ValueError(
+            f"{pretrained.name} has no head for these labels. To train a new one, build the model "
+            "from open_pretrained(name).config with them, and give that to step.init as pretrained."
+        )
     graph, state = nnx.split(model)
     arrays = {
         path: shard_weight(weights, path, like) for path, like in _abstract_weights(model).items()
@@ -130,6 +135,8 @@ def save_pretrained(
         else:
             weights = merged_weights(methods_of(model), weights_of(model))
         hugging_face.write(config, weights, draft, stored_dtype, **ids)
+        if not config.head_modules:  # A head's labels are in config.json.
+            task_file.write_labels(draft, config.labels)
         # transformers 5 gives this type Qwen's tokenizer class, whichever the folder names.
         if tokenizer is not None and hugging_face.converter_for(config).model_type == "qwen2":
             _check_read_back(tokenizer, draft)
@@ -154,6 +161,7 @@ def save_adapter(
     with hub.new_folder(folder) as draft:
         base_name = None if base is None else hub.absolute_name(base)
         peft_files.write(model, draft, stored_dtype, base_name)
+        task_file.write_labels(draft, config.labels)
         ids = _save_tokenizer(tokenizer, config, draft)
         if tokenizer is not None and config.architecture != "encoder":
             # The base's config may name another end token than the one that the adapter learned.

@@ -24,7 +24,7 @@ from jaxmp.utils import hub, json_text
 from jaxmp.utils.extras import MissingExtraError
 from jaxmp.utils.paths import local_path
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 RECORD, CHECKPOINTS, TOKENIZER = "run.json", "checkpoints", "tokenizer"
 
 
@@ -37,6 +37,10 @@ class RunRecord:
 
     `reader` is 1 for a run that began in format 1 to 3, and so reads its files as jaxmp 0.1.0 did:
     with no table, chat template or start token. `date` is the day that a chat template sees.
+
+    `validation` has the "sha256" of what the run validates on, and the step "since" which it has
+    done so. Only later steps compete for the best checkpoint. `step` is not stored: it is set if
+    one checkpoint was named, and otherwise the newest is read.
     """
 
     folder: Path
@@ -48,9 +52,12 @@ class RunRecord:
     dropout_masks: Masks
     reader: Literal[1, 2]
     date: str | None
+    validation: dict[str, Any] | None = None
+    step: int | None = None
 
     def as_json(self) -> str:
-        fields = {name: x for name, x in dataclasses.asdict(self).items() if name != "folder"}
+        fields = dataclasses.asdict(self)
+        del fields["folder"], fields["step"]
         return json.dumps({"format_version": FORMAT_VERSION} | fields, indent=2) + "\n"
 
     def model_config(self) -> ModelConfig:
@@ -75,11 +82,17 @@ class RunRecord:
         )
 
     @functools.cached_property
-    def newest_checkpoint(self) -> Path:
-        """Returns the newest intact checkpoint, and warns once of each newer, damaged one."""
+    def checkpoint(self) -> Path:
+        """Returns the named checkpoint, or the newest intact one with a warning of any newer."""
         folder = self.folder / CHECKPOINTS
         if not (steps := step_folder.saved_steps(folder)):
             raise FileNotFoundError(f"{self.folder} has no checkpoint yet. Train it first.")
+        if self.step is not None and self.step not in steps:
+            raise FileNotFoundError(
+                f"{self.folder} has no checkpoint of step {self.step}. It has those of "
+                f"{', '.join(map(str, steps[::-1]))}."
+            )
+        steps = steps if self.step is None else [self.step]
         checkpoint, damaged = step_folder.newest_intact(folder, steps)
         for report in damaged.values():
             warnings.warn(f"{report} Step {checkpoint.name} is used.", stacklevel=2)
@@ -87,8 +100,8 @@ class RunRecord:
 
     def pretrained(self, *, verify: bool = True) -> Pretrained:
         """Returns the run's trained weights. `verify` reads their files to find any damage."""
-        checkpoint = self.folder / CHECKPOINTS / str(newest_step(self.folder))
-        checkpoint = self.newest_checkpoint if verify else checkpoint
+        checkpoint = self.folder / CHECKPOINTS / str(self.step or newest_step(self.folder))
+        checkpoint = self.checkpoint if verify else checkpoint
         # These settings belong to the machine and the run, not to the weights.
         config = dataclasses.replace(
             self.model_config(), attention="auto", checkpointing="none", checkpointed_layers=None
@@ -117,10 +130,15 @@ class RunRecord:
 
 
 def find(folder: hub.Name) -> RunRecord | None:
-    """Returns the record of the run in `folder`, or None if `folder` is not a run."""
+    """Returns the record of the run in `folder`, or None if `folder` is not a run.
+
+    A checkpoint's folder, `RUN/checkpoints/STEP`, stands for the run at that step.
+    """
     folder = local_path(Path(folder))
     if not (file := folder / RECORD).is_file():
-        return None
+        is_step = folder.parent.name == CHECKPOINTS and folder.name.isdecimal()
+        run = find(folder.parents[1]) if is_step else None
+        return run and dataclasses.replace(run, step=int(folder.name))
     stored = json_text.read_object(file)
     if isinstance(family := stored.get("family"), str) and family not in FAMILIES:
         raise ValueError(
@@ -140,6 +158,8 @@ def find(folder: hub.Name) -> RunRecord | None:
             record.model_config()
             operator.itemgetter("tokens", "sha256")(record.corpus)
             operator.itemgetter("data", "steps", "checkpoint_every")(record.settings)
+            if record.validation is not None:
+                operator.index(operator.itemgetter("sha256", "since")(record.validation)[1])
             if record.reader != 1 and (record.reader != 2 or record.day is None):
                 raise ValueError(f"reader {record.reader!r} with date {record.date!r}")
             return record

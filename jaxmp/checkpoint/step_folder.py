@@ -75,11 +75,13 @@ def set_aside(checkpoint: Path) -> Path:
     return checkpoint.rename(next(name for name in names if not os.path.lexists(name)))
 
 
-def commit(draft: Path, checkpoint: Path, keep: int | None) -> None:
+def commit(draft: Path, checkpoint: Path, keep: int | None, spared: int | None = None) -> None:
+    """Renames the draft, and deletes all checkpoints but the newest `keep` and that of `spared`."""
     draft.rename(checkpoint)
     atomic_io.sync(folder := checkpoint.parent)
     for step in saved_steps(folder)[keep:] if keep else ():
-        discard(folder / str(step))
+        if step != spared:
+            discard(folder / str(step))
 
 
 def clear_unfinished(folder: Path) -> None:

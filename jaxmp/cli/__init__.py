@@ -15,6 +15,8 @@ from jaxmp.utils.unprintable import printable
 
 _COMMANDS = {
     "train": "Trains or fine-tunes a model. With no arguments, it trains a small GPT.",
+    "eval": "Measures a model on held-out data: its loss, and accuracy or perplexity.",
+    "predict": "Writes a model's label or generated text for each record, as JSON Lines.",
     "generate": "Generates text or chats, with a run, a folder of weights or a Hugging Face model.",
     "export": "Writes a run as a folder that Hugging Face's transformers or peft can load.",
     "prepare": "Tokenizes a corpus once, into Megatron's .bin and .idx files.",

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 _FLAG = re.compile(r"--$|-+(?!(inf|infinity|nan)$)[^\W\d_]", re.IGNORECASE)
+_PATHS = {"data": "--data", "val_data": "--val-data"}
 
 
 class CommandLine:
@@ -32,8 +33,8 @@ class CommandLine:
             if _FLAG.match(typed):
                 flag, equals, word = typed.partition("=")
                 name, has_value = flag.lstrip("-").replace("-", "_"), bool(equals)
-                if name == "data" and name in self.values:
-                    raise ValueError("--data is repeated. List all the paths after one --data.")
+                if name in _PATHS and name in self.values:
+                    raise ValueError(f"{flag} is repeated. List all the paths after one {flag}.")
                 self.values[name] = []
             values = self.values.get(name, [])
             if name not in defaults and name not in switches:
@@ -47,15 +48,18 @@ class CommandLine:
                 swallowed = index, name, values, len(values)
             values.append(word)
 
-        if self.values.get("data") == []:
-            raise ValueError("--data has no path after it. Give files or folders, or leave it out.")
+        for name, flag in _PATHS.items():
+            if self.values.get(name) == []:
+                raise ValueError(
+                    f"{flag} has no path after it. Give files or folders, or leave it out."
+                )
         if swallowed and not positional:
             index, name, values, place = swallowed
             positional = [word := values.pop(place)]
-            if name == "data" and Path(word).exists():
+            if name in _PATHS and Path(word).exists():
                 raise ValueError(
-                    f"{word} after --data is both a preset and a path. For the preset, put it "
-                    f"before the flags. For the path, write ./{word}."
+                    f"{word} after {_PATHS[name]} is both a preset and a path. For the preset, put "
+                    f"it before the flags. For the path, write ./{word}."
                 )
             self.words.insert(0, self.words.pop(index))
         self.values["preset"] = positional

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import tyro
 
-from jaxmp.checkpoint import peft_folder, run_record
+from jaxmp.checkpoint import peft_folder, run_record, task_file
 from jaxmp.checkpoint.pretrained import (
     load_pretrained,
     load_tokenizer,
@@ -16,6 +16,7 @@ from jaxmp.checkpoint.pretrained import (
 from jaxmp.data.tokenizer import NoTokenizerError, Tokenizer
 from jaxmp.models.families import FAMILIES
 from jaxmp.peft import PTuning
+from jaxmp.trainer.best_step import at_checkpoint
 from jaxmp.utils import hub
 from jaxmp.utils.paths import local_path
 from jaxmp.utils.unprintable import printable
@@ -29,8 +30,9 @@ def command(
     tokenizer: str | None = None,
     adapter: bool = False,
     base: str | None = None,
+    checkpoint: str = "newest",
 ) -> None:
-    """Writes a run's newest weights and its tokenizer as a folder that transformers loads.
+    """Writes a run's weights and its tokenizer as a folder that transformers loads.
 
     LoRA and IA3 are merged into their base. P-tuning is written as an adapter.
 
@@ -41,8 +43,10 @@ def command(
         tokenizer: A hub name, a folder, or bytes. The default is the run's tokenizer.
         adapter: Write only the adapter of a --peft run, for Hugging Face's peft.
         base: Where the base of a --peft run or an adapter is now, if it has moved.
+        checkpoint: Which of a run's checkpoints to take: newest, best, or a step.
     """
-    run, folder = local_path(run), local_path(folder)
+    run, folder = at_checkpoint(local_path(run), checkpoint), local_path(folder)
+    task = task_file.settings_of(run)
     tokenizer, base = tokenizer and local_path(tokenizer), base and local_path(base)
     record = run_record.find(run)
     kind = record.settings.get("peft") if record else None
@@ -52,6 +56,7 @@ def command(
         model, codec = load_pretrained(run, base=base), _tokenizer(run, tokenizer, base)
         base = base or record.settings["init_from"]
         save_adapter(model, folder, base=base, tokenizer=codec, dtype=dtype)
+        task_file.write(folder, task)
         wrote = f"Wrote the {kind} adapter of {run} to {folder} in {dtype}. Its base is {base}."
         print(printable(wrote))
         if run_record.find(base) or peft_folder.find_settings(hub.Repository(base)):
@@ -59,6 +64,7 @@ def command(
         return
     pretrained = open_pretrained(run, base=base)
     save_pretrained(pretrained, folder, tokenizer=_tokenizer(run, tokenizer, base), dtype=dtype)
+    task_file.write(folder, task)
     print(printable(f"Wrote {pretrained.name} to {folder} in {dtype}."))
 
 

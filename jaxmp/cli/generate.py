@@ -1,19 +1,17 @@
 """Implements `jaxmp generate`."""
 
-import contextlib
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import tyro
 
-from jaxmp.checkpoint import run_record
-from jaxmp.checkpoint.pretrained import load_pretrained, load_tokenizer
-from jaxmp.data.tokenizer import ByteTokenizer, Tokenizer, named_templates
+from jaxmp.checkpoint.pretrained import load_pretrained
+from jaxmp.data.tokenizer import Tokenizer, named_templates
 from jaxmp.models.base import LanguageModel
-from jaxmp.models.config import ModelConfig
-from jaxmp.models.families import FAMILIES
 from jaxmp.models.generation import Options, answer, generate_whole_text
+from jaxmp.tasks.tokenizer_choice import chats_by_default, tokenizer_of
+from jaxmp.trainer.best_step import at_checkpoint
 from jaxmp.utils.paths import local_path
 from jaxmp.utils.unprintable import printable
 
@@ -33,6 +31,7 @@ def command(
     chat: tyro.conf.DisallowNone[bool | None] = None,
     system: str | None = None,
     chat_template: tyro.conf.DisallowNone[str | None] = None,
+    checkpoint: str = "newest",
 ) -> None:
     """Prints a prompt with its continuation, or a chat model's or an encoder-decoder's answer.
 
@@ -51,20 +50,21 @@ def command(
             on conversations, and for a Llama, Mistral or Qwen that comes with a template.
         system: The system message of a chat.
         chat_template: A .jinja file, a model or a run that has a template, chatml, or none.
+        checkpoint: Which of a run's checkpoints to take: newest, best, or a step.
     """
     is_named = chat_template is not None and chat_template.lower() != named_templates.NONE
     has_chat_flags = system is not None or is_named
     if chat is False and has_chat_flags:
         raise ValueError("--system and --chat-template are for a chat. Leave out --no-chat.")
-    source = local_path(source)
+    source = at_checkpoint(local_path(source), checkpoint)
     tokenizer, base = tokenizer and local_path(tokenizer), base and local_path(base)
     model = load_pretrained(source, precision, base=base)
-    codec = _tokenizer_of(source, tokenizer, base).fit(model.config.architecture)
+    codec = tokenizer_of(source, tokenizer, base).fit(model.config.architecture)
     if chat_template is not None:
         codec = codec.with_chat_template(chat_template)
     options = Options(max_tokens, temperature, top_k, top_p, seed)
     if chat is None:
-        chat = has_chat_flags or _chats_by_default(model.config, codec)
+        chat = has_chat_flags or chats_by_default(model.config, codec)
     if chat:
         if codec.chat_template is None:
             raise codec.no_chat_template()
@@ -73,28 +73,6 @@ def command(
         raise ValueError("Give the text to start from with --prompt, or converse with --chat.")
     else:
         print(printable(generate_whole_text(model, prompt, codec, **options._asdict())))
-
-
-def _tokenizer_of(source: str, name: str | None, base: str | None) -> Tokenizer:
-    """Returns the source's tokenizer or the named one. A run is prompted as it was trained."""
-    if name is None:
-        return load_tokenizer(source, base=base)
-    tokenizer = load_tokenizer(name)
-    if record := run_record.find(source):
-        own: Tokenizer = ByteTokenizer()  # A run on another program's ids has added no BOS.
-        own.chats = False
-        with contextlib.suppress(ValueError, OSError):
-            own = record.tokenizer()
-        tokenizer.document_start, tokenizer.chats = own.document_start, own.chats
-        if own.chats and own.chat_template:
-            return tokenizer.with_template_setting(own.settings["chat_template"], source)
-    return tokenizer
-
-
-def _chats_by_default(config: ModelConfig, tokenizer: Tokenizer) -> bool:
-    if config.architecture != "decoder" or tokenizer.chat_template is None:
-        return False
-    return FAMILIES[config.family].chats if tokenizer.chats is None else tokenizer.chats
 
 
 def _converse(

@@ -15,11 +15,11 @@ from typing import Annotated, Any, NamedTuple
 
 import tyro
 
-from jaxmp.checkpoint import run_record
+from jaxmp.checkpoint import run_record, task_file
 from jaxmp.checkpoint.pretrained import open_pretrained
 from jaxmp.cli.command_line import CommandLine
 from jaxmp.config import presets
-from jaxmp.config.schema import TrainConfig, flatten
+from jaxmp.config.schema import TaskName, TrainConfig, flatten
 from jaxmp.config.yaml_file import ConfigFile
 from jaxmp.data import indexed_files
 from jaxmp.data.sources import Sources, find_sources
@@ -33,11 +33,9 @@ from jaxmp.peft.attach import Kind
 from jaxmp.peft.method import methods_of, named, unmergeable
 from jaxmp.plan.hardware import H100, Hardware
 from jaxmp.tasks.tokenizer_choice import choose_tokenizer, fitted_model
-from jaxmp.trainer.fitted_run import with_usable_batch
+from jaxmp.trainer.fitted_run import CLASSIFIER_SETTINGS, with_usable_batch
 from jaxmp.utils import hub
 from jaxmp.utils.paths import local_path
-
-_FIELDS = {"text_field", "input_field", "output_field"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +81,8 @@ def parse_run(argv: Sequence[str]) -> tuple[TrainConfig, frozenset[str]]:
     config = arguments.settings
     if config.init_from is None or arguments.preset is not None:
         return config, frozenset()
-    names = FAMILIES[config.model.family].fitted_settings - given
+    names = FAMILIES[config.model.family].fitted_settings
+    names = (CLASSIFIER_SETTINGS if config.task == "classify" else names) - given
     return with_usable_batch(config, names, config.mesh.data or 1), names
 
 
@@ -110,8 +109,9 @@ def _parse[A: _Arguments](command: type[A], prog: str, argv: Sequence[str]) -> t
     # Tyro reports these typos and exits, before any weights are downloaded.
     if line.unknown:
         run_tyro(line.unknown, preset)
-    if (peft := line.value("peft")) not in (None, *typing.get_args(Kind)):
-        run_tyro([f"--peft={peft}"], preset)
+    for name, choices in (("peft", Kind), ("task", TaskName)):
+        if (value := line.value(name)) not in (None, *typing.get_args(choices)):
+            run_tyro([f"--{name}={value}"], preset)
 
     path = line.value("config")
     file = None if path is None else ConfigFile(local_path(Path(path)))
@@ -125,6 +125,13 @@ def _parse[A: _Arguments](command: type[A], prog: str, argv: Sequence[str]) -> t
     if file:
         file.check_values(config)
     given = {*line.values, *(file.names() if file else ())}
+    if "keep_best" in given and config.keep_best and not config.validates:
+        raise ValueError("--keep-best needs validation. Give --val-data, or a --val-fraction.")
+    if config.epochs is not None and "steps" in given:
+        if ("steps" in line.values) == ("epochs" in line.values):
+            raise ValueError("--steps and --epochs both set the run's length. Give one of them.")
+        if "steps" in line.values:  # A flag overrides the config file.
+            config = dataclasses.replace(config, epochs=None)
     return dataclasses.replace(arguments, settings=config), given
 
 
@@ -156,27 +163,35 @@ def _defaults(preset: TrainConfig, line: CommandLine, file: ConfigFile | None) -
             base = presets.with_virtual_tokens(base, length)
     given = dataclasses.replace(given, out=out, init_from=init_from, model=base.model)
     base = dataclasses.replace(base, out=out, init_from=init_from, model=_fit_to_tokenizer(given))
-    return _with_remembered_fields(base, out, {*line.values, *(file.names() if file else ())})
+    stored = record.settings if (record := run_record.resumed(out)) else {}
+    named = {*line.values, *(file.names() if file else ())}
+    if (given.task if "task" in named else stored.get("task")) == "classify":
+        is_preset = init_from is None or preset_name is not None
+        base = presets.classifying(base, given.peft, is_preset=is_preset)
+    if given.val_data or stored.get("val_data"):
+        base = presets.with_validation(base)
+    return _with_remembered(base, stored, named) if stored else base
 
 
-def _with_remembered_fields(config: TrainConfig, out: Path, given: set[str]) -> TrainConfig:
-    """Gives a run that resumes the fields that it has read so far, unless any field is named."""
-    stored = run_record.resumed(out)
-    if stored is None or given & _FIELDS:
-        return config
-    return dataclasses.replace(
-        config, **{x: stored.settings[x] for x in _FIELDS & {*stored.settings}}
-    )
+def _with_remembered(config: TrainConfig, stored: dict[str, Any], named: set[str]) -> TrainConfig:
+    """Gives a run that resumes its validation data and labels, and its fields if none is named."""
+    kept = {"prompt_template", *(() if named & {*task_file.FIELDS} else task_file.FIELDS)}
+    if "val_data" in named or stored.get("val_data"):  # What was held out stays held out.
+        kept.add("val_fraction")
+    changes = {name: stored[name] for name in kept & stored.keys()}
+    model = dataclasses.replace(config.model, labels=tuple(stored.get("model.labels", ())))
+    val_data = tuple(map(Path, stored.get("val_data", ())))
+    return dataclasses.replace(config, model=model, val_data=val_data, **changes)
 
 
 def _with_inputs(config: TrainConfig, line: CommandLine) -> TrainConfig:
     """Returns `config` with the flags that choose the weights, the tokenizer and the run."""
-    names = {"out", "init_from", "tokenizer", "peft"} & line.values.keys()
+    names = {"out", "init_from", "tokenizer", "peft", "task"} & line.values.keys()
     changes: dict[str, Any] = {name: line.value(name) for name in names}
     if changes.get("out") is not None:
         changes["out"] = Path(changes["out"])
-    if "data" in line.values:
-        changes["data"] = tuple(map(Path, line.values["data"]))
+    for name in {"data", "val_data"} & line.values.keys():
+        changes[name] = tuple(map(Path, line.values[name]))
     return _with_local_paths(dataclasses.replace(config, **changes))
 
 
@@ -185,6 +200,7 @@ def _with_local_paths(config: TrainConfig) -> TrainConfig:
         config,
         out=config.out and local_path(config.out),
         data=tuple(map(local_path, config.data)),
+        val_data=tuple(map(local_path, config.val_data)),
         tokenizer=config.tokenizer and local_path(config.tokenizer),
         chat_template=config.chat_template and local_path(config.chat_template),
         init_from=config.init_from and local_path(config.init_from),

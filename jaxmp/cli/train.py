@@ -3,22 +3,15 @@
 import logging
 from collections.abc import Sequence
 
-import jax
-
 from jaxmp.cli import interrupts
 from jaxmp.cli.settings import parse_run
-from jaxmp.trainer import cluster, compilation_cache, gpu_memory
+from jaxmp.trainer import devices
 
 
 def command(argv: Sequence[str]) -> None:
     config, defaults_to_fit = parse_run(argv)
     config.check()
-    if config.cpu_devices is not None:
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", config.cpu_devices)
-    gpu_memory.set_share(config.memory_fraction)
-    cluster.join(config.cluster, uses_gpus=config.cpu_devices is None)
-    compilation_cache.turn_on()
+    devices.open_devices(config.cpu_devices, config.memory_fraction, config.cluster)
 
     with interrupts.held_back():
         from jaxmp.trainer.loop import Trainer  # This loads Orbax, which --help need not wait for.

@@ -84,11 +84,19 @@ def make_model(config: TrainConfig) -> LanguageModel:
     return peft.apply(model, *config.methods, rngs=rngs) if config.peft else model
 
 
-def make_step(config: TrainConfig, mesh: Any, model: ModelSource | None = None) -> TrainStep:
-    """Returns the training step. The planner passes an abstract `mesh` and `model`."""
+def make_step(
+    config: TrainConfig,
+    mesh: Any,
+    model: ModelSource | None = None,
+    tx: optax.GradientTransformation | None = None,
+) -> TrainStep:
+    """Returns the training step. The planner passes an abstract `mesh` and `model`.
+
+    A step that only evaluates takes a `tx` without state, in place of the configured optimizer.
+    """
     step = make_train_step(
         functools.partial(make_model, config) if model is None else model,
-        make_optimizer(config),
+        make_optimizer(config) if tx is None else tx,
         mesh,
         microbatches=config.microbatches(mesh.shape[DATA]),
         virtual_stages=config.mesh.virtual_stages,

@@ -13,6 +13,8 @@ from jaxmp.peft.attach import Kind
 
 DEFAULT_PRESET = "gpt-tiny"
 
+_BERT_BASE_SIZE, _LARGEST_ENCODER_RATE = 12 * 768, 3e-4
+
 
 class _Presets(Mapping[str, Callable[[], TrainConfig]]):
     """Maps each preset's name to a function that makes it, even for a family registered later."""
@@ -51,7 +53,7 @@ def fine_tuning(
     pretrained: Pretrained, named: TrainConfig | None = None, peft: Kind | None = None
 ) -> TrainConfig:
     """Returns fine-tuning settings: those of the preset `named`, or the defaults for `peft`."""
-    config = pretrained.config
+    config = dataclasses.replace(pretrained.config, labels=())
     if named is not None and named.model.family != config.family:
         raise ValueError(
             f"{pretrained.name} is a {config.display_name()}, but the preset is a "
@@ -71,6 +73,26 @@ def fine_tuning(
     if config.positions is not None:
         lengths["sequence_length"] = min(base.model.sequence_length, config.positions)
     return dataclasses.replace(base, model=dataclasses.replace(config, **lengths))
+
+
+def classifying(base: TrainConfig, peft: Kind | None, *, is_preset: bool) -> TrainConfig:
+    """Returns the defaults for --task classify. A preset keeps its batch and its learning rate."""
+    base = dataclasses.replace(
+        with_validation(base), task="classify", pack=False, val_fraction=0.05
+    )
+    if is_preset:
+        return base
+    model, rate = base.model, base.optimizer.learning_rate
+    if model.architecture == "encoder" and peft is None:
+        # A smaller encoder needs a higher rate: BERT-base's would leave MiniLM far from trained.
+        rate = min(rate * _BERT_BASE_SIZE / (model.layers * model.hidden), _LARGEST_ENCODER_RATE)
+    optimizer = dataclasses.replace(base.optimizer, learning_rate=rate)
+    return dataclasses.replace(base, global_batch=32, optimizer=optimizer)
+
+
+def with_validation(base: TrainConfig) -> TrainConfig:
+    """Returns the defaults for a run that is judged by all of its validation data."""
+    return dataclasses.replace(base, val_fraction=0.0, eval_batches=None, keep_best=True)
 
 
 def with_virtual_tokens(base: TrainConfig, sequence_length: int) -> TrainConfig:

@@ -32,9 +32,11 @@ from jaxmp.utils.ranges import (
 )
 
 Dtype = Literal["fp32", "bf16", "fp16"]
+TaskName = Literal["language-model", "classify"]
+Share = Annotated[float, Range(above=0, below=1)]
 _NonNegative = Annotated[float, ranges.NON_NEGATIVE]
 _Int32 = Annotated[int, Range(limit=ranges.INT32_MAX)]
-_Devices = Annotated[int, Range(at_least=1, limit=MOST_DEVICES)]
+Devices = Annotated[int, Range(at_least=1, limit=MOST_DEVICES)]
 # These never reach a device, and people give a huge number to mean "never" or "all".
 _HostCount = Annotated[int, Range(at_least=1, limit=sys.maxsize)]
 
@@ -42,17 +44,19 @@ _HostCount = Annotated[int, Range(at_least=1, limit=sys.maxsize)]
 _MICROBATCHES_PER_RANK = 4
 # The fewest tokens from which each architecture's objective can make a sample.
 _SHORTEST_TEXT = {"decoder": 1, "encoder-decoder": 3, "encoder": 5}
+_ONLY_TO_CLASSIFY = ("label_field", "second_text_field", "prompt_template", "model.labels")
+_NOT_TO_CLASSIFY = ("input_field", "output_field", "chat_template", "pack")
 
 
 @dataclasses.dataclass(frozen=True)
 class MeshConfig:
     """How the devices are arranged for data, tensor and pipeline parallelism."""
 
-    data: _Devices | None = None
+    data: Devices | None = None
     """Data-parallel size. By default, the number of devices divided by the other two sizes."""
-    tensor: _Devices = 1
+    tensor: Devices = 1
     """Tensor-parallel size. A tensor-parallel group must lie within one host."""
-    pipeline: _Devices = 1
+    pipeline: Devices = 1
     """Pipeline-parallel size."""
     virtual_stages: Depth = 1
     """Stages per pipeline rank (interleaved schedule). More shrink the bubble, but send more."""
@@ -145,14 +149,26 @@ class TrainConfig:
     """The run's folder. By default runs/PRESET; with --init-from, runs/NAME-tuned or NAME-PEFT."""
     steps: _HostCount = 1000
     """Total steps, with those before a resume. Fine-tuning a Llama on little data takes fewer."""
+    epochs: Annotated[float, Range(above=0, at_most=10**6)] | None = None
+    """Train for this many passes over the data, in place of --steps."""
+    task: TaskName = "language-model"
+    """Learn to write the data's text, outputs or answers, or to predict its records' labels."""
     data: tuple[Path, ...] = ()
     """Text, records, tables, folders or .bin/.idx files. By default Python's standard library."""
+    val_data: tuple[Path, ...] = ()
+    """Validate on these, in place of a held-out part of --data."""
     text_field: str | None = None
     """The field or column of a record that holds its text or its messages."""
     input_field: str | None = None
     """The field or column that holds a pair's input, if it has none of the usual names."""
     output_field: str | None = None
     """The field or column that holds a pair's output, if it has none of the usual names."""
+    label_field: str | None = None
+    """The field or column that holds a record's label, if it has none of the usual names."""
+    second_text_field: str | None = None
+    """The field or column that holds the second text of a record to classify."""
+    prompt_template: str | None = None
+    """What precedes a label's words, with {text} and any {second}. BERT has a head instead."""
     chat_template: str | None = None
     """A Jinja file, "chatml", "none", or a model with a template. By default the tokenizer's."""
     pack: bool = False
@@ -188,14 +204,16 @@ class TrainConfig:
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: _HostCount = 2
     """How many of the newest checkpoints are kept."""
+    keep_best: bool = False
+    """Also save and keep the step that validates best. It is on with --val-data or a classifier."""
     max_skipped_steps: _HostCount = 25
     """Stop the run once this many steps in a row were skipped because of an inf or a NaN."""
     eval_every: _HostCount = 100
     """Steps between evaluations. The last step is always evaluated."""
-    eval_batches: _HostCount = 8
-    """Maximum number of global batches per evaluation."""
+    eval_batches: _HostCount | None = 8
+    """Most global batches per evaluation. None, for all, goes with --val-data or a classifier."""
     val_fraction: Annotated[float, Range(at_least=0, at_most=0.5)] = 0.02
-    """Fraction of the dataset that is held out for validation. 0 turns evaluation off."""
+    """Fraction of the dataset that is held out for validation. With --val-data it is 0."""
     sample_bytes: Annotated[int, Range(at_least=0, limit=sys.maxsize)] = 300
     """Characters of sample text that a decoder-only model generates at the end of the run."""
     tensorboard: bool = False
@@ -204,11 +222,9 @@ class TrainConfig:
     """Write a profiler trace of three steps, after five warm-up steps, to OUT/profile."""
     kernels: bool = True
     """Use the fused Pallas kernels in the layers, where the GPU and the shapes allow it."""
-    memory_fraction: Annotated[float, Range(above=0, below=1)] | None = dataclasses.field(
-        default=None, kw_only=True
-    )
+    memory_fraction: Share | None = dataclasses.field(default=None, kw_only=True)
     """The share of each GPU's memory that JAX takes. By default JAX's own setting, or 0.75."""
-    cpu_devices: _Devices | None = None
+    cpu_devices: Devices | None = None
     """Run on this many virtual CPU devices."""
     model: ModelConfig = dataclasses.field(default_factory=DEFAULT_FAMILY.config)
     lora: LoRA = dataclasses.field(default_factory=LoRA)
@@ -242,6 +258,10 @@ class TrainConfig:
         """Returns the length of each sequence in a sample, less P-tuning's virtual tokens."""
         first, *others = self.model.lengths
         return first - sum(x.tokens for x in self.methods if isinstance(x, PTuning)), *others
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.val_fraction or self.val_data)
 
     def stages(self) -> list[range]:
         """Returns the layers of each pipeline stage."""
@@ -288,6 +308,7 @@ class TrainConfig:
             )
         check_arrays(self.model, self.global_batch, mesh.tensor)
         self._check_peft()
+        self._check_task()
         for name in ("pack", "chat_template"):
             if getattr(self, name) and self.model.architecture != "decoder":
                 raise SettingError(
@@ -315,6 +336,23 @@ class TrainConfig:
             raise ValueError(
                 f"{self.precision} loses small gradients without a loss scale. Set "
                 "--optimizer.loss-scale (optimizer.loss_scale) to dynamic or a number."
+            )
+
+    def _check_task(self) -> None:
+        settings, is_encoder = flatten(self), self.model.architecture == "encoder"
+        for name in _NOT_TO_CLASSIFY if self.task == "classify" else _ONLY_TO_CLASSIFY:
+            if settings[name]:
+                cause = "does not go with" if self.task == "classify" else "needs"
+                raise SettingError(
+                    f"{flag(name)} {cause} --task classify, which reads a --text-field and a "
+                    "--label-field. Leave it out, or change the task.",
+                    name,
+                )
+        if self.prompt_template is not None and is_encoder:
+            raise SettingError(
+                f"{self.model.display_name()} classifies with a head, and has no prompt. Leave "
+                "--prompt-template out.",
+                "prompt_template",
             )
 
     def _check_peft(self) -> None:

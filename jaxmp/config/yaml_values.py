@@ -22,6 +22,7 @@ NO_COMMAS = "Write numbers with no comma, as in 0.001 or 10_000."
 _NO_VARIABLES = "Variables are not expanded. Write the value out (~/ is your home), or use a flag."
 _VARIABLE = re.compile(r"\$[A-Za-z_{(]")
 _CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\xab\xbb"
+_FREE_TEXT = ("_field", "prompt_template", "labels")
 _NULLS = ("", "~", "null", "none")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TYPES = {int: "a whole number", float: "a number", bool: "true or false", types.NoneType: "null"}
@@ -34,7 +35,7 @@ def read(node: yaml.Node, hint: Any, name: str) -> Any:
     values = []
     for item in node.value if is_list and isinstance(node, yaml.SequenceNode) else [node]:
         is_text = isinstance(item, yaml.ScalarNode)
-        if is_text and not name.endswith("_field") and _VARIABLE.search(item.value):
+        if is_text and not name.endswith(_FREE_TEXT) and _VARIABLE.search(item.value):
             raise NodeError(item, f"{name} is {show(item)}. {_NO_VARIABLES}")
         try:
             values.append(_convert(item, typing.get_args(hint)[0] if is_list else hint))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from jaxmp.data.objectives import Batch, Objective
-from jaxmp.data.order import Shuffle, permutation, spaced
+from jaxmp.data.order import Shuffle, at_most, permutation
 
 type Rows = np.ndarray | slice
 
@@ -30,32 +30,40 @@ class Batches:
 
     def training(self, step: int, rows: Rows = slice(None)) -> Batch:
         """Returns `rows` of the batch after `step` steps. An epoch uses each sample once."""
-        draws = np.arange(step * self._size, (step + 1) * self._size)[rows]
+        draws = np.arange(step * self._size, (step + 1) * self._size)
+        objective = self._objective.for_batch(lambda: self._drawn(draws))
+        return self._batch(objective, self._drawn(draws[rows]), draws[rows].tolist(), _TRAINING)
+
+    def held_out(self, batches: int | None) -> list[int]:
+        """Returns the validation samples, or evenly spaced ones for at most `batches` batches."""
+        indices = at_most(self._split.held_out, batches and batches * self._size)
+        return [*map(self._split.validation_sample, indices)]
+
+    def in_order(self, samples: Sequence[int]) -> Iterator[Callable[[Rows], Batch]]:
+        """Yields the batches that hold each of `samples` once, as functions that read some rows."""
+        for first in range(0, len(samples), self._size):
+            yield functools.partial(self._padded, samples[first : first + self._size])
+
+    def _drawn(self, draws: np.ndarray) -> list[int]:
         epochs, indices = np.divmod(draws, self._split.kept)
         for epoch in np.unique(epochs).tolist():
             permute = permutation(self._split.kept, self._seed, epoch, self._shuffle)
             indices[epochs == epoch] = permute(indices[epochs == epoch])
-        samples = [self._split.training_sample(index) for index in indices.tolist()]
-        return self._batch(samples, draws.tolist(), _TRAINING)
+        return [self._split.training_sample(index) for index in indices.tolist()]
 
-    def validation(self, batches: int) -> Iterator[Callable[[Rows], Batch]]:
-        """Yields at most `batches` batches, always the same, as functions that read some rows."""
-        available = self._split.held_out
-        chosen = min(batches * self._size, available)
-        for first in range(0, chosen, self._size):
-            indices = (spaced(n, chosen, available) for n in range(first, chosen)[: self._size])
-            yield functools.partial(self._padded, [*map(self._split.validation_sample, indices)])
-
-    def _padded(self, samples: list[int], rows: Rows) -> Batch:
+    def _padded(self, samples: Sequence[int], rows: Rows) -> Batch:
         """Repeats `samples` to fill a batch, with no loss on the repeats."""
         local = np.resize(samples, self._size)[rows].tolist()
         is_real = np.arange(self._size)[rows] < len(samples)
-        return self._objective.mask_padding(self._batch(local, local, _VALIDATION), is_real)
+        objective = self._objective.for_batch(lambda: samples)
+        return objective.mask_padding(self._batch(objective, local, local, _VALIDATION), is_real)
 
-    def _batch(self, samples: Sequence[int], draws: Sequence[int], split: int) -> Batch:
+    def _batch(
+        self, objective: Objective, samples: Sequence[int], draws: Sequence[int], split: int
+    ) -> Batch:
         """Seeds each sample by the number of its draw, so that its masks are new in each epoch."""
         rows = [
-            self._objective.sample(sample, np.random.default_rng([self._seed, draw, split]))
+            objective.sample(sample, np.random.default_rng([self._seed, draw, split]))
             for sample, draw in zip(samples, draws, strict=True)
         ]
         return {name: np.stack([row[name] for row in rows]) for name in rows[0]}

@@ -40,7 +40,8 @@ class Corpus:
         self.kind: RecordKind = kinds[0]
         self._token_starts = [0, *itertools.accumulate(map(len, datasets))]
         self._documents_before = [0, *itertools.accumulate(x.documents for x in datasets)]
-        self.pairs = self._documents_before[-1] if self.kind == "pairs" else 0
+        self.records = self._documents_before[-1]
+        self.pairs = self.records if self.kind == "pairs" else 0
 
     def __len__(self) -> int:
         return self._token_starts[-1]
@@ -56,10 +57,9 @@ class Corpus:
         return np.concatenate(chunks)
 
     def __str__(self) -> str:
-        documents = self._documents_before[-1]
         noun = "document" if self.kind == "text" else self.kind.removesuffix("s")
-        plural = "" if documents == 1 else "s"
-        return f"{self.name} ({documents:,} {noun}{plural}, {len(self):,} tokens)"
+        plural = "" if self.records == 1 else "s"
+        return f"{self.name} ({self.records:,} {noun}{plural}, {len(self):,} tokens)"
 
     def pair(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the tokens of an input and of its output."""

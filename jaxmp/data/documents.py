@@ -9,15 +9,10 @@ from jaxmp.data.conversation import Conversation, Message
 from jaxmp.data.fields import FieldReader
 from jaxmp.data.formats.detection import Opener, PlainText
 from jaxmp.data.records import Reading, RecordKind
-from jaxmp.data.remarks import Remarks
+from jaxmp.data.remarks import BESIDE_RECORDS, EMPTY, OTHER_SPLIT, Remarks
 from jaxmp.data.sources import Sources
 from jaxmp.data.unpacking import Progress
 
-_EMPTY = "Left out {count} empty record(s)"
-_OTHER_SPLIT = (
-    "Read {count} file(s) of a test or validation split as data like any other, such as {first}. "
-    "To keep those apart, give the training split's files by name"
-)
 _KINDS: dict[RecordKind, str] = {
     "conversations": "a conversation",
     "pairs": "an input with an output",
@@ -78,14 +73,12 @@ class Documents:
         found = self._opener.open(path)
         if isinstance(found, PlainText):
             if self.kind != "text" and self._sources.is_accessory(path):
-                self._remarks.add(
-                    "Left out {count} file(s) beside the records, such as {first}", path
-                )
+                self._remarks.add(BESIDE_RECORDS, path)
             else:
                 yield from self._plain_text(path, found)
             return
         if found and self._sources.is_other_split(path):
-            self._remarks.add(_OTHER_SPLIT, path)
+            self._remarks.add(OTHER_SPLIT, path)
         for record in found:
             content = self._fields.read(record)
             if isinstance(content, Conversation):
@@ -109,7 +102,7 @@ class Documents:
         if texts:
             self._check_kind(where, "pairs" if len(texts) == 2 else "text")
         if not any(texts):
-            self._remarks.add(_EMPTY)
+            self._remarks.add(EMPTY)
             return
         self._has_records = True
         if not all(texts):
@@ -121,7 +114,7 @@ class Documents:
         messages, where, _ = conversation
         self._check_kind(where, "conversations")
         if not any(map(_says_something, messages)):
-            self._remarks.add(_EMPTY)
+            self._remarks.add(EMPTY)
             return
         if not all(_says_something(x) for x in messages if x["role"] == "assistant"):
             self._remarks.add(

@@ -1,63 +1,47 @@
 """Finds the text, the input and the output, or the conversation among a record's fields."""
 
-import difflib
 import functools
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxmp.data import conversation
 from jaxmp.data.conversation import Conversation, Message
-from jaxmp.data.records import DEFAULT_FIELD, Reading, Record, as_text, given_twice, is_null
+from jaxmp.data.field_lookup import Fields, FieldSet, Values, fold, lacking_named, suggestion
+from jaxmp.data.records import DEFAULT_FIELD, Reading, Record
 from jaxmp.data.remarks import Remarks
 
-type FieldSet = tuple[str, ...]
-"""One field is a text or a conversation. Of several, the last is the output."""
 type Content = list[str] | Conversation
 """A list is `[text]` or `[input, output]`."""
 
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_INPUTS = ("input", "prompt", "question", "query", "problem", "instruction")
-_OUTPUTS = ("output", "completion", "response", "solution", "answer", "target")
+CONVERSATIONS = ("messages", "conversations", "conversation")
+INPUTS = ("input", "prompt", "question", "query", "problem", "instruction")
+OUTPUTS = ("output", "completion", "response", "solution", "answer", "target")
 _SYSTEMS = ("system", "system_prompt")
 _BESIDE_INPUT = ("instruction", "context")
 _USUAL_PAIRS = (("input", "output"), ("instruction", "output"), ("prompt", "completion"))
 _PAIRS = (
     *_USUAL_PAIRS,
-    *itertools.product(_INPUTS, _OUTPUTS),
+    *itertools.product(INPUTS, OUTPUTS),
     *(("inputs", "targets"), ("source", "target")),
 )
+LABELS = ("label", "labels", "category", "class", "intent", "sentiment")
 _NOTABLE = (  # A user would expect to hear that one of these was left out.
-    *(DEFAULT_FIELD, *_CONVERSATIONS, *_SYSTEMS, *_INPUTS, *_OUTPUTS),
-    *("context", "history", "tools", "label", "labels"),
+    *(DEFAULT_FIELD, *CONVERSATIONS, *_SYSTEMS, *INPUTS, *OUTPUTS),
+    *("context", "history", "tools", *LABELS),
     *("functions", "choices", "options", "passage", "reasoning", "chosen", "rejected"),
 )
 
 
-class FieldReader:
+class FieldReader(Fields):
     """Reads the first usual or named set of fields that a record has, in any letter case."""
 
     def __init__(self, reading: Reading, remarks: Remarks) -> None:
+        sets = _field_sets(reading)
+        super().__init__(sets, _NOTABLE, _record_starts(reading, sets))
         self._reading, self._remarks = reading, remarks
-        self._sets = _field_sets(reading)
-        self._names = set(itertools.chain(_NOTABLE, *self._sets))
-        self._known = set(map(_fold, self._names))
-        self._starts = _record_starts(reading, self._sets)
         self._look_up = functools.lru_cache(256)(self._find)  # Most records share their keys.
-
-    def recognizes(self, line: str) -> bool:
-        """Returns whether `line`, which may be cut short, looks like a record in JSON."""
-        return line.startswith("{") and self._starts.search(line) is not None
-
-    def set_among(self, keys: Sequence[str]) -> FieldSet:
-        """Returns the first set of fields that `keys` has in full, or an empty one."""
-        folded = set(map(_fold, keys)) & self._known
-        found = (names for names in self._sets if folded.issuperset(map(_fold, names)))
-        return next(found, ()) if folded else ()
-
-    def may_read(self, key: str) -> bool:
-        return _fold(key) in self._known
 
     def read(self, record: Record) -> Content:
         """Returns a record's content. An empty cell of messages gives an empty list."""
@@ -73,65 +57,57 @@ class FieldReader:
         content = self._pair(names, values) if len(names) == 2 else self._single(names[0], values)
         for name in [x for x in found.unremarked if values.is_left_out(x)]:
             found.unremarked.remove(name)
+            fix = "--text-field, or --input-field and --output-field, choose what is read"
+            if name in LABELS:
+                fix = "To learn the labels, give --task classify"
+            if name in LABELS[2:] and (len(names) == 2 or isinstance(content, Conversation)):
+                continue  # Datasets of instructions often sort them by category.
             self._remarks.add(
-                f'Left out the field "{name}", first in {{first}}. --text-field, or '
-                "--input-field and --output-field, choose what is read",
-                record.where,
+                f'Left out the field "{name}", first in {{first}}. {fix}', record.where
             )
         if found.misspelling and len(names) == 2:
             self._remarks.add("Left out a field of {first}", f"{record.where}.{found.misspelling}")
         return content
 
     def lacking(self, keys: Sequence[str], subject: str) -> ValueError:
-        """Returns the error for `keys` that hold no set of fields. It starts with `subject`."""
         reading, start = self._reading, f"{subject} {str(list(keys))[:200]}."
         named = {"input": reading.input_field, "output": reading.output_field}
         if reading.only_field:
             named = {"text": reading.text_field}
-        for flag, name in named.items():
-            if name and _fold(name) not in map(_fold, keys):
-                close = difflib.get_close_matches(name, keys, 1)
-                fix = f"Did you mean {close[0]}?" if close else "Name one of them."
-                return ValueError(f"{start} It lacks the --{flag}-field {name}. {fix}")
+        if message := lacking_named(keys, named):
+            return ValueError(f"{start} {message}")
         if reading.names_a_pair:
             side = "output" if reading.input_field else "input"
             return ValueError(f"{start} Name its {side} too, with --{side}-field.")
         if {"role", "content"} <= set(keys) or {"from", "value"} <= set(keys):
             return ValueError(f'{start} That is one message. Put each chat\'s in "messages".')
+        if not set(LABELS).isdisjoint(map(fold, keys)):
+            start += " To learn its labels, give --task classify."
         if "chosen" in keys:
             return ValueError(
                 f"{start} To learn the preferred answers, give --output-field chosen, or "
                 "--text-field chosen if that holds the prompt too."
             )
-        missing = (set(names) - set(map(_fold, keys)) for names in self._sets)
+        missing = (set(names) - set(map(fold, keys)) for names in self.sets)
         wanted = [name for names in missing if len(names) == 1 for name in names]
         unknown = [key for key in keys if not self.may_read(key)]
         return ValueError(
-            f"{start}{_suggestion(unknown, wanted)} A record needs "
+            f"{start}{suggestion(unknown, wanted)} A record needs "
             '"text", or "messages", or a pair such as "input" and "output". --text-field names '
             "another text or list of messages, and --input-field and --output-field another pair."
         )
 
     def _find(self, keys: tuple[str, ...]) -> "_Found":
-        """Finds each field's indices in `keys`, which may repeat it. Its exact case wins."""
-        fold = str.casefold if self._reading.as_released else _fold
-        by_fold: dict[str, list[int]] = {}
-        for index, key in enumerate(keys):
-            by_fold.setdefault(fold(key), []).append(index)
-        indices = {
-            name: [index for index in alike if keys[index] == name] or alike
-            for name in self._names
-            if (alike := by_fold.get(fold(name)))
-        }
-        sets = [names for names in self._sets if all(name in indices for name in names)]
+        indices = self.indices(keys, str.casefold if self._reading.as_released else fold)
+        sets = [names for names in self.sets if all(name in indices for name in names)]
         unknown = [key for key in keys if not self.may_read(key)]
         missing = [name for name in ("instruction", "input") if name not in indices]
-        hint = "" if self._reading.input_field else _suggestion(unknown, missing, 0.8)
+        hint = "" if self._reading.input_field else suggestion(unknown, missing, 0.8)
         return _Found(indices, sets, [name for name in _NOTABLE if name in indices], hint)
 
     def _single(self, name: str, values: "_Values") -> Content:
         is_named = name == self._reading.text_field
-        if values.holds_messages(name) if is_named else name in _CONVERSATIONS:
+        if values.holds_messages(name) if is_named else name in CONVERSATIONS:
             is_empty = values.peek(name) == ""
             return [] if is_empty else _conversation(values.messages(name), values)
         return [values.text(name)]
@@ -175,38 +151,14 @@ class _Found(NamedTuple):
     misspelling: str
 
 
-class _Values:
-    """Gives a record's values by the fields' usual names, and notes which of them were read."""
-
-    def __init__(self, record: Record, indices: dict[str, list[int]]) -> None:
-        self.record, self._indices = record, indices
-        self._read: set[int] = set()
-
-    def peek(self, name: str) -> Any:
-        """Returns a field's value, or None if it is missing, and does not count it as read."""
-        value = self.record.values[self._indices[name][0]] if name in self._indices else None
-        return None if is_null(value) else value
+class _Values(Values):
+    """Also reads the values that make a conversation."""
 
     def suit(self, names: FieldSet) -> bool:
         """Returns whether the values of a set of fields are there to be read."""
-        if len(names) == 1 and names[0] in _CONVERSATIONS:
+        if len(names) == 1 and names[0] in CONVERSATIONS:
             return conversation.may_be_messages(self.peek(names[0]))
         return all(self.peek(name) is not None for name in names)
-
-    def is_left_out(self, name: str) -> bool:
-        """Returns whether a field holds something, and has not been read."""
-        return self.peek(name) not in (None, "", []) and self._indices[name][0] not in self._read
-
-    def take(self, name: str) -> tuple[Any, str, str]:
-        """Returns a field's value, its key as the record spells it, and where the record is."""
-        (first, *others), (keys, values, where, _) = self._indices[name], self.record
-        if any(values[other] != values[first] for other in others):
-            raise given_twice(keys[first], where)
-        self._read.add(first)
-        return values[first], keys[first], where
-
-    def text(self, name: str) -> str:
-        return as_text(*self.take(name))
 
     def unread_text(self, name: str) -> str:
         """Returns an optional field's text. Any other value stays unread, and gets a remark."""
@@ -219,7 +171,7 @@ class _Values:
 
     def holds_messages(self, name: str) -> bool:
         value = self.peek(name)
-        if isinstance(value, str) and (self.record.has_cells or name in _CONVERSATIONS):
+        if isinstance(value, str) and (self.record.has_cells or name in CONVERSATIONS):
             return conversation.spells_messages(value)
         return isinstance(value, list) and conversation.may_be_messages(value)
 
@@ -266,10 +218,10 @@ def _field_sets(reading: Reading) -> list[FieldSet]:
     if reading.as_released:
         return [(DEFAULT_FIELD,), ("instruction", "input", "output"), *_USUAL_PAIRS]
     if reading.names_a_pair:
-        inputs = [reading.input_field] if reading.input_field else [*_INPUTS, DEFAULT_FIELD]
-        outputs = [reading.output_field] if reading.output_field else _OUTPUTS
-        return [(a, b) for a in inputs for b in outputs if _fold(a) != _fold(b)]
-    text, chats = [(DEFAULT_FIELD,)], [(name,) for name in _CONVERSATIONS]
+        inputs = [reading.input_field] if reading.input_field else [*INPUTS, DEFAULT_FIELD]
+        outputs = [reading.output_field] if reading.output_field else OUTPUTS
+        return [(a, b) for a in inputs for b in outputs if fold(a) != fold(b)]
+    text, chats = [(DEFAULT_FIELD,)], [(name,) for name in CONVERSATIONS]
     pairs = list(dict.fromkeys(_PAIRS))
     if not reading.pairs_as_conversations:  # Messages are of no use without a chat template.
         return [*text, *pairs, *chats]
@@ -281,20 +233,8 @@ def _record_starts(reading: Reading, sets: Sequence[FieldSet]) -> re.Pattern[str
     names = "|".join({re.escape(x[0]) for x in (*sets, *_USUAL_PAIRS)})
     if reading.as_released:
         return re.compile(rf'"({names})"\s*:\s*"', re.IGNORECASE)
-    return re.compile(rf'"({names}|{"|".join(_CONVERSATIONS)})"\s*:\s*("|\[\s*\{{)', re.IGNORECASE)
-
-
-def _fold(name: str) -> str:
-    return name.strip().casefold()
+    return re.compile(rf'"({names}|{"|".join(CONVERSATIONS)})"\s*:\s*("|\[\s*\{{)', re.IGNORECASE)
 
 
 def _joined(parts: Sequence[str]) -> str:
     return "\n\n".join(filter(None, parts))
-
-
-def _suggestion(unknown: Sequence[str], missing: Sequence[str], likeness: float = 0.7) -> str:
-    """Returns "Did you mean ...?" for the first unknown key that is close to a missing field."""
-    for key in unknown:
-        if close := difflib.get_close_matches(_fold(key), missing, 1, likeness):
-            return f' Did you mean "{close[0]}" for "{key}"?'
-    return ""

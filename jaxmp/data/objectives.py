@@ -13,7 +13,7 @@ Both hide the same number of tokens in every sample, so all samples have the sam
 import abc
 import bisect
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -46,10 +46,17 @@ class Objective(abc.ABC):
             raise ValueError(self.shortage(needed))
         return Split(self.count, val_fraction)
 
+    def for_batch(self, samples: Callable[[], Sequence[int]]) -> "Objective":
+        """Returns the objective that makes the rows of the global batch of `samples()`.
+
+        It may pad them to a shorter length, which all processes then agree on.
+        """
+        return self
+
     def mask_padding(self, batch: Batch, is_real: np.ndarray) -> Batch:
         """Returns `batch` with no loss on the rows where `is_real` is false."""
         mask = batch.get("mask", np.ones(batch["targets"].shape, bool))
-        return batch | {"mask": mask & is_real[:, None]}
+        return batch | {"mask": (mask.T & is_real).T}
 
     def abstract_batch(self, size: int) -> dict[str, jax.ShapeDtypeStruct]:
         sample = self.sample(0, np.random.default_rng(0))
@@ -129,7 +136,7 @@ class SpanCorruption(_Windows):
         is_hidden = np.tile([False, True], spans).repeat(np.stack([kept, hidden], 1).ravel())
         inputs = np.insert(window[~is_hidden], kept.cumsum(), self.sentinels[:spans])
         outputs = np.insert(window[is_hidden], hidden.cumsum() - hidden, self.sentinels[:spans])
-        sample = _encoder_decoder(inputs, outputs, self)
+        sample = _ended(inputs, outputs, self)
         if sample["attention_mask"] == self.lengths[0]:  # Then no sample has any padding.
             del sample["attention_mask"]
         return sample
@@ -219,30 +226,37 @@ class EncoderDecoderPairs(Objective):
         )
 
     def sample(self, number: int, rng: np.random.Generator) -> Sample:
-        return _encoder_decoder(*self.corpus.pair(number), self)
+        return _ended(*self.corpus.pair(number), self)
 
     def shortage(self, needed: int) -> str:
-        return too_few_records(self.corpus, "pair")
+        return too_few_records(self.corpus.name, "pair")
 
 
-def too_few_records(corpus: Corpus, noun: str) -> str:
+def too_few_records(name: str, noun: str) -> str:
     return (
-        f"{corpus.name} has one {noun}, which is too few to hold one out. Give more, or set "
+        f"{name} has one {noun}, which is too few to hold one out. Give more, or set "
         "--val-fraction 0."
     )
 
 
-def _encoder_decoder(
+def _ended(
     inputs: np.ndarray, outputs: np.ndarray, objective: SpanCorruption | EncoderDecoderPairs
 ) -> Sample:
-    """Truncates, ends and pads both sides, and shifts the outputs right to feed the decoder."""
+    """Truncates both sides, and gives each its end token."""
     ending, lengths = Ending(objective.end, objective.single_end), objective.lengths
     inputs = ending.append_to(inputs[: lengths[0] - 1])
     outputs = ending.append_to(outputs[: lengths[1] - 1])
+    return encoder_decoder_sample(inputs, outputs, objective.start, lengths)
+
+
+def encoder_decoder_sample(
+    inputs: np.ndarray, outputs: np.ndarray, start: int, lengths: Sequence[int]
+) -> Sample:
+    """Pads both sides, and shifts the outputs right, after `start`, to feed the decoder."""
     return {
         "encoder_ids": padded(inputs, lengths[0]),
         "attention_mask": np.array(len(inputs), np.int32),
-        "decoder_ids": padded(np.concatenate([[objective.start], outputs[:-1]]), lengths[1]),
+        "decoder_ids": padded(np.concatenate([[start], outputs[:-1]]), lengths[1]),
         "targets": padded(outputs, lengths[1]),
         "mask": np.arange(lengths[1]) < len(outputs),
     }

@@ -11,7 +11,7 @@ again until it is in range, which is known as cycle walking.
 
 import bisect
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -58,6 +58,13 @@ type Splitting = Split | SplitInTwo
 def spaced(index: int, chosen: int, total: int) -> int:
     """Returns the `index`-th of `chosen` evenly spaced numbers below `total`: 2, 7 for 2 of 10."""
     return (2 * index + 1) * total // (2 * chosen)
+
+
+def at_most(total: int, most: int | None) -> Sequence[int]:
+    """Returns the numbers below `total`, or `most` evenly spaced ones if there are more."""
+    if most is None or most >= total:
+        return range(total)
+    return [spaced(index, most, total) for index in range(most)]
 
 
 @functools.lru_cache(maxsize=2)

@@ -5,6 +5,7 @@ import datetime
 import functools
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich import progress as bars
@@ -16,6 +17,7 @@ from jaxmp.data.records import Reading
 from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer.base import BYTE_VOCABULARY, BYTES, Tokenizer
 from jaxmp.data.tokenizing import Tokenizing, Writing
+from jaxmp.data.unpacking import Progress
 from jaxmp.utils import atomic_io
 
 
@@ -58,6 +60,15 @@ def temporary_dataset(
         return indexed.IndexedDataset(prefix), remarks
 
 
+@contextlib.contextmanager
+def progress_bar(sources: Sources, console: Console) -> Iterator[Progress]:
+    """Shows how many bytes of `sources.texts` have been tokenized."""
+    columns = (bars.BarColumn(24), bars.DownloadColumn(), bars.TimeRemainingColumn())
+    with bars.Progress("Tokenizing", *columns, bars.TransferSpeedColumn(), console=console) as bar:
+        task = bar.add_task("", total=sum(f.stat().st_size for f in sources.texts if f.exists()))
+        yield functools.partial(bar.advance, task)
+
+
 def _tokenize(
     sources: Sources,
     tokenizer: Tokenizer,
@@ -68,12 +79,9 @@ def _tokenize(
     writing: Writing,
 ) -> list[str]:
     """Writes `sources.texts`, with a progress bar. Returns remarks on what was left out."""
-    columns = (bars.BarColumn(24), bars.DownloadColumn(), bars.TimeRemainingColumn())
-    bar = bars.Progress("Tokenizing", *columns, bars.TransferSpeedColumn(), console=console)
-    task = bar.add_task("", total=sum(f.stat().st_size for f in sources.texts if f.exists()))
-    documents = Documents(sources, reading, lambda count: bar.advance(task, count))
     vocabulary = BYTE_VOCABULARY if tokenizer.identity == BYTES else tokenizer.size
-    with bar, contextlib.ExitStack() as stack:
+    with progress_bar(sources, console) as progress, contextlib.ExitStack() as stack:
+        documents = Documents(sources, reading, progress)
         with writing():
             writer = stack.enter_context(indexed.Writer(prefix, vocabulary))
         tokenizing = Tokenizing(tokenizer, writer, writing, today)

@@ -2,6 +2,13 @@
 
 import collections
 
+EMPTY = "Left out {count} empty record(s)"
+BESIDE_RECORDS = "Left out {count} file(s) beside the records, such as {first}"
+OTHER_SPLIT = (
+    "Read {count} file(s) of a test or validation split as data like any other, such as {first}. "
+    "To keep those apart, give the training split's files by name"
+)
+
 
 class Remarks:
     """Collects sentences, in which {count} and {first} stand for how many, and the first place.

@@ -38,9 +38,19 @@ class Sources:
     runs: list[Path] = dataclasses.field(default_factory=list)
     datasets: set[Path] = dataclasses.field(default_factory=set)
     """These are the data folders whose bytes are nearly all in files named as records are."""
+    held_out: list[Path] = dataclasses.field(default_factory=list)
+    """These lie in a data folder, but are validation data."""
+
+    def without(self, validation: "Sources") -> "Sources":
+        """Returns a copy that lacks the files of `validation` which were only found in a folder."""
+        theirs = {path.resolve() for path in validation.texts}
+        held_out = [x for x in self.texts if x in self.folders and x.resolve() in theirs]
+        texts = [x for x in self.texts if x not in held_out]
+        return dataclasses.replace(self, texts=texts, held_out=held_out)
 
     def remarks(self) -> list[str]:
         kinds = {"file(s) beside prepared data": self.passed_over, "run folder(s)": self.runs}
+        kinds["file(s) of --val-data"] = self.held_out
         return [f"Left out {len(x):,} {kind}, such as {x[0]}" for kind, x in kinds.items() if x]
 
     def is_note(self, path: Path) -> bool:

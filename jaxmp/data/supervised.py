@@ -36,8 +36,13 @@ class Supervised(Objective):
         return float(trained / tokens)
 
     def sample(self, number: int, rng: np.random.Generator) -> Sample:
-        ids, is_trained = (padded(x, self.length + 1) for x in self.tokens(number))
-        return {"ids": ids[:-1], "targets": ids[1:], "mask": is_trained[1:].astype(bool)}
+        return decoder_sample(*self.tokens(number), self.length)
+
+
+def decoder_sample(ids: np.ndarray, is_trained: np.ndarray, length: int) -> Sample:
+    """Pads up to `length` + 1 tokens, and shifts them by one to make the targets."""
+    ids, is_trained = padded(ids, length + 1), padded(is_trained, length + 1)
+    return {"ids": ids[:-1], "targets": ids[1:], "mask": is_trained[1:].astype(bool)}
 
 
 class DecoderPairs(Supervised):
@@ -83,7 +88,7 @@ class DecoderPairs(Supervised):
             yield tokens, tokens - prompts
 
     def shortage(self, needed: int) -> str:
-        return too_few_records(self.corpus, "pair")
+        return too_few_records(self.corpus.name, "pair")
 
     def _prompts(self, inputs: np.ndarray) -> np.ndarray:
         return (inputs + len(self._start)).clip(1)
@@ -133,7 +138,7 @@ class Conversations(Supervised):
             yield np.minimum(tokens, self.length + 1)[trained > 0], trained[trained > 0]
 
     def shortage(self, needed: int) -> str:
-        return too_few_records(self.corpus, "conversation to train on")
+        return too_few_records(self.corpus.name, "conversation to train on")
 
     def _uncut_sizes(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields each conversation's tokens, and the trained ones that are left after the cut."""

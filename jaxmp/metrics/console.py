@@ -41,8 +41,8 @@ class _Console(Console):
         return super().render_str(printable(text), **options)
 
 
-def plain_console(*, quiet: bool = False) -> Console:
-    file: Any = _SafeStdout()
+def plain_console(*, quiet: bool = False, stderr: bool = False) -> Console:
+    file: Any = sys.stderr if stderr else _SafeStdout()
     return _Console(
         file=file, highlight=False, markup=False, emoji=False, soft_wrap=True, quiet=quiet
     )
@@ -102,6 +102,9 @@ class Report:
             )
         interval = max(self._steps // _LINES_WITHOUT_BAR, 1)
         if "val_loss" in row:
-            self.say(f"{name}  {status}  validation loss {row['val_loss']:.3f}")
+            status += f"  validation loss {row['val_loss']:.3f}"
+            if "val_accuracy" in row:
+                status += f", accuracy {row['val_accuracy']:.1%}"
+            self.say(f"{name}  {status}")
         elif step == 1 or (step % interval == 0 and not self._console.is_terminal):
             self.say(f"{name}  {status}")

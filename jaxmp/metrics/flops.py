@@ -7,6 +7,7 @@ The count is read from the model's layers, so a new family needs no formula of i
 """
 
 import collections
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -51,34 +52,51 @@ def peak_flops(device_kind: str, dtype: DTypeLike) -> float | None:
 class ModelFlops:
     """Counts the FLOPs of training a model, which may be abstract, on one sample.
 
-    A task may wrap the language model in a head of its own. Then only the blocks count.
+    If another head takes the LM head's place, as a classifier's does, only the blocks count.
     """
 
     def __init__(self, trained: nnx.Module) -> None:
         *_, model = (x for _, x in nnx.iter_graph(trained) if isinstance(x, LanguageModel))
         head = model.tokens if model.output is None else model.output
         # The rows that pad the vocabulary are no part of the model.
-        weights = head.size * head.weight.shape[1] if model is trained else 0
+        has_lm_head = model is trained and not model.config.head_modules
+        weights = head.size * head.weight.shape[1] if has_lm_head else 0
         self._per_target = _per_weight(head.weight) * weights
-        self._virtual_tokens, self._fixed = model.virtual_tokens, 0
-        # This has the FLOPs for each pair of a query and a key, by length, causality and window.
-        self._per_pair = collections.Counter[tuple[int, bool, int | None]]()
-        source, target = model.config.lengths[0], model.config.lengths[-1]
-        for number, block in enumerate(model.blocks):
-            self._add_block(block, source if number < model.encoder_blocks else target, source)
+        self._model, self._virtual_tokens = model, model.virtual_tokens
+        self._blocks_at = functools.cache(functools.partial(_Blocks, model))
+
+    def lengths(self, batch: Mapping[str, Any]) -> tuple[int, ...]:
+        """Returns the lengths of the batch's sequences, which may be below the model's own."""
+        if not batch.keys() >= set(self._model.INPUTS):
+            return self._model.config.lengths
+        first, *others = (batch[name].shape[1] for name in self._model.INPUTS)
+        return first + self._virtual_tokens, *others
 
     def per_sample(self, batch: Mapping[str, Any]) -> float:
-        """Returns the mean over `batch`, of which it reads the targets' shape and any segments."""
-        total = self._fixed + (self._per_target and self._per_target * batch["targets"].shape[1])
-        for (length, causal, window), flops in self._per_pair.items():
+        """Returns the mean over `batch`, of which it reads the shapes and any segments."""
+        blocks = self._blocks_at(self.lengths(batch))
+        total = blocks.fixed + (self._per_target and self._per_target * batch["targets"].shape[1])
+        for (length, causal, window), flops in blocks.per_pair.items():
             keys = np.arange(1, length + 1) if causal else np.full(length, length)
             if causal and "segment_ids" in batch:
                 keys = _keys_in_documents(batch["segment_ids"], self._virtual_tokens)
             total += flops * np.minimum(keys, window or length).sum(-1).mean()
         return float(total)
 
+
+class _Blocks:
+    """Counts the FLOPs of a model's blocks, for sequences of the given `lengths`."""
+
+    def __init__(self, model: LanguageModel, lengths: tuple[int, ...]) -> None:
+        self.fixed = 0
+        # This has the FLOPs for each pair of a query and a key, by length, causality and window.
+        self.per_pair = collections.Counter[tuple[int, bool, int | None]]()
+        source, target = lengths[0], lengths[-1]
+        for number, block in enumerate(model.blocks):
+            self._add_block(block, source if number < model.encoder_blocks else target, source)
+
     def _add_block(self, block: nnx.Module, length: int, source: int) -> None:
-        self._fixed += length * _per_token(block)
+        self.fixed += length * _per_token(block)
         for _, layer in nnx.iter_graph(block):
             if not isinstance(layer, nn.SelfAttention | nn.CrossAttention):
                 continue
@@ -86,10 +104,10 @@ class ModelFlops:
             per_pair = 12 * layer.heads * layer.head_size
             if isinstance(layer, nn.SelfAttention):
                 window = window_of(layer)
-                self._per_pair[length, layer.causal, window] += per_pair
+                self.per_pair[length, layer.causal, window] += per_pair
             else:  # The key and value projections run on the source's tokens instead.
                 projections = _per_token(layer.key) + _per_token(layer.value)
-                self._fixed += per_pair * length * source + (source - length) * projections
+                self.fixed += per_pair * length * source + (source - length) * projections
 
 
 def _per_token(module: nnx.Module) -> int:

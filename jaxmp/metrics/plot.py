@@ -20,6 +20,12 @@ _TITLES = {
     "loss_scale": "Loss scale (crosses: skipped steps)",
     "tokens_per_second": "Throughput, tokens per second",
 }
+_TASK_TITLES = {  # Each gets a panel if a run has it.
+    "val_accuracy": "Validation accuracy",
+    "val_macro_f1": "Validation macro F1",
+    "val_perplexity": "Validation perplexity",
+    "val_bits_per_byte": "Validation bits a byte",
+}
 
 
 def read_runs(paths: Sequence[Path]) -> dict[str, list[Row]]:
@@ -46,12 +52,22 @@ def draw(runs: Mapping[str, list[Row]], smooth: int | None = None) -> "Figure":
     from matplotlib.figure import Figure  # Unlike pyplot, this needs no display.
 
     smooth = smooth or max(max(map(len, runs.values())) // 100, 1)
-    figure = Figure(figsize=(11, 7), layout="constrained")
-    panels = dict(zip(_TITLES, figure.subplots(2, 2, sharex=True).flat, strict=True))
+    names = {name for rows in runs.values() for row in rows for name in row}
+    titles = _TITLES | {name: title for name, title in _TASK_TITLES.items() if name in names}
+    height = -(-len(titles) // 2)
+    figure = Figure(figsize=(11, 3.5 * height), layout="constrained")
+    grid = figure.subplots(height, 2, sharex=True).ravel()
+    panels = dict(zip(titles, grid, strict=False))
+    for unused in grid[len(titles) :]:
+        unused.remove()
     for number, rows in enumerate(runs.values()):
         steps, color = _column(rows, "step"), f"C{number}"
         for name, panel in panels.items():
             values = _column(rows, name)
+            if name in _TASK_TITLES:
+                known = np.isfinite(values)
+                panel.plot(steps[known], values[known], color=color, marker="o")
+                continue
             if smooth > 1 and name != "loss_scale":
                 panel.plot(steps, values, color=color, alpha=0.2, linewidth=0.6)
                 values = _moving_mean(values, smooth)
@@ -62,7 +78,7 @@ def draw(runs: Mapping[str, list[Row]], smooth: int | None = None) -> "Figure":
         scales = _column(rows, "loss_scale")[skipped]
         panels["loss_scale"].scatter(steps[skipped], scales, 30, color, marker="x")
     for name, panel in panels.items():
-        panel.set_title(_TITLES[name], loc="left")
+        panel.set_title(titles[name], loc="left")
         panel.grid(alpha=0.3)
     for name, base in (("grad_norm", 10), ("loss_scale", 2)):
         if any((_column(rows, name) > 0).any() for rows in runs.values()):

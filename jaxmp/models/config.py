@@ -1,5 +1,6 @@
 """Defines the settings that all families share. A field's docstring is its flag's help text."""
 
+import collections
 import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, get_args
@@ -86,6 +87,8 @@ class ModelConfig:
     """Ids at which generation stops. The default is the tokenizer's end token."""
     checkpointed_layers: Depth | None = dataclasses.field(default=None, kw_only=True)
     """Recompute only this many blocks, evenly spaced. By default checkpointing applies to all."""
+    labels: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
+    """A classifier's labels, in the order of its outputs. By default those of --data, sorted."""
 
     @classmethod
     def display_name(cls) -> str:
@@ -105,6 +108,14 @@ class ModelConfig:
     def positions(self) -> int | None:
         """Returns the longest sequence that the weights allow, or None if there is no limit."""
         return None
+
+    @property
+    def head_modules(self) -> tuple[str, ...]:
+        """Returns the names of the modules that `labels` add. The last has an output for each.
+
+        They start fresh where pretrained weights lack them, and train even beside a frozen base.
+        """
+        return ()
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -139,7 +150,7 @@ class ModelConfig:
     def conflicts(self, other: "ModelConfig") -> list[str]:
         """Returns the settings in which `other`, of the same family, cannot load our weights."""
         ours, theirs = self.resolved(), other.resolved()
-        allowed = {*other.FREE, *self.LENGTHS, *self.stretched(other)}
+        allowed = {"labels", *other.FREE, *self.LENGTHS, *self.stretched(other)}
         if self.mlp_hidden != other.mlp_hidden:
             allowed.add("mlp_ratio")  # The resolved widths are compared instead.
         if other.vocab_size > self.vocab_size:
@@ -175,6 +186,10 @@ class ModelConfig:
                 f"model.checkpointed_layers is {self.checkpointed_layers}, but the model has only "
                 f"{self.blocks} blocks. Use that or less."
             )
+        if not isinstance(self.labels, tuple) or not all(isinstance(x, str) for x in self.labels):
+            raise ValueError(f"model.labels must be a tuple of strings, not {self.labels!r}.")
+        if repeated := [x for x, count in collections.Counter(self.labels).items() if count > 1]:
+            raise ValueError(f"model.labels has {repeated[0]!r} twice. Give each label once.")
         check_heads(self.heads, self.key_heads, tensor)
         check_divides(self.mlp_width, tensor, "The MLP")
 

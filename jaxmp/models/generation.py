@@ -95,7 +95,7 @@ def generate(
     """
     if tokenizer is not None and not hasattr(tokenizer, "end"):
         raise not_a_tokenizer(tokenizer)
-    _check_generates(model)
+    check_generates(model)
     if isinstance(prompts, Mapping):
         raise ValueError("A conversation is a list of messages. Put the message in a list.")
     if len(prompts) == 0 and not isinstance(prompts, str):
@@ -109,9 +109,9 @@ def generate(
         answers = [found.text for found in answer(model, given, tokenizer, options, ends)]
         return answers[0] if is_single else answers
 
-    rows = [_as_ids(model, prompt, tokenizer) for prompt in given]
+    rows = [prompt_ids(model, prompt, tokenizer) for prompt in given]
     ends = _default_end_tokens(model, tokenizer) if ends is None else ends
-    results: list[Any] = _new_ids(model, rows, tokenizer, options, _Stop(ends))
+    results: list[Any] = _new_ids(model, rows, tokenizer, options, _Stop(ends), _WIDTH_STEP)
     for number, prompt in enumerate(given):
         if isinstance(prompt, str) and tokenizer:
             before = tokenizer.encode(prompt) if _continues(model) else []
@@ -128,24 +128,50 @@ def answer(
     end_tokens: tuple[int, ...] | None = None,
 ) -> list[Answer]:
     """Returns the assistant's next turn in each conversation, by the tokenizer's chat template."""
-    _check_generates(model)
+    check_generates(model)
     if not _continues(model):
         raise ValueError(f"Only a decoder can chat. Give a {type(model).__name__} a plain prompt.")
     if not hasattr(tokenizer, "chat_template"):
         raise ValueError("A conversation needs tokenizer=jaxmp.load_tokenizer(...).")
     if (template := tokenizer.chat_template) is None:
         raise tokenizer.no_chat_template()
-    rows = [_as_ids(model, template.prompt(messages), None) for messages in conversations]
+    rows = [prompt_ids(model, template.prompt(messages), None) for messages in conversations]
+    return answer_ids(model, rows, tokenizer, options, end_tokens)
+
+
+def answer_ids(
+    model: LanguageModel,
+    rows: Sequence[np.ndarray],
+    tokenizer: Any,
+    options: Options,
+    end_tokens: tuple[int, ...] | None = None,
+) -> list[Answer]:
+    """Returns the answers to conversations that the tokenizer's chat template has encoded."""
+    template = tokenizer.chat_template
     stop, end_text = _Stop(end_tokens or ()), template.end_text
     if end_tokens is None:
         ends = tuple(dict.fromkeys((*template.end_tokens, *_default_end_tokens(model, tokenizer))))
         stop = _Stop(ends, tuple(tokenizer.encode(end_text or "")))
     answers = []
-    for ids in _new_ids(model, rows, tokenizer, options, stop, is_chat=True):
+    for ids in _new_ids(model, rows, tokenizer, options, stop, _CHAT_WIDTH_STEP, _ANSWER_TOKENS):
         text = tokenizer.decode([x for x in ids if x not in stop.tokens])
         # The end text has other ids where it merges with the answer's last token, so we cut here.
         has_ended = ids[-1] in stop.tokens or bool(end_text and end_text in text)
         answers.append(Answer(template.answer(text) if end_tokens is None else text, has_ended))
+    return answers
+
+
+def continue_ids(
+    model: LanguageModel, rows: Sequence[np.ndarray], tokenizer: TextCodec, options: Options
+) -> list[Answer]:
+    """Returns the text after each row. Rows are padded to a power of two, to compile seldom."""
+    ends, answers = _default_end_tokens(model, tokenizer), []
+    width = max(2 ** (max(map(len, rows)) - 1).bit_length(), _WIDTH_STEP)
+    found = _new_ids(model, rows, tokenizer, options, _Stop(ends), width)
+    for row, ids in zip(rows, found, strict=True):
+        before = row.tolist() if _continues(model) else []
+        text = _text_after(tokenizer, before, [x for x in ids if x not in ends])
+        answers.append(Answer(text, ids[-1] in ends))
     return answers
 
 
@@ -155,20 +181,18 @@ def _new_ids(
     tokenizer: TextCodec | None,
     options: Options,
     stop: _Stop,
-    *,
-    is_chat: bool = False,
+    width_step: int,
+    default_tokens: int = DEFAULT_TOKENS,
 ) -> list[list[int]]:
     Range(at_least=0, at_most=INT32_MAX).check("seed", options.seed)
     choices = min(model.config.vocab_size, tokenizer.size if tokenizer else model.config.vocab_size)
     sampler = Sampler.checked(choices, options.temperature, options.top_k, options.top_p)
-    longest = max(map(len, rows))
-    default, step = (_ANSWER_TOKENS, _CHAT_WIDTH_STEP) if is_chat else (DEFAULT_TOKENS, _WIDTH_STEP)
-    count = _token_count(model, longest, options.max_tokens, default)
+    count = token_count(model, max(map(len, rows)), options.max_tokens, default_tokens)
 
     refresh_tables(model)
     with reading_derived():
         key = jax.random.key(options.seed)
-        found = _run(model, *_padded(model, rows, step), key, count, sampler, *stop)
+        found = _run(model, *_padded(model, rows, width_step), key, count, sampler, *stop)
     tokens, lengths, is_finite = jax.device_get(found)
     if not is_finite:
         raise ValueError(
@@ -184,7 +208,7 @@ def generate_whole_text(
     """Returns the prompt and its continuation decoded together, or an encoder-decoder's answer."""
     if not _continues(model):
         return generate(model, prompt, tokenizer=tokenizer, **options)
-    new = generate(model, _as_ids(model, prompt, tokenizer), tokenizer=tokenizer, **options)
+    new = generate(model, prompt_ids(model, prompt, tokenizer), tokenizer=tokenizer, **options)
     ends = _default_end_tokens(model, tokenizer)
     return tokenizer.decode([*tokenizer.encode(prompt), *(x for x in new if x not in ends)])
 
@@ -196,7 +220,7 @@ def not_a_tokenizer(given: Any) -> TypeError:
     )
 
 
-def _check_generates(model: LanguageModel) -> None:
+def check_generates(model: LanguageModel) -> None:
     if not hasattr(model, "prefill"):
         raise ValueError(
             f"A {type(model).__name__} does not generate. Use a decoder or an encoder-decoder of "
@@ -221,7 +245,7 @@ def _text_after(tokenizer: TextCodec, before: list[int], new: list[int]) -> str:
     return whole.removeprefix(common)
 
 
-def _as_ids(model: LanguageModel, prompt: Any, tokenizer: TextCodec | None) -> np.ndarray:
+def prompt_ids(model: LanguageModel, prompt: Any, tokenizer: TextCodec | None) -> np.ndarray:
     if isinstance(prompt, str):
         if tokenizer is None:
             raise ValueError("A text prompt needs tokenizer=jaxmp.load_tokenizer(...).")
@@ -246,7 +270,8 @@ def _as_ids(model: LanguageModel, prompt: Any, tokenizer: TextCodec | None) -> n
     return ids
 
 
-def _token_count(model: LanguageModel, longest: int, asked: int | None, default: int) -> int:
+def token_count(model: LanguageModel, longest: int, asked: int | None, default: int) -> int:
+    """Returns `asked`, or else as many of `default` tokens as fit after a prompt of `longest`."""
     if asked is not None:
         Range(at_least=1).check("max_tokens", asked)
     if model.config.positions is None:

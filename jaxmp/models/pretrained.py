@@ -18,22 +18,38 @@ from jaxmp.utils import trees
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
-    """Holds a model's config, and reads its weights on demand."""
+    """Holds a model's config, and reads its weights on demand.
+
+    `spare_modules` are stored although `config` builds none of them, as a bare encoder's pooler is.
+    """
 
     name: str
     config: ModelConfig
     _read: Callable[[Shapes], Weights]
+    spare_modules: frozenset[str] = frozenset()
 
     def weights(self, config: ModelConfig | None = None) -> Weights:
-        """Returns the weights for `config`, which may train differently or have more token ids."""
+        """Returns the weights for `config`, which may train differently or have more token ids.
+
+        Those of its `new_modules` are left out.
+        """
         config = self.config if config is None else config
         self.check(config)
         stored = dataclasses.replace(config, vocab_size=self.config.vocab_size)
-        weights = self._read(parameter_shapes(stored))
+        new = self.new_modules(config)
+        weights = self._read({p: x for p, x in parameter_shapes(stored).items() if p[0] not in new})
         if config.vocab_size == stored.vocab_size:
             return weights
         shapes = parameter_shapes(config)
-        return LazyWeights(shapes, lambda path: _grown(weights[path], shapes[path][0]))
+        return LazyWeights(weights, lambda path: _grown(weights[path], shapes[path][0]))
+
+    def new_modules(self, config: ModelConfig) -> list[str]:
+        """Returns the modules of a classifier's head for which there are no fitting weights."""
+        if not config.head_modules or config.labels == self.config.labels:
+            return []
+        *inner, last = config.head_modules
+        stored = {*self.spare_modules, *(path[0] for path in parameter_shapes(self.config))}
+        return [*(name for name in inner if name not in stored), last]
 
     def weights_for(self, model: Any) -> Weights:
         """Returns the weights for `model`, without those of any adapters that it adds."""
@@ -67,8 +83,14 @@ class Pretrained:
             name += (
                 f", whose embedding grows from {stored.vocab_size:,} to {config.vocab_size:,} ids"
             )
+        if new := self.new_modules(config):
+            name += f", with a new {' and '.join(new)}"
         weights = self.weights(stored)
-        return Pretrained(name, stored, lambda shapes: LazyWeights(shapes, weights.__getitem__))
+
+        def read(shapes: Shapes) -> Weights:
+            return LazyWeights(filter(weights.__contains__, shapes), weights.__getitem__)
+
+        return Pretrained(name, stored, read)
 
     def check(self, config: ModelConfig) -> None:
         if message := self.misfit(config):
@@ -81,6 +103,8 @@ class Pretrained:
                 f"{self.name} is a {self.config.display_name()}, not a {config.display_name()}. "
                 "Start from its own settings."
             )
+        if self.config.head_modules and not config.head_modules:
+            return f"{self.name} is a classifier, and has no LM head. Give --task classify."
         if conflicts := self.config.conflicts(config):
             name = conflicts[0]
             return (

@@ -51,6 +51,16 @@ jax.tree_util.register_pytree_node(
 )
 
 
+def joined(first: Weights, second: Weights) -> Weights:
+    """Returns the weights of both, and those of `second` where both have one. It reads none."""
+    return LazyWeights([*first, *second], lambda path: (second if path in second else first)[path])
+
+
+def without(weights: Weights, modules: Collection[str]) -> Weights:
+    """Returns the weights outside the top-level `modules`. It reads none."""
+    return LazyWeights((path for path in weights if path[0] not in modules), weights.__getitem__)
+
+
 @runtime_checkable
 class PretrainedWeights(Protocol):
     """The training step needs only this of the result of `jaxmp.open_pretrained`."""

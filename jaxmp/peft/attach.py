@@ -26,8 +26,9 @@ def apply[M: nnx.Module](model: M, *methods: Method | str, rngs: nnx.Rngs | None
     """Adds `methods` to a model, in place, and returns it.
 
     LoRA takes any NNX model, and the other methods take those of `jaxmp.models`. The model's own
-    weights become `Frozen`, so the new ones are its only `nnx.Param`s, beside any Flax layers that
-    a subclass of jaxmp's models holds. Each new layer takes the dtypes of the layer that it joins.
+    weights become `Frozen`, so the new ones are its only `nnx.Param`s, beside a BERT classifier's
+    head and any Flax layers that a subclass of jaxmp's models holds. Each new layer takes the
+    dtypes of the layer that it joins.
 
         peft.apply(model, peft.LoRA(rank=16, targets=("attention", "mlp")))
         peft.apply(other, "adapter+ptuning")  # with their default settings
@@ -45,7 +46,10 @@ def apply[M: nnx.Module](model: M, *methods: Method | str, rngs: nnx.Rngs | None
     for method in new:
         method.check_fit(model)
     if not methods_of(model):
-        freeze(model, Weight if isinstance(model, LanguageModel) else nnx.Param)
+        if isinstance(model, LanguageModel):
+            freeze(model, Weight, spared=model.config.head_modules)
+        else:
+            freeze(model, nnx.Param)
     rngs = nnx.Rngs(0) if rngs is None else rngs
     for method in new:
         method.attach(model, rngs)

@@ -1,6 +1,6 @@
 """Turns a model's parameters into `Frozen` variables, and back into what they were."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -13,8 +13,11 @@ _WAS = "trained_as"
 """Under this name, a frozen variable's metadata has its former type, unless that was `Weight`."""
 
 
-def freeze(model: nnx.Module, kind: type[nnx.Param[Any]]) -> None:
-    """Freezes the parameters of the type `kind`, in place. They keep their metadata."""
+def freeze(model: nnx.Module, kind: type[nnx.Param[Any]], spared: Collection[str] = ()) -> None:
+    """Freezes the parameters of the type `kind`, in place, except in the modules named `spared`.
+
+    They keep their metadata.
+    """
     for path, x in trees.variables_by_path(nnx.state(model, kind)).items():
         if not isinstance(x, Weight) and type(x).get_value is not nnx.Param.get_value:
             raise TypeError(
@@ -26,7 +29,7 @@ def freeze(model: nnx.Module, kind: type[nnx.Param[Any]]) -> None:
         former = {} if type(x) is Weight else {_WAS: type(x)}
         return Frozen.from_metadata(x.get_raw_value(), x.get_metadata() | former)
 
-    _replace(model, kind, frozen)
+    _replace(model, kind, frozen, spared)
 
 
 def thaw(model: nnx.Module) -> None:
@@ -41,9 +44,11 @@ def thaw(model: nnx.Module) -> None:
     _replace(model, Frozen, trainable)
 
 
-def _replace(model: nnx.Module, kind: type, convert: Callable[[Any], Any]) -> None:
+def _replace(
+    model: nnx.Module, kind: type, convert: Callable[[Any], Any], spared: Collection[str] = ()
+) -> None:
     """Replaces each variable of the type `kind`, also in a list or dict. Tied ones stay tied."""
-    nodes = [node for _, node in nnx.iter_graph(model)]
+    nodes = [node for path, node in nnx.iter_graph(model) if not (path and path[0] in spared)]
     new = {id(node): convert(node) for node in nodes if isinstance(node, kind)}
     for node in nodes:
         for name, value in list(vars(node).items()) if isinstance(node, nnx.Pytree) else ():

@@ -19,6 +19,7 @@ from jaxmp.data.tokenizer import ByteTokenizer
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import abstract_mesh, tracing_on
 from jaxmp.optim.layout import ReplicatedStateWarning
+from jaxmp.tasks import labelled_data
 from jaxmp.tasks.registry import task_class
 from jaxmp.tasks.task import Task
 from jaxmp.utils import nearest
@@ -74,10 +75,12 @@ class _Zeros:
 
 
 def _task(config: TrainConfig) -> Task:
-    """Returns the task for plain text, since a plan reads no data."""
+    """Returns the task for plain text or for a made-up record, since a plan reads no data."""
     corpus: Any = _Zeros()
-    architecture = config.model.architecture
-    return task_class(architecture, "text")(config, corpus, ByteTokenizer().fit(architecture))
+    tokenizer = ByteTokenizer().fit(architecture := config.model.architecture)
+    if config.task == "classify":
+        return labelled_data.without_data(config, tokenizer)
+    return task_class(architecture, "text")(config, corpus, tokenizer)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,8 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,17 +14,20 @@ import numpy as np
 from jaxmp import nn
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data import objectives, packing, supervised
+from jaxmp.data.corpus import Corpus
 from jaxmp.data.objectives import Objective
 from jaxmp.data.tokenizer.chat import ChatTemplate
+from jaxmp.data.whole_documents import WholeDocuments
 from jaxmp.models.base import Batch, LanguageModel
 from jaxmp.tasks import preview
-from jaxmp.tasks.task import Evaluate, Task
+from jaxmp.tasks.evaluator import Evaluator
+from jaxmp.tasks.task import Metrics, Task
 
 _SAMPLE_TEMPERATURE = 0.7
 
 
-class _DecoderTask(Task):
-    def final_report(self, evaluate: Evaluate, data_ranks: int) -> str | None:
+class _DecoderTask(Task[Corpus]):
+    def final_report(self, evaluator: Evaluator, data_ranks: int) -> str | None:
         if not self.config.sample_bytes or (tokenizer := self.tokenizer) is None:
             return None
         if tokenizer.document_start is not None:
@@ -32,10 +36,17 @@ class _DecoderTask(Task):
             prompt = tokenizer.encode("\n")
         else:
             prompt = [tokenizer.end]
-        return f"Sample:\n{self._sample(evaluate, data_ranks, prompt)}"
+        return f"Sample:\n{self._sample(evaluator, data_ranks, prompt)}"
+
+    def _packed_to_test(self, samples: supervised.Supervised) -> Objective:
+        if not self.config.pack:
+            return samples
+        packed = packing.PackedSamples(samples, val_fraction=0, seed=0)
+        packed.description = samples.description
+        return packed
 
     def _sample(
-        self, evaluate: Evaluate, data_ranks: int, prompt: list[int], ends: Collection[int] = ()
+        self, evaluator: Evaluator, data_ranks: int, prompt: list[int], ends: Collection[int] = ()
     ) -> str:
         """Samples about `sample_bytes` characters, or up to one of `ends`, in a batch's first row.
 
@@ -51,7 +62,7 @@ class _DecoderTask(Task):
             ids, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
             ids[0, : len(context)], mask[0, len(context) - 1] = context, True
             batch = {"ids": ids, "targets": ids, "mask": mask}
-            logits, _ = evaluate(batch, _masked_logits, microbatches=1)
+            logits, _ = evaluator(batch, _masked_logits, microbatches=1)
             scores = np.asarray(logits)[: tokenizer.size] / _SAMPLE_TEMPERATURE
             tokens.append(int(np.argmax(scores + rng.gumbel(size=tokenizer.size))))
             if tokens[-1] in ends:
@@ -74,6 +85,13 @@ class _SupervisedTask(_DecoderTask):
             self.samples, val_fraction=config.val_fraction, seed=config.seed
         )
 
+    def test_objective(self) -> Objective:
+        return self._packed_to_test(self.samples)
+
+    @property
+    def tested_records(self) -> int:
+        return self.samples.count
+
     def first_report(self) -> Iterator[str]:
         assert self.tokenizer is not None
         yield (
@@ -83,12 +101,12 @@ class _SupervisedTask(_DecoderTask):
         yield preview.marked(self.tokenizer, *self.samples.tokens(0))
 
 
-class _PairsTask(Task):
+class _PairsTask(Task[Corpus]):
     def config_to_record(self) -> TrainConfig:
         """Records the id that ends an output, if the tokenizer has no end token of its own."""
         if self.tokenizer is None or self.tokenizer.end is not None:
             return self.config
-        return _with_end_tokens(self.config, *self.config.model.end_tokens, _ending(self)["end"])
+        return _with_end_tokens(self.config, *self.config.model.end_tokens, ending_of(self)["end"])
 
 
 class NextTokenTask(_DecoderTask):
@@ -96,12 +114,28 @@ class NextTokenTask(_DecoderTask):
         windows = packing.PackedDocuments if self.config.pack else objectives.NextToken
         return windows(self.corpus, self.config.text_lengths[0])
 
+    @functools.cached_property
+    def _documents(self) -> WholeDocuments:
+        return WholeDocuments(self.corpus, self.config.text_lengths[0], self.tokenizer)
+
+    def test_objective(self) -> Objective:
+        return self._packed_to_test(self._documents)
+
+    def test_metrics(self, evaluator: Evaluator, samples: Sequence[int]) -> Metrics:
+        found = super().test_metrics(evaluator, samples)
+        with np.errstate(over="ignore"):
+            found["perplexity"] = float(np.exp(found["loss"]))
+        if len(samples) == self.test_samples.count and (size := self._documents.bytes):
+            found["bits_per_byte"] = found["loss"] * found["tokens"] / math.log(2) / size
+            found["bytes"] = size
+        return found
+
 
 class DecoderPairsTask(_PairsTask, _SupervisedTask):
     def _make_samples(self) -> supervised.Supervised:
         assert self.tokenizer is not None
         length, start = self.config.text_lengths[0], self.tokenizer.document_start
-        return supervised.DecoderPairs(self.corpus, length, start=start, **_ending(self))
+        return supervised.DecoderPairs(self.corpus, length, start=start, **ending_of(self))
 
 
 class ConversationsTask(_SupervisedTask):
@@ -126,14 +160,14 @@ class ConversationsTask(_SupervisedTask):
         others = self.config.model.end_tokens or usual
         return _with_end_tokens(self.config, *self._template.end_tokens, *others)
 
-    def final_report(self, evaluate: Evaluate, data_ranks: int) -> str | None:
+    def final_report(self, evaluator: Evaluator, data_ranks: int) -> str | None:
         """Has the model answer the first sample's first question."""
         if not self.config.sample_bytes:
             return None
         ids, is_trained = self.samples.tokens(0)
         prompt = ids[: 1 + is_trained[1:].argmax()].tolist()
         answer = self._sample(
-            evaluate, data_ranks, prompt, self.config_to_record().model.end_tokens
+            evaluator, data_ranks, prompt, self.config_to_record().model.end_tokens
         )
         if end := self._template.end_text:
             answer = answer.partition(end)[0]
@@ -146,7 +180,7 @@ class ConversationsTask(_SupervisedTask):
         return self.tokenizer.chat_template
 
 
-class SpanCorruptionTask(Task):
+class SpanCorruptionTask(Task[Corpus]):
     def objective(self) -> Objective:
         assert self.tokenizer is not None
         model: Any = self.config.model  # An encoder-decoder's config has a `start_token`.
@@ -157,7 +191,7 @@ class SpanCorruptionTask(Task):
             mean_span=self.config.mean_span,
             sentinels=self.tokenizer.sentinels,
             start=model.start_token,
-            **_ending(self),
+            **ending_of(self),
         )
 
 
@@ -165,11 +199,11 @@ class EncoderDecoderPairsTask(_PairsTask):
     def objective(self) -> Objective:
         model: Any = self.config.model  # An encoder-decoder's config has a `start_token`.
         return objectives.EncoderDecoderPairs(
-            self.corpus, self.config.text_lengths, start=model.start_token, **_ending(self)
+            self.corpus, self.config.text_lengths, start=model.start_token, **ending_of(self)
         )
 
 
-class MaskedTokensTask(Task):
+class MaskedTokensTask(Task[Corpus]):
     """Trains a masked LM, with sentence-order prediction if the model has `sentence_order`."""
 
     def objective(self) -> Objective:
@@ -199,7 +233,7 @@ def _with_end_tokens(config: TrainConfig, *ends: int) -> TrainConfig:
     return dataclasses.replace(config, model=model)
 
 
-def _ending(task: Task) -> dict[str, Any]:
+def ending_of(task: Task) -> dict[str, Any]:
     """Returns an objective's `end` and `single_end` arguments, which say how an output ends."""
     tokenizer = task.tokenizer
     assert tokenizer is not None

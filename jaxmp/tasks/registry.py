@@ -1,4 +1,4 @@
-"""Picks a run's task by the model's architecture and the kind of its records."""
+"""Picks a run's task by --task, the model's architecture and the kind of its records."""
 
 import datetime
 
@@ -8,13 +8,14 @@ from jaxmp.checkpoint import run_record
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.indexed_files import read_notes
+from jaxmp.data.labels import LabelSet
 from jaxmp.data.records import Reading, RecordKind
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.data.tokenizing import NeedsTemplateError
 from jaxmp.models.config import Architecture
 from jaxmp.parallel.multihost import first_report
-from jaxmp.tasks import language_modeling
+from jaxmp.tasks import labelled_data, language_modeling
 from jaxmp.tasks.task import Task
 from jaxmp.tasks.tokenizer_choice import check_tokenizer, choose_tokenizer
 
@@ -33,7 +34,8 @@ def task_class(architecture: Architecture, kind: RecordKind) -> type[Task]:
         known = ", ".join(f"{model} on {records}" for model, records in TASKS)
         raise ValueError(
             f"No task trains the {architecture} architecture on {kind}. Give other --data, or "
-            f"train another model. The tasks are: {known}."
+            f"train another model. The tasks are: {known}. For labelled records, give --task "
+            "classify."
         )
     return TASKS[architecture, kind]
 
@@ -44,13 +46,14 @@ def open_task(config: TrainConfig, console: Console | None = None) -> Task:
     A run that resumes reads them by the rules, and with the date, that it began with.
     """
     sources = find_sources(config.data, exclude=config.out)
+    if config.val_data:
+        sources = sources.without(find_sources(config.val_data, exclude=config.out))
     tokenizer = choose_tokenizer(config, sources)
     check_tokenizer(config, tokenizer)
     stored = run_record.find(config.out) if config.out else None
     as_released = (
         stored is not None and stored.reader == 1 and run_record.has_checkpoint(config.out)
     )
-    chats = config.model.architecture == "decoder" and not as_released
     if as_released and config.chat_template:
         raise ValueError(
             f"{config.out} began without a chat template, and goes on without one. Leave "
@@ -60,14 +63,51 @@ def open_task(config: TrainConfig, console: Console | None = None) -> Task:
         tokenizer.document_start = None
     if tokenizer and not config.chat_template:
         tokenizer = _with_prepared_template(tokenizer, sources)
-    reading = Reading(
+    reading = reading_of(config, tokenizer, chats=not as_released, as_released=as_released)
+    today = None if as_released else (stored and stored.day) or common_date()
+    if config.task == "classify":
+        return labelled_data.to_train(config, sources, tokenizer, today, console)
+    return read_task(config, sources, tokenizer, reading, today, console)
+
+
+def validation_task(task: Task, console: Console | None = None) -> Task:
+    """Returns the same task on the records of --val-data."""
+    sources = find_sources(task.config.val_data, exclude=task.config.out)
+    found = read_task(task.config, sources, task.tokenizer, task.reading, task.today, console)
+    if found.corpus.kind != task.corpus.kind:
+        raise ValueError(
+            f"--data has {task.corpus.kind}, but --val-data has {found.corpus.kind}. Give records "
+            "of one kind."
+        )
+    return found
+
+
+def reading_of(
+    config: TrainConfig, tokenizer: Tokenizer | None, *, chats: bool, as_released: bool = False
+) -> Reading:
+    """With `chats`, a decoder whose tokenizer has a chat template takes pairs as conversations."""
+    has_template = tokenizer is not None and bool(tokenizer.chat_template)
+    return Reading(
         config.text_field,
         config.input_field,
         config.output_field,
-        pairs_as_conversations=chats and tokenizer is not None and bool(tokenizer.chat_template),
+        pairs_as_conversations=chats and has_template and config.model.architecture == "decoder",
         as_released=as_released,
     )
-    today = None if as_released else (stored and stored.day) or _today()
+
+
+def read_task(
+    config: TrainConfig,
+    sources: Sources,
+    tokenizer: Tokenizer | None,
+    reading: Reading,
+    today: datetime.date | None,
+    console: Console | None,
+) -> Task:
+    """Tokenizes `sources`, and returns the task for their records."""
+    if config.task == "classify":
+        labels = LabelSet(config.model.labels)
+        return labelled_data.read(config, sources, tokenizer, labels, console)
     try:
         corpus = open_corpus(
             sources,
@@ -84,7 +124,7 @@ def open_task(config: TrainConfig, console: Console | None = None) -> Task:
     return task(config, corpus, tokenizer, reading, today)
 
 
-def _today() -> datetime.date:
+def common_date() -> datetime.date:
     """Returns process 0's date, since a job may start at midnight or span time zones."""
     return datetime.date.fromisoformat(str(first_report(datetime.date.today().isoformat())))
 

@@ -3,27 +3,27 @@
 import abc
 import dataclasses
 import datetime
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
-
-import jax
-import numpy as np
 
 from jaxmp import nn
 from jaxmp.config import build
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data.corpus import Corpus
+from jaxmp.data.labelled import LabelledRecords
 from jaxmp.data.objectives import Objective
 from jaxmp.data.records import Reading
 from jaxmp.data.tokenizer import Tokenizer
-from jaxmp.models.base import Batch, LanguageModel
+from jaxmp.models.base import LanguageModel
+from jaxmp.tasks.evaluator import Evaluator
 
-type Evaluate = Callable[..., tuple[Any, jax.Array]]
-"""This is `TrainStep.evaluate`, with the run's current state as its first argument."""
+type Metrics = dict[str, Any]
+"""Training logs those that are floats. The others are counts and tables, for `jaxmp eval`."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Task(abc.ABC):
+class Task[C: (Corpus, LabelledRecords)](abc.ABC):
     """Holds a run's records, objective, head and metrics.
 
     A subclass defines `objective`, and gets a line in `registry.TASKS`. By default it reads plain
@@ -31,7 +31,7 @@ class Task(abc.ABC):
     """
 
     config: TrainConfig
-    corpus: Corpus
+    corpus: C
     tokenizer: Tokenizer | None
     """It is None only for a decoder on token ids that another program wrote."""
     reading: Reading = Reading()
@@ -42,6 +42,19 @@ class Task(abc.ABC):
     def objective(self) -> Objective:
         """Returns the objective that turns the corpus into samples."""
 
+    def test_objective(self) -> Objective:
+        """Returns an objective whose samples cover the whole corpus, to measure a model on it."""
+        return self.objective()
+
+    @functools.cached_property
+    def test_samples(self) -> Objective:
+        return self.test_objective()
+
+    @property
+    def tested_records(self) -> int:
+        """Returns how many records `test_samples` holds."""
+        return self.corpus.records
+
     def first_report(self) -> Iterator[str]:
         """Yields text to print before training."""
         yield from ()
@@ -50,14 +63,19 @@ class Task(abc.ABC):
         """Returns the model that the step trains, given the family's language model."""
         return model
 
-    def metrics(self, evaluate: Evaluate, batches: Iterable[Batch]) -> dict[str, float]:
-        """Returns what validation adds to `metrics.jsonl`, which must include "val_loss"."""
-        results = jax.device_get([evaluate(batch) for batch in batches])
+    def metrics(
+        self, evaluator: Evaluator, objective: Objective, samples: Sequence[int]
+    ) -> Metrics:
+        """Measures the model on some samples. The result must include the "loss"."""
         # A model with several losses, such as BERT, has a sum and a token count for each.
-        loss, count = np.sum(results, axis=0, dtype=np.float64)
-        return {"val_loss": float(np.sum(loss / np.maximum(count, 1)))}
+        loss, count = evaluator.sums(objective, samples)
+        return {"loss": float((loss / count.clip(1)).sum()), "tokens": int(count[0])}
 
-    def final_report(self, evaluate: Evaluate, data_ranks: int) -> str | None:
+    def test_metrics(self, evaluator: Evaluator, samples: Sequence[int]) -> Metrics:
+        """Measures the model on some of `test_samples`."""
+        return self.metrics(evaluator, self.test_samples, samples)
+
+    def final_report(self, evaluator: Evaluator, data_ranks: int) -> str | None:
         """Returns text to print after training. A batch needs a sample for each data rank."""
         return None
 

@@ -13,6 +13,7 @@ from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer import BYTES, ByteTokenizer, NoTokenizerError, Tokenizer
 from jaxmp.data.tokenizer.base import BYTE_VOCABULARY, NEEDS
 from jaxmp.models.config import ModelConfig
+from jaxmp.models.families import FAMILIES
 
 
 def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
@@ -121,6 +122,28 @@ def _pretrained_tokenizer(config: TrainConfig) -> Tokenizer | None:
         return None
     resumes = run_record.has_checkpoint(config.out)
     return load_tokenizer(config.out if config.out and resumes else config.init_from)
+
+
+def tokenizer_of(source: str, name: str | None, base: str | None) -> Tokenizer:
+    """Returns the source's tokenizer or the named one. A run is prompted as it was trained."""
+    if name is None:
+        return load_tokenizer(source, base=base)
+    tokenizer = load_tokenizer(name)
+    if record := run_record.find(source):
+        own: Tokenizer = ByteTokenizer()  # A run on another program's ids has added no BOS.
+        own.chats = False
+        with contextlib.suppress(ValueError, OSError):
+            own = record.tokenizer()
+        tokenizer.document_start, tokenizer.chats = own.document_start, own.chats
+        if own.chats and own.chat_template:
+            return tokenizer.with_template_setting(own.settings["chat_template"], source)
+    return tokenizer
+
+
+def chats_by_default(config: ModelConfig, tokenizer: Tokenizer) -> bool:
+    if config.architecture != "decoder" or tokenizer.chat_template is None:
+        return False
+    return FAMILIES[config.family].chats if tokenizer.chats is None else tokenizer.chats
 
 
 def fitted_model(config: TrainConfig, tokenizer: Tokenizer | None) -> ModelConfig:

@@ -44,7 +44,9 @@ class Divergence:
 
     def warning(self, last: Row) -> str | None:
         """Returns a warning if the last loss is finite but far worse than uniform guessing."""
-        first, guessing = self._first_loss or 0, math.log(self._config.model.vocab_size)
+        model = self._config.model
+        choices = len(model.labels) if model.head_modules else model.vocab_size
+        first, guessing = self._first_loss or 0, math.log(choices)
         if last["loss"] <= 2 * max(first, guessing):
             return None
         return (

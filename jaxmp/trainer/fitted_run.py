@@ -1,12 +1,13 @@
 """Fits the defaults of a fine-tuning run to its dataset and its devices.
 
 No one number of steps suits both 20 conversations and 100,000. The size of the dataset is known
-only once it is tokenized, long after the flags are parsed, so these defaults are lowered here.
+only once it is tokenized, long after the flags are parsed, so these defaults are set here.
 """
 
 import dataclasses
 import math
 from collections.abc import Collection
+from fractions import Fraction
 
 from jax.sharding import Mesh
 
@@ -14,7 +15,11 @@ from jaxmp.checkpoint import run_record
 from jaxmp.config.schema import TrainConfig
 from jaxmp.mesh import DATA
 
+CLASSIFIER_SETTINGS = frozenset({"steps", "global_batch", "eval_every"})
+"""A classifier fits these to its data, whatever its family."""
+
 _EPOCHS, _FEWEST_STEPS = 3, 20
+_FEWEST_CLASSIFIER_STEPS = 100  # A new head learns little in fewer.
 
 
 def with_usable_batch(config: TrainConfig, names: Collection[str], data: int) -> TrainConfig:
@@ -35,12 +40,21 @@ def with_usable_batch(config: TrainConfig, names: Collection[str], data: int) ->
 
 
 def fitted(config: TrainConfig, names: Collection[str], sequences: int, mesh: Mesh) -> TrainConfig:
-    """Lowers the settings in `names`, for an epoch of so many `sequences`."""
+    """Fits the settings in `names` to an epoch of so many `sequences`, and applies --epochs."""
     if "global_batch" in names and not run_record.resumed(config.out):
         config = dataclasses.replace(config, global_batch=_global_batch(config, sequences, mesh))
-    if "steps" in names:
-        steps = max(math.ceil(_EPOCHS * sequences / config.global_batch), _FEWEST_STEPS)
-        config = dataclasses.replace(config, steps=min(steps, config.steps))
+    epoch = Fraction(sequences, config.global_batch)
+    if config.epochs is not None:
+        config = dataclasses.replace(config, steps=math.ceil(Fraction(str(config.epochs)) * epoch))
+    elif "steps" in names:
+        steps = math.ceil(_EPOCHS * epoch)
+        if config.task == "classify":
+            steps = max(steps, _FEWEST_CLASSIFIER_STEPS)
+        else:
+            steps = min(max(steps, _FEWEST_STEPS), config.steps)
+        config = dataclasses.replace(config, steps=steps)
+    if "eval_every" in names:
+        config = dataclasses.replace(config, eval_every=max(math.ceil(epoch), _FEWEST_STEPS))
     # On a CPU one long sequence is no slower than several at once, and takes far less memory.
     is_one_stage = config.mesh.pipeline == 1
     if "micro_batch" in names and is_one_stage and mesh.devices.flat[0].platform == "cpu":

@@ -24,6 +24,7 @@ from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
 from jaxmp.parallel.multihost import is_primary
 from jaxmp.trainer import cluster, fp8_report, kernel_report, summary
+from jaxmp.trainer.best_step import BestStep
 from jaxmp.trainer.divergence import Divergence
 from jaxmp.trainer.meter import Meter
 from jaxmp.trainer.out_of_memory import explaining_memory
@@ -101,13 +102,15 @@ class Trainer:
         steps = range(int(state.step) + 1, config.steps + 1)
         traces = self._folder.path / "profile" if config.profile else None
         unlogged, failure, save_is_due = None, None, False
+        best = BestStep(self._folder.path) if config.keep_best else None
         with Profiler(traces, steps, self._report.say) as profiler:
             for step, local_batch in zip(steps, batches, strict=True):
                 with profiler.annotate(step, state):
                     start = time.perf_counter()
                     state, metrics = self._step(state, batch := self._on_devices(local_batch))
                     seconds = time.perf_counter() - start
-                launched = step, metrics, seconds, flops.per_sample(local_batch)
+                work = flops.per_sample(local_batch), sum(flops.lengths(local_batch))
+                launched = step, metrics, seconds, *work
                 # A step's metrics are read after the next is launched, so the device never waits.
                 if unlogged is not None:
                     self._log(meter.row(*unlogged))
@@ -115,7 +118,7 @@ class Trainer:
                 checkpoints.raise_if_failed()
 
                 is_last, stops = step == config.steps, stop.is_agreed()
-                validates = config.val_fraction > 0 and (is_last or step % config.eval_every == 0)
+                validates = config.validates and (is_last or step % config.eval_every == 0)
                 save_is_due |= step % config.checkpoint_every == 0
                 if not (validates or is_last or stops or save_is_due or step == profiler.last_step):
                     continue
@@ -123,14 +126,15 @@ class Trainer:
                 row, unlogged = meter.row(*launched, is_newest=True), None
                 if step == profiler.last_step:
                     profiler.finish()
-                if validates:
-                    row |= self._validate(state)
+                if validates and setup.validation:
+                    row |= setup.validation.run(setup.evaluator(state))
                 self._log(row)
                 if is_last and (failure := self._find_failure(state, batch, row)):
                     break
+                save_is_due |= best is not None and best.is_beaten_by(row)
                 # A save waits for a sound step, so a diverged run keeps its good checkpoints.
                 if is_last or stops or (save_is_due and jsonl.may_checkpoint(row)):
-                    setup.save(state, checkpoints)
+                    setup.save(state, checkpoints, best.step if best else None)
                     save_is_due = False
                 meter.restart_clock()
                 if stops:
@@ -142,11 +146,6 @@ class Trainer:
         # This must stay out of the prefetching thread. At a program's first launch cuDNN captures
         # the CUDA stream, and fails with "unjoined work" if another thread starts a transfer.
         return self._step.read_batch(self._config.global_batch, lambda _: local_batch)
-
-    def _validate(self, state: State) -> dict[str, float]:
-        readers = self._batches.validation(self._config.eval_batches)
-        batches = (self._step.read_batch(self._config.global_batch, read) for read in readers)
-        return self._setup.task.metrics(functools.partial(self._step.evaluate, state), batches)
 
     def _log(self, row: jsonl.Row) -> None:
         cluster.expect_progress(self._config.cluster)

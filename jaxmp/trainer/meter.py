@@ -26,7 +26,6 @@ class Meter:
         self._first, self._samples = int(state.step) + 1, config.global_batch
         peaks = [peak_flops(x.device_kind, config.policy.compute_dtype) for x in mesh.devices.flat]
         self._peak = sum(filter(None, peaks)) if all(peaks) else None
-        self._tokens = config.global_batch * sum(config.model.lengths)
         self._schedule, self._updates = make_schedule(config), int(stats(state.optimizer).count)
         self._rates = functools.lru_cache(1)(self._make_rates)
         self._rates(self._updates // _RATES_AT_ONCE)
@@ -45,6 +44,7 @@ class Meter:
         launched: StepMetrics,
         launch_seconds: float,
         flops_per_sample: float,
+        tokens_per_sample: int,
         *,
         is_newest: bool = False,
     ) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class Meter:
             "learning_rate": float(rate),
             "loss_scale": float(metrics.loss_scale),
             "skipped": bool(metrics.skipped),
-            "tokens_per_second": round(self._tokens / seconds, 1),
+            "tokens_per_second": round(self._samples * tokens_per_sample / seconds, 1),
             "model_flops_per_second": float(f"{flops_per_second:.6g}"),
             **({"mfu": float(f"{flops_per_second / self._peak:.4g}")} if self._peak else {}),
         }

@@ -20,11 +20,12 @@ from jaxmp.utils import atomic_io, paths
 # A resumed run must keep these settings, the model's size, and its recipe's dtypes.
 _FIXED = (
     *("seed", "global_batch", "val_fraction", "init_from", "mask_rate", "mean_span"),
-    *("peft", "pack"),
+    *("peft", "pack", "task", "prompt_template"),
 )
 # The data and the tokenizer are compared by content, and the other flags apply to one launch.
 _NOT_COMPARED = (
     *("data", "text_field", "input_field", "output_field", "tokenizer", "chat_template"),
+    *("val_data", "label_field", "second_text_field"),
     *("out", "profile", "tensorboard", "memory_fraction"),
 )
 _SCALING = ("accumulate_dtype", "reduce_dtype", "optimizer.loss_scale")
@@ -42,6 +43,11 @@ def check_path(path: Path) -> None:
                 f"{link} is a link to {link.readlink()}, which is not there. Make or mount that "
                 "folder, or use another --out."
             )
+    if (stored := run_record.find(path)) and stored.step is not None:
+        raise ValueError(
+            f"{path} is the place of a checkpoint of the run {stored.folder}. Give that run as "
+            "--out to resume it, or the checkpoint as --init-from."
+        )
     if checkpoints.is_file():
         raise ValueError(f"{checkpoints} is a file. Move it, or use another --out.")
     orbax_layout.check_path(checkpoints)
@@ -72,9 +78,12 @@ def with_original_warmup(config: TrainConfig, path: Path) -> TrainConfig:
 
 
 class RunFolder:
-    """Writes a run's files. The constructor only checks that `path` is empty or holds this run."""
+    """Writes a run's files. The constructor only checks that `path` is empty or holds this run.
 
-    def __init__(self, path: Path, task: Task) -> None:
+    `validation` is the fingerprint of what the run validates on.
+    """
+
+    def __init__(self, path: Path, task: Task, validation: str | None = None) -> None:
         config, corpus, tokenizer = task.config_to_record(), task.corpus, task.tokenizer
         self.path = path
         self.checkpoints = path / run_record.CHECKPOINTS
@@ -92,8 +101,10 @@ class RunFolder:
             dropout_masks="hashed",
             reader=1 if task.reading.as_released else 2,
             date=task.today.isoformat() if task.today else None,
+            validation={"sha256": validation, "since": 0} if validation else None,
         )
         self.changes: list[str] = []  # These are the allowed changes from the stored settings.
+        self._validates_anew = False
         self.check()
 
     def check(self) -> None:
@@ -108,6 +119,7 @@ class RunFolder:
                     dropout_masks=stored.dropout_masks,
                     tokens_by=self.record.tokens_by or stored.tokens_by,
                 )
+                self._continue_validation(stored)
             elif self._should_have_saved(stored):  # The checkpoints are gone, but not the metrics.
                 self._compare(stored)
         elif path.is_file():
@@ -118,6 +130,16 @@ class RunFolder:
                 f"{path} is not a jaxmp run: it holds {others[0]}, and no {run_record.RECORD}. "
                 f"{lost} a new or empty --out."
             )
+
+    def _continue_validation(self, stored: RunRecord) -> None:
+        """Lets the earlier steps compete for the best checkpoint, if they had the same test."""
+        before, now = stored.validation, self.record.validation
+        if now is None or (before and before["sha256"] == now["sha256"]):
+            self.record = dataclasses.replace(self.record, validation=before)
+            return
+        self._validates_anew = True
+        if self._config.keep_best:
+            self.changes.append("only steps from here on compete for the best checkpoint")
 
     def _should_have_saved(self, stored: RunRecord) -> bool:
         """Returns whether the metrics show a step at which the run would have saved."""
@@ -134,7 +156,10 @@ class RunFolder:
             names = (self.path / f"metrics-{number}.jsonl" for number in itertools.count(1))
             kept = self.metrics.rename(next(name for name in names if not name.exists()))
             warnings.warn(f"The earlier metrics are kept as {kept}.", stacklevel=2)
-        atomic_io.replace(self.path / run_record.RECORD, self.record.as_json())
+        record = self.record
+        if record.validation and (self._validates_anew or record.validation["since"] > step):
+            record = dataclasses.replace(record, validation=record.validation | {"since": step})
+        atomic_io.replace(self.path / run_record.RECORD, record.as_json())
         copy = self.path / run_record.TOKENIZER
         has_copy = step > 0 and copy.exists()
         if self._tokenizer and tokenizer_copy.is_needed(self._tokenizer, copy) and not has_copy:

@@ -18,9 +18,11 @@ from jaxmp.engine.state import State
 from jaxmp.mesh import DATA, make_mesh
 from jaxmp.metrics.console import Report, plain_console
 from jaxmp.parallel.multihost import first_report, is_primary, require_agreement
+from jaxmp.tasks.evaluator import Evaluator
 from jaxmp.tasks.registry import open_task
-from jaxmp.trainer import fp8_report, lock, run_folder
+from jaxmp.trainer import cluster, fp8_report, lock, run_folder
 from jaxmp.trainer.fitted_run import fitted, with_usable_batch
+from jaxmp.trainer.validation import Validation
 from jaxmp.utils import atomic_io, extras
 
 _SAME = "Start all of them with the same settings and data."
@@ -29,7 +31,7 @@ _SAME = "Start all of them with the same settings and data."
 class RunSetup:
     """Holds what a run is made of. Making one checks all that it can, and writes nothing.
 
-    `defaults_to_fit` names the settings that may be lowered to suit the data.
+    `defaults_to_fit` names the settings that may change to suit the data.
     """
 
     def __init__(self, config: TrainConfig, defaults_to_fit: Collection[str] = ()) -> None:
@@ -49,13 +51,16 @@ class RunSetup:
             extras.require("tensorboard", "tensorboard")
 
         console = plain_console(quiet=not is_primary())
-        task = open_task(config, console if console.is_terminal else None)
+        bars = console if console.is_terminal else None
+        task = open_task(config, bars)
         self.objective = task.objective()
         self.epoch = self.objective.split(config.val_fraction).kept  # It counts sequences.
-        config = fitted(config, defaults_to_fit, self.epoch, self.mesh)
+        config = fitted(task.config, defaults_to_fit, self.epoch, self.mesh)
         self.config = config = run_folder.with_original_warmup(config, out)
         self.task = task = dataclasses.replace(task, config=config)
-        self.folder = run_folder.RunFolder(out, task)
+        self.validation = Validation(task, self.objective, bars) if config.validates else None
+        checked_on = self.validation.fingerprint if self.validation else None
+        self.folder = run_folder.RunFolder(out, task, checked_on)
         self.batches = Batches(
             self.objective,
             size=config.global_batch,
@@ -68,7 +73,8 @@ class RunSetup:
         if config.init_from is not None and (config.peft or not self.folder.has_checkpoint()):
             self.pretrained = open_pretrained(config.init_from).checked(config.model)
         settings = {flag(name): value for name, value in run_settings(config).items()}
-        require_agreement(settings | {"--data": self.folder.record.corpus}, _SAME)
+        data = {"--data": self.folder.record.corpus, "--val-data": checked_on}
+        require_agreement(settings | data, _SAME)
         self.step = make_step(config, self.mesh, task.make_model)
 
     @functools.cached_property
@@ -119,9 +125,13 @@ class RunSetup:
         keep, timeout = self.config.keep_checkpoints, self.config.cluster.stall_timeout
         return Checkpoints(folder, self.step, keep=keep, timeout=timeout)
 
-    def save(self, state: State, checkpoints: Checkpoints) -> None:
+    def evaluator(self, state: State) -> Evaluator:
+        watchdog = functools.partial(cluster.expect_progress, self.config.cluster)
+        return Evaluator(self.step, state, self.config, lambda *_: watchdog())
+
+    def save(self, state: State, checkpoints: Checkpoints, best: int | None = None) -> None:
         """Syncs the metrics first, so that a crash leaves no checkpoint without its metrics."""
         if is_primary():
             with atomic_io.writing(self.folder.metrics):
                 atomic_io.sync(self.folder.metrics)
-        checkpoints.save(state)
+        checkpoints.save(state, also_keep=best)

@@ -1,6 +1,5 @@
 """Writes the lines that a run prints before its first step and after its last."""
 
-import functools
 from collections.abc import Iterator
 
 import jax
@@ -10,7 +9,7 @@ from jaxmp.checkpoint import run_record
 from jaxmp.engine.state import State
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
 from jaxmp.optim.state import stats
-from jaxmp.trainer import fp8_report, kernel_report
+from jaxmp.trainer import best_step, fp8_report, kernel_report
 from jaxmp.trainer.startup import RunSetup
 from jaxmp_kernels.choices import Choices
 
@@ -58,6 +57,8 @@ def before_training(setup: RunSetup, kernels: Choices | None) -> Iterator[str]:
     yield f"Tokenizer: {task.tokenizer.name if task.tokenizer else 'not named'}"
     yield f"Objective: {setup.objective.description}"
     yield from task.first_report()
+    if setup.validation:
+        yield from setup.validation.report()
     epochs = config.steps * config.global_batch / setup.epoch
     shown = f"{epochs:,.1f}" if epochs >= 1 else f"{epochs:.2g}"
     yield f"{config.steps:,} step(s) make {shown} epoch(s) of {setup.epoch:,} sequence(s)"
@@ -67,6 +68,11 @@ def after_training(setup: RunSetup, state: State) -> Iterator[str]:
     if skipped := int(stats(state.optimizer).skipped):
         yield f"Skipped {skipped} of {int(state.step)} steps as not finite."
     yield f"Metrics and checkpoints are in {setup.folder.path}"
-    evaluate = functools.partial(setup.step.evaluate, state)
-    if report := setup.task.final_report(evaluate, setup.mesh.shape[DATA]):
+    if setup.config.keep_best and (best := best_step.best_row(setup.folder.path)):
+        accuracy = f", accuracy {best['val_accuracy']:.1%}" if "val_accuracy" in best else ""
+        yield (
+            f"The best checkpoint is that of step {best['step']}: validation loss "
+            f"{best['val_loss']:.3f}{accuracy}. Use it with --checkpoint best."
+        )
+    if report := setup.task.final_report(setup.evaluator(state), setup.mesh.shape[DATA]):
         yield report

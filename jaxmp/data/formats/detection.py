@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from jaxmp.data.fields import FieldReader
+from jaxmp.data.field_lookup import Fields
 from jaxmp.data.formats import json_records, parquet, table
 from jaxmp.data.records import DEFAULT_FIELD, Reading, Record
 from jaxmp.data.remarks import Remarks
@@ -65,7 +65,7 @@ class Opener:
         self,
         sources: Sources,
         reading: Reading,
-        fields: FieldReader,
+        fields: Fields,
         remarks: Remarks,
         progress: Progress,
     ) -> None:

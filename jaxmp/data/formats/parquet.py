@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxmp.data import records
-from jaxmp.data.fields import FieldReader
+from jaxmp.data.field_lookup import Fields
 from jaxmp.data.records import Record
 from jaxmp.data.unpacking import MOST_RATIO, Progress, unpacks_too_far
 from jaxmp.utils.extras import require
@@ -23,7 +23,7 @@ def has_signature(path: Path) -> bool:
         return file.read(len(_SIGNATURE)) == _SIGNATURE
 
 
-def read_rows(path: Path, fields: FieldReader, progress: Progress) -> Iterator[Record]:
+def read_rows(path: Path, fields: Fields, progress: Progress) -> Iterator[Record]:
     """Yields each row, with values as JSON would give them. Unused columns are None."""
     arrow = require("pyarrow", needed_by=f"{path} needs")
     library = require("pyarrow.parquet", needed_by=f"{path} needs")

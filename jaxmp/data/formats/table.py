@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxmp.data import records
-from jaxmp.data.fields import FieldReader
+from jaxmp.data.field_lookup import Fields
 from jaxmp.data.records import Record
 from jaxmp.data.remarks import Remarks
 from jaxmp.data.text import numbered_lines
@@ -58,7 +58,7 @@ class Layout(NamedTuple):
         return any(self.header[1:]) and all(cell.startswith(" ") for cell in cells if cell)
 
 
-def find_header(start: str, fields: FieldReader) -> Layout | None:
+def find_header(start: str, fields: Fields) -> Layout | None:
     """Returns the layout in which a row near a file's `start` names a set of fields."""
     found = []
     for separator, rows in _samples(start):
@@ -102,7 +102,7 @@ def looks_like_a_table(start: str) -> bool:
     return layout.separator != "," or not layout.is_spaced
 
 
-def unknown_columns(path: Path, start: str, fields: FieldReader) -> ValueError:
+def unknown_columns(path: Path, start: str, fields: Fields) -> ValueError:
     """Returns the error for a table in which `find_header` finds nothing."""
     if layout := guess_header(start):
         return fields.lacking(
@@ -113,7 +113,7 @@ def unknown_columns(path: Path, start: str, fields: FieldReader) -> ValueError:
 
 
 def read_rows(
-    path: Path, blocks: Iterator[str], layout: Layout, fields: FieldReader, remarks: Remarks
+    path: Path, blocks: Iterator[str], layout: Layout, fields: Fields, remarks: Remarks
 ) -> Iterator[Record]:
     """Yields the rows below the header. They are numbered as a spreadsheet shows them."""
     names, width, is_below_header = layout.names, len(layout.header), False

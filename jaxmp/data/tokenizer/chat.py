@@ -95,14 +95,14 @@ class ChatTemplate:
         encoded = self._tokenizer.encode_with_offsets(texts)
         return [(x[0], self._trained(*x, parts)) for x, parts in zip(encoded, spans, strict=True)]
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(self, messages: Sequence[Message], tools: list[Any] | None = None) -> list[int]:
         """Returns the ids of a conversation, up to where the assistant's next answer begins."""
         if not messages or not all(isinstance(x, Mapping) and "role" in x for x in messages):
             raise ValueError(
                 'A conversation is a list of messages, each a dict with a "role" and a "content". '
                 "If one prompt is a conversation, all must be."
             )
-        render, turns = self._renderer(None, datetime.date.today()), self._format(None)
+        render, turns = self._renderer(tools, datetime.date.today()), self._format(tools)
         try:
             # A template may call the methods of what it is given, so it gets only plain data.
             plain = json.loads(json.dumps(list(map(dict, messages))))

@@ -1,4 +1,4 @@
-"""Implements BERT (Devlin et al., 2019), with a masked-LM head and a binary head."""
+"""Implements BERT (Devlin et al., 2019), with its pretraining heads or a classifier."""
 
 import dataclasses
 from typing import Any
@@ -37,9 +37,13 @@ class BERTConfig(LearnedPositionsConfig):
     sentence_order: bool = True
     """Add a binary head, which learns whether a sequence's two segments were swapped."""
 
+    @property
+    def head_modules(self) -> tuple[str, ...]:
+        return ("pooler", "classifier") if self.labels else ()
+
     def conflicts(self, other: ModelConfig) -> list[str]:
         # A model may leave out a stored binary head, but cannot get one that was not stored.
-        droppable = ["sentence_order"] if self.sentence_order else []
+        droppable = ["sentence_order"] if self.sentence_order or other.labels else []
         return [name for name in super().conflicts(other) if name not in droppable]
 
     def build(self, *, policy: Policy, rngs: nnx.Rngs) -> "BERT":
@@ -54,6 +58,9 @@ class BERT(LanguageModel):
     positions, and "targets" and "mask" have that shape too. With "sentence_order", of shape
     (batch,), the binary head's mean loss is added to that of the tokens. Its labels are 0 for in
     order, 1 for swapped, and -1 to leave a sample out.
+
+    With `config.labels` it is a classifier instead, and has neither of those heads. `model(ids)`
+    then returns a logit for each label, and "targets" and "mask" have the shape (batch,).
     """
 
     config: BERTConfig
@@ -62,7 +69,7 @@ class BERT(LanguageModel):
         make = LayerFactory(config, policy, rngs)
         self.config = config
         self.policy = policy
-        self.tokens = make.token_embedding(bias=config.tie_embeddings)
+        self.tokens = make.token_embedding(bias=config.tie_embeddings and not config.labels)
         self.positions = make.embedding(config.positions)
         self.token_types = make.embedding(config.token_types)
         self.embedding_norm = make.norm(nn.LayerNorm)
@@ -72,6 +79,13 @@ class BERT(LanguageModel):
             )
             for _ in range(config.layers)
         )
+        self.pooler: WideLinear | None
+        self.order: WideLinear | None
+        if config.labels:
+            self.pooler = WideLinear(config.hidden, config.hidden, **make.shared)
+            self.classifier = WideLinear(config.hidden, len(config.labels), **make.shared)
+            self.output = self.order = nnx.data(None)
+            return
         self.transform = WideLinear(config.hidden, config.hidden, **make.shared)
         self.transform_norm = make.norm(nn.LayerNorm)
         self.output = nnx.data(None if config.tie_embeddings else make.token_embedding(bias=True))
@@ -89,7 +103,10 @@ class BERT(LanguageModel):
         token_type_ids: jax.Array | None = None,
         position_ids: jax.Array | None = None,
     ) -> jax.Array:
-        """Returns logits of shape (batch, sequence, vocab_size), in the compute dtype."""
+        """Returns logits of shape (batch, sequence, vocab_size), or a classifier's (batch, labels).
+
+        They are in the compute dtype.
+        """
         batch = batch_of(
             ids=ids,
             attention_mask=attention_mask,
@@ -115,16 +132,30 @@ class BERT(LanguageModel):
         x = activate(self.config.activation, self.transform(stream))
         return self.transform_norm(x)
 
+    def logits(self, stream: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+        if not self.config.labels:
+            return super().logits(stream)
+        # Under p-tuning the first position is a virtual token's, as it is in Hugging Face's peft.
+        pooled = nn.dropout(self._pooled(stream)[:, None], self.config.dropout, keys)
+        return self.classifier(pooled[:, 0])
+
     def order_logits(self, stream: jax.Array) -> jax.Array:
         """Returns (batch, 2) logits for in order and swapped, from `model.stream(batch)`."""
-        if self.pooler is None or self.order is None:
+        if self.order is None:
             raise ValueError(
                 'This BERT has no binary head. Set sentence_order=True, or drop "sentence_order" '
                 "from the batch."
             )
-        return self.order(jnp.tanh(self.pooler(self.at_targets(stream)[:, 0]).astype(jnp.float32)))
+        return self.order(self._pooled(self.at_targets(stream)))
+
+    def _pooled(self, hidden: jax.Array) -> jax.Array:
+        assert self.pooler is not None
+        return jnp.tanh(self.pooler(hidden[:, 0]).astype(jnp.float32))
 
     def finish(self, stream: jax.Array, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
+        if self.config.labels:
+            losses = nn.cross_entropy(self.logits(stream, keys), batch["targets"])
+            return jnp.where(batch.get("mask", True), losses, 0).sum()
         hidden = self.at_targets(stream)
         if "target_positions" in batch:
             hidden = jax.vmap(lambda row, at: row[at])(hidden, batch["target_positions"])

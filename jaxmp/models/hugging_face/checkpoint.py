@@ -31,7 +31,8 @@ def read(repository: hub.Repository) -> Pretrained:
         )
     tensors = {converter.canonical_name(name): x for name, x in stored.items()}
     config = converter.after_reading(config, tensors, where)
-    return Pretrained(where, config, functools.partial(_weights, where, converter, config, tensors))
+    read = functools.partial(_weights, where, converter, config, tensors)
+    return Pretrained(where, config, read, converter.spare_modules(tensors))
 
 
 def write(
@@ -144,13 +145,13 @@ def _weights(
     where: str, converter: Converter, config: ModelConfig, tensors: Tensors, shapes: Shapes
 ) -> Weights:
     """Returns views of `tensors` for the parameters in `shapes`, after checking that they fit."""
-    links = {path: converter.link(config, path) for path in parameter_shapes(config)}
-    needed = {link.name for link in links.values()}
-    if missing := sorted(needed - tensors.keys()):
-        raise ValueError(
-            f"{where} lacks {_listed(missing)}. Use a complete checkpoint that has its LM head."
-        )
-    others = tensors.keys() - needed
+    links = {path: converter.link(config, path) for path in (*parameter_shapes(config), *shapes)}
+    if missing := sorted({links[path].name for path in shapes} - tensors.keys()):
+        fix = "Use a complete checkpoint that has its LM head"
+        if config.architecture == "encoder" and not config.labels:
+            fix += ", or train a classifier from it with --task classify"
+        raise ValueError(f"{where} lacks {_listed(missing)}. {fix}.")
+    others = tensors.keys() - {link.name for link in links.values()}
     if unused := sorted(name for name in others if not re.fullmatch(converter.ignored, name)):
         warnings.warn(f"{where}: the model has no use for {_listed(unused)}.", stacklevel=2)
     return {p: view(tensors[links[p].name], links[p], shape, where) for p, shape in shapes.items()}

@@ -162,6 +162,10 @@ class Converter[C: ModelConfig]:
         is_tied = config.tie_embeddings and merge_copy(tensors, embedding, head)
         return dataclasses.replace(config, tie_embeddings=is_tied)
 
+    def spare_modules(self, tensors: Tensors) -> frozenset[str]:
+        """Returns our names for stored modules that only a classifier's head may need."""
+        return frozenset()
+
     def before_writing(self, config: C, tensors: dict[str, Any]) -> None:
         """Adds to `tensors` the duplicates that transformers expects."""
 

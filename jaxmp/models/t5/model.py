@@ -97,6 +97,7 @@ class T5(LanguageModel):
 
     A batch has "encoder_ids", "decoder_ids" and "targets", and may have "mask", "attention_mask"
     for the encoder's ids, and "decoder_attention_mask", which padding on the right does not need.
+    With "decoder_segment_ids", a row holds several outputs, which do not see each other.
     """
 
     INPUTS = ("encoder_ids", "decoder_ids")
@@ -192,6 +193,7 @@ class T5(LanguageModel):
             return stream | {"encoder": x}
         length = _length(stream["decoder"])
         key_length, first = (length, 0) if cache is None else (cache.capacity, cache.length)
+        segments = batch.get("decoder_segment_ids")
         x = block(
             stream["decoder"],
             keys,
@@ -200,6 +202,8 @@ class T5(LanguageModel):
             source=source,
             source_mask=mask,
             cache=cache,
+            # A block that overrides `__call__` need not know this keyword.
+            **({} if segments is None else {"segment_ids": segments}),
         )
         return stream | {"decoder": x}
 

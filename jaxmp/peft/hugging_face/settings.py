@@ -13,6 +13,7 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
 """peft puts this before the names of transformers' tensors."""
 TASKS = {"decoder": "CAUSAL_LM", "encoder-decoder": "SEQ_2_SEQ_LM", "encoder": None}
+CLASSIFIER_TASK = "SEQ_CLS"
 LORA, IA3, PROMPTS = "LORA", "IA3", ("P_TUNING", "PROMPT_TUNING")
 
 _READ: dict[str, type | tuple[type, ...]] = {  # These are the settings that we read.
@@ -35,7 +36,8 @@ _HARMLESS = re.compile(  # These concern training, or say what the tensors show.
 )
 # The other initializations, such as PiSSA, also change the base, and the adapter lacks that change.
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
-_TASK_TYPES = (*TASKS.values(), "FEATURE_EXTRACTION")
+_TASK_TYPES = (*TASKS.values(), CLASSIFIER_TASK, "FEATURE_EXTRACTION")
+ONLY_KNOWN_HEADS = "It loads only a language model's own head, or a BERT's sequence classifier."
 
 
 class Target(NamedTuple):
@@ -60,7 +62,7 @@ class AdapterSettings:
             elif value and not _HARMLESS.fullmatch(name):
                 raise self.unsupported(name)
         if given.get("task_type") not in _TASK_TYPES:
-            raise self.unsupported("task_type", "It loads only a language model's own head.")
+            raise self.unsupported("task_type", ONLY_KNOWN_HEADS)
         if given.get("init_lora_weights", True) not in _PLAIN_INITIALIZATIONS:
             raise self.unsupported("init_lora_weights")
         if given.get("num_transformer_submodules", 1) != 1:

@@ -11,7 +11,13 @@ from jaxmp.models.hugging_face.checkpoint import converter_for
 from jaxmp.models.hugging_face.converter import Link
 from jaxmp.models.hugging_face.tensors import PendingTensor, write_file
 from jaxmp.parallel.host_weights import cast
-from jaxmp.peft.hugging_face.settings import CONFIG_FILE, PREFIX, TASKS, WEIGHTS_FILE
+from jaxmp.peft.hugging_face.settings import (
+    CLASSIFIER_TASK,
+    CONFIG_FILE,
+    PREFIX,
+    TASKS,
+    WEIGHTS_FILE,
+)
 from jaxmp.peft.ia3 import IA3, SCALES_INPUT
 from jaxmp.peft.lora import LoRA
 from jaxmp.peft.method import Arrays, by_adapted_layer, methods_of, named
@@ -46,8 +52,12 @@ def write(model: LanguageModel, folder: pathlib.Path, dtype: np.dtype, base: str
                 f"peft loads one of lora, ia3 and ptuning, but this model has {named(others)}. "
                 "Keep its run or checkpoint, which jaxmp loads."
             )
-    for path in trees.by_path(nnx.state(model, nnx.Param)):
-        if "adapter" not in path and path[0] != "prompt":
+    head = model.config.head_modules
+    for path, x in trees.by_path(nnx.state(model, nnx.Param)).items():
+        if path[0] in head:
+            link = converter.link(model.config, path)
+            tensors[PREFIX + link.name] = np.asarray(x).T if link.transposed else np.asarray(x)
+        elif "adapter" not in path and path[0] != "prompt":
             raise ValueError(
                 f"The model also trains {trees.name(path)}, which an adapter for peft would lack. "
                 "Save it with jaxmp.Checkpoints."
@@ -59,7 +69,9 @@ def write(model: LanguageModel, folder: pathlib.Path, dtype: np.dtype, base: str
         "inference_mode": True,
         "task_type": task,
     }
-    if task is None:  # peft has no task for a masked LM, and finds its class by name instead.
+    if head:
+        stored |= {"task_type": CLASSIFIER_TASK, "modules_to_save": list(head)}
+    elif task is None:  # peft has no task for a masked LM, and finds its class by name instead.
         [name] = converter.to_json(model.config)["architectures"]
         shared["auto_mapping"] = {"base_model_class": name, "parent_library": "transformers"}
     if revision:
