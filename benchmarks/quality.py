@@ -73,7 +73,7 @@ def train(variant, flags, seeds):
         for number in range(config.steps):
             state, metrics = step(state, batches.training(number))
             rows.append(metrics)
-        readers = batches.validation(config.eval_batches)
+        readers = batches.in_order(batches.held_out(config.eval_batches))
         sums = [step.evaluate(state, step.read_batch(size, read)) for read in readers]
         loss, tokens = (sum(float(x.sum()) for x in side) for side in zip(*sums, strict=True))
         rows = jax.device_get(rows)

@@ -29,7 +29,7 @@ def write(path, records):
 
 
 def set_day(monkeypatch, day):
-    monkeypatch.setattr(registry, "_today", lambda: datetime.date(2030, 1, day))
+    monkeypatch.setattr(registry, "common_date", lambda: datetime.date(2030, 1, day))
 
 
 def task_of(out, flags):

@@ -68,6 +68,18 @@ def test_fine_tune_gpt2(tmp_path):
     assert len(set(re.findall(r"is' -> (.*)", output))) == 2
 
 
+def test_classify_tickets(tmp_path):
+    """On a small random base, since tests use no network."""
+    tokenizer = jaxmp.load_tokenizer(PEERS / "tokenizer").fit("encoder")
+    base = make_model(family="bert", vocab_size=tokenizer.size, sequence_length=48)
+    jaxmp.save_pretrained(base, tmp_path, tokenizer=tokenizer)
+    options = f"--base {tmp_path} --optimizer.learning-rate 0.01 --precision fp32".split()
+    output = python(ROOT / "examples/classify_tickets.py", *options)
+    assert "records: 40\n" in output
+    assert float(re.findall(r"accuracy: (\S+)%", output)[0]) >= 90
+    assert re.findall(r'{"label": "(.*?)"', output) == ["billing", "delivery"]
+
+
 def test_import_loads_neither_orbax_nor_the_command_lines_libraries():
     loaded = python("-c", "import sys, jaxmp; jaxmp.adamw(0.1); print(*sys.modules)").split()
     assert "optax" in loaded

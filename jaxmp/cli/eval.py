@@ -32,7 +32,7 @@ _FORMATS = {
     "answers": "answers compared: {:,}",
     "exact_match": "exact match: {:.2%}",
 }
-_LENGTH_STEP = 64
+_LENGTH_STEP, _LONGEST_UNASKED = 64, 4096
 _SPARE_TOKENS = 16  # The model may spell an answer with other tokens than the tokenizer does.
 
 
@@ -98,7 +98,7 @@ def _with_room(task: Task) -> Task:
         longest = [max(int(x.max()) for x in sums)]
     longest[0] += model.sequence_length - task.config.text_lengths[0]
     step = math.lcm(_LENGTH_STEP, task.config.mesh.tensor)
-    most = model.positions or getattr(model, "max_positions", None) or math.inf
+    most = model.positions or max(getattr(model, "max_positions", None) or 0, _LONGEST_UNASKED)
     lengths: dict[str, Any] = {
         name: own if tokens < own else max(own, min((tokens // step + 1) * step, most))
         for name, own, tokens in zip(model.LENGTHS, model.lengths, longest, strict=True)

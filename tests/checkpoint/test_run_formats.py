@@ -6,6 +6,7 @@ Commit 8e9b072 wrote those of format 3. Never make one again: users have such ru
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from chats import LLAMA, TOKENIZER, set_day, task_of, write
 from commands import FIXTURES, rows, tiny_run, train
 from jaxmp.cli.settings import parse_train
 from jaxmp.trainer.startup import RunSetup
+from labelled import evaluated
 
 GPT = f"--tokenizer {TOKENIZER} --model.pad-vocab-to 1"
 RUNS = {
@@ -49,7 +51,7 @@ def test_a_released_run_keeps_its_data_however_often_its_record_is_rewritten(ent
     assert stored()["format_version"] == 3
     for _ in range(2):
         assert_same_batches(RUNS[name]).begin(2)
-        assert (stored()["format_version"], stored()["reader"]) == (4, 1)
+        assert (stored()["format_version"], stored()["reader"]) == (5, 1)
     shutil.rmtree("run/tokenizer")  # Then the given one serves, which has a start token.
     assert_same_batches(RUNS[name]).begin(2)
     assert_same_batches(RUNS[name])
@@ -83,6 +85,17 @@ def test_a_packed_run_on_conversations_resumes_on_another_day(enter, tmp_path, c
     assert_same_batches(RUNS["run-v4"])
     assert stored()["date"].endswith("-29")
     assert stored()["settings"]["model.end_tokens"] == [6, 2]
+
+
+def test_a_classifier_and_its_export_keep_their_task(enter, capsys):
+    enter("run-v5")
+    flags = "--data tickets.csv --model.sequence-length 16 --model.pad-vocab-to 1"
+    assert_same_batches(flags)
+    expected = rows(Path("run"))[-1]
+    for source in ("run", "export"):
+        found = evaluated(capsys, source, "tickets.csv", "--mesh.data 1")
+        assert [*found["classes"]] == ["no", "yes"]
+        assert found["loss"] == pytest.approx(expected["val_loss"], rel=0.02)  # That was in bf16.
 
 
 def test_a_run_remembers_its_fields(tmp_path):

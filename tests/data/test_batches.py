@@ -22,7 +22,7 @@ def batches(seed=0):
 def test_an_epoch_sees_every_token_but_the_held_out_once():
     epoch = [batches().training(step) for step in range(15)]
     assert all((batch["targets"] == batch["ids"] + 1).all() for batch in epoch)
-    whole = [read(slice(None)) for read in batches().validation(8)]
+    whole = [read(slice(None)) for read in batches().in_order(batches().held_out(8))]
     held_out = [batch["ids"][batch["mask"][:, 0], 0] for batch in whole]
     assert [len(rows) for rows in held_out] == [3, 2]
     starts = np.concatenate([batch["ids"][:, 0] for batch in epoch] + held_out)
@@ -111,7 +111,8 @@ def test_masked_tokens_and_swapped_segments():
         (start, *first, middle), (*second, end) = ids[types == 0], ids[types == 1]
         assert (start, middle, end) == (1, 2, 2)
         assert (np.diff(second + first if swapped else first + second) == 1).all()
-    [read] = Batches(objective, size=8, val_fraction=0.005, seed=0).validation(1)
+    few = Batches(objective, size=8, val_fraction=0.005, seed=0)
+    [read] = few.in_order(few.held_out(1))
     assert (read(slice(None))["sentence_order"] >= 0).tolist() == [True] * 2 + [False] * 6
 
 

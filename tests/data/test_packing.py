@@ -57,7 +57,8 @@ def epoch(task, number=0):
 
 
 def held_out(task):
-    return [read(slice(None)) for read in batches_of(task).validation(1000)]
+    batches = batches_of(task)
+    return [read(slice(None)) for read in batches.in_order(batches.held_out(None))]
 
 
 @pytest.mark.parametrize(("kind", "count"), [("chats", 200), ("pairs", 200), ("chats", 2)])

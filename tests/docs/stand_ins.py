@@ -12,6 +12,7 @@ from tiny_models import CONFIGS, make_model
 
 HUB = {"openai-community/gpt2": "gpt", "google-t5/t5-small": "t5"}
 HUB |= {"HuggingFaceTB/SmolLM2-135M-Instruct": "llama"}
+HUB |= {"sentence-transformers/all-MiniLM-L6-v2": "bert"}
 _TEXT = (PEERS.parent / "text.txt").read_text() * 40
 _STEPS, _DEVICES = 10, 8
 
@@ -23,7 +24,10 @@ def write_sample_files(folder):
         [{"role": "user", "content": x["input"]}, {"role": "assistant", "content": x["output"]}]
         for x in pairs
     ]
+    labelled = "text,label\n" + "red,colour\ntwo,number\n" * 10
     files = {
+        **dict.fromkeys(("train.csv", "dev.csv", "test.csv"), labelled.encode()),
+        "new.csv": b"text\nblue\n",
         "chats.jsonl": "".join(json.dumps({"messages": chat}) + "\n" for chat in chats).encode(),
         "books/one.txt": _TEXT.encode(),
         "notes.txt": _TEXT.encode(),
@@ -72,7 +76,9 @@ def tiny_flags(config, devices):
         "global-batch": 4,
         "sample-bytes": 0,
         "eval-batches": 1,
-        "model.sequence-length": 64 if config.model.family == "llama" else 16,
+        "model.sequence-length": 64
+        if config.model.family == "llama" or config.prompt_template
+        else 16,
         # With one schedule, most runs have one program, which compiles once.
         "optimizer.learning-rate": 1e-3,
         "optimizer.warmup-steps": 1,

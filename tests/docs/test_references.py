@@ -139,8 +139,8 @@ def test_the_reference_has_every_command_with_its_flags():
         listed = flags_in(" ".join(section))
         assert [flag for flag in listed if not exists(flag, flags)] == [], command
         covered = {"--help"}.union(*(fnmatch.filter(flags, flag) for flag in listed))
-        if command != "train" and "jaxmp train" in section:
-            covered |= commands()["train"]
+        for other in {"train", "predict"} - {command}:
+            covered |= commands()[other] if f"jaxmp {other}" in section else set()
         assert positive(flags) - positive(covered) == set(), command
 
 

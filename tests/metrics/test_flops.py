@@ -132,7 +132,9 @@ def test_utilisation_is_over_the_peak_of_all_devices(monkeypatch, capsys, kind, 
     mesh = SimpleNamespace(devices=np.full((2, 2), SimpleNamespace(device_kind=kind)))
     state = SimpleNamespace(step=0, optimizer=jaxmp.adamw(0.1).init([]))
     metrics = SimpleNamespace(loss=1, grad_norm=1, loss_scale=1, skipped=False)
-    row = meter.Meter(TrainConfig(precision=precision), state, mesh).row(1, metrics, 0.5, 1e13)
+    row = meter.Meter(TrainConfig(precision=precision), state, mesh).row(
+        1, metrics, 0.5, 1e13, 1024
+    )
     assert (row["model_flops_per_second"], row.get("mfu")) == (32 * 1e13 / 0.5, mfu)
     Report(1, quiet=False).step(row)
     assert (f"MFU {mfu:.1%}" if mfu else "640 model TFLOP/s") in capsys.readouterr().out

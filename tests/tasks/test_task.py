@@ -54,12 +54,11 @@ class Classification(Task):
     def head(self, model):
         return Classifier(model)
 
-    def metrics(self, evaluate, batches):
-        batches = list(batches)
-        held_out = sum(int(evaluate(batch)[1]) for batch in batches)
-        return super().metrics(evaluate, batches) | {"held_out": held_out}
+    def metrics(self, evaluator, objective, samples):
+        found = super().metrics(evaluator, objective, samples)
+        return found | {"held_out": float(found["tokens"])}
 
-    def final_report(self, evaluate, data_ranks):
+    def final_report(self, evaluator, data_ranks):
         return f"Classified on {data_ranks} rank."
 
 
@@ -71,7 +70,7 @@ def test_a_task_brings_its_records_objective_head_and_metrics(tmp_path, monkeypa
     first, *_, last = rows(tmp_path / "run")
     assert first["loss"] == pytest.approx(np.log(2))  # The LM head would give log(256).
     assert last["val_loss"] < 0.9 * np.log(2)
-    assert last["held_out"] == 3
+    assert last["val_held_out"] == 3
     output = capsys.readouterr().out
     assert output.startswith("Classifier of ")
     assert "Objective: yes or no" in output

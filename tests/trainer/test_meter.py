@@ -13,6 +13,6 @@ def test_a_step_that_ran_during_the_wait_for_the_one_before_shows_no_false_speed
     measuring, seconds = meter.Meter(config, state, jaxmp.make_mesh()), []
     for step, (wait, is_newest) in enumerate([(9, 0), (4, 1), (2, 0), (0.01, 1), (1, 1)], 1):
         clock.now += wait
-        row = measuring.row(step, metrics, 0.001, 1e9, is_newest=is_newest)
-        seconds.append(config.global_batch * sum(config.model.lengths) / row["tokens_per_second"])
+        row = measuring.row(step, metrics, 0.001, 1e9, 64, is_newest=is_newest)
+        seconds.append(config.global_batch * 64 / row["tokens_per_second"])
     assert [round(x, 2) for x in seconds] == [9, 4, 2, 2, 1]
