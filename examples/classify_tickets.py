@@ -43,10 +43,10 @@ with tempfile.TemporaryDirectory() as folder:
     train, dev, test, new, run = (
         Path(folder, name) for name in ("train.csv", "dev.csv", "test.csv", "new.txt", "run")
     )
-    for path, rows in ((test, tickets[:40]), (dev, tickets[40:70]), (train, tickets[70:])):
+    for path, rows in ((test, tickets[3:43]), (dev, tickets[43:70]), (train, tickets[70:])):
         with path.open("w", newline="") as file:
             csv.writer(file).writerows([("text", "label"), *rows])
-    new.write_text("Hello, my invoice is wrong again.\nMy parcel is late, sadly.\n")
+    new.write_text("".join(f"{text}\n" for text, _ in tickets[:3]))
 
     data = "--data", train, "--val-data", dev
     jaxmp(
@@ -61,4 +61,5 @@ with tempfile.TemporaryDirectory() as folder:
         *train_flags,
     )
     jaxmp("eval", run, "--data", test, "--checkpoint", "best")
+    print("New tickets:", *tickets[:3], sep="\n", flush=True)
     jaxmp("predict", run, "--data", new, "--checkpoint", "best")

@@ -77,7 +77,9 @@ def test_classify_tickets(tmp_path):
     output = python(ROOT / "examples/classify_tickets.py", *options)
     assert "records: 40\n" in output
     assert float(re.findall(r"accuracy: (\S+)%", output)[0]) >= 90
-    assert re.findall(r'{"label": "(.*?)"', output) == ["billing", "delivery"]
+    true = re.findall(r"', '(.*)'\)\n", output.partition("New tickets")[2])
+    assert len(true) == 3
+    assert re.findall(r'{"label": "(.*?)"', output) == true
 
 
 def test_import_loads_neither_orbax_nor_the_command_lines_libraries():

@@ -14,6 +14,7 @@ import abc
 import bisect
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
 import numpy as np
@@ -76,6 +77,12 @@ class _Windows(Objective):
             f"The corpus{name} has {len(self.tokens)} tokens, but these sequences need at least "
             f"{needed * self._width}. Give more text, or lower --model.sequence-length."
         )
+
+    def noting_the_rest(self) -> Self:
+        """Adds to the description how many tokens lie after the last window."""
+        if rest := len(self.tokens) % self._width:
+            self.description += f"; the last {rest:,} token(s) fill no window, and are left out"
+        return self
 
     def _window(self, number: int) -> np.ndarray:
         return self.tokens[number * self._width : (number + 1) * self._width].astype(np.int32)

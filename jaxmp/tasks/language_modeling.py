@@ -181,7 +181,10 @@ class ConversationsTask(_SupervisedTask):
 
 
 class SpanCorruptionTask(Task[Corpus]):
-    def objective(self) -> Objective:
+    def test_objective(self) -> Objective:
+        return self.objective().noting_the_rest()
+
+    def objective(self) -> objectives.SpanCorruption:
         assert self.tokenizer is not None
         model: Any = self.config.model  # An encoder-decoder's config has a `start_token`.
         return objectives.SpanCorruption(
@@ -206,7 +209,10 @@ class EncoderDecoderPairsTask(_PairsTask):
 class MaskedTokensTask(Task[Corpus]):
     """Trains a masked LM, with sentence-order prediction if the model has `sentence_order`."""
 
-    def objective(self) -> Objective:
+    def test_objective(self) -> Objective:
+        return self.objective().noting_the_rest()
+
+    def objective(self) -> objectives.MaskedTokens:
         assert self.tokenizer is not None
         model: Any = self.config.model
         sentence_order = getattr(model, "sentence_order", False)

@@ -105,6 +105,31 @@ def test_it_resumes_on_a_mesh_without_its_flags(tmp_path, capsys, model):
     assert "--model.labels was ['count', 'pet', 'place']" in error
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "bert-tiny --model.dropout 0.1 --model.attention-dropout 0.1 --precision fp8",
+        "gpt-tiny --precision fp16-O2",
+        "llama-tiny --model.kv-heads 1 --model.mlp-hidden 512",
+        "t5-tiny",
+    ],
+)
+def test_the_fused_kernels_give_the_probabilities_of_fp32(tmp_path, capsys, flags):
+    records = [x | {"text": x["text"] + " so" * (n % 25)} for n, x in enumerate(animals(96))]
+    out, data = tmp_path / "run", write(tmp_path / "a.jsonl", records)
+    line = f"train {flags} --task classify --data {data} --val-data {data} --out {out} --steps 150"
+    line += " --model.hidden 128 --model.heads 2 --model.sequence-length 128 --eval-every 150"
+    shown = output_of(capsys, f"{line} --optimizer.learning-rate 1e-3").out
+    assert "Pallas Adam" in shown
+    assert rows(out)[-1]["val_accuracy"] == 1
+    # Texts that fit no label leave the probabilities away from 1, where an error would not show.
+    unsure = write(tmp_path / "b.jsonl", [x | {"text": x["text"][4:]} for x in records])
+    narrow, wide = (evaluated(capsys, out, unsure, f"--precision {x}") for x in ("bf16-O2", "fp32"))
+    assert wide["loss"] > 0.3
+    assert narrow["loss"] == pytest.approx(wide["loss"], rel=0.03)
+
+
 def test_a_head_is_kept_for_its_own_labels_alone(tmp_path, data, bare_encoder):
     def weights(source, data):
         setup = setup_of(tmp_path, f"--init-from {source} --data {data}")

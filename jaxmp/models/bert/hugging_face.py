@@ -96,7 +96,8 @@ class BERTConverter(Converter[BERTConfig]):
         if biases := [tensors.pop(name) for name in _BIASES.values() if name in tensors]:
             tensors[_BIASES["tokens" if config.tie_embeddings else "output"]] = biases[-1]
         has_order, labels = "cls.seq_relationship.weight" in tensors, tuple[str, ...]()
-        if shape := np.shape(tensors.get("classifier.weight", 0)):
+        is_masked_lm = bool(biases) and not config.labels
+        if (shape := np.shape(tensors.get("classifier.weight", 0))) and not is_masked_lm:
             # transformers leaves its default names out of config.json.
             labels = config.labels or tuple(f"LABEL_{number}" for number in range(shape[0]))
         return dataclasses.replace(config, sentence_order=has_order, labels=labels)
