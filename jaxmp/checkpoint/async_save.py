@@ -13,7 +13,7 @@ process's error until the others time out.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ class Saver:
         if keep is not None:
             Range(at_least=1).check("keep", keep)
         self._pending: Future[None] | None = None
-        self._spared: int | None = None
+        self._spared: Collection[int] = ()
         self.step: int | None = None
 
     def start(
@@ -48,11 +48,11 @@ class Saver:
         arrays: dict[str, Any],
         mesh: Mesh,
         notes: dict[str, Any],
-        spared: int | None,
+        spared: Collection[int],
     ) -> None:
         """Returns once `arrays` are on the host. Call `wait` for the previous save first.
 
-        The checkpoint of the step `spared` stays, however old it is.
+        The checkpoints of the steps `spared` stay, however old they are.
         """
         self._spared = spared
         draft = self._folder / f"{step}{DRAFT}"

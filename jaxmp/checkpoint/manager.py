@@ -10,7 +10,7 @@ checkpoint notes how many rows are real, and a restore adds or drops the padding
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -80,10 +80,10 @@ class Checkpoints:
         """Raises the error of a save that has failed in the background. It does not wait."""
         self._saver.raise_if_failed()
 
-    def save(self, state: State, *, also_keep: int | None = None) -> None:
+    def save(self, state: State, *, also_keep: Collection[int] = ()) -> None:
         """Returns once `state` is copied to the host. Raises if the previous save failed.
 
-        This save does not delete the checkpoint of the step `also_keep`, such as the best so far.
+        This save does not delete the checkpoints of the steps `also_keep`, such as the best so far.
         """
         self._saver.wait()
         step, latest = int(state.step), self.latest_step()
@@ -102,7 +102,7 @@ class Checkpoints:
             notes |= {"base": base, "methods": frozen.methods}
         if any(map(is_scaled, jax.tree.leaves(state.optimizer, is_scaled))):
             notes["format_version"] = step_folder.SCALED_FORMAT
-        self._saver.start(step, arrays, state.step.sharding.mesh, notes, also_keep)  # type: ignore[attr-defined]
+        self._saver.start(step, arrays, state.step.sharding.mesh, notes, tuple(also_keep))  # type: ignore[attr-defined]
 
     def restore(
         self,

@@ -21,7 +21,7 @@ from jaxmp.parallel.host_weights import LazyWeights, Shapes, Weights, joined
 from jaxmp.peft.hugging_face import settings as peft_settings
 from jaxmp.peft.hugging_face.changes import as_method
 from jaxmp.peft.hugging_face.reading import StoredAdapter
-from jaxmp.peft.hugging_face.settings import PREFIX, PROMPTS, WEIGHTS_FILE, AdapterSettings
+from jaxmp.peft.hugging_face.settings import PROMPTS, WEIGHTS_FILE, AdapterSettings
 from jaxmp.peft.method import Method
 from jaxmp.peft.ptuning import PTuning
 from jaxmp.utils import hub
@@ -72,7 +72,7 @@ def read(
     except (FileNotFoundError, ValueError) as error:
         raise (FileNotFoundError if isinstance(error, OSError) else ValueError)(
             f"{repository.name} holds only an adapter, and its base {base_name} cannot be read. "
-            f"Give another as --base when you generate or export (in Python, base=). ({error})"
+            f"Give another as --base (in Python, base=). ({error})"
         ) from None
     name, config = f"{repository.name} on {base.name}", base.config
     if ends := end_tokens(repository.settings(GENERATION_FILE) or {}, repository.name):
@@ -100,10 +100,10 @@ def _take_head(
     repository: hub.Repository, settings: AdapterSettings, tensors: Tensors, base: Pretrained
 ) -> tuple[ModelConfig, Weights]:
     """Returns a classifier's config and its head's weights, which it removes from `tensors`."""
-    converter = converter_for(base.config)
+    converter, prefix = converter_for(base.config), peft_settings.head_prefix(settings.kind)
     if not (modules := dataclasses.replace(base.config, labels=("any",)).head_modules):
         raise settings.unsupported("task_type", peft_settings.ONLY_KNOWN_HEADS)
-    last = PREFIX + converter.link(base.config, (modules[-1], "weight")).name
+    last = prefix + converter.link(base.config, (modules[-1], "weight")).name
     count = next(iter(np.shape(tensors.get(last, 0))), 1)
     # peft stores no names, so without ours the labels have the base's or transformers' defaults.
     labels = task_file.read(repository).get("model.labels") or base.config.labels
@@ -111,8 +111,8 @@ def _take_head(
     config, head = dataclasses.replace(base.config, labels=tuple(labels)), {}
     for path, shape in parameter_shapes(config).items():
         link = converter.link(config, path)
-        if path[0] in modules and PREFIX + link.name in tensors:
-            head[path] = view(tensors.pop(PREFIX + link.name), link, shape, settings.where)
+        if path[0] in modules and prefix + link.name in tensors:
+            head[path] = view(tensors.pop(prefix + link.name), link, shape, settings.where)
         elif path[0] in base.new_modules(config):
             raise ValueError(
                 f"Neither the adapter {settings.where} nor its base has {link.name}. Save it with "

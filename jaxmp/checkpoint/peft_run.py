@@ -34,7 +34,7 @@ class PeftRun(Adapted):
             raise FileNotFoundError(
                 f"{record.folder} holds only an adapter, and its base {base} is out of reach. If "
                 "the base has moved, repeat that run's `jaxmp train` with the new --init-from, or "
-                f"give --base when you generate from that run or export it. ({error})"
+                f"give --base to the command that reads that run. ({error})"
             ) from None
 
     def base_and_adapter(self) -> tuple[Weights, Weights]:

@@ -4,7 +4,7 @@ import itertools
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,12 +75,12 @@ def set_aside(checkpoint: Path) -> Path:
     return checkpoint.rename(next(name for name in names if not os.path.lexists(name)))
 
 
-def commit(draft: Path, checkpoint: Path, keep: int | None, spared: int | None = None) -> None:
-    """Renames the draft, and deletes all checkpoints but the newest `keep` and that of `spared`."""
+def commit(draft: Path, checkpoint: Path, keep: int | None, spared: Collection[int] = ()) -> None:
+    """Renames the draft, and deletes all checkpoints but the newest `keep` and those `spared`."""
     draft.rename(checkpoint)
     atomic_io.sync(folder := checkpoint.parent)
     for step in saved_steps(folder)[keep:] if keep else ():
-        if step != spared:
+        if step not in spared:
             discard(folder / str(step))
 
 

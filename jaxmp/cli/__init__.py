@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from jaxmp import __version__
 from jaxmp.cli import interrupts
+from jaxmp.cli.command_line import refuse_repeated_paths
 from jaxmp.utils.extras import MissingExtraError
 from jaxmp.utils.unprintable import printable
 
@@ -71,6 +72,7 @@ def _run(argv: Sequence[str]) -> int:
             if command in _PARSE_THEIR_ARGV:
                 module.command(rest)
             else:
+                refuse_repeated_paths(rest)
                 tyro.cli(module.command, args=rest, prog=f"jaxmp {command}")
     except (ValueError, OSError, MissingExtraError, FloatingPointError, MemoryError) as error:
         _to_stderr(f"error: {str(error) or type(error).__name__}")

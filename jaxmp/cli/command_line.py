@@ -9,6 +9,14 @@ _FLAG = re.compile(r"--$|-+(?!(inf|infinity|nan)$)[^\W\d_]", re.IGNORECASE)
 _PATHS = {"data": "--data", "val_data": "--val-data"}
 
 
+def refuse_repeated_paths(argv: Sequence[str]) -> None:
+    """Refuses a second --data, since tyro would drop the paths of the first without a word."""
+    flags = [word.partition("=")[0].replace("_", "-") for word in argv]
+    for flag in _PATHS.values():
+        if flags.count(flag) > 1:
+            raise ValueError(f"{flag} is repeated. List all the paths after one {flag}.")
+
+
 class CommandLine:
     """Groups a command's words by setting in `values`, without converting or validating them.
 
@@ -18,6 +26,7 @@ class CommandLine:
     """
 
     def __init__(self, argv: Sequence[str], defaults: Mapping[str, Any], presets: Container[str]):
+        refuse_repeated_paths(argv)
         self.words = list(argv)
         self.values: dict[str, list[str]] = {}
         self.unknown: list[str] = []
@@ -33,8 +42,6 @@ class CommandLine:
             if _FLAG.match(typed):
                 flag, equals, word = typed.partition("=")
                 name, has_value = flag.lstrip("-").replace("-", "_"), bool(equals)
-                if name in _PATHS and name in self.values:
-                    raise ValueError(f"{flag} is repeated. List all the paths after one {flag}.")
                 self.values[name] = []
             values = self.values.get(name, [])
             if name not in defaults and name not in switches:

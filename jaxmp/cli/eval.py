@@ -14,7 +14,6 @@ from jaxmp.cli.inference_settings import Flags
 from jaxmp.data.labels import LabelSet
 from jaxmp.data.prompts import Prompt
 from jaxmp.parallel.multihost import is_primary
-from jaxmp.tasks import labelled_data
 from jaxmp.tasks.evaluator import Evaluator
 from jaxmp.tasks.registry import common_date, read_task
 from jaxmp.tasks.task import Metrics, Task
@@ -57,13 +56,13 @@ def command(
     samples = range(task.test_samples.split(0).kept)
     inference.say([f"Data: {task.corpus}; {task.test_samples.description}", *task.corpus.remarks])
     evaluator = inference.load(task.config)
+    # This goes first, since it may refuse a prompt.
+    matches = _exact_match(inference, evaluator, prompts, flags.max_tokens) if prompts else {}
     with inference.progress("Evaluating") as progress:
         found = task.test_metrics(dataclasses.replace(evaluator, progress=progress), samples)
     if not math.isfinite(found["loss"]):
         raise inference.not_finite()
-    found = {"count": task.tested_records} | found
-    if exact_match:
-        found |= _exact_match(inference, evaluator, prompts, flags.max_tokens)
+    found = {"count": task.tested_records} | found | matches
     if is_primary():
         finite = {name: None if x == math.inf else x for name, x in found.items()}
         print(json_module.dumps(finite) if json else "\n".join(_lines(found)))
@@ -79,7 +78,7 @@ def _read_task(inference: Inference, *, fits_length: bool) -> Task:
     # Hugging Face's datasets give labels as numbers, which their models' id2label names.
     by_number = bool(config.model.head_modules) and not inference.is_run
     labels = LabelSet(config.model.labels, by_number=by_number)
-    classifier = labelled_data.read(config, sources, tokenizer, labels, inference.bars)
+    classifier = inference.labelled(labels)
     if len(classifier.labels) < 2:
         raise ValueError(
             f"From {classifier.corpus.first} on, every record has the label "
@@ -113,8 +112,7 @@ def _answered_prompts(inference: Inference, task: Task) -> list[Prompt]:
             f"--exact-match needs pairs or conversations, and {task.corpus.name} has "
             f"{task.corpus.kind}. Leave it out."
         )
-    prompts = inference.prompts()[0]
-    if not (answered := [x for x in prompts if x.answer is not None and (x.given or x.answer)]):
+    if not (answered := [x for x in inference.prompts()[0] if x.can_be_matched]):
         raise ValueError(
             f"No record of {task.corpus.name} ends with an answer in text, so there is nothing to "
             "match. Leave --exact-match out."

@@ -1,10 +1,11 @@
 """Loads the model that `jaxmp eval` or `jaxmp predict` names, and shows their progress."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 import jax
-import optax
 from rich import progress as bars
 
 from jaxmp.checkpoint import run_record, task_file
@@ -14,15 +15,19 @@ from jaxmp.config.build import make_step
 from jaxmp.config.schema import (
     TrainConfig,
 )
+from jaxmp.data.labels import LabelSet
 from jaxmp.data.prompts import Prompt, read_prompts
 from jaxmp.data.remarks import Remarks
 from jaxmp.data.sources import find_sources
 from jaxmp.data.tokenizer import NoTokenizerError, Tokenizer
+from jaxmp.engine.apply_optimizer import NO_OPTIMIZER
 from jaxmp.mesh import DATA, make_mesh
 from jaxmp.metrics.console import plain_console
 from jaxmp.models.generation import Answer
 from jaxmp.parallel.multihost import is_primary
+from jaxmp.tasks import labelled_data
 from jaxmp.tasks.answers import Answers
+from jaxmp.tasks.classification import Classification
 from jaxmp.tasks.evaluator import Evaluator, Progress
 from jaxmp.tasks.registry import reading_of
 from jaxmp.tasks.tokenizer_choice import chats_by_default, tokenizer_of
@@ -46,12 +51,15 @@ class Inference:
         source = at_checkpoint(local_path(flags.source), flags.checkpoint)
         base = flags.base and local_path(flags.base)
         devices.open_devices(flags.cpu_devices, flags.memory_fraction, flags.cluster)
+        if jax.process_count() > 1:
+            _keep_libraries_off_stdout()
         self._console = plain_console(quiet=not is_primary(), stderr=True)
         self.bars = self._console if self._console.is_terminal else None
         self.is_run = run_record.find(source) is not None
         self.pretrained = open_pretrained(source, base=base)
         self.mesh = make_mesh(flags.mesh.data, flags.mesh.tensor, flags.mesh.pipeline)
-        config = settings_for(flags, self.pretrained, task_file.settings_of(source))
+        self._remembered = task_file.settings_of(source)
+        config = settings_for(flags, self.pretrained, self._remembered)
         fitted = () if flags.global_batch else ("global_batch",)
         self.config = with_usable_batch(config, fitted, self.mesh.shape[DATA])
         self.config.check()
@@ -87,7 +95,7 @@ class Inference:
         """Puts the weights on the mesh, for the settings that the data has completed."""
         config.check()
         self.say([f"Model: {self.pretrained.name}, in {config.precision}"])
-        step = make_step(config, self.mesh, tx=optax.identity())
+        step = make_step(config, self.mesh, tx=NO_OPTIMIZER)
         return Evaluator(step, step.init(pretrained=self.pretrained), config, lambda *_: None)
 
     def not_finite(self) -> FloatingPointError:
@@ -95,6 +103,16 @@ class Inference:
             f"The logits of {self.pretrained.name} are not finite in {self.config.precision}. Its "
             "weights have diverged, or its activations overflow fp16: then use bf16-O2 or fp32."
         )
+
+    def labelled(self, labels: LabelSet | None) -> Classification:
+        """Reads the records to classify, and without `labels` only their texts."""
+        config = self.config
+        task = labelled_data.read(config, self.sources, self.tokenizer, labels, self.bars)
+        # A run records its sequence length, and the field of any second text.
+        is_known = self._remembered.keys() >= {"model.labels", "model.sequence_length"}
+        if is_known:
+            labelled_data.check_one_text(config, task.corpus)
+        return task
 
     def prompts(self) -> tuple[list[Prompt], list[str]]:
         """Returns the records as prompts, and the remarks on reading them."""
@@ -138,3 +156,9 @@ class Inference:
 
         with bar if self.bars else contextlib.nullcontext():
             yield update
+
+
+def _keep_libraries_off_stdout() -> None:
+    """Sends what C++ code prints to standard error. Gloo reports its connections among results."""
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)

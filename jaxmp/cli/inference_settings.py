@@ -111,7 +111,8 @@ def settings_for(flags: Flags, pretrained: Pretrained, remembered: dict[str, Any
     settings |= remembered | {name: x for name, x in flatten(flags).items() if x not in (None, [])}
     others = {name: settings[name] for name in _PASSED_ON if name in settings}
     if methods:
-        others |= {"peft": named(methods), **{method.kind: method for method in methods}}
+        others["peft"] = named(methods)
+        others |= {x.kind: x for x in methods if vars(x)}  # IA3 has no settings.
     config = TrainConfig(
         task=task,
         init_from=pretrained.name,
@@ -136,7 +137,7 @@ def _check_labels(config: TrainConfig, pretrained: Pretrained) -> None:
             )
         if labels != pretrained.config.labels:
             raise ValueError(f"The head of {name} fixes its labels. Leave --model.labels out.")
-    if len(labels) == 1:
+    if len(labels) == len(pretrained.config.labels) == 1:
         raise ValueError(
             f"{name} has only the label {labels[0]!r} to choose from, as a model that ranks or "
             "regresses has. Use a classifier with two or more."

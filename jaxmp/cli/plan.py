@@ -16,6 +16,7 @@ from jaxmp.cli.settings import parse_plan
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data.sources import find_sources
 from jaxmp.plan import text
+from jaxmp.plan.abstract_run import planned_model
 from jaxmp.plan.estimate import estimate
 from jaxmp.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE
 from jaxmp.plan.ranking import rank
@@ -46,7 +47,7 @@ def _check_inputs(config: TrainConfig) -> None:
         raise ValueError(f"There are no files in {sources.name}. Give other paths to --data.")
     check_tokenizer(config, choose_tokenizer(config, sources))
     if config.init_from is not None and (config.peft or not run_record.has_checkpoint(config.out)):
-        open_pretrained(config.init_from).check(config.model)
+        open_pretrained(config.init_from).check(planned_model(config))
 
 
 def _with_progress(candidates: list[TrainConfig]) -> Iterable[TrainConfig]:

@@ -13,7 +13,6 @@ import tyro
 from jaxmp.cli.inference import Inference
 from jaxmp.cli.inference_settings import Flags
 from jaxmp.parallel.multihost import is_primary
-from jaxmp.tasks import labelled_data
 
 _DEFAULT_TOKENS = 256
 
@@ -35,13 +34,12 @@ def command(flags: Annotated[Flags, tyro.conf.arg(name="")]) -> None:
 
 
 def _labels(inference: Inference) -> Iterator[dict[str, Any]]:
-    config = inference.config
-    if not (labels := config.model.labels):
+    if not (labels := inference.config.model.labels):
         raise ValueError(
             f"{inference.pretrained.name} was not trained to classify. Name the labels to choose "
             "from, with --model.labels."
         )
-    task = labelled_data.read(config, inference.sources, inference.tokenizer, None, inference.bars)
+    task = inference.labelled(None)
     objective = task.objective()
     inference.say([f"Data: {task.corpus}; {objective.description}", *task.corpus.remarks])
     evaluator = inference.load(task.config)

@@ -174,10 +174,12 @@ def _defaults(preset: TrainConfig, line: CommandLine, file: ConfigFile | None) -
 
 
 def _with_remembered(config: TrainConfig, stored: dict[str, Any], named: set[str]) -> TrainConfig:
-    """Gives a run that resumes its validation data and labels, and its fields if none is named."""
+    """Gives a resumed run its epochs, validation and labels, and its fields if none is named."""
     kept = {"prompt_template", *(() if named & {*task_file.FIELDS} else task_file.FIELDS)}
     if "val_data" in named or stored.get("val_data"):  # What was held out stays held out.
         kept.add("val_fraction")
+    if "steps" not in named:
+        kept.add("epochs")
     changes = {name: stored[name] for name in kept & stored.keys()}
     model = dataclasses.replace(config.model, labels=tuple(stored.get("model.labels", ())))
     val_data = tuple(map(Path, stored.get("val_data", ())))

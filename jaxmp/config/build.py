@@ -92,7 +92,7 @@ def make_step(
 ) -> TrainStep:
     """Returns the training step. The planner passes an abstract `mesh` and `model`.
 
-    A step that only evaluates takes a `tx` without state, in place of the configured optimizer.
+    A step that only evaluates takes `NO_OPTIMIZER` as `tx`, in place of the configured one.
     """
     step = make_train_step(
         functools.partial(make_model, config) if model is None else model,

@@ -348,6 +348,11 @@ class TrainConfig:
                     "--label-field. Leave it out, or change the task.",
                     name,
                 )
+        if len(self.model.labels) == 1:
+            raise SettingError(
+                "--model.labels has one label. Give two or more, with spaces between them.",
+                "model.labels",
+            )
         if self.prompt_template is not None and is_encoder:
             raise SettingError(
                 f"{self.model.display_name()} classifies with a head, and has no prompt. Leave "

@@ -24,6 +24,9 @@ class Fields(abc.ABC):
     matches a field in JSON, with the start of its value.
     """
 
+    reports_empty_rows = False
+    """A prediction is matched to its row by counting, so a row that gets none must be reported."""
+
     def __init__(
         self, sets: Sequence[FieldSet], others: Iterable[str], starts: re.Pattern[str]
     ) -> None:

@@ -66,7 +66,7 @@ class LabelledFields(Fields):
             sets = [(*x, y) for x in sets for y in self._labels if fold(y) not in map(fold, x)]
         starts = re.compile(rf'"({firsts})"\s*:\s*"', re.IGNORECASE)
         super().__init__(sets, _NOTABLE, starts)
-        self._named, self._remarks = named, remarks
+        self._named, self._remarks, self.reports_empty_rows = named, remarks, not with_labels
         self._look_up = functools.lru_cache(256)(self._find)  # Most records share their keys.
 
     def read(self, record: Record) -> Labelled | None:
@@ -79,7 +79,8 @@ class LabelledFields(Fields):
             if all(values.peek(name) in (None, "") for name in names):
                 return None
             names, label = names[:-1], as_label(*values.take(names[-1]))
-        texts = tuple(map(values.text, names))
+        # pandas saves a table's empty cell as null.
+        texts = tuple("" if values.peek(name) is None else values.text(name) for name in names)
         for name in [x for x in unremarked if values.is_left_out(x)]:
             unremarked.remove(name)
             flags = (
@@ -97,7 +98,7 @@ class LabelledFields(Fields):
         named, start = self._named, f"{subject} {str(list(keys))[:200]}."
         flags = {"text": named.text, "second-text": named.second_text}
         if message := lacking_named(keys, flags | {"label": named.label if self._labels else None}):
-            return ValueError(f"{start} {message}")
+            return ValueError(f"{start} {message} A run keeps the fields that it began with.")
         folded = set(map(fold, keys))
         missing = {}
         if not any(folded.issuperset(map(fold, names)) for names in _text_sets(named)):

@@ -3,6 +3,8 @@
 import collections
 import difflib
 import math
+import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,8 +80,8 @@ class LabelSet:
             sentence = "Read {count} label(s) as the numbers of the model's, such as {first}"
             if _folded(label) == _folded(name):
                 sentence = (
-                    "Merged {count} label(s) with others from which they differ only in case or "
-                    "spaces, such as {first}"
+                    "Merged {count} label(s) with others from which they differ only in case, "
+                    "spaces or a final .0, such as {first}"
                 )
             remarks.add(sentence, f"{label!r} ({where}) as {name!r}")
         return names, np.array([numbers[label] for label in self._spellings], np.int32)
@@ -116,7 +118,9 @@ def listed(labels: Sequence[str], most: int = 6) -> str:
 
 
 def _folded(label: str) -> str:
-    return "".join(label.split()).casefold()
+    """Returns what a label's spellings share. pandas often writes the number 1 as 1.0."""
+    folded = unicodedata.normalize("NFC", "".join(label.split()).casefold())
+    return re.sub(r"^(-?\d+)\.0$", r"\1", folded)
 
 
 def _is_number(label: str) -> bool:

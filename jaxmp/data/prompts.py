@@ -20,6 +20,13 @@ class Prompt(NamedTuple):
     answer: str | None
     where: str
 
+    @property
+    def can_be_matched(self) -> bool:
+        """Returns whether it has an answer, and is not empty or only that answer."""
+        given = self.given
+        is_asked = given.messages if isinstance(given, Conversation) else given or self.answer
+        return self.answer is not None and bool(is_asked)
+
 
 def read_prompts(sources: Sources, reading: Reading, remarks: Remarks) -> Iterator[Prompt]:
     """Yields a prompt for each record, or for each line of a plain text file."""
@@ -29,6 +36,8 @@ def read_prompts(sources: Sources, reading: Reading, remarks: Remarks) -> Iterat
 
 class _PromptFields(Fields):
     """Reads records as training does, but lets them lack their output."""
+
+    reports_empty_rows = True
 
     def __init__(self, reading: Reading, remarks: Remarks) -> None:
         self._reading, self._whole = reading, FieldReader(reading, remarks)

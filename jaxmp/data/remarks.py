@@ -3,6 +3,7 @@
 import collections
 
 EMPTY = "Left out {count} empty record(s)"
+EMPTY_ROWS = "Left out {count} empty row(s), which get no prediction, such as {first}"
 BESIDE_RECORDS = "Left out {count} file(s) beside the records, such as {first}"
 OTHER_SPLIT = (
     "Read {count} file(s) of a test or validation split as data like any other, such as {first}. "

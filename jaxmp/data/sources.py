@@ -39,14 +39,15 @@ class Sources:
     datasets: set[Path] = dataclasses.field(default_factory=set)
     """These are the data folders whose bytes are nearly all in files named as records are."""
     held_out: list[Path] = dataclasses.field(default_factory=list)
-    """These lie in a data folder, but are validation data."""
+    """These were among the texts, but are validation data too."""
 
     def without(self, validation: "Sources") -> "Sources":
-        """Returns a copy that lacks the files of `validation` which were only found in a folder."""
+        """Returns a copy without the files of `validation`, unless those are all that it has."""
         theirs = {path.resolve() for path in validation.texts}
-        held_out = [x for x in self.texts if x in self.folders and x.resolve() in theirs]
-        texts = [x for x in self.texts if x not in held_out]
-        return dataclasses.replace(self, texts=texts, held_out=held_out)
+        held_out = [x for x in self.texts if x.resolve() in theirs]
+        texts = [x for x in self.texts if x.resolve() not in theirs]
+        rest = dataclasses.replace(self, texts=texts, held_out=held_out)
+        return rest if texts or self.prefixes else self
 
     def remarks(self) -> list[str]:
         kinds = {"file(s) beside prepared data": self.passed_over, "run folder(s)": self.runs}

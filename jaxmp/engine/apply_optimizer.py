@@ -137,8 +137,18 @@ def _covered(state: State) -> set[KeyPath]:
     return set(trees.by_path(state.remainder, lambda node: node is None))
 
 
+class _NoState(NamedTuple):
+    pass
+
+
+NO_OPTIMIZER = optax.GradientTransformation(lambda _: _NoState(), optax.set_to_zero().update)
+"""A step that only evaluates takes this. It needs no master weights, even in fp16."""
+
+
 def _check_safeguards(params: PyTree, optimizer: PyTree) -> None:
     """Refuses optimizers under which master weights or a loss scale would silently go wrong."""
+    if isinstance(optimizer, _NoState):
+        return
     ours, leaves = find_states(optimizer), trees.by_path(params)
     scaled = [state for state in ours if state.loss_scale]
     wrap = "jaxmp.with_master_weights(<the whole optimizer>, loss_scale=...)"

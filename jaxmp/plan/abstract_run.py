@@ -18,6 +18,7 @@ from jaxmp.config.schema import MeshConfig, OptimizerConfig, TrainConfig
 from jaxmp.data.tokenizer import ByteTokenizer
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import abstract_mesh, tracing_on
+from jaxmp.models.config import ModelConfig
 from jaxmp.optim.layout import ReplicatedStateWarning
 from jaxmp.tasks import labelled_data
 from jaxmp.tasks.registry import task_class
@@ -44,6 +45,11 @@ def model_of(config: TrainConfig) -> Any:
     """Returns the abstract model, cached across optimizers and across data and pipeline sizes."""
     mesh = MeshConfig(tensor=config.mesh.tensor)
     return _model(dataclasses.replace(config, mesh=mesh, optimizer=OptimizerConfig()))
+
+
+def planned_model(config: TrainConfig) -> ModelConfig:
+    """Returns the model's settings, with made-up labels for a classifier that names none."""
+    return _task(config).config.model
 
 
 def abstract_step(config: TrainConfig) -> TrainStep:

@@ -61,6 +61,8 @@ class Answers:
             return generation.prompt_ids(self._model, given, self._tokenizer)
         if self._model.config.architecture != "decoder":
             raise ValueError("Only a decoder can chat. Give this model inputs as plain text.")
+        if not given.messages:
+            raise ValueError("It has no message for the model to answer. Add one, or remove it.")
         if (template := self._tokenizer.chat_template) is None:
             raise self._tokenizer.no_chat_template()
         return generation.prompt_ids(

@@ -69,6 +69,13 @@ class Classification(Task[LabelledRecords]):
         )
         if 2 * (counts == 1).sum() > max(len(counts), 20):
             yield "Note: most labels have one record. Check that --label-field holds the labels."
+        objective = self.objective()
+        split = objective.split(self.config.val_fraction)
+        held_out = objective.record_of[[*map(split.validation_sample, range(split.held_out))]]
+        np.subtract.at(counts, self.corpus.classes[held_out], 1)
+        if untrained := [self.labels[number] for number in np.flatnonzero(counts == 0)]:
+            fix = "Add some, or give --val-data." if split.held_out else "Add some."
+            yield f"Note: there is no training record for {listed(untrained)}. {fix}"
         assert self.tokenizer is not None
         ids, is_trained = self._first_sample()
         label = self.labels[self.corpus.classes[0]]

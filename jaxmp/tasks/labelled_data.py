@@ -7,7 +7,9 @@ import functools
 import numpy as np
 from rich.console import Console
 
+from jaxmp.checkpoint import task_file
 from jaxmp.checkpoint.pretrained import open_pretrained
+from jaxmp.checkpoint.run_record import has_checkpoint
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data import framing
 from jaxmp.data.labelled import LabelledRecords, read_labelled
@@ -28,6 +30,11 @@ def to_train(
     """Returns a run's task. A pretrained classifier with the data's labels keeps their order."""
     if not config.data:
         raise ValueError("--task classify needs labelled records. Give them with --data.")
+    if config.init_from and config.prompt_template is None and not has_checkpoint(config.out):
+        # A classifier goes on with its own prompt. A default one follows the number of texts.
+        own = task_file.settings_of(config.init_from).get("prompt_template")
+        if own not in (framing.default_template(1), framing.default_template(2)):
+            config = dataclasses.replace(config, prompt_template=own)
     task = read(config, sources, tokenizer, LabelSet(config.model.labels), console)
     records, labels = task.corpus, task.labels
     if (records.classes == records.classes[0]).all():
@@ -70,6 +77,15 @@ def read(
     config = dataclasses.replace(config, prompt_template=template, second_text_field=second)
     config = _with_labels(config, records.labels or config.model.labels)
     return TASKS[architecture](config, records, tokenizer)
+
+
+def check_one_text(trained: TrainConfig, records: LabelledRecords) -> None:
+    """Refuses records of two texts, unless a model with the settings `trained` has had those."""
+    if len(records.fields) == 2 and not trained.second_text_field:
+        raise ValueError(
+            f"{records.first} has two texts, {' and '.join(records.fields)}, but the model has "
+            "learned to classify one. Choose it with --text-field."
+        )
 
 
 def without_data(config: TrainConfig, tokenizer: Tokenizer) -> Classification:

@@ -47,7 +47,7 @@ def open_task(config: TrainConfig, console: Console | None = None) -> Task:
     """
     sources = find_sources(config.data, exclude=config.out)
     if config.val_data:
-        sources = sources.without(find_sources(config.val_data, exclude=config.out))
+        sources = sources.without(_validation_sources(config))
     tokenizer = choose_tokenizer(config, sources)
     check_tokenizer(config, tokenizer)
     stored = run_record.find(config.out) if config.out else None
@@ -72,7 +72,7 @@ def open_task(config: TrainConfig, console: Console | None = None) -> Task:
 
 def validation_task(task: Task, console: Console | None = None) -> Task:
     """Returns the same task on the records of --val-data."""
-    sources = find_sources(task.config.val_data, exclude=task.config.out)
+    sources = _validation_sources(task.config)
     found = read_task(task.config, sources, task.tokenizer, task.reading, task.today, console)
     if found.corpus.kind != task.corpus.kind:
         raise ValueError(
@@ -80,6 +80,14 @@ def validation_task(task: Task, console: Console | None = None) -> Task:
             "of one kind."
         )
     return found
+
+
+def _validation_sources(config: TrainConfig) -> Sources:
+    try:
+        return find_sources(config.val_data, exclude=config.out)
+    except FileNotFoundError as error:
+        kept = "It is --val-data, which a resumed run remembers: give that flag if it has moved."
+        raise FileNotFoundError(f"{error} {kept}") from None
 
 
 def reading_of(
@@ -107,7 +115,9 @@ def read_task(
     """Tokenizes `sources`, and returns the task for their records."""
     if config.task == "classify":
         labels = LabelSet(config.model.labels)
-        return labelled_data.read(config, sources, tokenizer, labels, console)
+        classifier = labelled_data.read(config, sources, tokenizer, labels, console)
+        labelled_data.check_one_text(config, classifier.corpus)
+        return classifier
     try:
         corpus = open_corpus(
             sources,

@@ -6,7 +6,6 @@ resumes, so the best is always the best row whose checkpoint exists, even after 
 
 import json
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 from jaxmp.checkpoint import run_record, step_folder
@@ -17,30 +16,39 @@ type _Score = tuple[float, float]
 
 
 class BestStep:
-    """Follows a run's best step, which is `step`. All processes make one together."""
+    """Follows a run's best step. All processes make one together."""
 
     def __init__(self, folder: Path) -> None:
-        row = best_row(folder) if is_primary() else None
-        shared = first_report(json.dumps([row["step"], _score(row)]) if row else None)
-        self.step: int | None
-        self._score: Sequence[float]
-        self.step, self._score = json.loads(shared) if shared else (None, [])
+        found = None
+        if is_primary():
+            rows = best_row(folder), best_row(folder, earlier=True)
+            found = json.dumps([row and [row["step"], *(_score(row) or ())] for row in rows])
+        self._best, self._earlier = json.loads(first_report(found) or "")
+
+    @property
+    def steps(self) -> list[int]:
+        """Returns the steps to keep: the best, and the best on any earlier validation data."""
+        return [step for step, *_ in filter(None, (self._best, self._earlier))]
 
     def is_beaten_by(self, row: jsonl.Row) -> bool:
         """Returns whether the row's step is the best from now on. It must then be saved."""
-        if (score := _score(row)) is None or score <= tuple(self._score):
+        if (score := _score(row)) is None or (self._best and score <= tuple(self._best[1:])):
             return False
-        self.step, self._score = row["step"], score
+        self._best = row["step"], *score
         return True
 
 
-def best_row(folder: Path) -> jsonl.Row | None:
-    """Returns the metrics of the run's best checkpoint, or None if none was validated."""
+def best_row(folder: Path, *, earlier: bool = False) -> jsonl.Row | None:
+    """Returns the metrics of the run's best checkpoint, or None if none was validated.
+
+    The candidates were validated on the run's present data, or with `earlier` on other data.
+    """
     record, path = run_record.find(folder), folder / jsonl.NAME
     if record is None or not path.is_file():
         return None
     since = record.validation["since"] if record.validation else 0
-    saved = {x for x in step_folder.saved_steps(folder / run_record.CHECKPOINTS) if x > since}
+    steps = step_folder.saved_steps(folder / run_record.CHECKPOINTS)
+    saved = {step for step in steps if (step <= since) == earlier}
     rows = (row for row in jsonl.scan(path)[0] if row["step"] in saved and _score(row))
     return max(rows, key=lambda row: _score(row) or (), default=None)
 
@@ -52,12 +60,12 @@ def at_checkpoint(source: str, checkpoint: str) -> str:
     if choice != "best" and not choice.isdecimal():
         raise ValueError(f"--checkpoint must be newest, best or a step, not {checkpoint!r}.")
     if (record := run_record.find(source)) is None or record.step is not None:
-        raise ValueError(f"{source} is not a run's folder, so leave --checkpoint out.")
+        raise ValueError(f"{source} is not a run's folder. Check it, or leave --checkpoint out.")
     if choice == "best":
         if (row := best_row(record.folder)) is None:
             raise ValueError(
-                f"No checkpoint of {source} has validation metrics in {jsonl.NAME}, so none is the "
-                "best. Leave --checkpoint out, or train with --val-data."
+                f"No checkpoint of {source} is known as the best: it did not validate, or its "
+                f"{jsonl.NAME} is gone. Give --checkpoint a step, or leave it out."
             )
         if not record.settings.get("keep_best"):
             warnings.warn(

@@ -134,7 +134,7 @@ class Trainer:
                 save_is_due |= best is not None and best.is_beaten_by(row)
                 # A save waits for a sound step, so a diverged run keeps its good checkpoints.
                 if is_last or stops or (save_is_due and jsonl.may_checkpoint(row)):
-                    setup.save(state, checkpoints, best.step if best else None)
+                    setup.save(state, checkpoints, best.steps if best else ())
                     save_is_due = False
                 meter.restart_clock()
                 if stops:

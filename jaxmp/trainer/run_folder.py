@@ -139,7 +139,7 @@ class RunFolder:
             return
         self._validates_anew = True
         if self._config.keep_best:
-            self.changes.append("only steps from here on compete for the best checkpoint")
+            self.changes.append("the validation is new, so only later steps compete for the best")
 
     def _should_have_saved(self, stored: RunRecord) -> bool:
         """Returns whether the metrics show a step at which the run would have saved."""

@@ -129,7 +129,7 @@ class RunSetup:
         watchdog = functools.partial(cluster.expect_progress, self.config.cluster)
         return Evaluator(self.step, state, self.config, lambda *_: watchdog())
 
-    def save(self, state: State, checkpoints: Checkpoints, best: int | None = None) -> None:
+    def save(self, state: State, checkpoints: Checkpoints, best: Collection[int] = ()) -> None:
         """Syncs the metrics first, so that a crash leaves no checkpoint without its metrics."""
         if is_primary():
             with atomic_io.writing(self.folder.metrics):

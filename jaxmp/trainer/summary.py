@@ -21,12 +21,13 @@ def before_training(setup: RunSetup, kernels: Choices | None) -> Iterator[str]:
         f"{type(model).__name__} of {count:,} parameters in {config.precision}, with "
         f"{kernel_report.libraries(kernels)}"
     )
-    up_to = "up to " if config.task == "classify" else ""
+    lengths = " + ".join(map(str, config.model.lengths))
+    lengths = f"up to {lengths}" if config.task == "classify" else lengths
     processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     yield (
         f"{mesh.size} x {mesh.devices.flat[0].device_kind}{processes} (data {sizes[DATA]}, "
         f"tensor {sizes[TENSOR]}, pipeline {sizes[PIPELINE]}); a step takes "
-        f"{config.global_batch} sequences of {up_to}{' + '.join(map(str, config.model.lengths))} in "
+        f"{config.global_batch} sequences of {lengths} in "
         f"{config.microbatches(sizes[DATA])} microbatch(es) per device"
     )
     yield from kernel_report.lines(kernels)

@@ -144,6 +144,13 @@ def test_a_bert_classifier_loads_in_python_and_exports_what_it_read(tmp_path):
         jaxmp.load_pretrained(CLASSIFIERS / "bert", labels=("a", "b", "c", "d"))
 
 
+def test_an_untrained_ia3_changes_no_figure(tmp_path, capsys):
+    model = jaxmp.peft.apply(jaxmp.load_pretrained(CLASSIFIERS / "bert"), "ia3")
+    jaxmp.save_adapter(model, tmp_path, base=CLASSIFIERS / "bert")
+    found = evaluated(capsys, tmp_path, DATA, f"{ONE_DEVICE} --model.sequence-length 16")
+    assert_measures(found, ANSWERS["bert"])
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -157,6 +164,8 @@ def test_a_bert_classifier_loads_in_python_and_exports_what_it_read(tmp_path):
         ("eval {0}/gpt --data {1} --task classify --model.labels no ok", "line 3 has the label"),
         ("eval {0}/gpt --data {1} --task classify --prompt-template {{text}}", "{second} once"),
         ("eval {0}/gpt --data {1} --task classify --model.sequence-length 16", "no room for text"),
+        ("eval {0}/bert --data {1} --data {1}", "--data is repeated"),
+        ("eval {0}/gpt --data {1} --task classify --model.labels a,b", "with spaces between"),
         ("predict {0}/gpt --data {1} --task classify", "Name the labels to choose from"),
         ("predict {0}/gpt --data {1}", "--input-field names another input"),
         ("predict {0}/bert --data {0}/../../prepared-v1", "is prepared data"),

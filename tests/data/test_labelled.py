@@ -1,5 +1,7 @@
 """Labelled records read the same from every format, and a bad one is named with its row."""
 
+import re
+
 import pytest
 from rich.console import Console
 
@@ -52,6 +54,13 @@ def test_every_format_gives_the_same_records(tmp_path, suffix):
         ("a.jsonl", '{"text":"a","label":1.0}\n{"text":"","label":true}', {}, ["<a>1", "<>true"]),
         ("a.tsv", "premise\thypothesis\tlabel\na\tb\tc", {}, ["<b|a>c"]),
         ("a.csv", "text,label,x,y\na,b,c,d", {"second_text": "x", "label": "y"}, ["<c|a>d"]),
+        (
+            "a.csv",
+            "text,label\na,1\nb,1.0\nc,\u00e9\nd,e\u0301\ne,\u00e9",
+            {},
+            ["<a>1", "<b>1", "<c>é", "<d>é", "<e>é"],
+        ),
+        ("a.jsonl", '{"text":null,"label":"x"}', {}, ["<>x"]),
         ("a.csv", "input,output\na,b", {}, ["<a>b"]),
     ],
 )
@@ -113,6 +122,13 @@ def test_one_class_and_too_many_are_refused(tmp_path, monkeypatch):
 def test_a_prediction_needs_no_label_and_keeps_an_empty_text(tmp_path, name, content):
     found, _ = read(tmp_path / name, content, with_labels=False)
     assert [text for text, _ in found] == ["<a>", "<>", "<b>"]
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.csv", 'text\na\n""\nb'), ("a.txt", "a\nb\n\n")])
+def test_a_row_that_gets_no_prediction_is_reported(tmp_path, name, content):
+    found, records = read(tmp_path / name, content, with_labels=False)
+    assert len(found) == 2
+    assert re.match(r"Left out 1 empty row\(s\).*(row|line) 3$", records.remarks[-1])
 
 
 @pytest.mark.parametrize(

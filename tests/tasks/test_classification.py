@@ -1,6 +1,7 @@
 """`jaxmp train --task classify` learns, resumes and exports, whole or with an adapter."""
 
 import json
+import re
 
 import jax
 import numpy as np
@@ -47,9 +48,12 @@ def setup_of(tmp_path, flags):
     [
         ("bare", ""),
         ("bare", "--peft lora"),
+        pytest.param("bare", "--peft ia3", marks=pytest.mark.slow),
         ("bare", "--peft ptuning --ptuning.tokens 4 --ptuning.width 8 --precision fp16-O2"),
         ("gpt", "--prompt-template {text}:"),
-        pytest.param("t5", "", marks=pytest.mark.slow),
+        pytest.param(
+            "t5", "--optimizer.learning-rate 0.06 --prompt-template {text}:", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_it_learns_and_its_export_predicts_the_same(
@@ -66,8 +70,16 @@ def test_it_learns_and_its_export_predicts_the_same(
         again = evaluated(capsys, tmp_path / str(number), data, "--mesh.data 1")
         assert again["loss"] == pytest.approx(found["loss"], rel=1e-3, abs=1e-6)
     unlabelled = write(tmp_path / "b.jsonl", [{"text": x["text"]} for x in animals()[::-1]])
-    lines = predicted(capsys, out, unlabelled, "--mesh.data 1")
+    recipe = "--precision fp16-O2" if "fp16" in flags else ""
+    lines = predicted(capsys, out, unlabelled, f"--mesh.data 1 {recipe}")
     assert [x["label"] for x in lines] == [x["label"] for x in animals()[::-1]]
+    error = refusal(capsys, f"predict {out} --data {CLASSIFIERS}/records.jsonl")
+    assert re.search("has learned to classify one|must have {text} and {second}", error)
+    if "--prompt-template" in flags:
+        again = setup_of(tmp_path / "again", f"--init-from {out} --data {data}")
+        assert again.config.prompt_template == "{text}:"
+    if "ptuning" in flags:  # peft has this name only beside virtual tokens.
+        assert "base_model.classifier.bias" in load_file(tmp_path / "0/adapter_model.safetensors")
 
 
 def test_p_tuning_scores_labels_as_its_training_loss_does(tmp_path, data):
@@ -168,6 +180,17 @@ def test_the_defaults_fit_the_data_and_a_batch_its_longest_record(tmp_path):
     assert (config.global_batch, config.steps, config.eval_every) == (32, 282, 94)
     widths = [setup.batches.training(step, slice(1))["ids"].shape[1] for step in range(93)]
     assert sorted(widths) == [32] * 92 + [64]
+
+
+def test_a_class_whose_only_record_is_held_out_is_reported(tmp_path):
+    data = write(tmp_path / "a.jsonl", [{"text": "a", "label": x} for x in "xy"])
+    report = "".join(setup_of(tmp_path, f"bert-tiny --data {data}").task.first_report())
+    assert "there is no training record for 'y'" in report
+
+
+def test_a_plan_starts_from_a_classifier(tmp_path, capsys):
+    line = f"plan --task classify --init-from {CLASSIFIERS}/bert --out {tmp_path}/run --json"
+    assert json.loads(output_of(capsys, line).out)["memory"]
 
 
 @pytest.mark.parametrize("preset", ["bert-tiny", "llama-tiny", "t5-tiny"])

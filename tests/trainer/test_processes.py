@@ -1,13 +1,16 @@
 """`jaxmp train` in real processes on loopback."""
 
+import json
 import os
 import signal
 
 import numpy as np
 import pytest
 
-from commands import FIXTURES, rows
+from chats import write
+from commands import FIXTURES, rows, tiny_run
 from jaxmp.cli import main
+from labelled import animals, predicted
 from processes import free_port, job, run_job, sharing_one_gpu, wait_for_step
 
 
@@ -43,6 +46,28 @@ def launches(out, flags, launcher="flags", processes=2):
             environment["JAX_COORDINATOR_PORT"] = str(port)
             environment["JAX_COORDINATOR_BIND_ADDRESS"] = f"127.0.0.1:{port}"
         yield ["-m", "jaxmp", *settings(out, flags.format(number=number) + own)], environment
+
+
+@pytest.mark.slow
+def test_two_processes_classify_and_predict_as_one_does(tmp_path, capsys):
+    data = write(tmp_path / "a.jsonl", animals())
+    flags = f"--task classify --data {data} --model.sequence-length 64 --steps 8"
+    mesh = "--cpu-devices 1 --mesh.data 2"
+    port, out = free_port(), tmp_path / "run"
+
+    def run(*words):
+        job_flags = f"{mesh} --coordinator 127.0.0.1:{port} --num-processes 2 --process-id"
+        each = [(["-m", "jaxmp", *words, *job_flags.split(), n], {}) for n in range(2)]
+        codes, outputs = run_job(tmp_path, each)
+        assert codes == [0, 0], "\n".join(outputs)
+        return outputs
+
+    assert "The best checkpoint" in run("train", *tiny_run(out, flags))[0]
+    first, second = run("predict", out, "--data", data)
+    lines = [json.loads(line) for line in first.splitlines() if line.startswith("{")]
+    expected = predicted(capsys, out, data, "--mesh.data 1")
+    assert lines == [pytest.approx(line, abs=1e-5) for line in expected]
+    assert "{" not in second
 
 
 def test_two_processes_train_save_and_resume_as_one_device_does(tmp_path):

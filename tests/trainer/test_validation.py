@@ -43,14 +43,18 @@ def test_the_best_checkpoint_stays_beside_the_newest(tmp_path, monkeypatch, caps
     # Scores on other data cannot be compared with the earlier ones.
     assert train(out, f"{flags} --steps 6 --val-data {other}") == 0
     assert train(out, f"{flags} --steps 7") == 0
-    assert saved(out) == [7]
+    assert saved(out) == [3, 7]
+    assert "The best checkpoint is that of step 7" in capsys.readouterr().out
 
 
 def test_val_data_gives_the_figures_of_eval_and_is_not_trained_on(tmp_path, capsys):
     (folder := tmp_path / "data").mkdir()
     shutil.copy(FIXTURES / "text.txt", folder)
     (held_out := folder / "more.txt").write_text("A few words, and then a few more.\n")
-    out, flags = tmp_path / "run", f"--data {folder} --val-data {held_out} --precision fp32"
+    out, flags = (
+        tmp_path / "run",
+        f"--data {folder}/text.txt {held_out} --val-data {held_out} --precision fp32",
+    )
     assert train(out, f"{flags} --steps 4 --tensorboard") == 0
     assert "(1 document, " in capsys.readouterr().out.partition("Validation")[0]
     found, last = evaluated(capsys, out, held_out, "--mesh.data 1"), rows(out)[-1]
@@ -82,6 +86,13 @@ def test_epochs_set_the_steps(tmp_path, epochs, steps):
     data = write(tmp_path / "a.jsonl", [{"input": "a", "output": "b"}] * 100)
     line = tiny_run(tmp_path / "run", f"--data {data} --val-fraction 0 --epochs {epochs}")
     assert RunSetup(*parse_run(line)).config.steps == steps
+
+
+def test_a_resumed_run_keeps_its_epochs_unless_it_is_given_steps(tmp_path):
+    (out := tmp_path / "run").mkdir()
+    RunSetup(*parse_run(tiny_run(out, "--epochs 2"))).begin(0)
+    shutil.copytree(FIXTURES / "run-v3/checkpoints", out / "checkpoints")
+    assert [parse_run(tiny_run(out, x))[0].epochs for x in ("", "--steps 9")] == [2, None]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jaxmp.data import records
 from jaxmp.data.field_lookup import Fields
 from jaxmp.data.records import Record
-from jaxmp.data.remarks import Remarks
+from jaxmp.data.remarks import EMPTY_ROWS, Remarks
 from jaxmp.data.text import numbered_lines
 
 _SEPARATORS = "\t,;|"
@@ -124,6 +124,8 @@ def read_rows(
 
     for line, where, cells in _Rows(path, blocks, layout, remarks):
         if not _filled(cells):
+            if is_below_header and fields.reports_empty_rows:
+                remarks.add(EMPTY_ROWS, where)
             continue
         if line == layout.header_line:
             is_below_header = True

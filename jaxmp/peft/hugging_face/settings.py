@@ -40,6 +40,11 @@ _TASK_TYPES = (*TASKS.values(), CLASSIFIER_TASK, "FEATURE_EXTRACTION")
 ONLY_KNOWN_HEADS = "It loads only a language model's own head, or a BERT's sequence classifier."
 
 
+def head_prefix(kind: str) -> str:
+    """Returns what precedes a head's tensors. Virtual tokens wrap the model one level less."""
+    return PREFIX.removesuffix("model.") if kind in PROMPTS else PREFIX
+
+
 class Target(NamedTuple):
     """Says how peft adapts one module. `scale` multiplies LoRA's change."""
 

@@ -17,6 +17,7 @@ from jaxmp.peft.hugging_face.settings import (
     PREFIX,
     TASKS,
     WEIGHTS_FILE,
+    head_prefix,
 )
 from jaxmp.peft.ia3 import IA3, SCALES_INPUT
 from jaxmp.peft.lora import LoRA
@@ -56,7 +57,8 @@ def write(model: LanguageModel, folder: pathlib.Path, dtype: np.dtype, base: str
     for path, x in trees.by_path(nnx.state(model, nnx.Param)).items():
         if path[0] in head:
             link = converter.link(model.config, path)
-            tensors[PREFIX + link.name] = np.asarray(x).T if link.transposed else np.asarray(x)
+            name = head_prefix(stored["peft_type"]) + link.name
+            tensors[name] = np.asarray(x).T if link.transposed else np.asarray(x)
         elif "adapter" not in path and path[0] != "prompt":
             raise ValueError(
                 f"The model also trains {trees.name(path)}, which an adapter for peft would lack. "
