@@ -17,7 +17,7 @@ from jaxmp.parallel.multihost import is_primary
 from jaxmp.tasks.evaluator import Evaluator
 from jaxmp.tasks.registry import common_date, read_task
 from jaxmp.tasks.task import Metrics, Task
-from jaxmp.utils.unprintable import escaped
+from jaxmp.utils.unprintable import escaped, printable
 
 _FORMATS = {
     "count": "records: {:,}",
@@ -65,7 +65,7 @@ def command(
     found = {"count": task.tested_records} | found | matches
     if is_primary():
         finite = {name: None if x == math.inf else x for name, x in found.items()}
-        print(json_module.dumps(finite) if json else "\n".join(_lines(found)))
+        print(json_module.dumps(finite) if json else printable("\n".join(_lines(found))))
 
 
 def _read_task(inference: Inference, *, fits_length: bool) -> Task:

@@ -12,9 +12,7 @@ from jaxmp.checkpoint import run_record, task_file
 from jaxmp.checkpoint.pretrained import open_pretrained
 from jaxmp.cli.inference_settings import Flags, settings_for
 from jaxmp.config.build import make_step
-from jaxmp.config.schema import (
-    TrainConfig,
-)
+from jaxmp.config.schema import TrainConfig
 from jaxmp.data.labels import LabelSet
 from jaxmp.data.prompts import Prompt, read_prompts
 from jaxmp.data.remarks import Remarks
@@ -109,8 +107,7 @@ class Inference:
         config = self.config
         task = labelled_data.read(config, self.sources, self.tokenizer, labels, self.bars)
         # A run records its sequence length, and the field of any second text.
-        is_known = self._remembered.keys() >= {"model.labels", "model.sequence_length"}
-        if is_known:
+        if self._remembered.keys() >= {"model.labels", "model.sequence_length"}:
             labelled_data.check_one_text(config, task.corpus)
         return task
 
@@ -143,7 +140,8 @@ class Inference:
     def progress(self, title: str) -> Iterator[Progress]:
         """Shows a bar on a terminal, and a few plain lines in a log file."""
         columns = title, bars.BarColumn(24), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
-        bar = bars.Progress(*columns, console=self._console, redirect_stdout=False)
+        # Results for the same terminal must pass through the bar, which would draw over them.
+        bar = bars.Progress(*columns, console=self._console, redirect_stdout=sys.stdout.isatty())
         task, shown = bar.add_task("", total=None), 0
 
         def update(done: int, total: int) -> None:

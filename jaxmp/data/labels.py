@@ -23,7 +23,7 @@ def as_label(value: Any, name: str, where: str) -> str:
         raise ValueError(f'{where}: "{name}" is empty. Give the record a label, or remove it.')
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, int | float):
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return str(int(value) if value % 1 == 0 else value)
     if not isinstance(value, str):
         raise ValueError(
