@@ -46,7 +46,6 @@ def command(
         checkpoint: Which of a run's checkpoints to take: newest, best, or a step.
     """
     run, folder = at_checkpoint(local_path(run), checkpoint), local_path(folder)
-    task = task_file.settings_of(run)
     tokenizer, base = tokenizer and local_path(tokenizer), base and local_path(base)
     record = run_record.find(run)
     kind = record.settings.get("peft") if record else None
@@ -56,13 +55,13 @@ def command(
         model, codec = load_pretrained(run, base=base), _tokenizer(run, tokenizer, base)
         base = base or record.settings["init_from"]
         save_adapter(model, folder, base=base, tokenizer=codec, dtype=dtype)
-        task_file.write(folder, task)
+        task_file.write(folder, task_file.settings_of(run))
         wrote = f"Wrote the {kind} adapter of {run} to {folder} in {dtype}. Its base is {base}."
         print(printable(wrote))
         if run_record.find(base) or peft_folder.find_settings(hub.Repository(base)):
             print("That base is a run or an adapter. Export it, and load this onto the result.")
         return
-    pretrained = open_pretrained(run, base=base)
+    pretrained, task = open_pretrained(run, base=base), task_file.settings_of(run)
     save_pretrained(pretrained, folder, tokenizer=_tokenizer(run, tokenizer, base), dtype=dtype)
     task_file.write(folder, task)
     print(printable(f"Wrote {pretrained.name} to {folder} in {dtype}."))
