@@ -39,7 +39,6 @@ class Saver:
         if keep is not None:
             Range(at_least=1).check("keep", keep)
         self._pending: Future[None] | None = None
-        self._spared: Collection[int] = ()
         self.step: int | None = None
 
     def start(
@@ -54,7 +53,6 @@ class Saver:
 
         The checkpoints of the steps `spared` stay, however old they are.
         """
-        self._spared = spared
         draft = self._folder / f"{step}{DRAFT}"
         with self._explaining_failure(step):
             if is_primary():
@@ -65,7 +63,8 @@ class Saver:
                 notes = notes | {"format_version": step_folder.PADDED_FORMAT, "shapes": shapes}
             wait = orbax_io.start_writing(draft, written, notes, self._timeout)
         pool, barrier = ThreadPoolExecutor(1, "jaxmp-save"), orbax_io.new_barrier(self._timeout)
-        self._pending = pool.submit(self._verify_and_commit, step, sorted(arrays), wait, barrier)
+        arguments = step, sorted(arrays), spared, wait, barrier
+        self._pending = pool.submit(self._verify_and_commit, *arguments)
         self.step = step
         pool.shutdown(wait=False)
 
@@ -80,7 +79,12 @@ class Saver:
             self.wait()
 
     def _verify_and_commit(
-        self, step: int, names: list[str], wait: Callable[[], Any], barrier: Callable[[str], None]
+        self,
+        step: int,
+        names: list[str],
+        spared: Collection[int],
+        wait: Callable[[], Any],
+        barrier: Callable[[str], None],
     ) -> None:
         checkpoint, draft = self._folder / str(step), self._folder / f"{step}{DRAFT}"
         process = jax.process_index()
@@ -95,7 +99,7 @@ class Saver:
             integrity.write_checksums(draft, process)
             barrier("checked")
             if is_primary():
-                step_folder.commit(draft, checkpoint, self._keep, self._spared)
+                step_folder.commit(draft, checkpoint, self._keep, spared)
             barrier("committed")
             if not is_primary():
                 shared_folder.wait_for(checkpoint)

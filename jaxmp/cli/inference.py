@@ -15,7 +15,7 @@ from jaxmp.config.build import make_step
 from jaxmp.config.schema import TrainConfig
 from jaxmp.data.labels import LabelSet
 from jaxmp.data.prompts import Prompt, read_prompts
-from jaxmp.data.remarks import Remarks
+from jaxmp.data.remarks import Remarks, as_causes
 from jaxmp.data.sources import find_sources
 from jaxmp.data.tokenizer import NoTokenizerError, Tokenizer
 from jaxmp.engine.apply_optimizer import NO_OPTIMIZER
@@ -117,7 +117,7 @@ class Inference:
         prompts = list(read_prompts(self.sources, self.reading, remarks))
         said = [*self.sources.remarks(), *remarks.sentences()]
         if not prompts:
-            causes = "".join(f" {remark}." for remark in said)
+            causes = as_causes(said)
             raise ValueError(f"There is no record in {self.sources.name}.{causes} Give some.")
         return prompts, said
 

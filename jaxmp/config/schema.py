@@ -213,7 +213,7 @@ class TrainConfig:
     eval_batches: _HostCount | None = 8
     """Most global batches per evaluation. None, for all, goes with --val-data or a classifier."""
     val_fraction: Annotated[float, Range(at_least=0, at_most=0.5)] = 0.02
-    """Fraction of the dataset that is held out for validation. With --val-data it is 0."""
+    """Fraction of --data that is held out for validation. 0, as with --val-data, holds none out."""
     sample_bytes: Annotated[int, Range(at_least=0, limit=sys.maxsize)] = 300
     """Characters of sample text that a decoder-only model generates at the end of the run."""
     tensorboard: bool = False

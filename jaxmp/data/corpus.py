@@ -2,6 +2,7 @@
 
 import bisect
 import datetime
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -100,6 +101,10 @@ class Corpus:
 
     def fingerprint(self) -> str:
         """Returns a SHA-256 of the tokens, which also covers where a record's parts end."""
+        return self._fingerprint
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
         digests = [dataset.fingerprint() for dataset in self._datasets]
         if self.kind == "conversations":
             digests += [dataset.notes["index_sha256"] for dataset in self._datasets]

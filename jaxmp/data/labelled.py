@@ -1,6 +1,7 @@
 """Reads and tokenizes records to classify, which stay in memory at 4 bytes a token."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from jaxmp.data.labels import LabelSet
 from jaxmp.data.prepare import progress_bar
 from jaxmp.data.record_files import each_record
 from jaxmp.data.records import Record
-from jaxmp.data.remarks import EMPTY, Remarks
+from jaxmp.data.remarks import EMPTY, Remarks, as_causes
 from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.data.tokenizer.unusual_tokens import UnusualTokens, remarks_on
@@ -59,6 +60,10 @@ class LabelledRecords:
         return np.split(tokens, self.lengths[number, :-1].cumsum())
 
     def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
         digest = hashlib.sha256()
         for x in (self.tokens, self.lengths, self.classes):
             digest.update(np.ascontiguousarray(x, "<i4").data)
@@ -88,7 +93,7 @@ def read_labelled(
             tokens.append(np.concatenate([x for parts in framed for x in parts], dtype=np.int32))
             lengths.append(np.array([[*map(len, parts)] for parts in framed], np.int32))
     if first is None:
-        causes = "".join(f" {x}." for x in (*sources.remarks(), *remarks.sentences()))
+        causes = as_causes([*sources.remarks(), *remarks.sentences()])
         raise ValueError(
             f"There is no record in {sources.name}.{causes} Give files that hold some."
         )

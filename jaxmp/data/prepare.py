@@ -14,6 +14,7 @@ from rich.console import Console
 from jaxmp.data import indexed, indexed_files
 from jaxmp.data.documents import Documents
 from jaxmp.data.records import Reading
+from jaxmp.data.remarks import as_causes
 from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer.base import BYTE_VOCABULARY, BYTES, Tokenizer
 from jaxmp.data.tokenizing import Tokenizing, Writing
@@ -88,7 +89,7 @@ def _tokenize(
         notes = tokenizing.write(documents)
         remarks = documents.remarks() + tokenizing.remarks()
         if not writer.tokens:
-            causes = "".join(f" {remark}." for remark in remarks)
+            causes = as_causes(remarks)
             lacking = "no text" if documents.kind != "conversations" else "no answer to train on"
             raise ValueError(
                 f"There is {lacking} in {sources.name}.{causes} Give files that hold some."

@@ -1,6 +1,7 @@
 """Counts what the readers leave out or doubt, so that a run can say each kind once."""
 
 import collections
+from collections.abc import Iterable
 
 EMPTY = "Left out {count} empty record(s)"
 EMPTY_ROWS = "Left out {count} empty row(s), which get no prediction, such as {first}"
@@ -9,6 +10,11 @@ OTHER_SPLIT = (
     "Read {count} file(s) of a test or validation split as data like any other, such as {first}. "
     "To keep those apart, give the training split's files by name"
 )
+
+
+def as_causes(remarks: Iterable[str]) -> str:
+    """Returns the remarks as sentences to follow an error's first, which they may explain."""
+    return "".join(f" {remark}." for remark in remarks)
 
 
 class Remarks:

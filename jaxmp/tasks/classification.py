@@ -77,14 +77,14 @@ class Classification(Task[LabelledRecords]):
             fix = "Add some, or give --val-data." if split.held_out else "Add some."
             yield f"Note: there is no training record for {listed(untrained)}. {fix}"
         assert self.tokenizer is not None
-        ids, is_trained = self._first_sample()
+        ids, is_trained = self._first_sample(objective.prompt(0))
         label = self.labels[self.corpus.classes[0]]
         yield f"The first record, {self.corpus.first}, has the label {label!r}:"
         yield preview.marked(self.tokenizer, ids, is_trained)
 
-    def _first_sample(self) -> tuple[np.ndarray, np.ndarray]:
-        ids = self.objective().prompt(0)
-        return ids, np.zeros(len(ids), bool)
+    def _first_sample(self, prompt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the first record's ids, given its prompt, and which of them are trained."""
+        return prompt, np.zeros(len(prompt), bool)
 
     @property
     def _lengths(self) -> Lengths:
@@ -141,8 +141,7 @@ class _WordsClassification(Classification):
                 )
         return words
 
-    def _first_sample(self) -> tuple[np.ndarray, np.ndarray]:
-        prompt = self.objective().prompt(0)
+    def _first_sample(self, prompt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         ids = np.concatenate([prompt, self._words[self.corpus.classes[0]]])
         return ids, np.arange(len(ids)) >= len(prompt)
 

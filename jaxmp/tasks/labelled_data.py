@@ -15,6 +15,7 @@ from jaxmp.data import framing
 from jaxmp.data.labelled import LabelledRecords, read_labelled
 from jaxmp.data.labelled_fields import FieldNames
 from jaxmp.data.labels import LabelSet
+from jaxmp.data.remarks import as_causes
 from jaxmp.data.sources import Sources
 from jaxmp.data.tokenizer import Tokenizer
 from jaxmp.tasks.classification import TASKS, Classification
@@ -38,7 +39,7 @@ def to_train(
     task = read(config, sources, tokenizer, LabelSet(config.model.labels), console)
     records, labels = task.corpus, task.labels
     if (records.classes == records.classes[0]).all():
-        causes = "".join(f" {remark}." for remark in records.remarks)
+        causes = as_causes(records.remarks)
         raise ValueError(
             f"From {records.first} on, every record has the label {labels[records.classes[0]]!r}, "
             f"and a classifier needs two classes.{causes} Add records of another, or check "

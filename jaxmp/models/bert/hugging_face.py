@@ -13,6 +13,7 @@ from jaxmp.utils.trees import KeyPath
 
 # transformers stores two biases for the masked-LM head, and uses the first if that is tied.
 _BIASES = {"tokens": "cls.predictions.bias", "output": "cls.predictions.decoder.bias"}
+_LINEAR_LAYERS = ("transform", "pooler", "order", "classifier")  # These lie outside the blocks.
 _CLASSIFIER = "BertForSequenceClassification"
 _SINGLE_LABEL = "single_label_classification"
 
@@ -81,12 +82,7 @@ class BERTConverter(Converter[BERTConfig]):
     def link(self, config: BERTConfig, path: KeyPath) -> Link:
         if path[0] in _BIASES and path[-1] == "bias":
             return Link(_BIASES[path[0]])
-        if path[0] in (
-            "transform",
-            "pooler",
-            "order",
-            "classifier",
-        ):  # These are Linear layers too.
+        if path[0] in _LINEAR_LAYERS:
             return super().link(config, path)._replace(transposed=True)
         return super().link(config, path)
 
