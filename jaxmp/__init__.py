@@ -19,10 +19,12 @@ _NAMES_BY_MODULE = {
     "jaxmp.engine.step": ["make_train_step"],
     "jaxmp.mesh": ["make_mesh"],
     "jaxmp.models.generation": ["generate"],
-    "jaxmp.optim.adam": ["ParamGroup", "adamw"],
+    "jaxmp.optim.adam": ["adamw"],
     "jaxmp.optim.conversion": ["convert_state", "moments"],
+    "jaxmp.optim.groups": ["ParamGroup"],
     "jaxmp.optim.loss_scale": ["DynamicLossScale"],
     "jaxmp.optim.master": ["master_params", "set_master_params"],
+    "jaxmp.optim.muon": ["muon"],
     "jaxmp.optim.state": ["AdamState", "MasterWeightsState", "stats"],
     "jaxmp.optim.wrapper": ["with_master_weights"],
     "jaxmp.parallel.value_and_grad": ["value_and_grad"],
@@ -40,13 +42,14 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. To them, `
     from jaxmp.engine.step import make_train_step as make_train_step
     from jaxmp.mesh import make_mesh as make_mesh
     from jaxmp.models.generation import generate as generate
-    from jaxmp.optim.adam import ParamGroup as ParamGroup
     from jaxmp.optim.adam import adamw as adamw
     from jaxmp.optim.conversion import convert_state as convert_state
     from jaxmp.optim.conversion import moments as moments
+    from jaxmp.optim.groups import ParamGroup as ParamGroup
     from jaxmp.optim.loss_scale import DynamicLossScale as DynamicLossScale
     from jaxmp.optim.master import master_params as master_params
     from jaxmp.optim.master import set_master_params as set_master_params
+    from jaxmp.optim.muon import muon as muon
     from jaxmp.optim.state import AdamState as AdamState
     from jaxmp.optim.state import MasterWeightsState as MasterWeightsState
     from jaxmp.optim.state import stats as stats

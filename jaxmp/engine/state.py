@@ -60,7 +60,7 @@ def with_frozen(state: State, frozen: PyTree) -> State:
 class StatePlan:
     """Lays out, creates and updates the state.
 
-    `jaxmp.adamw` is elementwise, so it updates a pipeline's stacks as they are stored, and padded
+    `jaxmp.adamw` and `jaxmp.muon` update a pipeline's stacks as they are stored, and padded
     shards too. Any other optimizer gets the logical tree from `pipeline/reshard.py`, and keeps its
     state in that form. It gets padding only without a pipeline, and if `optim/padding.py` agrees.
 
@@ -80,7 +80,7 @@ class StatePlan:
         pads = stacks.mesh.shape[DATA] > 1 and (zero_stage > 1 or pad_shards)
         stored_tx = None
         if (stacks.members or pads) and isinstance(tx, Optimizer):
-            stored_tx = unwrap(tx).for_stacked(stacks.logical, stacks.stored, stacks.stacked_paths)
+            stored_tx = unwrap(tx).for_stacked(stacks.logical, stacks.stacked_paths)
         self._stacks, self._keeps_stored_form = stacks, stored_tx is not None
         self._reshards = bool(stacks.members) and stored_tx is None
         if self._reshards:

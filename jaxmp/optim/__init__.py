@@ -1,1 +1,1 @@
-"""AdamW, master weights, ZeRO, clipping and loss scaling for any pytree. Start with `base.py`."""
+"""AdamW and Muon with master weights, ZeRO, clipping and loss scaling. Start with `base.py`."""

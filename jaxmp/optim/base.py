@@ -1,4 +1,4 @@
-"""`adamw` and `with_master_weights` share this step, like Megatron's `MixedPrecisionOptimizer`.
+"""All of jaxmp's optimizers share this step, like Megatron's `MixedPrecisionOptimizer`.
 
 A step checks its arguments and plans their ZeRO layout (`arguments`, `layout`). A subclass then
 unscales and clips the gradients (`clipping`) and updates each device's shard of the fp32 master
@@ -75,7 +75,7 @@ def unwrap(tx: Optimizer) -> "MixedPrecisionOptimizer[Any]":
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Holds the arguments that `adamw` and `with_master_weights` have in common."""
+    """Holds the arguments that `adamw`, `muon` and `with_master_weights` have in common."""
 
     master: master.MasterMode
     shard_axis: AxisNames
@@ -136,9 +136,9 @@ class MixedPrecisionOptimizer[S: (AdamState, MasterWeightsState)](abc.ABC):
         return Optimizer(self.init, _Update(self))
 
     def for_stacked(
-        self, tree: PyTree, stacked: PyTree, stacked_paths: Mapping[KeyPath, KeyPath]
+        self, tree: PyTree, stacked_paths: Mapping[KeyPath, KeyPath]
     ) -> Optimizer | None:
-        """Returns this optimizer for a pipeline's `stacked` tree, or None if results could change.
+        """Returns this optimizer for stacks and padded shards, or None if results could change.
 
         `stacked_paths` maps each block's parameter in `tree` to the array that holds it.
         """

@@ -25,8 +25,8 @@ _SEED = 2**24  # Steps use the seeds below this one for their stochastic roundin
 def moments(state: PyTree) -> tuple[PyTree, PyTree]:
     """Returns Adam's first and second moments, `mu` and `nu`, in fp32 however they are stored.
 
-    `state` may belong to any chain or wrapper around one `jaxmp.adamw`. Call this outside any
-    `shard_map`.
+    `state` may belong to any chain or wrapper around one `jaxmp.adamw` or `jaxmp.muon`, whose
+    matrices have None for `nu`. Call this outside any `shard_map`.
 
     >>> import jaxmp
     >>> tx, ones = jaxmp.adamw(1e-3, b1=0.5, mu_dtype="int8"), jnp.ones((1, 2))
@@ -71,8 +71,8 @@ def convert_state(
     if _structure(state) != _structure(fresh):
         raise ValueError(
             "convert_state changes moment dtypes and the master mode, but tx differs from the "
-            "state's optimizer in more: in its chain, its parameters or having a loss scale. Use "
-            "the same, or call tx.init."
+            "state's optimizer in more: in its chain, its rule, its parameters or having a loss "
+            "scale. Use the same, or call tx.init."
         )
 
     def carry(old: Any, new: Any) -> Any:
@@ -120,8 +120,8 @@ def _structure(state: PyTree) -> Any:
     def describe(node: Any) -> Any:
         if not is_state(node):
             return jnp.shape(node)
-        mu = by_parameter(node.mu) if isinstance(node, AdamState) else {}
-        shapes = {path: values_of(x).shape for path, x in mu.items()}
+        both = by_parameter((node.mu, node.nu)) if isinstance(node, AdamState) else {}
+        shapes = {path: values_of(x).shape for path, x in both.items()}
         return type(node), node.loss_scale is None, shapes
 
     nodes, structure = jax.tree.flatten(state, is_state)

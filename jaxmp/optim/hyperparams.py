@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmp.policy import is_float
 from jaxmp.utils import trees
-from jaxmp.utils.ranges import COUNT, Range
+from jaxmp.utils.ranges import COUNT, NON_NEGATIVE, Range
 from jaxmp.utils.trees import KeyPath, PyTree
 
 
@@ -18,6 +18,12 @@ def check_number(name: str, value: Any, bounds: Range) -> None:
     _check_scalar(name, value)
     if isinstance(value, numbers.Real):
         bounds.check(name, value)
+
+
+def check_rate(name: str, value: Any) -> None:
+    """Checks a learning rate or a weight decay. `at_step` checks what a schedule returns."""
+    if not callable(value):
+        check_number(name, value, NON_NEGATIVE)
 
 
 def check_count(name: str, value: int) -> None:

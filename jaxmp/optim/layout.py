@@ -43,7 +43,8 @@ class LeafLayout:
 
     `param_axes` shard the parameter. `zero_axes` shard its state further, into `num_shards` along
     `dim`, after a device's parameter has been given `padding` rows of zeros there. `block_axes`
-    shard the last dimension in the middle of a block of compact moments.
+    shard the last dimension in the middle of a block of compact moments. `state_dims` has the axes
+    that shard each dimension of the state, manual ones included.
     """
 
     param_spec: P
@@ -54,6 +55,7 @@ class LeafLayout:
     num_shards: int = 1
     block_axes: Axes = ()
     padding: int = 0
+    state_dims: tuple[Axes, ...] = ()
 
     @property
     def scales_spec(self) -> P:
@@ -227,11 +229,13 @@ def _plan_leaf(
     ]
     dim = _dim_to_shard(lengths, num_shards, pad) if zero_axes and param.size else None
     if dim is None:
-        return LeafLayout(param_spec, param_spec, param_axes, block_axes=block_axes())
+        specs = param_spec, param_spec
+        return LeafLayout(*specs, param_axes, block_axes=block_axes(), state_dims=tuple(entries))
     # The ZeRO axes go last, so that a state shard lies within its device's parameter shard.
     entries[dim] += zero_axes
     specs, padding = (param_spec, restrict(P(*entries), non_manual)), -lengths[dim] % num_shards
-    return LeafLayout(*specs, param_axes, zero_axes, dim, num_shards, block_axes(), padding)
+    layout = LeafLayout(*specs, param_axes, zero_axes, dim, num_shards, block_axes(), padding)
+    return dataclasses.replace(layout, state_dims=tuple(entries))
 
 
 def _dim_to_shard(lengths: Sequence[int], num_shards: int, pad: bool) -> int | None:

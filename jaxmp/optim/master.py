@@ -16,15 +16,19 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from jaxmp.optim import updates
+from jaxmp.optim.clipping import unless_skipped
 from jaxmp.optim.state import State, map_states, require_states
 from jaxmp.policy import is_float
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
 from jaxmp_kernels.adam import read_master, write_master
+from jaxmp_kernels.updates import NO_CHANGE, reachable_remainder
 
 type MasterMode = Literal["auto", "remainder", "full", "none"]
 type StoredMaster = tuple[jax.Array | None, jax.Array | None]
 """This pair is a parameter's remainder and its fp32 copy, of which at least one is None."""
+type Stored = tuple[jax.Array, jax.Array | None, jax.Array | None]
+"""This is a parameter, followed by its `StoredMaster`."""
 
 
 def resolve_modes(params: Mapping[KeyPath, jax.Array], mode: MasterMode) -> list[MasterMode]:
@@ -55,6 +59,22 @@ def initial(shard: jax.Array, mode: MasterMode) -> StoredMaster:
         jnp.zeros_like(shard, jnp.int16) if mode == "remainder" else None,
         shard.astype(jnp.float32) if mode == "full" else None,
     )
+
+
+def add(
+    weight: jax.Array, delta: jax.Array, old: Stored, skip: jax.typing.ArrayLike, as_updates: bool
+) -> Stored:
+    """Stores the fp32 `weight + delta` as `old` is stored, or with `skip` returns `old`.
+
+    With `as_updates`, an fp32 parameter is replaced by its change, for Optax to add.
+    """
+    delta = jnp.where(skip, NO_CHANGE, delta)
+    param, remainder, master = unless_skipped(skip, old, write_master(weight + delta, *old))
+    if as_updates and param.dtype == jnp.float32:
+        param = delta
+    if as_updates and remainder is not None:
+        remainder = reachable_remainder(old[0], param, remainder)
+    return param, remainder, master
 
 
 def master_params(params: PyTree, state: PyTree) -> PyTree:

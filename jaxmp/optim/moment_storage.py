@@ -11,7 +11,7 @@ step and encoded after it, with an all-reduce to agree on each block's scale.
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,7 +25,7 @@ from jaxmp.optim.layout import Axes, LeafLayout
 from jaxmp.policy import FLOAT_DTYPES, read_dtype
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
-from jaxmp_kernels import AdamLeaf, AdamScalars, ScaledArray
+from jaxmp_kernels import AdamLeaf, ScaledArray
 from jaxmp_kernels.moments import read_moment, write_moment
 from jaxmp_kernels.rounding import flat_indices
 from jaxmp_kernels.scaled import BLOCK, Moment, RowBlocks, is_scaled, scales_shape, values_of
@@ -68,19 +68,19 @@ def moment_spec(scaled: bool, layout: LeafLayout) -> Any:
 
 
 def read_field(
-    inputs: arguments.Inputs, field: PyTree, name: str, dtype: jnp.dtype
-) -> list[Moment]:
-    """Returns each parameter's `mu` or `nu` from `field`, after checking its dtype and shape."""
+    inputs: arguments.Inputs, field: PyTree, name: str, wanted: Sequence[Any]
+) -> list[Any]:
+    """Returns each parameter's `mu` or `nu`, checked against its dtype in `wanted`, or None."""
     found: Mapping[KeyPath, Any] = by_parameter(field)
     dtypes = []
-    for path, param in zip(inputs.paths, inputs.params, strict=True):
+    for path, param, dtype in zip(inputs.paths, inputs.params, wanted, strict=True):
         # A vector's length does not tell: it may be a shard, or a stack, of those that init saw.
         scalable = is_scaled(found.get(path)) if param.ndim == 1 else can_have_scales(param)
         dtypes.append(jnp.float32 if has_scales(dtype) and not scalable else dtype)
     values = jax.tree.map(values_of, field, is_leaf=is_scaled)
     arrays = arguments.read_state(inputs, values, name, dtypes)
     for path, array, layout in zip(inputs.paths, arrays, inputs.layout.leaves, strict=True):
-        if not has_scales(array.dtype):
+        if array is None or not has_scales(array.dtype):
             continue
         manual = tuple(a for a in layout.block_axes if a in inputs.layout.mesh.manual_axes)
         shape, scales = _scales_shape(array.shape, manual), getattr(found[path], "scales", None)
@@ -90,7 +90,7 @@ def read_field(
                 "Use the state that this optimizer's init made. If your shard_map shards a "
                 f"parameter's last dimension, leave each device a multiple of {BLOCK}."
             )
-    return [found[path] for path in inputs.paths]
+    return [found.get(path) for path in inputs.paths]
 
 
 def decode_split_blocks(leaf: AdamLeaf, layout: LeafLayout) -> AdamLeaf:
@@ -102,9 +102,7 @@ def decode_split_blocks(leaf: AdamLeaf, layout: LeafLayout) -> AdamLeaf:
     return leaf._replace(**fields)
 
 
-def encode_split_blocks(
-    new: AdamLeaf, old: AdamLeaf, layout: LeafLayout, scalars: AdamScalars
-) -> AdamLeaf:
+def encode_split_blocks(new: AdamLeaf, old: AdamLeaf, layout: LeafLayout, scalars: Any) -> AdamLeaf:
     """Undoes `decode_split_blocks(old)` on `new`, the result of the step."""
     fields: dict[str, Any] = {}
     for name, before in _split_moments(old, layout).items():

@@ -13,9 +13,10 @@ from jaxmp.utils.trees import PyTree
 
 
 class AdamState(NamedTuple):
-    """The state of `jaxmp.adamw`. Its trees hold None for a parameter that needs no such array.
+    """The state of `jaxmp.adamw` and `jaxmp.muon`. A parameter that needs no such array has None.
 
-    `mu` and `nu` are the moments. In fp16 and int8 a leaf is a `ScaledArray` of values and scales.
+    `mu` and `nu` are the moments, of which Muon's matrices have only `mu`. In fp16 and int8 a leaf
+    is a `ScaledArray` of values and scales.
     `remainder` holds the low 16 bits of each bf16 parameter's master weight as int16, and `master`
     holds the fp32 copies. They are two fields because Orbax would silently cast one to the other.
     With `check_params`, `checksum` identifies the 16-bit parameters that the next step expects.
@@ -101,7 +102,7 @@ def require_states(tree: PyTree) -> list[State]:
     if states := find_states(tree):
         return states
     raise ValueError(
-        f"This {type(tree).__name__} holds no state of jaxmp.adamw or jaxmp.with_master_weights. "
+        f"This {type(tree).__name__} holds no state of jaxmp.adamw, muon or with_master_weights. "
         "Pass what their init returned; restore a checkpoint with that as the target, so that it "
         "keeps its types."
     )

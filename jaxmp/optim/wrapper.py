@@ -17,13 +17,12 @@ from jaxmp.optim.clipping import ClipResult, ClipSettings
 from jaxmp.optim.elementwise import require_elementwise
 from jaxmp.optim.layout import AxisNames, Layout
 from jaxmp.optim.loss_scale import LossScaleOption, read_option
-from jaxmp.optim.master import MasterMode, StoredMaster
+from jaxmp.optim.master import MasterMode, StoredMaster, add
 from jaxmp.optim.state import MasterWeightsState, find_states
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
-from jaxmp_kernels.adam import read_master, reset_if_stale, write_master
+from jaxmp_kernels.adam import read_master, reset_if_stale
 from jaxmp_kernels.remainder import Gradient, widen
-from jaxmp_kernels.updates import reachable_remainder
 
 
 def with_master_weights(
@@ -218,13 +217,8 @@ def _write_shards(layout: Layout, as_updates: bool, *args: Any) -> Any:
         new_params, new_masters = [], []
         for i, leaf in enumerate(layout.leaves[bucket]):
             old = (shards.take(params[i], leaf), *masters[i])
-            delta = jnp.where(skip, jnp.float32(-0.0), deltas[i].astype(jnp.float32))
-            new = write_master(weights[i] + delta, *old)
-            param, remainder, master = clipping.unless_skipped(skip, old, new)
-            if as_updates and param.dtype == jnp.float32:
-                param = delta
-            if as_updates and remainder is not None:
-                remainder = reachable_remainder(old[0], param, remainder)
+            delta = deltas[i].astype(jnp.float32)
+            param, remainder, master = add(weights[i], delta, old, skip, as_updates)
             new_params.append(shards.gather(param, leaf))
             new_masters.append((remainder, master))
         return new_params, new_masters

@@ -62,12 +62,15 @@ def is_function(option: Any) -> bool:
 
 
 def per_leaf(
-    option: Any, params: PyTree, paths: Iterable[KeyPath], setting: str
+    option: Any, params: PyTree, paths: Iterable[KeyPath], setting: str, *whole: type
 ) -> dict[KeyPath, Any]:
-    """Returns each path's value from one value, a prefix tree, or a function that gives either."""
+    """Returns each path's value from one value, a prefix tree, or a function that gives either.
+
+    A node of one of the types `whole` is one value, even if it is a pytree.
+    """
     if is_function(option):
         option = option(params)
-    given = by_path(option, lambda node: node is None)
+    given = by_path(option, lambda node: node is None or isinstance(node, whole))
     result = {}
     for path in paths:
         prefixes = [path[:n] for n in range(len(path) + 1) if path[:n] in given]

@@ -205,6 +205,11 @@ def _unfused_on_cpu(tile: tiles.Tile, product: Any) -> jax.Array:
     return on_cpu(product) if backend.mode().interpret else product
 
 
+def unfused_product(a: jax.typing.ArrayLike, b: jax.Array) -> jax.Array:
+    """Returns `a * b` for XLA, rounded by itself whatever is added to it and whatever its shape."""
+    return _unfused_on_cpu(tiles.ArrayTile(b), _rounded(a * b))
+
+
 def read_master(
     param: jax.Array, remainder: jax.Array | None, master: jax.Array | None
 ) -> jax.Array:

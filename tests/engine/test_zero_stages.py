@@ -97,6 +97,7 @@ REFUSE_PADDING = {
     "the same in ours": optax.chain(optax.scale_by_adam(eps=0.0), adam()),
     "a sum of weights": optax.lamb(0.01),
     "matmul": optax.contrib.muon(0.01),
+    "a scale by shape": optax.chain(CLIP, jaxmp.muon(0.01)),
     "noise": optax.noisy_sgd(0.01, key=0),
     "by shape": optax.adamw(0.01, mask=lambda p: jax.tree.map(lambda x: len(x) == 7, p)),
 }

@@ -282,7 +282,7 @@ def test_a_stack_keeps_its_blocks_group_and_decay_if_they_agree():
     def adapted(selected):
         group = jaxmp.ParamGroup({name: name in selected for name in params}, learning_rate=0.3)
         tx = jaxmp.adamw(0.1, weight_decay=0.5, mask={"a": 1, "b": 1, "c": 0}, groups=[group])
-        return unwrap(tx).for_stacked(params, stacked, {("a",): ("ab",), ("b",): ("ab",)})
+        return unwrap(tx).for_stacked(params, {("a",): ("ab",), ("b",): ("ab",)})
 
     assert adapted("a") is None
     new, _ = run(adapted("ab"), stacked, [stacked])

@@ -1,12 +1,13 @@
-"""The compiled part of Adam's step: take the ZeRO shards, unscale and clip, update, all-gather.
+"""The compiled part of a step: take the ZeRO shards, unscale and clip, update, all-gather.
 
-The update rule itself is `jaxmp_kernels.adam_step`, a pure function of one device's shards.
+Each leaf is updated by a `Rule`, such as Adam's or Muon's, which sees only one device's shards.
+All rules share one gradient norm, one loss scale and one decision to skip the step.
 """
 
 import dataclasses
 import functools
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,24 +15,42 @@ from jax.sharding import PartitionSpec as P
 
 from jaxmp.optim import clipping, shards
 from jaxmp.optim.clipping import ClipResult, ClipSettings
-from jaxmp.optim.layout import Layout
+from jaxmp.optim.layout import Layout, LeafLayout
 from jaxmp.optim.moment_storage import decode_split_blocks, encode_split_blocks, moment_spec
-from jaxmp_kernels import AdamLeaf, AdamRule, AdamScalars, Implementation, ScaledArray, adam_step
+from jaxmp_kernels import AdamLeaf
 from jaxmp_kernels.remainder import Gradient
 from jaxmp_kernels.scaled import is_scaled
 
-_XLA_FUSES = "is slower for an update with an fp32 moment than XLA, which fuses with apply_updates"
+
+class Shard(NamedTuple):
+    """Holds a device's part of one parameter. `unclipped` is from `traced_clipping`, or None."""
+
+    leaf: AdamLeaf
+    gradient: Gradient
+    unclipped: Any
+    layout: LeafLayout
+
+
+class Rule(Protocol):
+    """Updates shards. It must be hashable, since it is a static argument of the program."""
+
+    def __call__(
+        self, parts: list[Shard], scalars: Any, *, sum_squares: bool
+    ) -> tuple[list[AdamLeaf], jax.Array | None]:
+        """Returns the new leaves and, if `sum_squares`, the gradient shards' squared norm.
+
+        `scalars` is a named tuple with at least `grad_scale`, `skip` and `seed`.
+        """
 
 
 @dataclasses.dataclass(frozen=True)
-class AdamProgram:
-    """Holds a step's static arguments. Leaf `i` uses `scalars[scalars_of[i]]`."""
+class StepProgram:
+    """Holds a step's static arguments. Leaf `i` uses entry `rule_of[i]` of `rules` and scalars."""
 
     layout: Layout
-    rule: AdamRule
-    scalars_of: tuple[int, ...]
+    rules: tuple[Rule, ...]
+    rule_of: tuple[int, ...]
     may_skip: bool
-    implementation: Implementation
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(
@@ -39,7 +58,7 @@ class AdamProgram:
         leaves: list[AdamLeaf],
         grads: list[Gradient],
         unclipped: list[Any],
-        scalars: list[AdamScalars],
+        scalars: list[Any],
         settings: ClipSettings,
     ) -> list[Any]:
         """Takes global arrays, and returns the new leaves and the `ClipResult`."""
@@ -59,42 +78,26 @@ class AdamProgram:
         leaves: list[AdamLeaf],
         grads: list[Gradient],
         unclipped: list[Any],
-        scalars: list[AdamScalars],
+        scalars: list[Any],
         settings: ClipSettings,
         clip: ClipResult | None,
     ) -> tuple[list[AdamLeaf], ClipResult]:
-        layouts, scalars_of = self.layout.leaves[bucket], self.scalars_of[bucket]
-        grads = list(map(shards.gradient_shard, grads, (leaf.param for leaf in leaves), layouts))
-        unclipped = [
-            None if x is None else shards.gradient_shard(x, leaf.param, layout)
-            for x, leaf, layout in zip(unclipped, leaves, layouts, strict=True)
-        ]
-        local = [
-            decode_split_blocks(leaf, layout)._replace(param=shards.take(leaf.param, layout))
-            for leaf, layout in zip(leaves, layouts, strict=True)
-        ]
-        # Only clipping and skipping need the norm first. Without them, Adam's own pass sums it.
+        layouts, rule_of = self.layout.leaves[bucket], self.rule_of[bucket]
+        parts = list(map(_take, leaves, grads, unclipped, layouts))
+        # Only clipping and skipping need the norm first. Without them, a rule's own pass sums it.
         if self.may_skip or settings.clip_norm is not None:
+            grads = [part.gradient for part in parts]
             clip = clip or clipping.unscale_and_clip(grads, layouts, settings, self.may_skip)
             scalars = [s._replace(grad_scale=clip.grad_scale, skip=clip.found_inf) for s in scalars]
 
-        slower = _XLA_FUSES if self.rule.as_updates and all(map(_xla_is_fast, leaves)) else None
-
-        # Leaves with the same hyperparameters and mesh axes share one call of the update rule.
+        # Leaves with the same hyperparameters and mesh axes share one call of their rule.
         calls = defaultdict(list)
         for i, layout in enumerate(layouts):
-            calls[scalars_of[i], layout.state_axes].append(i)
-        new, squares = list(local), []
+            calls[rule_of[i], layout.state_axes].append(i)
+        new, squares = list(leaves), []
         for (which, axes), indices in calls.items():
-            stepped, square = adam_step(
-                [local[i] for i in indices],
-                [grads[i] for i in indices],
-                scalars[which],
-                self.rule,
-                sum_squares=clip is None,
-                implementation=self.implementation,
-                slower=slower,
-                unclipped=[unclipped[i] for i in indices],
+            stepped, square = self.rules[which](
+                [parts[i] for i in indices], scalars[which], sum_squares=clip is None
             )
             if square is not None:
                 squares.append((axes, square))
@@ -107,11 +110,10 @@ class AdamProgram:
         return new, clip
 
 
-def _xla_is_fast(leaf: AdamLeaf) -> bool:
-    """Returns whether XLA steps `leaf` near the memory bandwidth.
-
-    It then beats the kernel in an Optax chain, where `apply_updates` takes a pass of its own after
-    a kernel. It does not with scaled moments, or with two that it must round to bf16.
-    """
-    dtypes = [x.dtype for x in (leaf.mu, leaf.nu) if not isinstance(x, ScaledArray)]
-    return len(dtypes) == 2 and jnp.float32 in dtypes
+def _take(leaf: AdamLeaf, gradient: Gradient, unclipped: Any, layout: LeafLayout) -> Shard:
+    return Shard(
+        decode_split_blocks(leaf, layout)._replace(param=shards.take(leaf.param, layout)),
+        shards.gradient_shard(gradient, leaf.param, layout),
+        None if unclipped is None else shards.gradient_shard(unclipped, leaf.param, layout),
+        layout,
+    )
