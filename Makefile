@@ -85,7 +85,7 @@ WRONG_CUDA := $(and $(findstring cuda12,$(CUDA)),$(wildcard .venv/lib/*/site-pac
 
 .venv/.installed: pyproject.toml constraints.txt $(if $(WRONG_CUDA),wrong-cuda) | $(UV)
 	$(UV) venv --quiet --allow-existing .venv
-	$(UV) pip install --python .venv --constraint constraints.txt --editable '.[hf,plot,tensorboard$(CUDA)]'
+	$(UV) pip install --python .venv --constraint constraints.txt --editable '.[hf,plot,tensorboard,wandb$(CUDA)]'
 	touch $@
 
 wrong-cuda:

@@ -22,7 +22,8 @@ import numpy as np
 import jaxmp
 from common import RESULTS, train, write_results
 from jaxmp.cli.settings import parse_train
-from jaxmp.config.build import make_model, make_schedule
+from jaxmp.config.build import make_model
+from jaxmp.config.schedule import make_schedule
 from jaxmp.trainer.startup import RunSetup
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

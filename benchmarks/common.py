@@ -93,7 +93,7 @@ class _TrainerInTurn(Trainer):
     """Compiles its step, and then waits for its turn on the GPU."""
 
     def _resume_and_train(self):
-        batch = self._on_devices(self._batches.training(0))
+        batch = self._on_devices(self._setup.batches().training(0), self._config.global_batch)
         compile_ahead(self._step, self._setup.mesh, batch)
         self.when_compiled()
         return super()._resume_and_train()

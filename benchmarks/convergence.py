@@ -16,8 +16,9 @@ from flax import nnx
 
 import jaxmp
 from common import RESULTS, library_batches, write_results
-from jaxmp.config.build import make_optimizer, make_schedule
+from jaxmp.config.build import make_optimizer
 from jaxmp.config.presets import preset
+from jaxmp.config.schedule import make_schedule
 from jaxmp.models import GPT
 
 SMOOTHING = 10

@@ -39,7 +39,7 @@ GROUPS = {
 def profile(config):
     """Returns each kernel's time in a step, over a round of steps that follows a warm-up."""
     setup, calls = RunSetup(config), config.steps // ROUNDS
-    step, batches = setup.step, map(setup.batches.training, range(config.steps))
+    step, batches = setup.step, map(setup.batches().training, range(config.steps))
     ready = [step.read_batch(config.global_batch, lambda _, x=x: x) for x in batches]
 
     def advance(state):

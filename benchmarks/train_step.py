@@ -23,7 +23,7 @@ import numpy as np
 
 import plain_gpt
 from common import RESULTS, TimedTrainer, peak_gib, stored_rows, wall_ms, write_results
-from jaxmp.config.build import make_schedule
+from jaxmp.config.schedule import make_schedule
 from jaxmp.data.batches import Batches
 from jaxmp.engine.state import bytes_per_device
 from jaxmp.tasks.registry import open_task

@@ -7,11 +7,13 @@ import functools
 import json
 import operator
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from jaxmp.checkpoint import step_folder, tokenizer_copy
 from jaxmp.data.order import Shuffle
+from jaxmp.data.phases import Phase
 from jaxmp.data.tokenizer import BYTES, NoTokenizerError, Tokenizer
 from jaxmp.models.config import ModelConfig, settings_in
 from jaxmp.models.families import FAMILIES
@@ -24,7 +26,7 @@ from jaxmp.utils import hub, json_text
 from jaxmp.utils.extras import MissingExtraError
 from jaxmp.utils.paths import local_path
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 RECORD, CHECKPOINTS, TOKENIZER = "run.json", "checkpoints", "tokenizer"
 
 
@@ -32,8 +34,9 @@ RECORD, CHECKPOINTS, TOKENIZER = "run.json", "checkpoints", "tokenizer"
 class RunRecord:
     """Holds the contents of `run.json`, whose `settings` have dotted names such as "model.layers".
 
-    `corpus` has the dataset's number of "tokens" and their "sha256". `tokens_by` has the
-    tokenizer's "name" and "identity", or is None if the tokenizer is unknown.
+    `corpora` has each corpus's "name", its number of "tokens" and their "sha256", in the order of
+    the weights in `phases`. `tokens_by` has the tokenizer's "name" and "identity", or is None if
+    the tokenizer is unknown. The checkpoints of the steps in `kept` are never deleted.
 
     `reader` is 1 for a run that began in format 1 to 3, and so reads its files as jaxmp 0.1.0 did:
     with no table, chat template or start token. `date` is the day that a chat template sees.
@@ -46,13 +49,15 @@ class RunRecord:
     folder: Path
     family: str
     settings: dict[str, Any]
-    corpus: dict[str, Any]
+    corpora: Sequence[dict[str, Any]]
+    phases: Sequence[Phase]
     tokens_by: dict[str, str] | None
     shuffle: Shuffle
     dropout_masks: Masks
     reader: Literal[1, 2]
     date: str | None
     validation: dict[str, Any] | None = None
+    kept: Sequence[int] = ()
     step: int | None = None
 
     def as_json(self) -> str:
@@ -71,6 +76,11 @@ class RunRecord:
     def day(self) -> datetime.date | None:
         return None if self.date is None else datetime.date.fromisoformat(self.date)
 
+    @property
+    def last_step(self) -> int:
+        """Returns the step of the named checkpoint or of the newest, or 0 if there is none."""
+        return self.step or newest_step(self.folder) or 0
+
     def tokenizer(self) -> Tokenizer:
         if self.tokens_by is None:
             raise NoTokenizerError(
@@ -81,26 +91,29 @@ class RunRecord:
             self.folder / TOKENIZER, self.tokens_by["identity"], self.model_config().architecture
         )
 
-    @functools.cached_property
-    def checkpoint(self) -> Path:
-        """Returns the named checkpoint, or the newest intact one with a warning of any newer."""
-        folder = self.folder / CHECKPOINTS
-        if not (steps := step_folder.saved_steps(folder)):
+    def saved_steps(self) -> list[int]:
+        """Returns the named step, or all saved ones from the newest. Raises if there is none."""
+        if not (steps := step_folder.saved_steps(self.folder / CHECKPOINTS)):
             raise FileNotFoundError(f"{self.folder} has no checkpoint yet. Train it first.")
         if self.step is not None and self.step not in steps:
             raise FileNotFoundError(
                 f"{self.folder} has no checkpoint of step {self.step}. It has those of "
                 f"{', '.join(map(str, steps[::-1]))}."
             )
-        steps = steps if self.step is None else [self.step]
-        checkpoint, damaged = step_folder.newest_intact(folder, steps)
+        return steps if self.step is None else [self.step]
+
+    @functools.cached_property
+    def checkpoint(self) -> Path:
+        """Returns the named checkpoint, or the newest intact one with a warning of any newer."""
+        folder = self.folder / CHECKPOINTS
+        checkpoint, damaged = step_folder.newest_intact(folder, self.saved_steps())
         for report in damaged.values():
             warnings.warn(f"{report} Step {checkpoint.name} is used.", stacklevel=2)
         return checkpoint
 
     def pretrained(self, *, verify: bool = True) -> Pretrained:
         """Returns the run's trained weights. `verify` reads their files to find any damage."""
-        checkpoint = self.folder / CHECKPOINTS / str(self.step or newest_step(self.folder))
+        checkpoint = self.folder / CHECKPOINTS / str(self.last_step)
         checkpoint = self.checkpoint if verify else checkpoint
         # These settings belong to the machine and the run, not to the weights.
         config = dataclasses.replace(
@@ -153,10 +166,12 @@ def find(folder: hub.Name) -> RunRecord | None:
                 stored["dropout_masks"] = "drawn"
             if version < 4:
                 stored |= {"reader": 1, "date": None}
+            stored = _with_one_phase(**stored) if version < 6 else stored
+            stored["phases"] = [Phase(**phase) for phase in stored["phases"]]
             record = RunRecord(folder, **stored)
             # These raise for an unknown setting, and for a missing key.
             record.model_config()
-            operator.itemgetter("tokens", "sha256")(record.corpus)
+            _check_data(record)
             operator.itemgetter("data", "steps", "checkpoint_every")(record.settings)
             if record.validation is not None:
                 operator.index(operator.itemgetter("sha256", "since")(record.validation)[1])
@@ -180,9 +195,50 @@ def has_checkpoint(folder: Path | None) -> bool:
     return folder is not None and newest_step(folder) is not None
 
 
-def resumed(folder: Path | None) -> RunRecord | None:
-    """Returns the record of the run that resumes in `folder`, or None if a run starts anew."""
-    return find(folder) if folder is not None and has_checkpoint(folder) else None
+def resumed(folder: Path | None, branch_from: Path | None = None) -> RunRecord | None:
+    """Returns the record of the run that goes on in `folder`, or None if a run starts anew.
+
+    Until a branch has a checkpoint of its own, that is the run at the checkpoint `branch_from`.
+    """
+    if folder is not None and has_checkpoint(folder):
+        return find(folder)
+    return None if branch_from is None else _branch_point(branch_from)
+
+
+def _branch_point(checkpoint: Path) -> RunRecord:
+    """Returns the record of a run as it was at `checkpoint`, without its later phases."""
+    if (record := find(checkpoint)) is None:
+        raise ValueError(
+            f"--branch-from {checkpoint} is not a checkpoint of a run. Give RUN/checkpoints/STEP."
+        )
+    steps = record.saved_steps()
+    if record.step is None:  # The newest would be another by the time the command is repeated.
+        raise ValueError(
+            f"--branch-from needs one checkpoint. Give {checkpoint / CHECKPOINTS}/STEP, with one "
+            f"of the steps {', '.join(map(str, steps[::-1]))}."
+        )
+    phases = [phase for phase in record.phases if phase.step < record.step]
+    corpora = record.corpora[: len(phases[-1].data_weights)]
+    return dataclasses.replace(record, corpora=corpora, phases=phases, kept=())
+
+
+def _check_data(record: RunRecord) -> None:
+    for corpus in record.corpora:
+        operator.itemgetter("name", "tokens", "sha256")(corpus)
+    steps = [phase.step for phase in record.phases]
+    counts = [len(phase.data_weights) for phase in record.phases]
+    is_ordered = steps[:1] == [0] and steps == sorted(set(steps)) and counts == sorted(counts)
+    if not is_ordered or counts[-1] != len(record.corpora):
+        raise ValueError("its phases are out of order, or do not match its corpora")
+    for step in record.kept:
+        operator.index(step)
+
+
+def _with_one_phase(corpus: dict[str, Any], **others: Any) -> dict[str, Any]:
+    settings = others["settings"]
+    name = ", ".join(settings["data"]) or "Python's standard library"
+    phase = {"step": 0, "global_batch": settings["global_batch"]}
+    return others | {"corpora": [{"name": name, **corpus}], "phases": [phase]}
 
 
 def _from_format_1(settings: dict[str, Any], corpus: dict[str, Any]) -> dict[str, Any]:

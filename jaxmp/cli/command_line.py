@@ -7,14 +7,20 @@ from typing import Any
 
 _FLAG = re.compile(r"--$|-+(?!(inf|infinity|nan)$)[^\W\d_]", re.IGNORECASE)
 _PATHS = {"data": "--data", "val_data": "--val-data"}
+_NUMBERS = {
+    "data_weights": "--data-weights",
+    "ramp_batches": "--ramp-batches",
+    "ramp_steps": "--ramp-steps",
+}
 
 
 def refuse_repeated_paths(argv: Sequence[str]) -> None:
     """Refuses a second --data, since tyro would drop the paths of the first without a word."""
     flags = [word.partition("=")[0].replace("_", "-") for word in argv]
-    for flag in _PATHS.values():
+    for name, flag in (_PATHS | _NUMBERS).items():
         if flags.count(flag) > 1:
-            raise ValueError(f"{flag} is repeated. List all the paths after one {flag}.")
+            values = "paths" if name in _PATHS else "numbers"
+            raise ValueError(f"{flag} is repeated. List all the {values} after one {flag}.")
 
 
 class CommandLine:
@@ -60,6 +66,8 @@ class CommandLine:
                 raise ValueError(
                     f"{flag} has no path after it. Give files or folders, or leave it out."
                 )
+        if self.values.get("data_weights") == []:
+            raise ValueError("--data-weights has no number after it. Give one for each path.")
         if swallowed and not positional:
             index, name, values, place = swallowed
             positional = [word := values.pop(place)]

@@ -7,16 +7,8 @@ from typing import Annotated, Any
 import tyro
 
 from jaxmp.checkpoint import task_file
-from jaxmp.config.schema import (
-    ClusterConfig,
-    Devices,
-    MeshConfig,
-    Share,
-    TaskName,
-    TrainConfig,
-    flag,
-    flatten,
-)
+from jaxmp.config.schema import Share, TaskName, TrainConfig, flag, flatten
+from jaxmp.config.sections import ClusterConfig, Devices, MeshConfig
 from jaxmp.models.config import settings_in
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft.method import methods_of, named

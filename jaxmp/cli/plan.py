@@ -46,7 +46,8 @@ def _check_inputs(config: TrainConfig) -> None:
     if not (sources.texts or sources.prefixes):
         raise ValueError(f"There are no files in {sources.name}. Give other paths to --data.")
     check_tokenizer(config, choose_tokenizer(config, sources))
-    if config.init_from is not None and (config.peft or not run_record.has_checkpoint(config.out)):
+    resumes = run_record.resumed(config.out, config.branch_from) is not None
+    if config.init_from is not None and (config.peft or not resumes):
         open_pretrained(config.init_from).check(planned_model(config))
 
 

@@ -17,6 +17,7 @@ import tyro
 
 from jaxmp.checkpoint import run_record, task_file
 from jaxmp.checkpoint.pretrained import open_pretrained
+from jaxmp.checkpoint.run_record import RunRecord
 from jaxmp.cli.command_line import CommandLine
 from jaxmp.config import presets
 from jaxmp.config.schema import TaskName, TrainConfig, flatten
@@ -154,7 +155,9 @@ def _defaults(preset: TrainConfig, line: CommandLine, file: ConfigFile | None) -
     else:
         name = f"{Path(init_from).resolve().name}-{given.peft or 'tuned'}"
         out = given.out or Path("runs", name.lower())
-        init_from, pretrained = _pretrained_weights(init_from, out)
+        init_from, pretrained = _pretrained_weights(
+            init_from, run_record.resumed(out, given.branch_from)
+        )
         base = presets.fine_tuning(pretrained, preset if preset_name else None, given.peft)
         if given.peft and PTuning.kind in given.peft:
             length = (file.apply(base) if file else base).model.sequence_length
@@ -163,7 +166,7 @@ def _defaults(preset: TrainConfig, line: CommandLine, file: ConfigFile | None) -
             base = presets.with_virtual_tokens(base, length)
     given = dataclasses.replace(given, out=out, init_from=init_from, model=base.model)
     base = dataclasses.replace(base, out=out, init_from=init_from, model=_fit_to_tokenizer(given))
-    stored = record.settings if (record := run_record.resumed(out)) else {}
+    stored = record.settings if (record := run_record.resumed(out, given.branch_from)) else {}
     named = {*line.values, *(file.names() if file else ())}
     if (given.task if "task" in named else stored.get("task")) == "classify":
         is_preset = init_from is None or preset_name is not None
@@ -174,7 +177,7 @@ def _defaults(preset: TrainConfig, line: CommandLine, file: ConfigFile | None) -
 
 
 def _with_remembered(config: TrainConfig, stored: dict[str, Any], named: set[str]) -> TrainConfig:
-    """Gives a resumed run its epochs, validation and labels, and its fields if none is named."""
+    """Keeps a resumed run's origin, epochs, validation, labels and, if none is named, fields."""
     kept = {"prompt_template", *(() if named & {*task_file.FIELDS} else task_file.FIELDS)}
     if "val_data" in named or stored.get("val_data"):  # What was held out stays held out.
         kept.add("val_fraction")
@@ -183,15 +186,19 @@ def _with_remembered(config: TrainConfig, stored: dict[str, Any], named: set[str
     changes = {name: stored[name] for name in kept & stored.keys()}
     model = dataclasses.replace(config.model, labels=tuple(stored.get("model.labels", ())))
     val_data = tuple(map(Path, stored.get("val_data", ())))
-    return dataclasses.replace(config, model=model, val_data=val_data, **changes)
+    origin = Path(stored["branch_from"]) if stored.get("branch_from") else None
+    return dataclasses.replace(
+        config, model=model, val_data=val_data, branch_from=origin, **changes
+    )
 
 
 def _with_inputs(config: TrainConfig, line: CommandLine) -> TrainConfig:
     """Returns `config` with the flags that choose the weights, the tokenizer and the run."""
-    names = {"out", "init_from", "tokenizer", "peft", "task"} & line.values.keys()
+    names = {"out", "branch_from", "init_from", "tokenizer", "peft", "task"} & line.values.keys()
     changes: dict[str, Any] = {name: line.value(name) for name in names}
-    if changes.get("out") is not None:
-        changes["out"] = Path(changes["out"])
+    for name in ("out", "branch_from"):
+        if changes.get(name) is not None:
+            changes[name] = Path(changes[name])
     for name in {"data", "val_data"} & line.values.keys():
         changes[name] = tuple(map(Path, line.values[name]))
     return _with_local_paths(dataclasses.replace(config, **changes))
@@ -201,6 +208,7 @@ def _with_local_paths(config: TrainConfig) -> TrainConfig:
     return dataclasses.replace(
         config,
         out=config.out and local_path(config.out),
+        branch_from=config.branch_from and local_path(config.branch_from).absolute(),
         data=tuple(map(local_path, config.data)),
         val_data=tuple(map(local_path, config.val_data)),
         tokenizer=config.tokenizer and local_path(config.tokenizer),
@@ -209,14 +217,12 @@ def _with_local_paths(config: TrainConfig) -> TrainConfig:
     )
 
 
-def _pretrained_weights(name: str, out: Path) -> tuple[str, Pretrained]:
+def _pretrained_weights(name: str, stored: RunRecord | None) -> tuple[str, Pretrained]:
     """Returns the full name of --init-from, and its model.
 
     A run that resumes takes the model's settings from its own record, as the source may be gone.
     """
-    path, stored = Path(name).resolve(), run_record.find(out)
-    stored = stored if run_record.has_checkpoint(out) else None
-    if stored and stored.settings.get("init_from") in (name, str(path)):
+    if stored and stored.settings.get("init_from") in (name, str(Path(name).resolve())):
         return stored.settings["init_from"], stored.pretrained(verify=False)
     pretrained = open_pretrained(name)
     if methods := unmergeable(methods_of(pretrained)):

@@ -1,6 +1,7 @@
 """Implements `jaxmp train`."""
 
 import logging
+import time
 from collections.abc import Sequence
 
 from jaxmp.cli import interrupts
@@ -9,6 +10,7 @@ from jaxmp.trainer import devices
 
 
 def command(argv: Sequence[str]) -> None:
+    started = time.monotonic()
     config, defaults_to_fit = parse_run(argv)
     config.check()
     devices.open_devices(config.cpu_devices, config.memory_fraction, config.cluster)
@@ -17,7 +19,7 @@ def command(argv: Sequence[str]) -> None:
         from jaxmp.trainer.loop import Trainer  # This loads Orbax, which --help need not wait for.
 
     logging.getLogger("absl").addFilter(_is_worth_logging)
-    Trainer(config, defaults_to_fit).run()
+    Trainer(config, defaults_to_fit, started).run()
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmp import peft
+from jaxmp.config.schedule import make_schedule
 from jaxmp.config.schema import TrainConfig
 from jaxmp.engine.init import ModelSource
 from jaxmp.engine.state import State, bytes_per_device
@@ -19,50 +20,53 @@ from jaxmp.mesh import DATA
 from jaxmp.models.base import LanguageModel
 from jaxmp.optim.adam import adamw
 from jaxmp.optim.base import Optimizer
+from jaxmp.optim.groups import ParamGroup
 from jaxmp.optim.loss_scale import DynamicLossScale
+from jaxmp.optim.muon import muon
 from jaxmp_kernels import adam, backend
 
-_LONGEST_DEFAULT_WARMUP = 2000
+_ADAMS_RMS = 0.2  # Scaled to this, Muon suits AdamW's rates and weight decay (Liu et al., 2025).
 
 
-def warmup_steps(given: int | None, end: int) -> int:
-    return min(max(end // 10, 1), _LONGEST_DEFAULT_WARMUP) if given is None else given
-
-
-def make_schedule(config: TrainConfig) -> optax.Schedule:
-    """Returns the learning-rate schedule, shifted by one so that the first step's rate is not 0."""
-    settings = config.optimizer
-    end = settings.decay_steps or config.steps
-    warmup = warmup_steps(settings.warmup_steps, end)
-    peak = settings.learning_rate
-    by_step = optax.warmup_cosine_decay_schedule(
-        0.0, peak, warmup, max(end, warmup + 1), peak * settings.final_ratio
-    )
-    return lambda count: by_step(count + 1)
-
-
-def make_optimizer(config: TrainConfig) -> Optimizer:
-    settings = config.optimizer
-    if settings.implementation == "pallas" and (unmet := adam.KERNEL.unmet_need(backend.target())):
+def check_implementation(config: TrainConfig) -> None:
+    is_forced = config.optimizer.implementation == "pallas"
+    if is_forced and (unmet := adam.KERNEL.unmet_need(backend.target())):
         raise ValueError(
             f"The Pallas kernel for Adam {unmet}. Use --optimizer.implementation auto."
         )
-    return adamw(
-        make_schedule(config),
-        settings.b1,
-        settings.b2,
-        settings.eps,
-        mu_dtype=settings.mu_dtype,
-        nu_dtype=settings.nu_dtype,
-        weight_decay=settings.weight_decay,
-        mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
-        master=settings.master,
-        shard_axis=DATA if settings.zero else None,
-        clip_norm=settings.clip_norm,
-        skip_nonfinite=True,
-        loss_scale=config.loss_scale,
-        implementation=None if settings.implementation == "auto" else settings.implementation,
+
+
+def make_optimizer(config: TrainConfig) -> Optimizer:
+    check_implementation(config)
+    settings, schedule = config.optimizer, make_schedule(config)
+    shared: dict[str, Any] = {
+        "eps": settings.eps,
+        "mu_dtype": settings.mu_dtype,
+        "nu_dtype": settings.nu_dtype,
+        "weight_decay": settings.weight_decay,
+        "groups": [ParamGroup(_vectors, weight_decay=0.0)],
+        "master": settings.master,
+        "shard_axis": DATA if settings.zero else None,
+        "clip_norm": settings.clip_norm,
+        "skip_nonfinite": True,
+        "loss_scale": config.loss_scale,
+        "implementation": None if settings.implementation == "auto" else settings.implementation,
+    }
+    if settings.name == "adamw":
+        return adamw(schedule, settings.b1, settings.b2, **shared)
+    return muon(
+        schedule,
+        beta=settings.momentum,
+        consistent_rms=_ADAMS_RMS,
+        adam_b1=settings.b1,
+        adam_b2=settings.b2,
+        adam_weight_decay=settings.weight_decay,
+        **shared,
     )
+
+
+def _vectors(params: Any) -> Any:
+    return jax.tree.map(lambda x: x.ndim < 2, params)
 
 
 def with_loss_scale(config: TrainConfig, state: State) -> State:

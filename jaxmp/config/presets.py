@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jaxmp.config.schema import MeshConfig, OptimizerConfig, TrainConfig
+from jaxmp.config.schema import TrainConfig
+from jaxmp.config.sections import MeshConfig, OptimizerConfig
 from jaxmp.models.families import FAMILIES
 from jaxmp.models.pretrained import Pretrained
 from jaxmp.peft import PTuning

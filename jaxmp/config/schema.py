@@ -10,135 +10,44 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
-from jaxmp.config.size_limits import MOST_DEVICES, check_arrays
+from jaxmp.config.sections import (
+    ClusterConfig,
+    Devices,
+    Dtype,
+    HostCount,
+    MeshConfig,
+    NonNegative,
+    OptimizerConfig,
+)
+from jaxmp.config.size_limits import check_arrays
 from jaxmp.engine.pipeline.stages import divide_model
-from jaxmp.models.config import Depth, ModelConfig
+from jaxmp.models.config import ModelConfig
 from jaxmp.models.families import DEFAULT_FAMILY, FAMILIES
 from jaxmp.parallel.collectives import check_sequence_length
 from jaxmp.peft import Adapters, LoRA, PTuning
 from jaxmp.peft.attach import Kind, read_methods
 from jaxmp.peft.method import Method
 from jaxmp.policy import Policy
-from jaxmp.utils import nearest, ranges
+from jaxmp.utils import nearest
 from jaxmp.utils.ranges import (
     ZERO_STAGE,
     Count,
     Index,
     Positive,
     Range,
-    Rate,
     SettingError,
     check_ranges,
 )
 
-Dtype = Literal["fp32", "bf16", "fp16"]
 TaskName = Literal["language-model", "classify"]
 Share = Annotated[float, Range(above=0, below=1)]
-_NonNegative = Annotated[float, ranges.NON_NEGATIVE]
-_Int32 = Annotated[int, Range(limit=ranges.INT32_MAX)]
-Devices = Annotated[int, Range(at_least=1, limit=MOST_DEVICES)]
-# These never reach a device, and people give a huge number to mean "never" or "all".
-_HostCount = Annotated[int, Range(at_least=1, limit=sys.maxsize)]
 
 # With at least this many, the pipeline bubble takes less than a fifth of a step.
 _MICROBATCHES_PER_RANK = 4
 # The fewest tokens from which each architecture's objective can make a sample.
 _SHORTEST_TEXT = {"decoder": 1, "encoder-decoder": 3, "encoder": 5}
 _ONLY_TO_CLASSIFY = ("label_field", "second_text_field", "prompt_template", "model.labels")
-_NOT_TO_CLASSIFY = ("input_field", "output_field", "chat_template", "pack")
-
-
-@dataclasses.dataclass(frozen=True)
-class MeshConfig:
-    """How the devices are arranged for data, tensor and pipeline parallelism."""
-
-    data: Devices | None = None
-    """Data-parallel size. By default, the number of devices divided by the other two sizes."""
-    tensor: Devices = 1
-    """Tensor-parallel size. A tensor-parallel group must lie within one host."""
-    pipeline: Devices = 1
-    """Pipeline-parallel size."""
-    virtual_stages: Depth = 1
-    """Stages per pipeline rank (interleaved schedule). More shrink the bubble, but send more."""
-    stage_layers: tuple[_Int32, ...] = ()
-    """Number of layers in each stage. By default an even split, with the fewest in the last."""
-    split_rank: _Int32 | None = None
-    """The stage at which an encoder-decoder's decoder starts. By default set by layer counts."""
-    sequence_parallel: bool = False
-    """Also shard norms, dropout and the residual stream, along the sequence, over tensor ranks."""
-
-
-@dataclasses.dataclass(frozen=True)
-class ClusterConfig:
-    """Multi-process runs. Slurm, Open MPI and Kubernetes Indexed Jobs need none of these flags."""
-
-    coordinator: str | None = None
-    """HOST:PORT of process 0. By default JAX_COORDINATOR_ADDRESS."""
-    num_processes: Count | None = None
-    """Number of processes in the run."""
-    process_id: Index | None = None
-    """Rank of this process, counted from 0."""
-    local_devices: tuple[Index, ...] = ()
-    """This process's GPUs. By default all, or under srun and mpirun its share of the host's."""
-    join_timeout: Count = 300
-    """Seconds to wait for all processes to start."""
-    peer_timeout: Count = 60
-    """Seconds after which a silent process counts as dead, and the others exit."""
-    stall_timeout: Count = 1800
-    """All processes exit if no step ends for this many seconds, compiling and saving included."""
-
-    def check(self) -> None:
-        if self.coordinator:
-            check_address("--coordinator", self.coordinator)
-        if self.num_processes is not None and (self.process_id or 0) >= self.num_processes:
-            raise ValueError(
-                f"--process-id {self.process_id} is too high for --num-processes "
-                f"{self.num_processes}. Count from 0 to {self.num_processes - 1}."
-            )
-
-
-def check_address(label: str, address: str) -> None:
-    """Checks the coordinator's address. `label` is the flag or the variable that gave it."""
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        message = f"{label} must be HOST:PORT, such as node1:29500, not {address!r}."
-        raise SettingError(message, "cluster.coordinator")
-
-
-@dataclasses.dataclass(frozen=True)
-class OptimizerConfig:
-    """AdamW, and its learning-rate schedule: a linear warm-up, then a cosine decay."""
-
-    learning_rate: Annotated[float, Range(at_least=0, at_most=1000)] = 6e-4
-    """Peak learning rate, reached at the end of the warm-up."""
-    warmup_steps: Index | None = None
-    """Length of the warm-up. By default a tenth of the schedule, and at most 2000."""
-    decay_steps: _HostCount | None = None
-    """The step at which the cosine decay ends. By default --steps."""
-    final_ratio: Annotated[float, Range(at_least=0, at_most=1)] = 0.1
-    """Final learning rate, as a fraction of the peak."""
-    b1: Rate = 0.9
-    """Adam's beta1, the decay rate of the first moment."""
-    b2: Rate = 0.95
-    """Adam's beta2, the decay rate of the second moment."""
-    eps: _NonNegative = 1e-8
-    """Adam's epsilon, which is added to the update's denominator."""
-    weight_decay: _NonNegative = 0.1
-    """Decoupled weight decay. It applies to matrices, not to biases and norms."""
-    clip_norm: Positive | None = 1.0
-    """Clip the gradients to this global norm. None turns clipping off."""
-    master: Literal["auto", "remainder", "full", "none"] = "auto"
-    """fp32 master weights, as a copy or a remainder (the low 16 bits). auto picks by the dtype."""
-    mu_dtype: Literal[Dtype, "int8"] = "fp32"
-    """Storage format of the first moment. fp16 and int8 keep one scale per 32 elements."""
-    nu_dtype: Literal[Dtype, "int8"] = "fp32"
-    """Storage format of the second moment. fp16 and int8 keep one scale per 32 elements."""
-    zero: bool = True
-    """Shard the optimizer state over the data-parallel ranks (ZeRO-1, distributed optimizer)."""
-    loss_scale: Literal["auto", "dynamic", "none"] | Positive = "auto"
-    """Loss scaling. auto is dynamic if anything uses fp16, and a number is a static scale."""
-    implementation: Literal["auto", "pallas", "xla"] = "auto"
-    """Implementation of the Adam update. auto is the fused Pallas kernel wherever it can run."""
+_NOT_TO_CLASSIFY = ("input_field", "output_field", "chat_template", "pack", "data_weights")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +56,7 @@ class TrainConfig:
 
     out: Path | None = None
     """The run's folder. By default runs/PRESET; with --init-from, runs/NAME-tuned or NAME-PEFT."""
-    steps: _HostCount = 1000
+    steps: HostCount = 1000
     """Total steps, with those before a resume. Fine-tuning a Llama on little data takes fewer."""
     epochs: Annotated[float, Range(above=0, at_most=10**6)] | None = None
     """Train for this many passes over the data, in place of --steps."""
@@ -155,6 +64,8 @@ class TrainConfig:
     """Learn to write the data's text, outputs or answers, or to predict its records' labels."""
     data: tuple[Path, ...] = ()
     """Text, records, tables, folders or .bin/.idx files. By default Python's standard library."""
+    data_weights: tuple[NonNegative, ...] = ()
+    """Blend the paths of --data as corpora, with these shares of the samples: one for each."""
     val_data: tuple[Path, ...] = ()
     """Validate on these, in place of a held-out part of --data."""
     text_field: str | None = None
@@ -177,6 +88,10 @@ class TrainConfig:
     """A hub name, a folder or "bytes". By default from --init-from or prepared data, else bytes."""
     init_from: str | None = None
     """Pretrained weights, which also set the model's size: a hub name, a model folder or a run."""
+    branch_from: Path | None = None
+    """Go on from another run's RUN/checkpoints/STEP, with its optimizer state and data position."""
+    new_phase: bool = False
+    """Let a resumed run or a branch change its --data-weights or its batch, or add a corpus."""
     peft: Kind | None = None
     """Freeze the pretrained weights, and train only the parameters that this method adds."""
     mask_rate: Annotated[float, Range(at_least=0.001, at_most=0.9)] = 0.15
@@ -196,21 +111,29 @@ class TrainConfig:
     """The dtype in which gradients are reduced across devices. By default the accumulator's."""
     global_batch: Count = 32
     """Global batch size: sequences per step, over all devices."""
+    ramp_batches: tuple[Count, ...] = ()
+    """Smaller global batches with which the run starts, in turn. Each size compiles once."""
+    ramp_steps: tuple[HostCount, ...] = ()
+    """The last step that takes each of --ramp-batches."""
     micro_batch: Count | None = None
     """Microbatch size. By default a data-parallel rank's whole batch, or less with a pipeline."""
     zero_stage: Annotated[int, ZERO_STAGE] = 1
     """The data ranks shard the optimizer state (1), also the gradients (2), or also weights (3)."""
-    checkpoint_every: _HostCount = 500
+    checkpoint_every: HostCount = 500
     """Steps between checkpoints. The last step is always saved."""
-    keep_checkpoints: _HostCount = 2
+    keep_checkpoints: HostCount = 2
     """How many of the newest checkpoints are kept."""
+    keep_every: HostCount | None = None
+    """Also save the steps that are multiples of this, and keep them for good."""
     keep_best: bool = False
     """Also save and keep the step that validates best. It is on with --val-data or a classifier."""
-    max_skipped_steps: _HostCount = 25
+    time_limit: Positive | None = None
+    """Save and exit, with status 124, before this many minutes have passed."""
+    max_skipped_steps: HostCount = 25
     """Stop the run once this many steps in a row were skipped because of an inf or a NaN."""
-    eval_every: _HostCount = 100
+    eval_every: HostCount = 100
     """Steps between evaluations. The last step is always evaluated."""
-    eval_batches: _HostCount | None = 8
+    eval_batches: HostCount | None = 8
     """Most global batches per evaluation. None, for all, goes with --val-data or a classifier."""
     val_fraction: Annotated[float, Range(at_least=0, at_most=0.5)] = 0.02
     """Fraction of --data that is held out for validation. 0, as with --val-data, holds none out."""
@@ -218,6 +141,8 @@ class TrainConfig:
     """Characters of sample text that a decoder-only model generates at the end of the run."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, to OUT/tensorboard."""
+    wandb: bool = False
+    """Also log the metrics to Weights & Biases, which its own WANDB_* variables set up."""
     profile: bool = False
     """Write a profiler trace of three steps, after five warm-up steps, to OUT/profile."""
     kernels: bool = True
@@ -230,9 +155,11 @@ class TrainConfig:
     lora: LoRA = dataclasses.field(default_factory=LoRA)
     adapter: Adapters = dataclasses.field(default_factory=Adapters)
     ptuning: PTuning = dataclasses.field(default_factory=PTuning)
-    mesh: MeshConfig = MeshConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
-    cluster: Annotated[ClusterConfig, tyro.conf.OmitArgPrefixes] = ClusterConfig()
+    mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    cluster: Annotated[ClusterConfig, tyro.conf.OmitArgPrefixes] = dataclasses.field(
+        default_factory=ClusterConfig
+    )
 
     @property
     def policy(self) -> Policy:
@@ -278,12 +205,14 @@ class TrainConfig:
     def microbatches(self, data: int) -> int:
         """Returns the number of microbatches per step, for the data-parallel size `data`."""
         unit = data * (self.micro_batch or 1)
-        if self.global_batch % unit:
-            micro = f"--micro-batch {self.micro_batch} x " if self.micro_batch else ""
-            raise ValueError(
-                f"--global-batch {self.global_batch} does not divide by {micro}--mesh.data {data}. "
-                f"Use a multiple of {unit}, such as {nearest.multiples(self.global_batch, unit)}."
-            )
+        for size in (self.global_batch, *self.ramp_batches):
+            if size % unit:
+                name = "--global-batch" if size == self.global_batch else "--ramp-batches"
+                micro = f"--micro-batch {self.micro_batch} x " if self.micro_batch else ""
+                raise ValueError(
+                    f"{name} {size} does not divide by {micro}--mesh.data {data}. "
+                    f"Use a multiple of {unit}, such as {nearest.multiples(size, unit)}."
+                )
         most = self.global_batch // unit
         if self.micro_batch:
             return most
@@ -300,6 +229,9 @@ class TrainConfig:
                 check_ranges(section, f"{name}.", label=flag)
         mesh, is_fp16 = self.mesh, self.policy.param_dtype == "float16"
         self.cluster.check()
+        self.optimizer.check()
+        self._check_blend()
+        self._check_ramp()
         self.model.check(mesh.tensor)
         if getattr(FAMILIES.get(self.model.family), "config", None) is not type(self.model):
             raise ValueError(
@@ -336,6 +268,38 @@ class TrainConfig:
             raise ValueError(
                 f"{self.precision} loses small gradients without a loss scale. Set "
                 "--optimizer.loss-scale (optimizer.loss_scale) to dynamic or a number."
+            )
+
+    def _check_blend(self) -> None:
+        weights, paths = self.data_weights, len(self.data)
+        if weights and len(weights) != paths:
+            raise SettingError(
+                f"--data-weights has {len(weights)} weight(s) for the {paths} path(s) of --data. "
+                "Give one for each path. A corpus of several files is one folder.",
+                "data_weights",
+            )
+        if weights and not any(weights):
+            raise SettingError("--data-weights are all 0. Make one positive.", "data_weights")
+
+    def _check_ramp(self) -> None:
+        sizes, steps = self.ramp_batches, self.ramp_steps
+        if len(sizes) != len(steps):
+            raise SettingError(
+                f"--ramp-steps has {len(steps)} step(s) for the {len(sizes)} size(s) of "
+                "--ramp-batches. Give the last step that takes each size.",
+                "ramp_steps" if steps else "ramp_batches",
+            )
+        if list(steps) != sorted(set(steps)):
+            raise SettingError(
+                "--ramp-steps must rise. Each is the last step of a size, counted from the start "
+                "of the run.",
+                "ramp_steps",
+            )
+        if sizes and max(sizes) > self.global_batch:
+            raise SettingError(
+                f"--ramp-batches {max(sizes)} exceeds --global-batch {self.global_batch}, to which "
+                "the batch grows. Lower it, or raise that.",
+                "ramp_batches",
             )
 
     def _check_task(self) -> None:

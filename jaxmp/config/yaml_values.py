@@ -26,7 +26,12 @@ _FREE_TEXT = ("_field", "prompt_template", "labels")
 _NULLS = ("", "~", "null", "none")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TYPES = {int: "a whole number", float: "a number", bool: "true or false", types.NoneType: "null"}
-_LISTS = {Path: "a path or a list of paths", int: "a list of whole numbers", str: "a list of names"}
+_LISTS = {
+    Path: "a path or a list of paths",
+    int: "a list of whole numbers",
+    float: "a list of numbers",
+    str: "a list of names",
+}
 
 
 def read(node: yaml.Node, hint: Any, name: str) -> Any:

@@ -151,7 +151,7 @@ def open_corpus(
         dataset.check_tokens()
     remarks += _check_framing(datasets, tokenizer, reading) if tokenizer else []
     vocab_size = tokenizer.size if tokenizer else vocab_size or 0
-    for chunk in chunks_to_check(datasets, vocab_size):
+    for chunk in chunks_to_check(datasets, vocab_size, sources.blended):
         _check_ids(*chunk, vocab_size)
     if sources.texts or not datasets:
         if tokenizer is None:
@@ -166,11 +166,11 @@ def open_corpus(
 
 
 def chunks_to_check(
-    datasets: Sequence[IndexedDataset], vocab_size: int
+    datasets: Sequence[IndexedDataset], vocab_size: int, corpora: int = 1
 ) -> Iterator[tuple[IndexedDataset, int, np.ndarray]]:
     """Yields (dataset, start, tokens) from the datasets whose dtype can hold an invalid id."""
     datasets = [x for x in datasets if x.dtype.kind == "i" or np.iinfo(x.dtype).max >= vocab_size]
-    sampled = sum(len(x) * x.dtype.itemsize for x in datasets) > _MOST_BYTES_CHECKED
+    sampled = sum(len(x) * x.dtype.itemsize for x in datasets) > _MOST_BYTES_CHECKED / corpora
     return ((x, *chunk) for x in datasets for chunk in x.chunks(sampled=sampled))
 
 

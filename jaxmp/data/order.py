@@ -67,13 +67,12 @@ def at_most(total: int, most: int | None) -> Sequence[int]:
     return [spaced(index, most, total) for index in range(most)]
 
 
-@functools.lru_cache(maxsize=2)
 def permutation(
     count: int, seed: int, epoch: int, shuffle: Shuffle
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Returns a function that maps the numbers below `count` onto themselves, one to one."""
     if shuffle == "table":
-        return np.random.default_rng([seed, epoch]).permutation(count).__getitem__
+        return _table(count, seed, epoch).__getitem__
     keys = np.random.SeedSequence([seed, epoch]).generate_state(_ROUNDS, np.uint64)
     half_bits = max(((count - 1).bit_length() + 1) // 2, 2)
 
@@ -84,6 +83,11 @@ def permutation(
         return x.astype(np.int64)
 
     return permute
+
+
+@functools.lru_cache(maxsize=2)
+def _table(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
 
 
 def _feistel(x: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray:

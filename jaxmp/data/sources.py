@@ -40,10 +40,13 @@ class Sources:
     """These are the data folders whose bytes are nearly all in files named as records are."""
     held_out: list[Path] = dataclasses.field(default_factory=list)
     """These were among the texts, but are validation data too."""
+    blended: int = 1
+    """This many corpora are opened together, and share the time for checking their ids."""
 
     def without(self, validation: "Sources") -> "Sources":
         """Returns a copy without the files of `validation`, unless those are all that it has."""
-        theirs = {path.resolve() for path in validation.texts}
+        if not (theirs := {path.resolve() for path in validation.texts}):
+            return self
         held_out = [x for x in self.texts if x.resolve() in theirs]
         texts = [x for x in self.texts if x.resolve() not in theirs]
         rest = dataclasses.replace(self, texts=texts, held_out=held_out)

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.text import Text
 
+from jaxmp.metrics.jsonl import CORPUS_LOSS
 from jaxmp.utils.unprintable import printable
 
 _LINES_WITHOUT_BAR = 20
@@ -106,5 +107,7 @@ class Report:
             if "val_accuracy" in row:
                 status += f", accuracy {row['val_accuracy']:.1%}"
             self.say(f"{name}  {status}")
+            for key in (key for key in row if key.startswith(CORPUS_LOSS)):
+                self.say(f"  {row[key]:.3f} on {key.removeprefix(CORPUS_LOSS)}")
         elif step == 1 or (step % interval == 0 and not self._console.is_terminal):
             self.say(f"{name}  {status}")

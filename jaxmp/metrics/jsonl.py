@@ -10,6 +10,8 @@ from typing import Any
 from jaxmp.utils import atomic_io
 
 NAME = "metrics.jsonl"
+CORPUS_LOSS = "val_loss/"
+"""This and a corpus's name are the key of its validation loss, in a run that blends several."""
 
 _WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 
@@ -54,15 +56,15 @@ def may_checkpoint(row: Row) -> bool:
     return not row.get("skipped") and validation is not None and math.isfinite(validation)
 
 
-def truncate_after(path: Path, step: int) -> None:
-    """Drops the rows after `step`, which a run that resumes from there will write again."""
+def keep_until(step: int, path: Path, target: Path) -> None:
+    """Writes the rows of `path` to `target`, but not those after `step`, which will run again."""
     rows = [row for row in read(path) if row["step"] <= step] if path.exists() else []
     if len(rows) < step:
         warnings.warn(
             f"{path} lacks {step - len(rows)} of the first {step} steps. Training is not affected.",
             stacklevel=2,
         )
-    atomic_io.replace(path, "".join(json.dumps(row) + "\n" for row in rows))
+    atomic_io.replace(target, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def _decode(raw: bytes) -> str:

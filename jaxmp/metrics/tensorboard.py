@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import time
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -41,23 +40,14 @@ class TensorBoardLog:
             self.add(row)
 
     def add(self, row: Row) -> None:
-        if self._writer.closed:
-            return
         event = self._event(wall_time=time.time(), step=row["step"])
         for name, value in row.items():
             if name != "step":
                 number = value if value is not None and math.isfinite(value) else math.nan
                 event.summary.value.add(tag=name, simple_value=number)
-        try:
+        with atomic_io.writing(self._folder):
             self._writer.write(event.SerializeToString())
             self._writer.flush()
-        except OSError as error:
-            self.close()
-            warnings.warn(
-                f"Could not write {self._folder}: {error.strerror}. The run goes on, and its next "
-                "start with --tensorboard writes all steps again.",
-                stacklevel=2,
-            )
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # `add` has flushed each row, or reported it.

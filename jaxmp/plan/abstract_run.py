@@ -14,7 +14,8 @@ from jax.sharding import AbstractMesh
 
 from jaxmp import nn
 from jaxmp.config.build import make_step
-from jaxmp.config.schema import MeshConfig, OptimizerConfig, TrainConfig
+from jaxmp.config.schema import TrainConfig
+from jaxmp.config.sections import MeshConfig, OptimizerConfig
 from jaxmp.data.tokenizer import ByteTokenizer
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import abstract_mesh, tracing_on

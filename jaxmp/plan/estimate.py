@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxmp.config.schema import MeshConfig, TrainConfig
+from jaxmp.config.schema import TrainConfig
+from jaxmp.config.sections import MeshConfig
 from jaxmp.engine.pipeline.schedule import IDLE, one_forward_one_backward
 from jaxmp.engine.state import bytes_per_device
 from jaxmp.engine.step import TrainStep

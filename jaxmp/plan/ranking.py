@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
-from jaxmp.config.schema import MeshConfig, TrainConfig
+from jaxmp.config.schema import TrainConfig
+from jaxmp.config.sections import MeshConfig
 from jaxmp.config.size_limits import MOST_DEVICES
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
 from jaxmp.plan.estimate import Plan, estimate, unsharded_bytes

@@ -1,14 +1,18 @@
 """Picks a run's task by --task, the model's architecture and the kind of its records."""
 
+import dataclasses
 import datetime
+from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 
 from jaxmp.checkpoint import run_record
 from jaxmp.config.schema import TrainConfig
-from jaxmp.data.corpus import open_corpus
+from jaxmp.data.corpus import Corpus, open_corpus
 from jaxmp.data.indexed_files import read_notes
 from jaxmp.data.labels import LabelSet
+from jaxmp.data.mapped_file import make_room_for
 from jaxmp.data.records import Reading, RecordKind
 from jaxmp.data.sources import Sources, find_sources
 from jaxmp.data.tokenizer import Tokenizer
@@ -41,19 +45,27 @@ def task_class(architecture: Architecture, kind: RecordKind) -> type[Task]:
 
 
 def open_task(config: TrainConfig, console: Console | None = None) -> Task:
-    """Reads the run's tokenizer and records, and returns the task for them.
+    """Returns the task of a run that has one corpus."""
+    [task] = open_tasks(config, console)
+    return task
+
+
+def open_tasks(config: TrainConfig, console: Console | None = None) -> list[Task]:
+    """Reads the run's tokenizer and records, and returns the task for each of its corpora.
 
     A run that resumes reads them by the rules, and with the date, that it began with.
     """
-    sources = find_sources(config.data, exclude=config.out)
-    if config.val_data:
-        sources = sources.without(_validation_sources(config))
+    held_out = _validation_sources(config) if config.val_data else Sources("no data")
+
+    def find(paths: Sequence[Path]) -> Sources:
+        return find_sources(paths, exclude=config.out).without(held_out)
+
+    sources = find(config.data)
     tokenizer = choose_tokenizer(config, sources)
     check_tokenizer(config, tokenizer)
-    stored = run_record.find(config.out) if config.out else None
-    as_released = (
-        stored is not None and stored.reader == 1 and run_record.has_checkpoint(config.out)
-    )
+    resumed = run_record.resumed(config.out, config.branch_from)
+    stored = resumed or (run_record.find(config.out) if config.out else None)
+    as_released = resumed is not None and resumed.reader == 1
     if as_released and config.chat_template:
         raise ValueError(
             f"{config.out} began without a chat template, and goes on without one. Leave "
@@ -66,8 +78,29 @@ def open_task(config: TrainConfig, console: Console | None = None) -> Task:
     reading = reading_of(config, tokenizer, chats=not as_released, as_released=as_released)
     today = None if as_released else (stored and stored.day) or common_date()
     if config.task == "classify":
-        return labelled_data.to_train(config, sources, tokenizer, today, console)
-    return read_task(config, sources, tokenizer, reading, today, console)
+        return [labelled_data.to_train(config, sources, tokenizer, today, console)]
+    corpora = [sources]
+    if config.data_weights:
+        make_room_for(2 * len(sources.prefixes) + 2 * len(config.data))
+        corpora = [dataclasses.replace(find([x]), blended=len(config.data)) for x in config.data]
+    tasks = [read_task(config, x, tokenizer, reading, today, console) for x in corpora]
+    _check_blend([task.corpus for task in tasks])
+    return tasks
+
+
+def _check_blend(corpora: Sequence[Corpus]) -> None:
+    first, seen = corpora[0], dict[str, Corpus]()
+    for corpus in corpora:
+        if corpus.kind != first.kind:
+            raise ValueError(
+                f"--data-weights cannot blend the {first.kind} of {first.name} with the "
+                f"{corpus.kind} of {corpus.name}. Give records of one kind."
+            )
+        if (twin := seen.setdefault(corpus.fingerprint(), corpus)) is not corpus:
+            raise ValueError(
+                f"{twin.name} and {corpus.name} are the same corpus. Give it once in --data, with "
+                "one of --data-weights."
+            )
 
 
 def validation_task(task: Task, console: Console | None = None) -> Task:

@@ -22,7 +22,7 @@ def choose_tokenizer(config: TrainConfig, sources: Sources) -> Tokenizer | None:
     A run that resumes uses its stored copy, unless it is given another vocabulary. The result is
     None for token ids that another program wrote, on which a decoder can train all the same.
     """
-    record, copy = run_record.resumed(config.out), None
+    record, copy = run_record.resumed(config.out, config.branch_from), None
     # Without a sound copy, the run's folder will check the given tokenizer by its token ids.
     with contextlib.suppress(ValueError, OSError):
         copy = record and record.tokenizer()
@@ -120,8 +120,8 @@ def _pretrained_tokenizer(config: TrainConfig) -> Tokenizer | None:
     """Returns the tokenizer of --init-from. A run that resumes has a copy, and reads that."""
     if config.init_from is None:
         return None
-    resumes = run_record.has_checkpoint(config.out)
-    return load_tokenizer(config.out if config.out and resumes else config.init_from)
+    stored = run_record.resumed(config.out, config.branch_from)
+    return load_tokenizer(stored.folder if stored else config.init_from)
 
 
 def tokenizer_of(source: str, name: str | None, base: str | None) -> Tokenizer:

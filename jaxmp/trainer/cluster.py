@@ -9,7 +9,7 @@ import sys
 
 import jax
 
-from jaxmp.config.schema import ClusterConfig, check_address
+from jaxmp.config.sections import ClusterConfig, check_address
 from jaxmp.trainer import launchers
 
 _ADDRESS = "JAX_COORDINATOR_ADDRESS"

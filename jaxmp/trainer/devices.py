@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxmp.config.schema import ClusterConfig
+from jaxmp.config.sections import ClusterConfig
 from jaxmp.trainer import cluster, compilation_cache, gpu_memory
 
 

@@ -13,7 +13,9 @@ from jax.sharding import Mesh
 
 from jaxmp.checkpoint import run_record
 from jaxmp.config.schema import TrainConfig
+from jaxmp.data.phases import Phases
 from jaxmp.mesh import DATA
+from jaxmp.trainer.phases import going_on
 
 CLASSIFIER_SETTINGS = frozenset({"steps", "global_batch", "eval_every"})
 """A classifier fits these to its data, whatever its family."""
@@ -27,12 +29,12 @@ def with_usable_batch(config: TrainConfig, names: Collection[str], data: int) ->
     if "global_batch" not in names:
         return config
     unit = max(data * (config.micro_batch or 1), 1)  # `config.check` refuses a size below 1.
-    if (stored := run_record.resumed(config.out)) is None:
+    if (stored := run_record.resumed(config.out, config.branch_from)) is None:
         batch = math.ceil(config.global_batch / unit) * unit
-    elif (batch := stored.settings["global_batch"]) % unit:
+    elif (batch := stored.phases[-1].global_batch) % unit:
         micro = f"--micro-batch {config.micro_batch} x " if config.micro_batch else ""
         raise ValueError(
-            f"{config.out} keeps the --global-batch {batch} that it began with, which does not "
+            f"{stored.folder} keeps the --global-batch {batch} that it began with, which does not "
             f"divide by {micro}--mesh.data {data}. Resume it with sizes that do, as on "
             "fewer devices, or use another --out."
         )
@@ -41,13 +43,19 @@ def with_usable_batch(config: TrainConfig, names: Collection[str], data: int) ->
 
 def fitted(config: TrainConfig, names: Collection[str], sequences: int, mesh: Mesh) -> TrainConfig:
     """Fits the settings in `names` to an epoch of so many `sequences`, and applies --epochs."""
-    if "global_batch" in names and not run_record.resumed(config.out):
+    stored = run_record.resumed(config.out, config.branch_from)
+    if "global_batch" in names and not (stored or config.ramp_batches):
         config = dataclasses.replace(config, global_batch=_global_batch(config, sequences, mesh))
     epoch = Fraction(sequences, config.global_batch)
+    weights = stored.phases[-1].data_weights if stored else [1]  # They do not change the batch.
+    steps_for = Phases(
+        going_on(stored, config, weights, stored.last_step if stored else 0)
+    ).steps_for
     if config.epochs is not None:
-        config = dataclasses.replace(config, steps=math.ceil(Fraction(str(config.epochs)) * epoch))
+        steps = steps_for(Fraction(str(config.epochs)) * sequences)
+        config = dataclasses.replace(config, steps=steps)
     elif "steps" in names:
-        steps = math.ceil(_EPOCHS * epoch)
+        steps = steps_for(_EPOCHS * sequences)
         if config.task == "classify":
             steps = max(steps, _FEWEST_CLASSIFIER_STEPS)
         else:

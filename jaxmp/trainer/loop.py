@@ -1,7 +1,5 @@
 """Runs the training loop: steps, metrics, validation and checkpoints."""
 
-import contextlib
-import functools
 import math
 import time
 from collections.abc import Collection
@@ -19,34 +17,42 @@ from jaxmp.metrics import jsonl
 from jaxmp.metrics.console import Report
 from jaxmp.metrics.flops import ModelFlops
 from jaxmp.metrics.profiler import Profiler
-from jaxmp.metrics.tensorboard import TensorBoardLog
 from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
 from jaxmp.parallel.multihost import is_primary
 from jaxmp.trainer import cluster, fp8_report, kernel_report, summary
 from jaxmp.trainer.best_step import BestStep
 from jaxmp.trainer.divergence import Divergence
+from jaxmp.trainer.loggers import Loggers
 from jaxmp.trainer.meter import Meter
 from jaxmp.trainer.out_of_memory import explaining_memory
 from jaxmp.trainer.signals import Stopped, StopRequest
 from jaxmp.trainer.startup import RunSetup
+from jaxmp.trainer.time_limit import TimeLimit
 
 
 class Trainer:
     """Trains or resumes one run. Each process of a job makes one, after `cluster.join`."""
 
-    def __init__(self, config: TrainConfig, defaults_to_fit: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        config: TrainConfig,
+        defaults_to_fit: Collection[str] = (),
+        started: float | None = None,
+    ) -> None:
+        """--time-limit counts from the `time.monotonic` value `started`, or else from now."""
+        self._deadline = (started or time.monotonic()) + 60 * (config.time_limit or math.inf)
         self._setup = setup = RunSetup(config, defaults_to_fit)
         self._config, self._step = setup.config, setup.step
-        self._folder, self._batches = setup.folder, setup.batches
+        self._folder = setup.folder
         self._report = Report(setup.config.steps, quiet=not is_primary())
-        self._tensorboard: TensorBoardLog | None = None
+        self._loggers = Loggers(setup.config, self._folder, self._report.warn)
         self.data_wait = 0.0  # This is the fraction of the time spent waiting for batches.
 
     def run(self) -> State:
-        """Returns the last state. Raises `Stopped` if a signal ends the run early."""
+        """Returns the last state. Raises `Stopped` if a signal or the time limit comes first."""
         config, setup = self._config, self._setup
-        batch = setup.objective.abstract_batch(config.global_batch)
+        batch = setup.objectives[0].abstract_batch(config.global_batch)
         with (
             setup.locked_folder(),
             explaining_memory(config, setup.mesh.shape[DATA]),
@@ -64,7 +70,7 @@ class Trainer:
 
     def _resume_and_train(self) -> State:
         config, setup, folder = self._config, self._setup, self._folder
-        if not folder.has_checkpoint():
+        if not folder.origin:
             if folder.has_begun():
                 self._report.say("The run has no checkpoint yet, so it starts again.")
             setup.begin(0)
@@ -76,12 +82,17 @@ class Trainer:
             self._end_finished_run(done)
             return state
         setup.begin(done)
-        local_rows = self._step.own_rows(config.global_batch)
-        read = functools.partial(self._batches.training, rows=local_rows)
+        self._phases, source = setup.phases(), setup.batches()
+        sizes = {self._phases.batch(max(x.steps, done)) for x in self._phases.stretches}
+        local_rows = {size: self._step.own_rows(size) for size in sizes}
+
+        def read(step: int) -> Any:
+            return source.training(step, local_rows[self._phases.batch(step)])
+
         with (
             StopRequest(setup.mesh) as stop,
             checkpoints,
-            self._open_tensorboard(),
+            self._loggers,
             self._report,
             Prefetcher(read, range(done, config.steps)) as batches,
         ):
@@ -97,17 +108,19 @@ class Trainer:
         self, state: State, batches: Prefetcher[Any], checkpoints: Checkpoints, stop: StopRequest
     ) -> tuple[State, str | None]:
         """Returns the last state and, if the run has failed without saving it, the reason."""
-        config, setup = self._config, self._setup
-        meter, flops = Meter(config, state, setup.mesh), ModelFlops(setup.abstract_model)
+        config, setup, phases = self._config, self._setup, self._phases
+        meter, flops = Meter(config, state, setup.mesh, phases), ModelFlops(setup.abstract_model)
+        limit = TimeLimit(self._deadline, state, self._folder.checkpoints)
         steps = range(int(state.step) + 1, config.steps + 1)
         traces = self._folder.path / "profile" if config.profile else None
-        unlogged, failure, save_is_due = None, None, False
+        unlogged, failure, save_is_due, keep_is_due = None, None, False, False
         best = BestStep(self._folder.path) if config.keep_best else None
         with Profiler(traces, steps, self._report.say) as profiler:
             for step, local_batch in zip(steps, batches, strict=True):
+                size = phases.batch(step - 1)
                 with profiler.annotate(step, state):
-                    start = time.perf_counter()
-                    state, metrics = self._step(state, batch := self._on_devices(local_batch))
+                    start, batch = time.perf_counter(), self._on_devices(local_batch, size)
+                    state, metrics = setup.step_for(size)(state, batch)
                     seconds = time.perf_counter() - start
                 work = flops.per_sample(local_batch), sum(flops.lengths(local_batch))
                 launched = step, metrics, seconds, *work
@@ -117,50 +130,57 @@ class Trainer:
                 unlogged = launched
                 checkpoints.raise_if_failed()
 
-                is_last, stops = step == config.steps, stop.is_agreed()
+                is_last, stops = step == config.steps, stop.is_agreed(is_late=limit.is_near())
                 validates = config.validates and (is_last or step % config.eval_every == 0)
-                save_is_due |= step % config.checkpoint_every == 0
-                if not (validates or is_last or stops or save_is_due or step == profiler.last_step):
+                keep_is_due |= config.keep_every is not None and step % config.keep_every == 0
+                save_is_due |= keep_is_due or step % config.checkpoint_every == 0
+                # The time of compiling for the next size must not count as this step's.
+                pauses = phases.batch(step) != size or step == profiler.last_step
+                if not (validates or is_last or stops or save_is_due or pauses):
                     continue
 
                 row, unlogged = meter.row(*launched, is_newest=True), None
                 if step == profiler.last_step:
                     profiler.finish()
                 if validates and setup.validation:
-                    row |= setup.validation.run(setup.evaluator(state))
+                    names = [corpus["name"] for corpus in self._folder.record.corpora]
+                    row |= setup.validation.run(setup.evaluator(state), names)
                 self._log(row)
-                if is_last and (failure := self._find_failure(state, batch, row)):
+                if is_last and (failure := self._find_failure(state, batch, size, row)):
                     break
                 save_is_due |= best is not None and best.is_beaten_by(row)
                 # A save waits for a sound step, so a diverged run keeps its good checkpoints.
                 if is_last or stops or (save_is_due and jsonl.may_checkpoint(row)):
+                    if keep_is_due:
+                        self._folder.keep_for_good(step)
+                    limit.time_save(step)
                     setup.save(state, checkpoints, best.steps if best else ())
-                    save_is_due = False
+                    save_is_due = keep_is_due = False
                 meter.restart_clock()
                 if stops:
                     break
         self.data_wait = batches.waited / (meter.seconds or math.inf)
         return state, failure
 
-    def _on_devices(self, local_batch: Any) -> Any:
+    def _on_devices(self, local_batch: Any, size: int) -> Any:
         # This must stay out of the prefetching thread. At a program's first launch cuDNN captures
         # the CUDA stream, and fails with "unjoined work" if another thread starts a transfer.
-        return self._step.read_batch(self._config.global_batch, lambda _: local_batch)
+        return self._step.read_batch(size, lambda _: local_batch)
 
     def _log(self, row: jsonl.Row) -> None:
         cluster.expect_progress(self._config.cluster)
         if is_primary():
             self._folder.log(row)
-        if self._tensorboard:
-            self._tensorboard.add(row)
+        self._loggers.add(row)
         self._report.step(row)
         self._divergence.check(row)
 
-    def _find_failure(self, state: State, batch: Any, last: jsonl.Row) -> str | None:
+    def _find_failure(self, state: State, batch: Any, size: int, last: jsonl.Row) -> str | None:
         """Returns why the run has failed, given its last step's batch and metrics, or None."""
         if "val_loss" not in last and self._config.policy.compute_dtype == np.float16:
             # Without validation, nothing else would show that the last update left fp16's range.
-            last = last | {"val_loss": float(np.sum(self._step.evaluate(state, batch)[0]))}
+            loss, _ = self._setup.step_for(size).evaluate(state, batch)
+            last = last | {"val_loss": float(np.sum(loss))}
         failure = self._divergence.failure(last)
         if not failure and (warning := self._divergence.warning(last)):
             self._report.warn(warning)
@@ -184,12 +204,5 @@ class Trainer:
             )
         if is_primary():
             self._folder.record_base()
-        with self._open_tensorboard():  # Opening it writes the earlier steps.
+        with self._loggers:  # Opening them writes the earlier steps.
             self._report.say("Nothing is left to train. Raise --steps, or use another --out.")
-
-    def _open_tensorboard(self) -> contextlib.AbstractContextManager[Any]:
-        if not (self._config.tensorboard and is_primary()):
-            return contextlib.nullcontext()
-        earlier = jsonl.read(self._folder.metrics)
-        self._tensorboard = TensorBoardLog(self._folder.path / "tensorboard", earlier)
-        return contextlib.closing(self._tensorboard)

@@ -24,16 +24,17 @@ _SIGNALS = (
     # Schedulers send these as a warning before a time limit. By default each kills the process.
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU),
 )
+TIME_LIMIT = signal.SIGALRM  # This stands for --time-limit in the vote. No handler takes it.
 _ECHO_SECONDS = 1.0  # A launcher may pass on a Ctrl-C that the terminal has sent already.
 
 
 class Stopped(Exception):
-    """A signal has stopped the run. Every process has saved, and may exit normally."""
+    """A signal or the time limit has stopped the run. Every process has saved, and may exit."""
 
     def __init__(self, cause: signal.Signals, step: int) -> None:
-        name = "Ctrl-C" if cause == signal.SIGINT else cause.name
+        name = {signal.SIGINT: "Ctrl-C", TIME_LIMIT: "--time-limit"}.get(cause, cause.name)
         super().__init__(f"stopped by {name}. Step {step} is saved, and the same command resumes.")
-        self.exit_status = 128 + cause
+        self.exit_status = 124 if cause == TIME_LIMIT else 128 + cause  # `timeout` has 124 too.
 
 
 class StopRequest:
@@ -59,11 +60,11 @@ class StopRequest:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
-    def is_agreed(self) -> bool:
+    def is_agreed(self, *, is_late: bool = False) -> bool:
         """Returns whether to stop after this step. Every process must call it once per step."""
-        agreed = self._received
+        agreed = own = self._received or TIME_LIMIT * is_late
         if jax.process_count() > 1:
-            agreed, self._vote = int(self._vote), self._tally(self._ballot(self._received))
+            agreed, self._vote = int(self._vote), self._tally(self._ballot(own))
         self.cause = signal.Signals(agreed) if agreed else None
         return self.cause is not None
 

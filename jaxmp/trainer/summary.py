@@ -6,6 +6,9 @@ import jax
 from flax import nnx
 
 from jaxmp.checkpoint import run_record
+from jaxmp.config.schedule import Stages
+from jaxmp.config.schema import run_settings
+from jaxmp.data.blend import shares
 from jaxmp.engine.state import State
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
 from jaxmp.optim.state import stats
@@ -54,16 +57,35 @@ def before_training(setup: RunSetup, kernels: Choices | None) -> Iterator[str]:
         yield "Note: the base is a run. If that trains further, this adapter will not load."
     if virtual := config.model.lengths[0] - config.text_lengths[0]:
         yield f"{virtual} virtual tokens leave {config.text_lengths[0]} positions for text"
-    yield f"Corpus: {task.corpus}"
-    yield from task.corpus.remarks
+    yield from (f"Corpus: {x.corpus}" for x in setup.tasks)
+    yield from dict.fromkeys(remark for x in setup.tasks for remark in x.corpus.remarks)
     yield f"Tokenizer: {task.tokenizer.name if task.tokenizer else 'not named'}"
-    yield f"Objective: {setup.objective.description}"
+    yield from dict.fromkeys(f"Objective: {x.description}" for x in setup.objectives)
     yield from task.first_report()
     if setup.validation:
         yield from setup.validation.report()
-    epochs = config.steps * config.global_batch / setup.epoch
-    shown = f"{epochs:,.1f}" if epochs >= 1 else f"{epochs:.2g}"
-    yield f"{config.steps:,} step(s) make {shown} epoch(s) of {setup.epoch:,} sequence(s)"
+    optimizer, stages = config.optimizer, Stages.of(run_settings(config))
+    yield f"Optimizer: {optimizer.name} at a rate of {optimizer.learning_rate:g}; {stages}"
+    yield from _batches_and_epochs(setup)
+
+
+def _batches_and_epochs(setup: RunSetup) -> Iterator[str]:
+    steps, phases = setup.config.steps, setup.phases()
+    if len(phases.stretches) > 1:
+        sizes = (f"{x.batch:,} from step {x.steps + 1:,}" for x in phases.stretches)
+        yield f"Global batch: {', '.join(sizes)}"
+    if (last := phases.stretches[-1]).steps >= steps > 0 and setup.config.ramp_batches:
+        yield f"Note: the run ends before its batch has grown to {last.batch:,}."
+    epochs = []
+    for taken, epoch in zip(phases.taken(steps), setup.epochs, strict=True):
+        shown = f"{taken / epoch:,.1f}" if taken >= epoch else f"{taken / epoch:.2g}"
+        epochs.append(f"{shown} epoch(s) of {epoch:,} sequence(s)")
+    if len(epochs) == 1:
+        yield f"{steps:,} step(s) make {epochs[0]}"
+        return
+    yield f"{steps:,} step(s) take {phases.samples(steps):,} sequence(s), at these weights now:"
+    for share, text, task in zip(shares(setup.weights), epochs, setup.tasks, strict=True):
+        yield f"  {float(share):7.2%} {task.corpus.name}: {text}"
 
 
 def after_training(setup: RunSetup, state: State) -> Iterator[str]:

@@ -1,50 +1,78 @@
-"""Measures a run's model during training, on --val-data or on a held-out part of --data."""
+"""Measures a run's model during training, on --val-data or on a held-out part of each corpus."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
 from jaxmp.data.batches import Batches
+from jaxmp.data.blend import shares
 from jaxmp.data.objectives import Objective
 from jaxmp.data.order import at_most
+from jaxmp.metrics.jsonl import CORPUS_LOSS
 from jaxmp.tasks.evaluator import Evaluator
 from jaxmp.tasks.registry import validation_task
 from jaxmp.tasks.task import Task
 
 
 class Validation:
-    """Holds the samples that every evaluation takes. `fingerprint` changes if those do."""
+    """Holds the samples that every evaluation takes. `fingerprint` changes if those do.
 
-    def __init__(self, task: Task, objective: Objective, console: Console | None) -> None:
-        config, self._trained = task.config, task
-        self._task = validation_task(task, console) if config.val_data else task
-        if config.val_data:
-            available = self._task.test_samples.split(0).kept
-            most = config.eval_batches and config.eval_batches * config.global_batch
-            self._samples = at_most(available, most)
-            self._measure = self._task.test_metrics
+    `tasks`, `objectives` and `weights` have an entry for each corpus.
+    """
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        objectives: Sequence[Objective],
+        weights: Sequence[float],
+        console: Console | None,
+    ) -> None:
+        config, self._trained, self._shares = tasks[0].config, tasks, shares(weights)
+        self._held_out: list[tuple[Objective, list[int]]] = []
+        size, fraction, most = config.global_batch, config.val_fraction, config.eval_batches
+        if fraction and (len(tasks) > 1 or not config.val_data):
+            for objective in objectives:
+                batches = Batches(objective, size=size, val_fraction=fraction, seed=config.seed)
+                samples = batches.held_out(most and max(most // len(tasks), 1))
+                self._held_out.append((objective, samples))
+        self._task = validation_task(tasks[0], console) if config.val_data else None
+        facts: tuple[object, ...]
+        if self._task:
+            self._samples = at_most(self._task.test_samples.split(0).kept, most and most * size)
+            facts = self._task.corpus.fingerprint(), True, len(self._samples)
         else:
-            size, fraction = config.global_batch, config.val_fraction
-            batches = Batches(objective, size=size, val_fraction=fraction, seed=config.seed)
-            self._samples = batches.held_out(config.eval_batches)
-            self._measure = lambda evaluator, samples: task.metrics(evaluator, objective, samples)
-        facts = self._task.corpus.fingerprint(), bool(config.val_data), len(self._samples)
+            digests = "".join(task.corpus.fingerprint() for task in tasks)
+            facts = digests, False, *(len(samples) for _, samples in self._held_out)
+            facts += tuple(map(str, self._shares)) if len(tasks) > 1 else ()
         self.fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def report(self) -> Iterator[str]:
         """Yields the lines on --val-data that a run prints at its start."""
-        if self._task is self._trained:
+        if self._task is None:
             return
-        corpus, objective = self._task.corpus, self._task.test_samples
-        yield f"Validation: {corpus}; {objective.description}"
-        yield from (x for x in corpus.remarks if x not in self._trained.corpus.remarks)
-        if corpus.fingerprint() == self._trained.corpus.fingerprint():
+        corpus, trained = self._task.corpus, [task.corpus for task in self._trained]
+        yield f"Validation: {corpus}; {self._task.test_samples.description}"
+        yield from (x for x in corpus.remarks if x not in trained[0].remarks)
+        if corpus.fingerprint() in (x.fingerprint() for x in trained):
             yield "Note: --val-data has the same records as --data, so it cannot show overfitting."
-        if fraction := self._task.config.val_fraction:
+        if (fraction := self._task.config.val_fraction) and not self._held_out:
             yield f"Note: --val-fraction {fraction:g} of --data is held out, and not used."
+        elif len(trained) > 1 and not fraction:
+            yield "Note: give a --val-fraction too, for a validation loss of each corpus."
 
-    def run(self, evaluator: Evaluator) -> dict[str, float]:
-        """Returns what validation adds to a step's row of `metrics.jsonl`."""
-        found = self._measure(evaluator, self._samples)
-        return {f"val_{name}": x for name, x in found.items() if isinstance(x, float)}
+    def run(self, evaluator: Evaluator, names: Sequence[str]) -> dict[str, float]:
+        """Returns what validation adds to a row of `metrics.jsonl`, given the corpora's `names`."""
+        pairs = zip(self._trained, self._held_out, strict=False)
+        each = [task.metrics(evaluator, *held_out) for task, held_out in pairs]
+        if self._task:
+            found = self._task.test_metrics(evaluator, self._samples)
+        elif len(each) == 1:
+            [found] = each
+        else:
+            terms = zip(self._shares, each, strict=True)
+            found = {"loss": sum(float(share) * x["loss"] for share, x in terms)}
+        row = {f"val_{name}": x for name, x in found.items() if isinstance(x, float)}
+        if len(each) > 1:
+            row |= {CORPUS_LOSS + name: x["loss"] for name, x in zip(names, each, strict=True)}
+        return row

@@ -7,6 +7,7 @@ _USES = {
     "hf": "Hugging Face models and tokenizers need",
     "plot": "`jaxmp plot` needs",
     "tensorboard": "--tensorboard needs",
+    "wandb": "--wandb needs",
 }
 
 

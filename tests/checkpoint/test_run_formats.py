@@ -38,7 +38,7 @@ def stored():
 
 def assert_same_batches(flags):
     setup, expected = RunSetup(parse_train(tiny_run("run", flags))), np.load("batches.npz")
-    batches = [setup.batches.training(step) for step in range(2, 8)]
+    batches = [setup.batches().training(step) for step in range(2, 8)]
     assert set(batches[0]) == set(expected)
     for name in expected:
         np.testing.assert_array_equal([batch[name] for batch in batches], expected[name])
@@ -51,7 +51,7 @@ def test_a_released_run_keeps_its_data_however_often_its_record_is_rewritten(ent
     assert stored()["format_version"] == 3
     for _ in range(2):
         assert_same_batches(RUNS[name]).begin(2)
-        assert (stored()["format_version"], stored()["reader"]) == (5, 1)
+        assert (stored()["format_version"], stored()["reader"]) == (6, 1)
     shutil.rmtree("run/tokenizer")  # Then the given one serves, which has a start token.
     assert_same_batches(RUNS[name]).begin(2)
     assert_same_batches(RUNS[name])

@@ -18,7 +18,8 @@ from bare_models import abstract_step, numbered
 from commands import FIXTURES, files, losses, rows, run, train
 from helpers import assert_same_bits
 from jaxmp.checkpoint import orbax_io
-from jaxmp.config.schema import OptimizerConfig, TrainConfig
+from jaxmp.config.schema import TrainConfig
+from jaxmp.config.sections import OptimizerConfig
 from jaxmp.trainer.run_folder import with_original_warmup
 from processes import free_port, run_job
 

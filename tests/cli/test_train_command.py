@@ -74,7 +74,7 @@ def test_a_stored_run_opens_whole_and_continues_on_another_mesh(old_run, capsys)
         [row["loss"] for row in rows(old_run)[4:]], [4.8797, 4.6412, 4.5816], rtol=2e-3
     )
     record = json.loads((old_run / "run.json").read_text())
-    assert (record["format_version"], record["dropout_masks"]) == (5, "drawn")
+    assert (record["format_version"], record["dropout_masks"]) == (6, "drawn")
 
 
 def test_a_run_of_format_3_continues_with_its_own_masks(tmp_path):

@@ -6,8 +6,8 @@ import pytest
 from flax import nnx
 
 from jaxmp.cli.settings import parse_plan, parse_train
-from jaxmp.config.build import make_schedule
 from jaxmp.config.presets import preset
+from jaxmp.config.schedule import make_schedule
 from jaxmp.config.schema import flatten
 from jaxmp.models import GPT
 

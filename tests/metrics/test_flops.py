@@ -16,6 +16,7 @@ from jaxmp import peft
 from jaxmp.checkpoint import run_record
 from jaxmp.config.presets import preset
 from jaxmp.config.schema import TrainConfig
+from jaxmp.data.phases import Phase, Phases
 from jaxmp.metrics.console import Report
 from jaxmp.metrics.flops import ModelFlops
 from jaxmp.models import BERTConfig, GPTConfig, LlamaConfig, T5Config
@@ -132,7 +133,7 @@ def test_utilisation_is_over_the_peak_of_all_devices(monkeypatch, capsys, kind, 
     mesh = SimpleNamespace(devices=np.full((2, 2), SimpleNamespace(device_kind=kind)))
     state = SimpleNamespace(step=0, optimizer=jaxmp.adamw(0.1).init([]))
     metrics = SimpleNamespace(loss=1, grad_norm=1, loss_scale=1, skipped=False)
-    row = meter.Meter(TrainConfig(precision=precision), state, mesh).row(
+    row = meter.Meter(TrainConfig(precision=precision), state, mesh, Phases([Phase(0, 32)])).row(
         1, metrics, 0.5, 1e13, 1024
     )
     assert (row["model_flops_per_second"], row.get("mfu")) == (32 * 1e13 / 0.5, mfu)

@@ -87,11 +87,11 @@ def test_p_tuning_scores_labels_as_its_training_loss_does(tmp_path, data):
     line = f"{SMALL} --init-from {CLASSIFIERS}/llama --data {data} --precision fp32 --peft ptuning"
     setup = setup_of(tmp_path, f"{line} --ptuning.tokens 3 --model.sequence-length 64")
     state, task = setup.step.init(pretrained=setup.pretrained), setup.task
-    [found] = task.log_probabilities(setup.evaluator(state), setup.objective, [0])
+    [found] = task.log_probabilities(setup.evaluator(state), setup.objectives[0], [0])
     scores = []
     for label in range(3):
-        task.corpus.classes[setup.objective.record_of[0]] = label
-        batch = {name: x[None] for name, x in setup.objective.sample(0, None).items()}
+        task.corpus.classes[setup.objectives[0].record_of[0]] = label
+        batch = {name: x[None] for name, x in setup.objectives[0].sample(0, None).items()}
         scores.append(-setup.step.evaluate(state, batch)[0])
     np.testing.assert_allclose(found, jax.nn.log_softmax(np.array(scores)), atol=1e-4)
 
@@ -166,10 +166,10 @@ def test_validation_has_every_class_however_the_file_is_ordered(tmp_path, order)
     data = write(tmp_path / "a.jsonl", [{"text": "a", "label": n} for n in labels.tolist()])
     setup = setup_of(tmp_path, f"bert-tiny --data {data} --val-fraction 0.1")
     [held_out, last] = (
-        read(slice(None)) for read in setup.batches.in_order(setup.batches.held_out(None))
+        read(slice(None)) for read in setup.batches().in_order(setup.batches().held_out(None))
     )
     assert sum(x["targets"][x["mask"]].sum() for x in (held_out, last)) == 15
-    assert 0 < setup.batches.training(0)["targets"].mean() < 1
+    assert 0 < setup.batches().training(0)["targets"].mean() < 1
 
 
 def test_the_defaults_fit_the_data_and_a_batch_its_longest_record(tmp_path):
@@ -178,7 +178,7 @@ def test_the_defaults_fit_the_data_and_a_batch_its_longest_record(tmp_path):
     setup = setup_of(tmp_path, f"{flags} --val-fraction 0")
     config = setup.config
     assert (config.global_batch, config.steps, config.eval_every) == (32, 282, 94)
-    widths = [setup.batches.training(step, slice(1))["ids"].shape[1] for step in range(93)]
+    widths = [setup.batches().training(step, slice(1))["ids"].shape[1] for step in range(93)]
     assert sorted(widths) == [32] * 92 + [64]
 
 

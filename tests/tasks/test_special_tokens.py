@@ -190,7 +190,7 @@ def test_a_run_resumes_with_the_tokens_that_it_began_with(tmp_path, monkeypatch,
     file = tmp_path / "copy/tokenizer/tokenizer_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     flags = "t5-tiny --model.target-length 8 --data text.jsonl --tokenizer tokenizer"
-    batches = Trainer(parse_train(tiny_run("run", flags)))._batches
+    batches = Trainer(parse_train(tiny_run("run", flags)))._setup.batches()
     found = [batches.training(step)["targets"] for step in range(2, 12)]
     np.testing.assert_array_equal(found, np.load("targets.npz")["arr_0"])
     if change:

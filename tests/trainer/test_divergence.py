@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from commands import rows, run, train
-from jaxmp.config.schema import OptimizerConfig, TrainConfig
+from jaxmp.config.schema import TrainConfig
+from jaxmp.config.sections import OptimizerConfig
 from jaxmp.trainer.divergence import Divergence
 
 FP16 = "--val-fraction 0 --precision fp16-O1"

@@ -19,7 +19,7 @@ from jaxmp.cli.settings import parse_train
 from jaxmp.config.build import make_model as make_model_of
 from jaxmp.config.build import make_step
 from jaxmp.config.presets import PRESETS
-from jaxmp.config.schema import MeshConfig
+from jaxmp.config.sections import MeshConfig
 from jaxmp.plan.abstract_run import batch_types
 from jaxmp.trainer import kernel_report
 from jaxmp_kernels import choices

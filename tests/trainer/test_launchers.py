@@ -12,7 +12,7 @@ import pytest
 from jax._src import clusters, distributed
 
 import jaxmp
-from jaxmp.config.schema import ClusterConfig
+from jaxmp.config.sections import ClusterConfig
 from jaxmp.trainer import cluster
 from jaxmp.trainer.signals import StopRequest
 
