@@ -37,6 +37,8 @@ CASES = [
     "gpt2-124m --mesh.data 4 --mesh.tensor 2",
     "gpt3-175b --model.layers 32",
     "t5-41b --model.layers 8",
+    "llama-8b --global-batch 1024 --zero-stage 1 --optimizer.name muon --mesh.data 32 "
+    "--mesh.tensor 2 --mesh.sequence-parallel",
 ]
 
 

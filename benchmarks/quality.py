@@ -61,7 +61,7 @@ def prepare(dictionary, prefix):
 
 def train(variant, flags, seeds):
     """Returns the result of each seed's run, with the trainer's step, batches and validation."""
-    config = parse_train(f"{flags} {VARIANTS[variant]}".split())
+    config = parse_train(flags.split())
     objective, step = open_task(config, None).objective(), make_step(config, jaxmp.make_mesh())
     if objective.split(config.val_fraction).kept < config.steps * config.global_batch:
         raise ValueError("The text is too short to train on each token only once.")
@@ -121,8 +121,11 @@ def main():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(len(VARIANTS), context) as pool:
-        with_data = f"{flags} --data {tokens}"
-        jobs = {x: pool.submit(train, x, with_data, seeds) for x, seeds in missing.items() if seeds}
+        jobs = {
+            x: pool.submit(train, x, f"{flags} {VARIANTS[x]} --data {tokens}", seeds)
+            for x, seeds in missing.items()
+            if seeds
+        }
     for variant, job in jobs.items():
         runs[variant] |= job.result()
     others = (x for x in VARIANTS if x != BASELINE and runs[x])

@@ -85,6 +85,12 @@ WORK = {
         },
     ),
     "bert-base": Work("bert-base", 48),
+    "llama-1b, Muon": Work("llama-1b --no-pack --optimizer.name muon", 16),
+    # These are here to test the planner's times, whose constants were chosen without them.
+    "llama-1b, recomputed": Work("llama-1b --no-pack --model.checkpointing full", 16),
+    "gpt2-124m, batch of 4": Work("gpt2-124m --global-batch 4", 96),
+    "gpt2-124m, bf16-O1": Work("gpt2-124m --global-batch 16 --precision bf16-O1", 48),
+    "gpt2-124m, fp32": Work("gpt2-124m --global-batch 4 --precision fp32", 24),
     "gpt-1.3b, LoRA on attention": Work(f"gpt-1.3b {_LORA}", 24, (PEFT,)),
     "gpt-1.3b, LoRA on attention and MLP": Work(f"gpt-1.3b {_LORA} up down", 24, (PEFT,)),
     "llama-8b": Work(

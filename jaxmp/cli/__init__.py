@@ -21,7 +21,7 @@ _COMMANDS = {
     "generate": "Generates text or chats, with a run, a folder of weights or a Hugging Face model.",
     "export": "Writes a run as a folder that Hugging Face's transformers or peft can load.",
     "prepare": "Tokenizes a corpus once, into Megatron's .bin and .idx files.",
-    "plan": "Estimates whether a run will fit in memory, and on which mesh. It needs no GPU.",
+    "plan": "Estimates whether a run will fit, on which mesh, and its time. It needs no GPU.",
     "plot": "Plots the metrics of one or more runs.",
 }
 _PARSE_THEIR_ARGV = ("train", "plan")  # Their flags depend on the preset.

@@ -25,14 +25,16 @@ from jaxmp.tasks.tokenizer_choice import check_tokenizer, choose_tokenizer
 
 def command(argv: Sequence[str]) -> None:
     jax.config.update("jax_platforms", "cpu")  # Do not disturb a GPU that is in use.
-    config, hardware, devices, given_axes, zero_stages, as_json = parse_plan(argv)
+    config, hardware, devices, given_axes, zero_stages, as_json, document = parse_plan(argv)
     _check_inputs(config)
     with _rare_garbage_collection():
         if devices is None:
-            plan = estimate(config, hardware)
+            plan = estimate(config, hardware, document)
             record, lines = dataclasses.asdict(plan), text.describe_plan(plan, config, hardware)
         else:
-            ranking = rank(config, devices, hardware, given_axes, zero_stages, _with_progress)
+            ranking = rank(
+                config, devices, hardware, given_axes, zero_stages, _with_progress, document
+            )
             record = dataclasses.asdict(ranking)
             lines = text.describe_ranking(ranking, config, hardware)
         shown = "" if as_json else "\n".join(lines)  # The lines are lazy, and trace the step.

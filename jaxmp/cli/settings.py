@@ -37,6 +37,7 @@ from jaxmp.tasks.tokenizer_choice import choose_tokenizer, fitted_model
 from jaxmp.trainer.fitted_run import CLASSIFIER_SETTINGS, with_usable_batch
 from jaxmp.utils import hub
 from jaxmp.utils.paths import local_path
+from jaxmp.utils.ranges import COUNT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +53,12 @@ class _Arguments:
 
 @dataclasses.dataclass(frozen=True)
 class _PlanArguments(_Arguments):
-    """Estimates the memory and communication of `jaxmp train` with the same flags, on a CPU."""
+    """Estimates the memory, traffic and time of `jaxmp train` with the same flags, on a CPU."""
 
     devices: int | None = None
     """Rank the meshes and ZeRO stages for this many devices. Those that you give stay fixed."""
+    document_length: int | None = None
+    """With --pack, the usual tokens in a document, beyond which attention does no work."""
     hardware: Annotated[Hardware, tyro.conf.OmitArgPrefixes] = H100
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
     """Print JSON, with sizes in bytes."""
@@ -70,6 +73,7 @@ class PlanRequest(NamedTuple):
     given_axes: dict[str, int]
     zero_stages: tuple[int, ...]
     json: bool
+    document_length: int | None
 
 
 def parse_train(argv: Sequence[str]) -> TrainConfig:
@@ -94,7 +98,12 @@ def parse_plan(argv: Sequence[str]) -> PlanRequest:
     axes = {axis: size for axis, size in sizes.items() if size is not None}
     is_fixed = "zero_stage" in given or not config.optimizer.zero
     stages = (config.zero_stage,) if is_fixed else (1, 2, 3)
-    return PlanRequest(config, arguments.hardware, arguments.devices, axes, stages, arguments.json)
+    if (document := arguments.document_length) is not None:
+        COUNT.check("document_length", document, "--document-length")
+        if not config.pack:
+            raise ValueError("--document-length needs --pack. Add that, or leave it out.")
+    hardware, devices = arguments.hardware, arguments.devices
+    return PlanRequest(config, hardware, devices, axes, stages, arguments.json, document)
 
 
 def _parse[A: _Arguments](command: type[A], prog: str, argv: Sequence[str]) -> tuple[A, set[str]]:

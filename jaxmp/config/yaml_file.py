@@ -100,7 +100,7 @@ def _advice(name: str, section: str, root: Any) -> str:
         return "The preset goes on the command line: `jaxmp train PRESET --config FILE`."
     if name == "config":
         return "A config file cannot include another. Write its settings out."
-    if name in ("devices", "device_memory", "devices_per_host", "json"):
+    if name in ("devices", "device_memory", "devices_per_host", "gpu", "document_length", "json"):
         return f"It goes on the command line, as {flag(name)} of `jaxmp plan`."
     sections_of: dict[str, list[str]] = {}
     for dotted in (*vars(root), *flatten(root)):

@@ -83,6 +83,19 @@ class ModelFlops:
             total += flops * np.minimum(keys, window or length).sum(-1).mean()
         return float(total)
 
+    def attended_share(self, document: int | None = None) -> float:
+        """Returns the share of all pairs of a query and a key that self-attention does not mask.
+
+        `document` is the length of the packed documents, if a sequence has several.
+        """
+        attended = pairs = 0.0
+        for key, flops in self._blocks_at(self._model.config.lengths).per_pair.items():
+            length, causal, window = key
+            keys = np.arange(length) % (document or length) + 1 if causal else [length] * length
+            attended += flops * np.minimum(keys, window or length).sum()
+            pairs += flops * length**2
+        return attended / pairs if pairs else 1
+
 
 class _Blocks:
     """Counts the FLOPs of a model's blocks, for sequences of the given `lengths`."""

@@ -1,22 +1,27 @@
-"""Plans a run on one mesh: its memory, its traffic and its pipeline bubble."""
+"""Plans a run on one mesh: its memory, its traffic, its pipeline bubble and its time."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from jaxmp.config.schema import TrainConfig
 from jaxmp.config.sections import MeshConfig
+from jaxmp.data.phases import Phase, Phases
 from jaxmp.engine.pipeline.schedule import IDLE, one_forward_one_backward
 from jaxmp.engine.state import bytes_per_device
 from jaxmp.engine.step import TrainStep
 from jaxmp.mesh import AXES, DATA, PIPELINE, TENSOR
+from jaxmp.metrics.flops import ModelFlops
 from jaxmp.parallel.reducer import ReduceSpec
 from jaxmp.plan import abstract_run, ir, memory, traffic
 from jaxmp.plan.hardware import H100, Fit, Hardware
 from jaxmp.utils import trees
+
+_SECONDS_A_DAY = 86_400
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +42,29 @@ class Memory:
 
 
 @dataclasses.dataclass(frozen=True)
+class Time:
+    """Estimates a step of the full batch, and all steps of the run, without validating and saving.
+
+    `basis` says whether such estimates have been compared with timed runs. The run's own figures
+    are None if its length depends on the data, which a plan does not read.
+    """
+
+    gpu: str
+    basis: Literal["checked against runs", "calculated"]
+    step_seconds: float
+    tokens_per_second: float
+    tokens: int | None
+    days: float | None
+    gpu_days: float | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Plan:
     """Estimates one mesh at one ZeRO stage. Its fields are the keys of `jaxmp plan --json`.
 
     `zero_saving` is the optimizer state that ZeRO saves as a fraction of the ideal, or None without
-    ZeRO. `sent` has the bytes that the busiest device sends over each axis per step. `cost` is a
-    step's seconds at data-sheet rates, which serves to rank plans and does not predict a real time.
+    ZeRO. `sent` has the bytes that the busiest device sends over each axis per step. `cost`, by
+    which plans are ranked, is `time.step_seconds`.
     """
 
     mesh: dict[str, int]
@@ -56,9 +78,11 @@ class Plan:
     sent: dict[str, int]
     bubble: float
     cost: float
+    time: Time
 
 
-def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
+def estimate(config: TrainConfig, hardware: Hardware = H100, document: int | None = None) -> Plan:
+    """`document` is the length of packed documents. By default one fills a sequence."""
     config.check()
     hardware.check()
     mesh = abstract_run.mesh_of(config)
@@ -69,7 +93,8 @@ def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
     traced = ir.read(abstract_run.trace(config, step))
     needed = _memory(config, step, traced)
     is_sharded = config.optimizer.zero and data > 1
-    cost = traffic.cost(traced, mesh.shape, hardware)
+    attended = ModelFlops(abstract_run.model_of(config)).attended_share(document)
+    cost = traffic.cost(traced, mesh.shape, hardware, attended)
     return Plan(
         mesh={axis: mesh.shape[axis] for axis in AXES},
         zero_stage=config.zero_stage,
@@ -82,7 +107,24 @@ def estimate(config: TrainConfig, hardware: Hardware = H100) -> Plan:
         sent=dict(zip(AXES, map(round, cost.sent.max(0)), strict=True)),
         bubble=bubble(ranks, config.mesh.virtual_stages, microbatches),
         cost=float(cost.seconds),
+        time=_time(config, float(cost.seconds), mesh.size, hardware),
     )
+
+
+def _time(config: TrainConfig, seconds: float, devices: int, hardware: Hardware) -> Time:
+    """A smaller batch of the ramp is taken to have the full one's tokens a second."""
+    per_sample = sum(config.model.lengths)
+    rate = config.global_batch * per_sample / seconds
+    is_checked = (
+        hardware.gpu == "h100" and devices == 1 and config.policy.compute_dtype != np.float32
+    )
+    basis: Any = "checked against runs" if is_checked else "calculated"
+    if config.epochs is not None:
+        return Time(hardware.gpu, basis, seconds, rate, None, None, None)
+    ramp = Phase(0, config.global_batch, config.ramp_batches, config.ramp_steps)
+    tokens = Phases([ramp]).samples(config.steps) * per_sample
+    days = tokens / rate / _SECONDS_A_DAY
+    return Time(hardware.gpu, basis, seconds, rate, tokens, days, days * devices)
 
 
 def memory_of(config: TrainConfig, step: TrainStep | None = None) -> Memory:

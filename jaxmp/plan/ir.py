@@ -28,6 +28,8 @@ _UNEXPORTED = {x.name: x for x in (SHARD_MAP, REDUCE_SCATTER, PVARY)} | {
     "psum_invariant": lax.psum_p,
     "all_gather_invariant": lax.all_gather_p,
 }
+ALL_REDUCES = {lax.psum_p, lax.pmax_p, lax.pmin_p}
+COLLECTIVES = {*ALL_REDUCES, lax.all_gather_p, REDUCE_SCATTER, lax.all_to_all_p, lax.ppermute_p}
 
 
 @dataclasses.dataclass(eq=False, slots=True)

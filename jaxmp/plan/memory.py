@@ -2,11 +2,8 @@
 
 The operations run in the order in which they were traced. An array is live from the operation that
 writes it to the last one that reads it, and the peak is the largest sum of live bytes at any
-operation. A loop or a conditional adds the peak of its body while it runs.
-
-Many values never get a buffer, so they are removed first. A view such as a reshape, or an update in
-place, aliases its operand. An elementwise result is fused into its readers, which then keep its
-operands live instead.
+operation. A loop or a conditional adds the peak of its body while it runs. Views and fused
+values get no buffer, so they are removed first.
 """
 
 import collections
@@ -16,21 +13,14 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
-from jaxmp.plan.ir import BARRIER, KERNEL, PVARY, SHARD_MAP, Operation, Program, Value
-from jaxmp.plan.traffic import COLLECTIVES
-
-_VIEWS = {lax.reshape_p, lax.squeeze_p, lax.stop_gradient_p, lax.copy_p, primitives.name_p, PVARY}
-_IN_PLACE = {lax.dynamic_update_slice_p, lax.scatter_p, lax.scatter_add_p}
-_CONTROL_FLOW = {lax.scan_p, lax.while_p, lax.cond_p, SHARD_MAP}
-_UNFUSED = {lax.dot_general_p, lax.sort_p, KERNEL, *_CONTROL_FLOW, *COLLECTIVES}
-"""These read their operands from memory. Any other operation can compute them in its fusion."""
+from jaxmp.plan.fusion import UNFUSED, fuse
+from jaxmp.plan.ir import KERNEL, Operation, Program, Value
 
 
 def peak(program: Program, *, outputs: bool = True) -> int:
     """Returns the peak in bytes, without the inputs. The outputs count only with `outputs`."""
-    operations, roots = _without_views(program)
-    results = {roots.get(x, x) for x in program.outputs}
-    steps = _with_late_loops(_fused(operations, results))
+    fusions, results = fuse(program)
+    steps = _with_late_loops(fusions)
     born: dict[Value, int] = {}
     dies: dict[Value, int] = {}
     made = {x for operation in steps for x in operation.outputs}
@@ -39,7 +29,7 @@ def peak(program: Program, *, outputs: bool = True) -> int:
             born.setdefault(x, time)
             dies[x] = time
         # A copy of an input, or an array of zeros, is not allocated until it is first read.
-        if operation.primitive in _UNFUSED or not made.isdisjoint(operation.inputs):
+        if operation.primitive in UNFUSED or not made.isdisjoint(operation.inputs):
             born |= dict.fromkeys(operation.outputs, time)
     dies |= dict.fromkeys(results, len(steps))
 
@@ -63,53 +53,6 @@ def peak(program: Program, *, outputs: bool = True) -> int:
         if operation.bodies and operation.primitive is not KERNEL:
             transient[time] += max(peak(body, outputs=False) for body in operation.bodies)
     return int((allocated.cumsum() + transient).max())
-
-
-def _without_views(program: Program) -> tuple[list[Operation], dict[Value, Value]]:
-    """Returns the operations with each alias replaced by its root array, and the aliases' roots."""
-    roots: dict[Value, Value] = {}
-    operations = []
-    for operation in program.operations:
-        inputs = [roots.get(x, x) for x in operation.inputs]
-        if operation.primitive in (*_VIEWS, *_IN_PLACE, BARRIER):
-            roots[operation.outputs[0]] = inputs[0]
-            operation = operation._replace(outputs=[])
-        if operation.primitive not in _VIEWS:  # A barrier stays, because it ends a fusion.
-            operations.append(operation._replace(inputs=inputs))
-    return operations, roots
-
-
-def _fused(operations: list[Operation], results: set[Value]) -> list[Operation]:
-    """Returns the operations that write to memory, each with the arrays in memory that it reads.
-
-    Like XLA, this computes an elementwise result within each of its readers, if that moves
-    fewer bytes than storing it.
-    """
-    readers = collections.Counter(x for operation in operations for x in set(operation.inputs))
-    stored = set(results)
-    for operation in operations:
-        if operation.primitive in _UNFUSED or operation.primitive is BARRIER:
-            stored.update(operation.inputs)
-        elif operation.primitive in _IN_PLACE:
-            stored.add(operation.inputs[0])
-    sources: dict[Value, set[Value]] = {}
-    steps = []
-    for operation in operations:
-        reads = set().union(*(sources.get(x, (x,)) for x in operation.inputs))
-        is_reduction = operation.primitive.name.startswith("reduce_")  # JAX has a dozen of these.
-        fuses = not (is_reduction or operation.primitive in _UNFUSED)
-        size = sum(x.bytes for x in reads)
-        kept = []
-        for x in operation.outputs:
-            # Fused, each reader reads the sources. Stored, x is written once and read by each.
-            is_cheaper = readers[x] * size <= size + x.bytes + readers[x] * x.bytes
-            if fuses and x not in stored and is_cheaper:
-                sources[x] = reads
-            else:
-                kept.append(x)
-        if kept or not operation.outputs:
-            steps.append(operation._replace(inputs=list(reads), outputs=kept))
-    return steps
 
 
 def _with_late_loops(steps: list[Operation]) -> list[Operation]:

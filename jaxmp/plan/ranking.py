@@ -38,10 +38,12 @@ def rank(
     given: Mapping[str, int],
     zero_stages: Sequence[int],
     track: Callable[[list[TrainConfig]], Iterable[TrainConfig]],
+    document: int | None = None,
 ) -> Ranking:
     """Returns the plans that fit, by cost, and then the others, by memory.
 
     The axes in `given` keep their size. `track` wraps the slow loop, to show its progress.
+    `document` is as in `estimate`.
     """
     Range(at_least=1, at_most=MOST_DEVICES).check("devices", devices, "--devices")
     hardware.check()
@@ -71,7 +73,7 @@ def rank(
             left_out += [LeftOut(mesh, NO_ROOM, x.zero_stage) for x in staged if x not in have_room]
         else:
             left_out.append(LeftOut(mesh, NO_ROOM))
-    plans = [estimate(candidate, hardware) for candidate in track(possible)]
+    plans = [estimate(candidate, hardware, document) for candidate in track(possible)]
     return Ranking(sorted(plans, key=_order), left_out)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxmp.config.schema import TrainConfig
 from jaxmp.mesh import DATA, PIPELINE
-from jaxmp.plan.estimate import Plan
+from jaxmp.plan.estimate import Plan, Time
 from jaxmp.plan.hardware import DEFAULT_SHARE, LARGEST_SHARE, MARGIN, Hardware
 from jaxmp.plan.ranking import NO_ROOM, Ranking, on_mesh
 from jaxmp.plan.remedies import Remedy, Search
@@ -41,6 +41,8 @@ def describe_plan(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterat
     if plan.zero_saving is not None:
         yield f"{'ZeRO saves, of the ideal':28}{plan.zero_saving:>12.1%}"
     yield ""
+    yield from _describe_time(plan.time, config)
+    yield ""
     yield from _describe_fit(plan, config, hardware)
 
 
@@ -54,13 +56,13 @@ def describe_ranking(ranking: Ranking, config: TrainConfig, hardware: Hardware) 
             "memory",
             "sent",
             "bubble",
-            "cost",
+            "step",
             "fits",
         ]
-        yield from _table([header, *(_row(plan, plans[0].cost) for plan in plans)])
+        yield from _table([header, *(_row(plan) for plan in plans)])
         yield (
-            "\nPlans that fit come first, by cost: a step's matmuls, traffic and waiting at an "
-            "H100's nominal rates.\n"
+            "\nPlans that fit come first, by the time of a step, which is calculated from the "
+            f"{hardware.gpu.upper()}'s published rates.\n"
         )
     reasons = collections.defaultdict(list)
     for entry in ranking.left_out:
@@ -73,7 +75,8 @@ def describe_ranking(ranking: Ranking, config: TrainConfig, hardware: Hardware) 
             yield f"  {', '.join(meshes[:_LISTED])}{more}: {reason}"
         yield ""
     if plans and plans[0].fits != "no":
-        yield f"Best: {_flags(plans[0], config)}"
+        yield from _describe_time(plans[0].time, config)
+        yield f"\nBest: {_flags(plans[0], config)}"
         yield from _describe_fit(plans[0], config, hardware)
     elif plans or NO_ROOM in reasons:
         yield "No mesh fits. Try more --devices."
@@ -116,11 +119,25 @@ def _describe_model(parameters: int, config: TrainConfig) -> str:
     )
 
 
+def _describe_time(time: Time, config: TrainConfig) -> Iterator[str]:
+    basis = "within 15% of the runs timed there"
+    if time.basis == "calculated":
+        basis = "calculated from its published rates, and not compared with a run"
+    yield f"Time on the {time.gpu.upper()}, {basis}"
+    rows = {"a step": _duration(time.step_seconds), "tokens/s": _rounded(time.tokens_per_second)}
+    if time.days is not None and time.gpu_days is not None:
+        rows[f"{config.steps:,} step(s)"] = _duration(time.days * 86_400)
+        rows |= {"tokens": f"{time.tokens:.3g}", "GPU-days": _rounded(time.gpu_days)}
+    yield from (f"  {name:26}{text:>12}" for name, text in rows.items())
+    if time.days is None:
+        yield "A plan reads no data, so give --steps in place of --epochs for the run's time."
+
+
 def _describe_fit(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:
     given = config.memory_fraction
     most = max(given or 0, LARGEST_SHARE)
     present, largest = (_size(hardware.limit(x)) for x in (given or DEFAULT_SHARE, most))
-    total, device = plan.memory.total, f"{hardware.device_memory:g} GiB"
+    total, device = plan.memory.total, f"{hardware.gib:g} GiB"
     if plan.fits == "yes":
         how = f"with --memory-fraction {given}" if given else "by default"
         yield f"It fits: JAX takes {present} of a device's {device} {how}."
@@ -151,7 +168,7 @@ def _flags(plan: Plan, config: TrainConfig) -> str:
     return flags
 
 
-def _row(plan: Plan, unit: float) -> list[str]:
+def _row(plan: Plan) -> list[str]:
     return [
         *map(str, plan.mesh.values()),
         "off" if plan.zero_saving is None else str(plan.zero_stage),
@@ -159,7 +176,7 @@ def _row(plan: Plan, unit: float) -> list[str]:
         _size(plan.memory.total),
         _size(sum(plan.sent.values())),
         f"{plan.bubble:.1%}",
-        f"{plan.cost / unit:.2f}",
+        _duration(plan.cost),
         plan.fits,
     ]
 
@@ -168,6 +185,17 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
     for row in rows:
         yield "  ".join([*map(str.rjust, row, widths), row[-1]])
+
+
+def _duration(seconds: float) -> str:
+    units = {"days": 86_400, "h": 3600, "min": 60, "s": 1}
+    unit, length = next(((x, n) for x, n in units.items() if seconds >= 2 * n), ("ms", 1e-3))
+    return f"{_rounded(seconds / length)} {unit}"
+
+
+def _rounded(x: float) -> str:
+    """Shows three digits, since an estimate has no more."""
+    return f"{float(f'{x:.3g}'):,.12g}"
 
 
 def _size(size: int) -> str:

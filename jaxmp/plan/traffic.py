@@ -1,15 +1,14 @@
-"""Counts the bytes that a program sends over each mesh axis, and its time at data-sheet rates.
+"""Counts the bytes that a program sends over each mesh axis, and adds up its time.
 
 Collectives are counted as rings: over n ranks, a device sends (n - 1) / n of the array in an
 all-gather or a reduce-scatter, and twice that in an all-reduce. The time is that of the traffic
-and the matmuls, with no overlap.
+and of `device_time`, with no overlap.
 
 In a pipeline, a conditional chooses each rank's pass at each tick from a constant schedule table.
 The walk follows that table to the conditional, so that each rank is charged for its own passes.
 """
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,11 +17,9 @@ from jax import lax
 
 from jaxmp.mesh import AXES, DATA, PIPELINE, TENSOR
 from jaxmp.optim.layout import as_axes
-from jaxmp.plan.hardware import FLOPS, Hardware
-from jaxmp.plan.ir import REDUCE_SCATTER, Operation, Program, Value
-
-_ALL_REDUCES = {lax.psum_p, lax.pmax_p, lax.pmin_p}
-COLLECTIVES = {*_ALL_REDUCES, lax.all_gather_p, REDUCE_SCATTER, lax.all_to_all_p, lax.ppermute_p}
+from jaxmp.plan import device_time
+from jaxmp.plan.hardware import Hardware
+from jaxmp.plan.ir import ALL_REDUCES, COLLECTIVES, KERNEL, Operation, Program, Value
 
 
 class Cost(NamedTuple):
@@ -32,13 +29,18 @@ class Cost(NamedTuple):
     seconds: float
 
 
-def cost(program: Program, sizes: Mapping[str, int], hardware: Hardware) -> Cost:
+def cost(
+    program: Program, sizes: Mapping[str, int], hardware: Hardware, attended: float = 1
+) -> Cost:
+    """`attended` is as in `device_time.seconds`."""
     links = [hardware.link_rate(sizes, axis) for axis in AXES]
+
+    own_seconds = functools.cache(lambda x: device_time.seconds(x, hardware.rates, attended))
 
     @functools.cache
     def walk(program: Program, *input_tables: Value | None) -> Cost:
         table_of = dict(zip(program.inputs, input_tables, strict=False))
-        sent, seconds = np.zeros((sizes[PIPELINE], len(AXES))), 0.0
+        sent, seconds = np.zeros((sizes[PIPELINE], len(AXES))), own_seconds(program)
         for operation in program.operations:
             primitive = operation.primitive
             tables = [x if _is_schedule_table(x) else table_of.get(x) for x in operation.inputs]
@@ -47,8 +49,8 @@ def cost(program: Program, sizes: Mapping[str, int], hardware: Hardware) -> Cost
                 seconds += (added.max(0) / links).sum()
             elif "axis_name" in operation.params and primitive is not lax.axis_index_p:
                 raise NotImplementedError(f"The plan cannot count JAX's {primitive.name!r}.")
-            elif primitive is lax.dot_general_p:
-                seconds += _matmul_seconds(operation)
+            elif primitive is KERNEL:
+                continue
             elif primitive is lax.cond_p:
                 mean = _mean_tick([walk(body) for body in operation.bodies], tables[0])
                 sent, seconds = sent + mean.sent, seconds + mean.seconds
@@ -88,17 +90,9 @@ def _sent(operation: Operation, sizes: Mapping[str, int]) -> np.ndarray:
     if primitive is lax.ppermute_p:
         sent[[source for source, _ in params["perm"]], AXES.index(PIPELINE)] = size
         return sent
-    rounds = 2 if primitive in _ALL_REDUCES else 1
+    rounds = 2 if primitive in ALL_REDUCES else 1
     axes = as_axes(params.get("axis_name") or params.get("axes"))
     for axis in (axis for axis in (TENSOR, DATA, PIPELINE) if axis in axes):
         sent[:, AXES.index(axis)] = rounds * size * (1 - 1 / sizes[axis])
         size /= sizes[axis]
     return sent
-
-
-def _matmul_seconds(operation: Operation) -> float:
-    (contracted, _), _ = operation.params["dimension_numbers"]
-    left, result = operation.inputs[0], operation.outputs[0]
-    flops = 2 * math.prod(left.shape[dim] for dim in contracted) * math.prod(result.shape)
-    is_fp8 = left.bytes == math.prod(left.shape)
-    return flops / (2 * FLOPS if is_fp8 else FLOPS)
