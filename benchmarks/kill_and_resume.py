@@ -2,7 +2,8 @@
 
     python benchmarks/kill_and_resume.py --kills 50
 
-The run is a small GPT with dropout, in bf16-O2 with ZeRO on two virtual CPU devices.
+Each run is a small GPT with dropout, in bf16-O2 with ZeRO on two virtual CPU devices. One has AdamW
+and one corpus. The other has Muon, a blend of three and a batch that grows twice.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import os
 import random
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -19,13 +21,19 @@ from pathlib import Path
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
-from common import RESULTS, write_results
+from common import RESULTS, stored_rows, write_results
 
 MOMENTS = ("during a save", "after a step", "during a save", "at any time")
 FLAGS = (
     "--cpu-devices 2 --steps 400 --checkpoint-every 10 --eval-every 25 --sample-bytes 0 "
     "--global-batch 8 --model.hidden 64 --model.sequence-length 32 --model.dropout 0.1"
 )
+CORPORA = "email", "json", "asyncio"  # These are folders of Python's standard library.
+RUNS = {
+    "AdamW": "",
+    "Muon, blended": "--optimizer.name muon --optimizer.schedule wsd --data-weights 5 1 3 "
+    "--ramp-batches 2 4 --ramp-steps 95 205 --micro-batch 1 --keep-every 100",
+}
 
 
 def command(arguments, out):
@@ -93,7 +101,7 @@ def _unfinished(out):
 
 
 def _differences(run, whole):
-    """The steps whose metrics differ, and the arrays whose bits do in the last checkpoint."""
+    """The steps whose metrics differ, the last checkpoint's arrays that do, and lost saves."""
     timed = "tokens_per_second", "model_flops_per_second", "mfu"
     rows = [
         [json.loads(line) | dict.fromkeys(timed) for line in lines.splitlines()]
@@ -105,24 +113,38 @@ def _differences(run, whole):
     like = {name: np.zeros(x.shape, x.dtype) for name, x in types.items()}
     ours, theirs = (ocp.load(out / last, like) for out in (run, whole))
     arrays = [name for name in like if ours[name].tobytes() != theirs[name].tobytes()]
-    return steps + arrays + [path.name for path in run.glob("checkpoints/damaged-*")]
+    kept = [json.loads((out / "run.json").read_text())["kept"] for out in (run, whole)]
+    lost = [f"kept {x}" for x in kept[1] if x not in kept[0] or not any(run.glob(f"*/{x}"))]
+    return steps + arrays + lost + [path.name for path in run.glob("checkpoints/damaged-*")]
+
+
+def write_corpora(folder):
+    for name in CORPORA:
+        files = sorted(Path(sysconfig.get_path("stdlib"), name).glob("*.py"))
+        (path := folder / f"{name}.txt").write_bytes(b"".join(map(Path.read_bytes, files)))
+        yield str(path)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=RESULTS / "kill_and_resume.json")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["XDG_CACHE_HOME"] = folder  # The compilation cache is on, as it is for a user.
-        found, differences = kill_and_resume(
-            Path(folder), FLAGS.split(), options.kills, seed=options.seed
-        )
-    results = {"flags": FLAGS, "kills": found, "differences": differences}
-    write_results(options.out, results)
+    results = stored_rows(options.out, RUNS)
+    for name in options.runs:
+        flags = f"{FLAGS} {RUNS[name]}".strip()
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["XDG_CACHE_HOME"] = scratch  # The compilation cache is on, as for a user.
+            data = ["--data", *write_corpora(Path(scratch))] if "--data-weights" in flags else []
+            found, differences = kill_and_resume(
+                Path(scratch), [*flags.split(), *data], options.kills, seed=options.seed
+            )
+        results[name] = {"flags": flags, "kills": found, "differences": differences}
+        write_results(options.out, results)
     print(json.dumps(results, indent=1))
-    return any(differences.values())
+    return any(any(row["differences"].values()) for row in results.values())
 
 
 if __name__ == "__main__":

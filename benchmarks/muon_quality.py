@@ -17,7 +17,7 @@ from pathlib import Path
 from common import RESULTS, write_results
 from quality import FLAGS, paired, prepare, train
 
-FIRST_RATES = {"adamw": (5e-4, 1e-3, 2e-3), "muon": (1e-3, 2e-3, 4e-3)}
+FIRST_RATES = {"adamw": (2.5e-4, 5e-4, 1e-3, 2e-3), "muon": (5e-4, 1e-3, 2e-3, 4e-3)}
 
 
 def best_rate(runs):

@@ -46,7 +46,7 @@ def dry_run(tmp_path):
         (575, "9.0", "cuda12"),
         (580, "7.5", "cuda"),
         (590, "12.0 10.0", "cuda"),
-        (580, "", "tensorboard"),
+        (580, "", "wandb"),
     ],
 )
 def test_make_takes_the_cuda_that_runs_on_every_gpu(dry_run, driver, capabilities, extra):

@@ -21,7 +21,7 @@ class TensorBoardLog:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._folder, self._event = folder, Event
-        with atomic_io.writing(folder):
+        with atomic_io.writing(folder, fix=""):
             folder.mkdir(exist_ok=True)
             older = list(folder.glob(f"{_EVENTS}*.jaxmp"))
             for events in older:
@@ -36,8 +36,12 @@ class TensorBoardLog:
             start = Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START))
             for event in (Event(wall_time=time.time(), file_version="brain.Event:2"), start, start):
                 self._writer.write(event.SerializeToString())
-        for row in earlier:
-            self.add(row)
+        try:
+            for row in earlier:
+                self.add(row)
+        except OSError:
+            self.close()
+            raise
 
     def add(self, row: Row) -> None:
         event = self._event(wall_time=time.time(), step=row["step"])
@@ -45,7 +49,7 @@ class TensorBoardLog:
             if name != "step":
                 number = value if value is not None and math.isfinite(value) else math.nan
                 event.summary.value.add(tag=name, simple_value=number)
-        with atomic_io.writing(self._folder):
+        with atomic_io.writing(self._folder, fix=""):
             self._writer.write(event.SerializeToString())
             self._writer.flush()
 

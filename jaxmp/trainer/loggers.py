@@ -60,7 +60,7 @@ class Loggers:
             yield
         except Exception as error:
             self._warn(
-                f"--{name} has failed: {str(error).rstrip('.') or type(error).__name__}. The run "
+                f"--{name} has failed: {str(error).rstrip('. ') or type(error).__name__}. The run "
                 f"goes on without it. {jsonl.NAME} has every step, and the next start sends them."
             )
             if log := self._open.pop(name, None):

@@ -13,6 +13,7 @@ import pytest
 
 from chats import LLAMA, TOKENIZER, set_day, task_of, write
 from commands import FIXTURES, rows, tiny_run, train
+from jaxmp.checkpoint import run_record
 from jaxmp.cli.settings import parse_train
 from jaxmp.trainer.startup import RunSetup
 from labelled import evaluated
@@ -96,6 +97,31 @@ def test_a_classifier_and_its_export_keep_their_task(enter, capsys):
         found = evaluated(capsys, source, "tickets.csv", "--mesh.data 1")
         assert [*found["classes"]] == ["no", "yes"]
         assert found["loss"] == pytest.approx(expected["val_loss"], rel=0.02)  # That was in bf16.
+
+
+def test_a_blend_keeps_its_order_its_phases_and_muons_state(enter):
+    enter("run-v6")  # Its second phase starts at its checkpoint.
+    flags = "--data c.txt a.txt b.txt --data-weights 3 5 2 --global-batch 6 --optimizer.name muon"
+    assert_same_batches(flags := f"{flags} --model.pad-vocab-to 1")
+    assert train("run", f"{flags} --steps 3 --keep-checkpoints 1") == 0
+    assert sorted(x.name for x in Path("run/checkpoints").iterdir()) == ["2", "3"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"phases": []},
+        {"phases": [{"step": 0, "global_batch": 4}]},
+        {"phases": [{"step": 0, "global_batch": 0, "data_weights": [1, 1, 1]}]},
+        {"phases": [{"step": 0, "global_batch": 4, "data_weights": [1, -1, 1]}]},
+        {"kept": ["2"]},
+    ],
+)
+def test_damaged_phases_are_refused(enter, change):
+    enter("run-v6")
+    Path("run/run.json").write_text(json.dumps(stored() | change))
+    with pytest.raises(ValueError, match="is damaged"):
+        run_record.find("run")
 
 
 def test_a_run_remembers_its_fields(tmp_path):

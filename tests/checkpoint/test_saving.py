@@ -17,10 +17,10 @@ import jaxmp
 from bare_models import abstract_step, numbered
 from commands import FIXTURES, files, losses, rows, run, train
 from helpers import assert_same_bits
-from jaxmp.checkpoint import orbax_io
+from jaxmp.checkpoint import orbax_io, run_record
 from jaxmp.config.schema import TrainConfig
 from jaxmp.config.sections import OptimizerConfig
-from jaxmp.trainer.run_folder import with_original_warmup
+from jaxmp.trainer.resuming import with_original_schedule
 from processes import free_port, run_job
 
 WRITTEN = (
@@ -223,7 +223,7 @@ def test_a_continued_run_keeps_the_warm_up_that_it_began_with(old_run, capsys):
     assert "warmup" not in capsys.readouterr().out
 
     def warmup(config):
-        return with_original_warmup(config, old_run).optimizer.warmup_steps
+        return with_original_schedule(config, run_record.find(old_run)).optimizer.warmup_steps
 
     assert warmup(TrainConfig(steps=900)) == 1
     assert warmup(TrainConfig(steps=900, optimizer=OptimizerConfig(warmup_steps=70))) == 70

@@ -95,7 +95,9 @@ def test_ctrl_c_saves_although_it_ends_the_reader_of_the_output_too(tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen([sys.executable, *arguments], **pipes) as process:
         try:
-            output = b"".join(process.stdout.readline() for _ in range(8))
+            output = b""
+            while b"validation loss" not in output and (line := process.stdout.readline()):
+                output += line
             process.stdout.close()
             process.send_signal(signal.SIGINT)
             assert process.wait(60) == 130
