@@ -1,10 +1,11 @@
-"""The total of `jaxmp plan` beside the memory that an H100 needs.
+"""The memory and the step time of `jaxmp plan` beside what an H100 needs.
 
 python benchmarks/plan_accuracy.py [--out FILE] [--compile [FLAGS...]] [--jobs N]
 
-It plans each of jaxmp's rows in train_step.py, whose peaks it reads from that script's results,
-and each of the cases below, whose peaks it keeps from its own. That needs no GPU. --compile needs
-an H100: it compiles the cases, or only those given, and takes XLA's buffer assignment for the peak.
+It plans each of jaxmp's rows in train_step.py, whose peaks and times it reads from that script's
+results, and each of the cases below, whose peaks it keeps from its own. That needs no GPU.
+--compile needs an H100: it compiles the cases, or only those given, and takes XLA's buffer
+assignment for the peak.
 """
 
 import argparse
@@ -18,8 +19,8 @@ import jax
 
 from common import RESULTS, compile_for_h100s, device_bytes, in_own_process, stored_rows
 from jaxmp.cli.settings import parse_train
-from jaxmp.plan.estimate import memory_of
-from workloads import JAXMP, ROWS, configured
+from jaxmp.plan.estimate import estimate
+from workloads import JAXMP, ROWS, configured, document_lengths
 
 CASES = [
     "gpt-1.3b --micro-batch 2",
@@ -48,13 +49,18 @@ def compiled_gib(case):
     return device_bytes(compile_for_h100s(dataclasses.replace(config, mesh=mesh))[0]) / 2**30
 
 
-def compared(name, how, peak, config):
-    """Prints a row of the manual's table, and returns its figures."""
-    planned = memory_of(config).total / 2**30
-    error = planned / peak - 1
-    print(f"| {name} | {how.title()} | {peak:.2f} | {planned:.2f} | {error:+.1%} |", flush=True)
-    figures = {"peak_gib": peak, "planned_gib": planned, "error": error}
-    return {"how": how} | {key: round(x, 3) for key, x in figures.items()}
+def compared(name, config, peak, step_ms=None):
+    """Prints and returns a case's figures. One that was only compiled has no `step_ms`."""
+    document = round(document_lengths(1000).mean()) if "short documents" in name else None
+    plan = estimate(config, document=document)
+    planned, planned_ms = plan.memory.total / 2**30, plan.time.step_seconds * 1e3
+    figures = {"peak_gib": peak, "planned_gib": planned, "error": planned / peak - 1}
+    if step_ms:
+        figures |= {"step_ms": step_ms, "planned_ms": planned_ms}
+        figures["time_error"] = planned_ms / step_ms - 1
+    row = {"how": "run" if step_ms else "compiled"} | {k: round(x, 3) for k, x in figures.items()}
+    print(name, row, flush=True)
+    return row
 
 
 def main():
@@ -79,10 +85,9 @@ def main():
     results, runs = {}, stored_rows(RESULTS / "train_step.json", ROWS)
     for name in (name for name, row in ROWS.items() if row.side == JAXMP and name in runs):
         with configured(name) as config:
-            label = name.replace(f": {JAXMP}", "")
-            results[name] = compared(label, "run", runs[name]["peak_gib"], config)
+            results[name] = compared(name, config, runs[name]["peak_gib"], runs[name]["step_ms"])
     for case, peak in peaks.items():
-        results[case] = compared(f"`{case}`", "compiled", peak, parse_train(case.split()))
+        results[case] = compared(case, parse_train(case.split()), peak)
     arguments.out.write_text(json.dumps({"cases": results}, indent=1) + "\n")
 
 

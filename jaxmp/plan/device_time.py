@@ -97,4 +97,4 @@ def _flops(matmul: Operation) -> int:
 def _matmul_seconds(matmul: Operation, gpu: GPU) -> float:
     itemsize = matmul.inputs[0].bytes // max(math.prod(matmul.inputs[0].shape), 1)
     rates = {1: gpu.fp8_flops, 4: gpu.fp32_flops}
-    return _flops(matmul) / rates.get(itemsize, gpu.flops) / _OF_PEAK
+    return _flops(matmul) / (rates.get(itemsize) or gpu.flops) / _OF_PEAK

@@ -85,6 +85,10 @@ def estimate(config: TrainConfig, hardware: Hardware = H100, document: int | Non
     """`document` is the length of packed documents. By default one fills a sequence."""
     config.check()
     hardware.check()
+    if config.policy.matmul == "fp8" and hardware.rates.fp8_flops is None:
+        raise ValueError(
+            f"The {hardware.gpu.upper()} has no FP8. Use --precision bf16-O2, or another --gpu."
+        )
     mesh = abstract_run.mesh_of(config)
     hardware.check_tensor(mesh.shape[TENSOR], mesh.size)
     data, ranks = mesh.shape[DATA], mesh.shape[PIPELINE]

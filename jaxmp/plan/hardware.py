@@ -26,7 +26,7 @@ class GPU(NamedTuple):
 
     memory: float
     flops: float
-    fp8_flops: float
+    fp8_flops: float | None
     fp32_flops: float
     bandwidth: float
     nvlink: float
@@ -34,7 +34,7 @@ class GPU(NamedTuple):
 
 
 GPUS = {
-    "a100": GPU(79.15, 312e12, 312e12, 19.5e12, 2039e9, 300e9, 25e9),  # It has no FP8.
+    "a100": GPU(79.15, 312e12, None, 19.5e12, 2039e9, 300e9, 25e9),
     "h100": GPU(79.17, 989e12, 1979e12, 67e12, 3350e9, 450e9, 50e9),
     "h200": GPU(139.8, 989e12, 1979e12, 67e12, 4800e9, 450e9, 50e9),
     "b200": GPU(178.3, 2250e12, 4500e12, 75e12, 7700e9, 900e9, 50e9),

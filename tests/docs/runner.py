@@ -49,6 +49,8 @@ def _run_block(block, page, namespace, config):
         case "sh":
             for line in block.text.replace("\\\n", " ").splitlines():
                 _shell(line, config)
+        case "bash":
+            _batch_script(block.text, config)
         case "yaml":
             _yaml(block.text)
         case "jsonl":
@@ -57,6 +59,17 @@ def _run_block(block, page, namespace, config):
             raise AssertionError("A text block is output, but nothing before this one prints it.")
         case other:
             raise AssertionError(f"No runner for a block in {other!r}.")
+
+
+def _batch_script(text, config):
+    """Runs a Slurm script with stand-ins for its commands, and then the line that `srun` got."""
+    for status, requeues in ((0, False), (2, False), (124, True)):
+        fakes = f'srun() {{ echo srun "$@"; return {status}; }}; scontrol() {{ echo "$@"; }}\n'
+        variables = os.environ | {"SLURM_JOB_ID": "7"}
+        done = subprocess.run(["bash", "-c", fakes + text], env=variables, capture_output=True)
+        line, *others = done.stdout.decode().splitlines()
+        assert (done.returncode, others) == (status, ["requeue 7"] * requeues), done.stderr
+    _shell(line, config)
 
 
 def _yaml(text):
@@ -101,6 +114,9 @@ def _jaxmp(arguments, devices=None):
     """`devices` are those that a launcher gives."""
     if arguments[0] != "train" or "--help" in arguments:
         return _succeed(arguments)
+    if "--branch-from" in arguments:  # The tiny run has not come as far as the page's.
+        run = Path(arguments[place := arguments.index("--branch-from") + 1]).parents[1]
+        arguments[place] = f"{run}/checkpoints/{run_record.newest_step(run)}"
     config = parse_train(arguments[1:])
     config.check()
     mesh, cluster = config.mesh, config.cluster

@@ -11,7 +11,7 @@ from jaxmp.checkpoint import run_record
 from tiny_models import CONFIGS, make_model
 
 HUB = {"openai-community/gpt2": "gpt", "google-t5/t5-small": "t5"}
-HUB |= {"HuggingFaceTB/SmolLM2-135M-Instruct": "llama"}
+HUB |= {"HuggingFaceTB/SmolLM2-135M-Instruct": "llama", "meta-llama/Llama-3.1-8B": "llama"}
 HUB |= {"sentence-transformers/all-MiniLM-L6-v2": "bert"}
 _TEXT = (PEERS.parent / "text.txt").read_text() * 40
 _STEPS, _DEVICES = 10, 8
@@ -29,8 +29,8 @@ def write_sample_files(folder):
         **dict.fromkeys(("train.csv", "dev.csv", "test.csv"), labelled.encode()),
         "new.csv": b"text\nblue\n",
         "chats.jsonl": "".join(json.dumps({"messages": chat}) + "\n" for chat in chats).encode(),
-        "books/one.txt": _TEXT.encode(),
-        "notes.txt": _TEXT.encode(),
+        "books/one.txt": _TEXT.title().encode(),
+        "notes.txt": _TEXT.upper().encode(),
         "web.jsonl.gz": gzip.compress(records.encode()),
         "pairs.jsonl": "".join(json.dumps(pair) + "\n" for pair in pairs).encode(),
     }
@@ -71,8 +71,9 @@ def tiny_flags(config, devices):
     tensor = min(mesh.tensor, 2)
     data = min(mesh.data or devices // (mesh.tensor * mesh.pipeline), 2)
     pipeline = mesh.pipeline if data * tensor * mesh.pipeline <= _DEVICES else 2
+    stored = run_record.resumed(config.out, config.branch_from)
     flags = {
-        "steps": (run_record.newest_step(config.out) or 0) + _STEPS,
+        "steps": (stored.last_step if stored else 0) + _STEPS,
         "global-batch": 4,
         "sample-bytes": 0,
         "eval-batches": 1,
@@ -91,6 +92,8 @@ def tiny_flags(config, devices):
         "num-processes": 1,
         "process-id": 0,
     }
+    if config.ramp_batches:
+        flags |= {"ramp-batches": 4, "ramp-steps": 2}  # Another size would compile again.
     if config.micro_batch:
         flags["micro-batch"] = 1
     if config.model.family == "t5":
