@@ -191,11 +191,12 @@ ADAM = {"eps": 1e-3, "weight_decay": 1.0}
 @pytest.mark.parametrize(
     ("sizes", "options", "ours", "theirs"),
     [
-        (
+        pytest.param(
             (2, 2, 2),
             {"sequence_parallel": True, "virtual_stages": 2, "microbatches": 3},
             jaxmp.adamw(0.01, mask=matrices, shard_axis="data", **ADAM),
             optax.adamw(0.01, mask=matrices, **ADAM),
+            marks=pytest.mark.slow,  # test_meshes.py has this mesh.
         ),
         (
             (2, 2, 2),

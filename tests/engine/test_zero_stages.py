@@ -241,6 +241,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all():
     assert_close(losses, train(reference, start._replace(step=start.step + 1))[1], 2**-10)
 
 
+@pytest.mark.slow  # test_muon.py makes such a tour, and test_processes.py one with int8 moments.
 def test_a_checkpoint_resumes_at_any_stage_on_any_mesh(tmp_path):
     """Every layout holds the same bits, with remainders and int8 moments, and trains on alike."""
 
