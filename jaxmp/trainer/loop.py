@@ -21,11 +21,11 @@ from jaxmp.nn.dropout import use_masks
 from jaxmp.optim.state import stats
 from jaxmp.parallel.multihost import is_primary
 from jaxmp.trainer import cluster, fp8_report, kernel_report, summary
-from jaxmp.trainer.best_step import BestStep
 from jaxmp.trainer.divergence import Divergence
 from jaxmp.trainer.loggers import Loggers
 from jaxmp.trainer.meter import Meter
 from jaxmp.trainer.out_of_memory import explaining_memory
+from jaxmp.trainer.saves import Saves
 from jaxmp.trainer.signals import Stopped, StopRequest
 from jaxmp.trainer.startup import RunSetup
 from jaxmp.trainer.time_limit import TimeLimit
@@ -113,8 +113,7 @@ class Trainer:
         limit = TimeLimit(self._deadline, state, self._folder.checkpoints)
         steps = range(int(state.step) + 1, config.steps + 1)
         traces = self._folder.path / "profile" if config.profile else None
-        unlogged, failure, save_is_due, keep_is_due = None, None, False, False
-        best = BestStep(self._folder.path) if config.keep_best else None
+        saves, unlogged, failure = Saves(setup, checkpoints), None, None
         with Profiler(traces, steps, self._report.say) as profiler:
             for step, local_batch in zip(steps, batches, strict=True):
                 size = phases.batch(step - 1)
@@ -132,11 +131,9 @@ class Trainer:
 
                 is_last, stops = step == config.steps, stop.is_agreed(is_late=limit.is_near())
                 validates = config.validates and (is_last or step % config.eval_every == 0)
-                keep_is_due |= config.keep_every is not None and step % config.keep_every == 0
-                save_is_due |= keep_is_due or step % config.checkpoint_every == 0
                 # The time of compiling for the next size must not count as this step's.
                 pauses = phases.batch(step) != size or step == profiler.last_step
-                if not (validates or is_last or stops or save_is_due or pauses):
+                if not (saves.is_due(step) or validates or is_last or stops or pauses):
                     continue
 
                 row, unlogged = meter.row(*launched, is_newest=True), None
@@ -148,14 +145,9 @@ class Trainer:
                 self._log(row)
                 if is_last and (failure := self._find_failure(state, batch, size, row)):
                     break
-                save_is_due |= best is not None and best.is_beaten_by(row)
-                # A save waits for a sound step, so a diverged run keeps its good checkpoints.
-                if is_last or stops or (save_is_due and jsonl.may_checkpoint(row)):
-                    if keep_is_due:
-                        self._folder.keep_for_good(step)
+                if saves.wants(row) or is_last or stops:
                     limit.time_save(step)
-                    setup.save(state, checkpoints, best.steps if best else ())
-                    save_is_due = keep_is_due = False
+                    saves.save(state, step)
                 meter.restart_clock()
                 if stops:
                     break

@@ -150,10 +150,8 @@ class RunFolder:
 
     def _should_have_saved(self, stored: RunRecord) -> bool:
         """Returns whether the metrics show a step at which the run would have saved."""
-        start, every = (
-            self.origin.last_step if self.origin else 0,
-            stored.settings["checkpoint_every"],
-        )
+        start = self.origin.last_step if self.origin else 0
+        every = stored.settings["checkpoint_every"]
         first_save = min(stored.settings["steps"], start - start % every + every)
         rows = jsonl.scan(self.metrics)[0] if self.metrics.exists() else []
         failed = step_folder.newest_step(self.diverged)

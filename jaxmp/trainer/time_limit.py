@@ -20,7 +20,7 @@ class TimeLimit:
         size = sum(x.nbytes for x in jax.tree.leaves((state.params, state.optimizer)))
         self._guessed_save = size / _BYTES_A_SECOND / min(jax.process_count(), _MOST_WRITERS)
         self._deadline, self._folder, self._last = deadline, folder, time.monotonic()
-        self._longest_step = self._longest_save = 0.0
+        self._previous_step = self._longest_step = self._longest_save = 0.0
         self._saving: tuple[int, float] | None = None
 
     def time_save(self, step: int) -> None:
@@ -31,6 +31,7 @@ class TimeLimit:
         """Returns whether to stop after this step. Call it once in each."""
         now = time.monotonic()
         step, self._last = now - self._last, now
+        usual, self._previous_step = min(step, self._previous_step), step
         self._longest_step = max(self._longest_step, step)
         saving = now - self._saving[1] if self._saving else 0
         if self._saving and (step_folder.newest_step(self._folder) or 0) >= self._saving[0]:
@@ -38,4 +39,4 @@ class TimeLimit:
         # The next step may validate or compile, as the longest did, and the processes take one more
         # to agree. The last save may have to wait for the one before.
         save = max(self._longest_save or self._guessed_save, saving)
-        return now + self._longest_step + step + 2 * save + _EXIT_SECONDS > self._deadline
+        return now + self._longest_step + usual + 2 * save + _EXIT_SECONDS > self._deadline

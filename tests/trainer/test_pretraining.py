@@ -196,12 +196,12 @@ def test_a_run_ends_saved_before_its_time_limit(run, monkeypatch, capsys):
     """Each step takes a minute on the clock that the trainer sees."""
     now, call = [time.monotonic()], TrainStep.__call__
 
-    def slow(*arguments):
+    def a_minute_later(*arguments):
         now[0] += 60
         return call(*arguments)
 
     started = now[0]
-    monkeypatch.setattr(TrainStep, "__call__", slow)
+    monkeypatch.setattr(TrainStep, "__call__", a_minute_later)
     monkeypatch.setattr(time_limit, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     assert train(run, f"{STABLE} --steps 100 --checkpoint-every 50 --time-limit 7") == 124
     assert "stopped by --time-limit. Step 13 is saved" in capsys.readouterr().err
