@@ -27,7 +27,7 @@ from jaxmp.cli import main as command
 from jaxmp.cli.settings import parse_train
 from jaxmp.config.build import make_model, make_step
 from jaxmp.data.batches import Batches
-from jaxmp.tasks.registry import open_task
+from jaxmp.tasks.registry import open_tasks
 
 FLAGS = (
     "llama-tiny --model.layers 12 --model.hidden 896 --model.heads 14 --model.kv-heads 2 "
@@ -62,7 +62,7 @@ def prepare(dictionary, prefix):
 def train(variant, flags, seeds):
     """Returns the result of each seed's run, with the trainer's step, batches and validation."""
     config = parse_train(flags.split())
-    objective, step = open_task(config, None).objective(), make_step(config, jaxmp.make_mesh())
+    objective, step = open_tasks(config, None)[0].objective(), make_step(config, jaxmp.make_mesh())
     if objective.split(config.val_fraction).kept < config.steps * config.global_batch:
         raise ValueError("The text is too short to train on each token only once.")
     results = {}

@@ -26,7 +26,7 @@ from common import RESULTS, TimedTrainer, peak_gib, stored_rows, wall_ms, write_
 from jaxmp.config.schedule import make_schedule
 from jaxmp.data.batches import Batches
 from jaxmp.engine.state import bytes_per_device
-from jaxmp.tasks.registry import open_task
+from jaxmp.tasks.registry import open_tasks
 from jaxmp.trainer import gpu_memory
 from turns import finish, in_turns, start_timing, wait_for_turn
 from workloads import (
@@ -73,7 +73,7 @@ def through_the_trainer(config, compile_only):
 
 def batches_of(config):
     """Returns the batches that the trainer draws for `config`."""
-    objective = open_task(config, None).objective()
+    objective = open_tasks(config, None)[0].objective()
     batches = Batches(objective, size=config.global_batch, val_fraction=0, seed=config.seed)
     return list(map(batches.training, range(config.steps)))
 

@@ -33,7 +33,7 @@ def set_day(monkeypatch, day):
 
 
 def task_of(out, flags):
-    return registry.open_task(parse_train(tiny_run(out, flags)))
+    return registry.open_tasks(parse_train(tiny_run(out, flags)))[0]
 
 
 def batches_of(task):

@@ -44,12 +44,6 @@ def task_class(architecture: Architecture, kind: RecordKind) -> type[Task]:
     return TASKS[architecture, kind]
 
 
-def open_task(config: TrainConfig, console: Console | None = None) -> Task:
-    """Returns the task of a run that has one corpus."""
-    [task] = open_tasks(config, console)
-    return task
-
-
 def open_tasks(config: TrainConfig, console: Console | None = None) -> list[Task]:
     """Reads the run's tokenizer and records, and returns the task for each of its corpora.
 

@@ -12,7 +12,7 @@ from commands import run, tiny_run, train
 from jaxmp.checkpoint import tokenizer_copy
 from jaxmp.cli.settings import parse_train
 from jaxmp.models import generation
-from jaxmp.tasks.registry import open_task
+from jaxmp.tasks.registry import open_tasks
 from tiny_models import make_model
 from tokenizer_folders import CHATS, lay_out
 
@@ -147,7 +147,7 @@ def test_a_run_learns_to_answer_in_a_template_whose_end_is_no_token(tmp_path, ca
 
     template.write_text("changed")
     for more in (f"--chat-template {template}", ""):
-        tokenizer = open_task(parse_train(tiny_run(out, f"{flags} {more}"))).tokenizer
+        tokenizer = open_tasks(parse_train(tiny_run(out, f"{flags} {more}")))[0].tokenizer
         assert tokenizer.chat_template.source == TERSE
         assert any("own copy of the chat template" in x for x in tokenizer.remarks) == bool(more)
     assert jaxmp.load_tokenizer("bytes").with_chat_template(out).chat_template.source == TERSE
@@ -192,5 +192,5 @@ def test_a_base_keeps_its_special_end_tokens_and_gains_the_templates(tmp_path):
     jaxmp.save_pretrained(model, tmp_path / "base", tokenizer=tokenizer)
     (data := tmp_path / "a.jsonl").write_text(PAIR * 20)
     flags = f"--init-from {tmp_path}/base --data {data} --chat-template chatml --out {tmp_path}/run"
-    task = open_task(parse_train(flags.split()))
+    task = open_tasks(parse_train(flags.split()))[0]
     assert task.config_to_record().model.end_tokens == (turn, eot, eom)

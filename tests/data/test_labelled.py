@@ -14,7 +14,7 @@ from jaxmp.data.records import Reading
 from jaxmp.data.remarks import Remarks
 from jaxmp.data.sources import find_sources
 from jaxmp.data.tokenizer import ByteTokenizer
-from jaxmp.tasks.registry import open_task
+from jaxmp.tasks.registry import open_tasks
 from record_files import encoded
 
 BYTES = ByteTokenizer()
@@ -109,10 +109,10 @@ def test_one_class_and_too_many_are_refused(tmp_path, monkeypatch):
     with pytest.raises(
         ValueError, match=r"a.csv, row 2 on, every record has the label 'yes'.*Merged"
     ):
-        open_task(config)
+        open_tasks(config)
     monkeypatch.setattr(labels, "MOST_LABELS", 1)
     with pytest.raises(ValueError, match="row 3 has a label beyond the limit of 1"):
-        open_task(config)
+        open_tasks(config)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from chats import LLAMA, TOKENIZER, chat, set_day, task_of, write
 from commands import FIXTURES, run, train
 from jaxmp.cli.settings import parse_run
 from jaxmp.tasks import preview
-from jaxmp.tasks.registry import open_task
+from jaxmp.tasks.registry import open_tasks
 from jaxmp.trainer import fitted_run, summary
 from jaxmp.trainer.startup import RunSetup
 from tiny_models import make_model
@@ -173,7 +173,7 @@ def test_what_the_template_drops_is_counted(tmp_path):
 def test_an_adapter_that_is_to_learn_a_new_end_token_gets_a_note(base, tmp_path, flags, is_noted):
     data = write(tmp_path / "a.jsonl", [chat("a", "b")] * 3)
     line = f"--init-from {base} --data {data} --out {tmp_path}/run {flags}"
-    *_, last = open_task(parse_run(line.split())[0]).first_report()
+    *_, last = open_tasks(parse_run(line.split())[0])[0].first_report()
     assert last.startswith("Note: a turn ends with <|end|>, which") == is_noted
 
 

@@ -14,7 +14,7 @@ from jaxmp.cli.settings import parse_train
 from jaxmp.data.corpus import open_corpus
 from jaxmp.data.sources import find_sources
 from jaxmp.models import generation
-from jaxmp.tasks.registry import open_task, task_class
+from jaxmp.tasks.registry import open_tasks, task_class
 from jaxmp.tasks.tokenizer_choice import choose_tokenizer
 from jaxmp.trainer.loop import Trainer
 from tiny_models import make_model
@@ -39,7 +39,7 @@ def samples(tmp_path, preset, case, records):
     """Returns every sample of the records, with three draws of its masks, and the end token."""
     data, folder = write_records(tmp_path / "a.jsonl", records), lay_out(tmp_path / "t", case)
     flags = f"{preset} --model.sequence-length 8 --tokenizer {folder} --out {tmp_path}/run"
-    task = open_task(parse_train(f"{flags} --data {data}".split()))
+    task = open_tasks(parse_train(f"{flags} --data {data}".split()))[0]
     objective, rng = task.objective(), np.random.default_rng(0)
     return [objective.sample(n, rng) for n in [*range(objective.count)] * 3], task.tokenizer.end
 
@@ -164,7 +164,7 @@ def test_a_grown_run_resumes_and_exports_with_its_tokenizer(tmp_path, capsys):
     shutil.rmtree(base)
     config = parse_train(tiny_run(out, flags))
     with mock.patch.object(tokenizer_copy, "read", wraps=tokenizer_copy.read) as read:
-        assert open_task(config).tokenizer.size == size
+        assert open_tasks(config)[0].tokenizer.size == size
     assert read.call_count == 1
     assert train(out, f"{flags} --steps 2") == run(f"export {out} {export}") == 0
     config = json.loads((export / "config.json").read_text())
