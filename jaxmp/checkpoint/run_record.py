@@ -81,6 +81,13 @@ class RunRecord:
         """Returns the step of the named checkpoint or of the newest, or 0 if there is none."""
         return self.step or newest_step(self.folder) or 0
 
+    def until_its_checkpoint(self) -> "RunRecord":
+        """Returns the record without the phases that start at `last_step` or later."""
+        step, (first, *others) = self.last_step, self.phases
+        phases = [first, *(phase for phase in others if phase.step < step)]
+        corpora = self.corpora[: len(phases[-1].data_weights)]
+        return dataclasses.replace(self, corpora=corpora, phases=phases)
+
     def tokenizer(self) -> Tokenizer:
         if self.tokens_by is None:
             raise NoTokenizerError(
@@ -217,9 +224,7 @@ def _branch_point(checkpoint: Path) -> RunRecord:
             f"--branch-from needs one checkpoint. Give {checkpoint / CHECKPOINTS}/STEP, with one "
             f"of the steps {', '.join(map(str, steps[::-1]))}."
         )
-    phases = [phase for phase in record.phases if phase.step < record.step]
-    corpora = record.corpora[: len(phases[-1].data_weights)]
-    return dataclasses.replace(record, corpora=corpora, phases=phases, kept=())
+    return dataclasses.replace(record.until_its_checkpoint(), kept=())
 
 
 def _check_data(record: RunRecord) -> None:

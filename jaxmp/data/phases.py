@@ -63,6 +63,7 @@ class Stretch(NamedTuple):
 
 class _Mix(NamedTuple):
     samples: int
+    shares: list[Fraction]
     blend: Blend
     taken: list[int]  # These are each corpus's samples before this blend starts.
 
@@ -82,12 +83,16 @@ class Phases:
             if (weights := shares(phase.data_weights, corpora)) != last:
                 taken = self.taken(phase.step) if last else [0] * corpora
                 padded = [*phase.data_weights, *[0] * corpora][:corpora]
-                self._mixes.append(_Mix(self.samples(phase.step), Blend(padded), taken))
+                self._mixes.append(_Mix(self.samples(phase.step), weights, Blend(padded), taken))
                 last = weights
 
     def batch(self, step: int) -> int:
         """Returns the size of the batch after `step` steps."""
         return _last(self.stretches, "steps", step).batch
+
+    def shares(self, step: int) -> list[Fraction]:
+        """Returns each corpus's share in the batch after `step` steps."""
+        return _last(self._mixes, "samples", self.samples(step)).shares
 
     def samples(self, steps: int) -> int:
         stretch = _last(self.stretches, "steps", steps)

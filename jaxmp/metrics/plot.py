@@ -11,6 +11,7 @@ from jaxmp.metrics.jsonl import Row
 from jaxmp.utils.unprintable import escaped
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _MAX_LINEAR_RATIO = 100  # Losses that span more than this ratio get a log scale.
@@ -20,7 +21,11 @@ _TITLES = {
     "loss_scale": "Loss scale (crosses: skipped steps)",
     "tokens_per_second": "Throughput, tokens per second",
 }
-_TASK_TITLES = {  # Each gets a panel if a run has it.
+_MOST_CORPORA_NAMED = 12
+_CORPORA = {jsonl.CORPUS_LOSS: "Validation loss of each corpus"}
+_OPTIONAL_TITLES = {  # Each gets a panel if a run has it.
+    "learning_rate": "Learning rate",
+    "global_batch": "Global batch",
     "val_accuracy": "Validation accuracy",
     "val_macro_f1": "Validation macro F1",
     "val_perplexity": "Validation perplexity",
@@ -53,7 +58,9 @@ def draw(runs: Mapping[str, list[Row]], smooth: int | None = None) -> "Figure":
 
     smooth = smooth or max(max(map(len, runs.values())) // 100, 1)
     names = {name for rows in runs.values() for row in rows for name in row}
-    titles = _TITLES | {name: title for name, title in _TASK_TITLES.items() if name in names}
+    titles = _TITLES | {name: title for name, title in _OPTIONAL_TITLES.items() if name in names}
+    corpora = sorted(name for name in names if name.startswith(jsonl.CORPUS_LOSS))
+    titles |= _CORPORA if corpora else {}
     height = -(-len(titles) // 2)
     figure = Figure(figsize=(11, 3.5 * height), layout="constrained")
     grid = figure.subplots(height, 2, sharex=True).ravel()
@@ -64,9 +71,12 @@ def draw(runs: Mapping[str, list[Row]], smooth: int | None = None) -> "Figure":
         steps, color = _column(rows, "step"), f"C{number}"
         for name, panel in panels.items():
             values = _column(rows, name)
-            if name in _TASK_TITLES:
-                known = np.isfinite(values)
-                panel.plot(steps[known], values[known], color=color, marker="o")
+            if name in _CORPORA:
+                _draw_corpora(panel, rows, corpora, color)
+                continue
+            if name in _OPTIONAL_TITLES:
+                known, marker = np.isfinite(values), "o" if name.startswith("val_") else ""
+                panel.plot(steps[known], values[known], color=color, marker=marker)
                 continue
             if smooth > 1 and name != "loss_scale":
                 panel.plot(steps, values, color=color, alpha=0.2, linewidth=0.6)
@@ -96,6 +106,18 @@ def draw(runs: Mapping[str, list[Row]], smooth: int | None = None) -> "Figure":
     for label, name in zip(legend.get_texts(), runs, strict=True):
         label.set(text=escaped(name), parse_math=False, usetex=False)
     return figure
+
+
+def _draw_corpora(panel: "Axes", rows: list[Row], names: list[str], color: str) -> None:
+    """Draws a run's line for each corpus, and writes the corpus's name at its end."""
+    validated = [row for row in rows if "val_loss" in row]
+    for name in names:
+        steps, values = _column(validated, "step"), _column(validated, name)
+        if (known := np.isfinite(values)).any():
+            panel.plot(steps[known], values[known], color=color, marker=".")
+        if known.any() and len(names) <= _MOST_CORPORA_NAMED:
+            end, label = (steps[known][-1], values[known][-1]), name.removeprefix(jsonl.CORPUS_LOSS)
+            panel.annotate(escaped(label), end, ha="right", va="bottom", parse_math=False)
 
 
 def _column(rows: list[Row], name: str) -> np.ndarray:

@@ -96,11 +96,13 @@ class Adam(MixedPrecisionOptimizer[AdamState]):
             mu, nu = (list(map(make, local, scalable[bucket], layouts)) for make in makers)
             return mu, [x if has else None for x, has in zip(nu, has_nu[bucket], strict=True)]
 
-        def specs(dtype: jnp.dtype) -> list[Any]:
-            scaled = [can and has_scales(dtype) for can in scalable]
-            return list(map(moment_spec, scaled, layout.leaves))
+        def specs(dtype: jnp.dtype, exists: list[bool]) -> list[Any]:
+            pairs = zip(scalable, exists, strict=True)
+            return list(
+                map(moment_spec, (has_scales(dtype) and all(x) for x in pairs), layout.leaves)
+            )
 
-        out_specs = tuple(map(specs, self.moment_dtypes))
+        out_specs = tuple(map(specs, self.moment_dtypes, ([True] * len(params), has_nu)))
         mu, nu = layout.per_bucket(zeros, (layout.param_specs,), out_specs)(list(params.values()))
         return {"mu": state_tree(tree, list(params), mu), "nu": state_tree(tree, list(params), nu)}
 

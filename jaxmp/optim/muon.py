@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -134,6 +135,7 @@ def muon(
         iteration=newton_schulz.read_arguments(
             ns_coeffs, ns_steps, preconditioning, adaptive, ns_dtype
         ),
+        ns_steps=ns_steps,
         dimensions=muon_weight_dimension_numbers,
         consistent_rms=consistent_rms,
     ).as_optax()
@@ -144,6 +146,7 @@ class _Muon(Adam):
     for_matrices: Hyperparams
     matrix_decay_mask: Any
     iteration: NewtonSchulz
+    ns_steps: ArrayLike
     dimensions: Any
     consistent_rms: ArrayLike | None
 
@@ -192,8 +195,9 @@ class _Muon(Adam):
         scale: Any = math.sqrt(max(1, matrix.fan_out / matrix.fan_in))
         if self.consistent_rms is not None:
             scale = self.consistent_rms * math.sqrt(max(matrix.fan_in, matrix.fan_out))
-        shared = (getattr(scalars, name) for name in MuonScalars._fields[1:])
-        return MuonOnShards(matrix, self.iteration, adam.rule), MuonScalars(scale, *shared)
+        shared = (getattr(scalars, name) for name in MuonScalars._fields[2:])
+        rule = MuonOnShards(matrix, self.iteration, adam.rule)
+        return rule, MuonScalars(scale, self.ns_steps, *shared)
 
 
 def _read_dimensions(
@@ -202,7 +206,14 @@ def _read_dimensions(
     """Returns the dimension numbers of each parameter that Muon takes."""
     if option is None:
         in_blocks = [path for path in trees.by_path(tree) if path[:1] == ("blocks",)]
-        paths = (path for path in in_blocks or params if path in params)
+        paths = [path for path in in_blocks or params if path in params]
+        if in_blocks and (stacked := [path for path in paths if params[path].ndim > 2]):
+            warnings.warn(
+                f"Muon leaves {trees.name(stacked[0])}, of shape {params[stacked[0]].shape}, to "
+                "Adam, and takes only 2-D arrays. If the blocks are stacked for a scan, those are "
+                f"their vectors. Say which are matrices with {_DIMENSIONS}.",
+                stacklevel=2,
+            )
         return {path: MuonDimensionNumbers() for path in paths if params[path].ndim == 2}
     found = trees.per_leaf(option, tree, params, _DIMENSIONS, MuonDimensionNumbers)
     for path, entry in found.items():

@@ -57,9 +57,10 @@ class Matrix(NamedTuple):
 
 
 class MuonScalars(NamedTuple):
-    """`scale` multiplies the orthogonalized momentum. `AdamScalars` describes the others."""
+    """`scale` multiplies the result of the iteration's `steps`. `AdamScalars` has the others."""
 
     scale: jax.typing.ArrayLike
+    steps: jax.typing.ArrayLike
     learning_rate: jax.typing.ArrayLike
     weight_decay: jax.typing.ArrayLike
     b1: jax.typing.ArrayLike
@@ -100,7 +101,7 @@ class MuonOnShards:
     def _step(self, parts: list[Shard], s: MuonScalars, exchange: "_Exchange") -> list[AdamLeaf]:
         advanced = [self._advance_momentum(part.leaf, part.gradient, s) for part in parts]
         leaves, directions = zip(*advanced, strict=True)
-        orthogonalize = functools.partial(self._orthogonalize, eps=s.eps)
+        orthogonalize = functools.partial(self._orthogonalize, s=s)
         updates = exchange.on_whole_arrays(orthogonalize, jnp.stack(directions))
         return [self._apply(leaf, updates[i], s) for i, leaf in enumerate(leaves)]
 
@@ -121,14 +122,14 @@ class MuonOnShards:
         stored = write_moment(mu, dtype, tile.blocks, tile.indices, s.seed, signed=True)
         return leaf._replace(mu=clipping.unless_skipped(s.skip, leaf.mu, stored)), direction
 
-    def _orthogonalize(self, stack: jax.Array, eps: jax.typing.ArrayLike) -> jax.Array:
+    def _orthogonalize(self, stack: jax.Array, s: MuonScalars) -> jax.Array:
         sides = [[dim + 1 for dim in dims] for dims in (self.matrix.inputs, self.matrix.outputs)]
         # The iteration multiplies by a square matrix, which is to have the shorter side.
         rows, columns = sides[::-1] if self.matrix.fan_in > self.matrix.fan_out else sides
         order = [dim for dim in range(stack.ndim) if dim not in rows + columns] + rows + columns
         x = stack.transpose(order)
         lengths = (math.prod(stack.shape[dim] for dim in dims) for dims in (rows, columns))
-        result = self.iteration(x.reshape(len(x), -1, *lengths), eps)
+        result = self.iteration(x.reshape(len(x), -1, *lengths), s.eps, s.steps)
         return result.reshape(x.shape).transpose([*map(order.index, range(stack.ndim))])
 
     @functools.partial(jax.jit, static_argnums=0)

@@ -40,28 +40,39 @@ _OPTAX_FLOOR = 1e-8  # Optax's "aol" and "schatten" have this in place of `eps`.
 
 @dataclasses.dataclass(frozen=True)
 class NewtonSchulz:
-    """Holds the `(a, b, c)` of each iteration. A `dtype` of None follows JAX's matmul precision."""
+    """Holds the `(a, b, c)` of each iteration. A `dtype` of None follows JAX's matmul precision.
+
+    `repeats` is for a number of steps that is traced: there is one `(a, b, c)`, in a loop.
+    """
 
     coefficients: tuple[tuple[float, ...], ...]
     preconditioning: Preconditioning
     adaptive: bool
     dtype: jnp.dtype | None
+    repeats: bool
 
     @functools.partial(jax.jit, static_argnums=0)
-    def __call__(self, matrices: jax.Array, eps: jax.typing.ArrayLike) -> jax.Array:
+    def __call__(self, matrices: jax.Array, eps: jax.typing.ArrayLike, steps: Any) -> jax.Array:
         """Takes wide fp32 matrices, in the shape (parameters, matrices in each, rows, columns).
 
         The result is in the dtype of the matmuls, unless it is `adaptive`.
         """
         x = self._precondition(matrices, eps).astype(self.dtype or _default_dtype(matrices))
+        if self.repeats:
+            x = jax.lax.fori_loop(0, steps, lambda _, x: self._iterate(x), x)
+        else:
+            x = self._iterate(x)
+        if self.adaptive:
+            x = x.astype(jnp.float32)
+            return (matrices * x).sum((1, 2, 3), keepdims=True) * x
+        return x
+
+    def _iterate(self, x: jax.Array) -> jax.Array:
         identity = jnp.eye(x.shape[-2], dtype=jnp.float32)
         for a, b, c in self.coefficients:
             gram = x @ x.mT
             square = (gram @ gram).astype(jnp.float32)
             x = (a * identity + b * gram.astype(jnp.float32) + c * square).astype(x.dtype) @ x
-        if self.adaptive:
-            x = x.astype(jnp.float32)
-            return (matrices * x).sum((1, 2, 3), keepdims=True) * x
         return x
 
     def _precondition(self, x: jax.Array, eps: Any) -> jax.Array:
@@ -86,7 +97,8 @@ def read_arguments(
     dtype: DTypeLike | None,
 ) -> NewtonSchulz:
     """Checks the arguments of `muon` that describe the iteration."""
-    check_count("ns_steps", steps)
+    if not (is_array := isinstance(steps, jax.Array)):  # `optax.inject_hyperparams` makes it one.
+        check_count("ns_steps", steps)
     if preconditioning not in (choices := get_args(Preconditioning.__value__)):
         raise ValueError(f"Unknown preconditioning {preconditioning!r}. Use one of {choices}.")
     given = _NAMED.get(coefficients, ()) if isinstance(coefficients, str) else coefficients
@@ -96,12 +108,14 @@ def read_arguments(
             f'ns_coeffs must be three numbers, three for each iteration, "standard" or "dion", '
             f"not {coefficients!r}."
         )
-    rows = np.tile(rows, (steps, 1)) if rows.ndim == 1 else rows
+    repeats = is_array and rows.ndim == 1
+    rows = np.tile(rows, (1 if repeats else steps, 1)) if rows.ndim == 1 else rows
     return NewtonSchulz(
         tuple(map(tuple, rows.tolist())),
         preconditioning,
         bool(adaptive),
         None if dtype is None else read_dtype(dtype, "ns_dtype", FLOAT_DTYPES),
+        repeats,
     )
 
 

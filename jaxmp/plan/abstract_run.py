@@ -68,6 +68,14 @@ def batch_types(config: TrainConfig) -> dict[str, jax.ShapeDtypeStruct]:
     return _task(config).objective().abstract_batch(config.global_batch)
 
 
+def sample_of(config: TrainConfig, document: int | None) -> dict[str, np.ndarray]:
+    """Returns a batch of one sample, packed with documents of this length if it is given."""
+    sample = {name: np.zeros((1, *x.shape[1:]), int) for name, x in batch_types(config).items()}
+    if document:
+        sample["segment_ids"] += np.arange(sample["segment_ids"].shape[1]) // document
+    return sample
+
+
 class _Zeros:
     """Stands in for a corpus that is one long document."""
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from jaxmp.checkpoint import run_record
 from jaxmp.config.schema import TrainConfig
 from jaxmp.config.sections import MeshConfig
 from jaxmp.data.phases import Phase, Phases
@@ -22,6 +23,7 @@ from jaxmp.plan.hardware import H100, Fit, Hardware
 from jaxmp.utils import trees
 
 _SECONDS_A_DAY = 86_400
+_SHORTEST_TIMED_STEP = 0.004  # A shorter one waits for the host, which the plan does not count.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True)
 class Time:
-    """Estimates a step of the full batch, and all steps of the run, without validating and saving.
+    """Estimates a step of the full batch, and the steps that are left, without any saving.
 
     `basis` says whether such estimates have been compared with timed runs. The run's own figures
     are None if its length depends on the data, which a plan does not read.
@@ -53,6 +55,8 @@ class Time:
     basis: Literal["checked against runs", "calculated"]
     step_seconds: float
     tokens_per_second: float
+    mfu: float
+    steps: int | None
     tokens: int | None
     days: float | None
     gpu_days: float | None
@@ -97,8 +101,9 @@ def estimate(config: TrainConfig, hardware: Hardware = H100, document: int | Non
     traced = ir.read(abstract_run.trace(config, step))
     needed = _memory(config, step, traced)
     is_sharded = config.optimizer.zero and data > 1
-    attended = ModelFlops(abstract_run.model_of(config)).attended_share(document)
-    cost = traffic.cost(traced, mesh.shape, hardware, attended)
+    flops = ModelFlops(abstract_run.model_of(config))
+    cost = traffic.cost(traced, mesh.shape, hardware, flops.attended_share(document))
+    step_flops = config.global_batch * flops.per_sample(abstract_run.sample_of(config, document))
     return Plan(
         mesh={axis: mesh.shape[axis] for axis in AXES},
         zero_stage=config.zero_stage,
@@ -111,24 +116,29 @@ def estimate(config: TrainConfig, hardware: Hardware = H100, document: int | Non
         sent=dict(zip(AXES, map(round, cost.sent.max(0)), strict=True)),
         bubble=bubble(ranks, config.mesh.virtual_stages, microbatches),
         cost=float(cost.seconds),
-        time=_time(config, float(cost.seconds), mesh.size, hardware),
+        time=_time(config, float(cost.seconds), step_flops, mesh.size, hardware),
     )
 
 
-def _time(config: TrainConfig, seconds: float, devices: int, hardware: Hardware) -> Time:
+def _time(
+    config: TrainConfig, seconds: float, flops: float, devices: int, hardware: Hardware
+) -> Time:
     """A smaller batch of the ramp is taken to have the full one's tokens a second."""
     per_sample = sum(config.model.lengths)
     rate = config.global_batch * per_sample / seconds
-    is_checked = (
-        hardware.gpu == "h100" and devices == 1 and config.policy.compute_dtype != np.float32
-    )
-    basis: Any = "checked against runs" if is_checked else "calculated"
+    is_fp32 = config.policy.compute_dtype == np.float32
+    is_timed = hardware.gpu == "h100" and devices == 1 and seconds >= _SHORTEST_TIMED_STEP
+    basis: Any = "checked against runs" if is_timed and not is_fp32 else "calculated"
+    peak = devices * (hardware.rates.fp32_flops if is_fp32 else hardware.rates.flops)
+    of_a_step = hardware.gpu, basis, seconds, rate, flops / seconds / peak
     if config.epochs is not None:
-        return Time(hardware.gpu, basis, seconds, rate, None, None, None)
-    ramp = Phase(0, config.global_batch, config.ramp_batches, config.ramp_steps)
-    tokens = Phases([ramp]).samples(config.steps) * per_sample
+        return Time(*of_a_step, None, None, None, None)
+    ramp = Phases([Phase(0, config.global_batch, config.ramp_batches, config.ramp_steps)])
+    stored = run_record.resumed(config.out, config.branch_from)
+    done = min(stored.last_step if stored else 0, config.steps)
+    tokens = (ramp.samples(config.steps) - ramp.samples(done)) * per_sample
     days = tokens / rate / _SECONDS_A_DAY
-    return Time(hardware.gpu, basis, seconds, rate, tokens, days, days * devices)
+    return Time(*of_a_step, config.steps - done, tokens, days, days * devices)
 
 
 def memory_of(config: TrainConfig, step: TrainStep | None = None) -> Memory:

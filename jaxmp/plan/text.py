@@ -125,12 +125,15 @@ def _describe_time(time: Time, config: TrainConfig) -> Iterator[str]:
         basis = "calculated from its published rates, and not compared with a run"
     yield f"Time on the {time.gpu.upper()}, {basis}"
     rows = {"a step": _duration(time.step_seconds), "tokens/s": _rounded(time.tokens_per_second)}
+    rows["MFU"] = f"{time.mfu:.0%}"
     if time.days is not None and time.gpu_days is not None:
-        rows[f"{config.steps:,} step(s)"] = _duration(time.days * 86_400)
+        rows[f"{time.steps:,} step(s){' left' * (time.steps != config.steps)}"] = _duration(
+            time.days * 86_400
+        )
         rows |= {"tokens": f"{time.tokens:.3g}", "GPU-days": _rounded(time.gpu_days)}
     yield from (f"  {name:26}{text:>12}" for name, text in rows.items())
     if time.days is None:
-        yield "A plan reads no data, so give --steps in place of --epochs for the run's time."
+        yield "For the run's time, give --steps: a plan does not count an epoch's sequences."
 
 
 def _describe_fit(plan: Plan, config: TrainConfig, hardware: Hardware) -> Iterator[str]:

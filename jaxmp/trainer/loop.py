@@ -82,6 +82,8 @@ class Trainer:
             self._end_finished_run(done)
             return state
         setup.begin(done)
+        for line in summary.on_going_on(setup, state) if done and is_primary() else ():
+            self._report.say(line)
         self._phases, source = setup.phases(), setup.batches()
         sizes = {self._phases.batch(max(x.steps, done)) for x in self._phases.stretches}
         local_rows = {size: self._step.own_rows(size) for size in sizes}
@@ -141,7 +143,9 @@ class Trainer:
                     profiler.finish()
                 if validates and setup.validation:
                     names = [corpus["name"] for corpus in self._folder.record.corpora]
-                    row |= setup.validation.run(setup.evaluator(state), names)
+                    row |= setup.validation.run(
+                        setup.evaluator(state), names, phases.shares(step - 1)
+                    )
                 self._log(row)
                 if is_last and (failure := self._find_failure(state, batch, size, row)):
                     break

@@ -1,6 +1,7 @@
 """Checks that a run which resumes or branches is the stored one, and says what it changes."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from jaxmp.checkpoint import run_record
@@ -41,7 +42,13 @@ def with_original_schedule(config: TrainConfig, stored: RunRecord | None) -> Tra
         is_default = before.warmup == Stages.of(settings | {_STABLE: None}).warmup
         # While it is the default, the record may stay as it is.
         settings[_WARMUP] = stored.settings.get(_WARMUP) if is_default else before.warmup
-    if (now := Stages.of(settings)).kind == "wsd" and settings[_STABLE] is None:
+    now = Stages.of(settings)
+    if stored.step and config.optimizer.decay_steps and before.end != now.end <= step:
+        raise ValueError(
+            f"--optimizer.decay-steps {now.end} ends the decay before this branch starts, after "
+            f"step {step}. It is the decay's last step, counted from the start of the first run."
+        )
+    if now.kind == "wsd" and settings[_STABLE] is None:
         if before._replace(stable=0) == now._replace(stable=0):
             settings[_STABLE] = stored.settings.get(_STABLE)
         elif now.stable < step < now.end and before.holds_the_peak_until(step):
@@ -61,10 +68,10 @@ def compare(stored: RunRecord, current: RunRecord, config: TrainConfig, step: in
     new = list(phases.differences(stored.phases[-1], current.phases[-1])) if not conflicts else []
     conflicts += [] if step else new  # A phase needs a checkpoint to start from.
     fix = "resume it, or use another --out." if stored.step is None else "branch from it."
+    differs = "holds another run" if stored.step is None else "was trained otherwise"
     if conflicts:
         raise ValueError(
-            f"{stored.folder} holds another run: {'; '.join(conflicts)}. Repeat its settings to "
-            + fix
+            f"{stored.folder} {differs}: {'; '.join(conflicts)}. Repeat its settings to {fix}"
         )
     if past := "; ".join(phases.contradictions(stored, config, step)):
         raise ValueError(
@@ -73,7 +80,7 @@ def compare(stored: RunRecord, current: RunRecord, config: TrainConfig, step: in
         )
     if new and not config.new_phase:
         raise ValueError(
-            f"{stored.folder} holds another run: {'; '.join(new)}. To change that from step "
+            f"{stored.folder} {differs}: {'; '.join(new)}. To change that from step "
             f"{step + 1} on, add --new-phase. Otherwise repeat its settings to {fix}"
         )
     return changes + [f"a new phase starts, in which {change}" for change in new]
@@ -94,11 +101,13 @@ def _data_conflicts(stored: RunRecord, current: RunRecord) -> list[str]:
     if len(stored.corpora) == len(current.corpora) == 1:
         change = f"{_describe(missing[0])}, and now {_describe(current.corpora[0])}"
         return [f"--data gave another dataset ({change})"]
-    if not is_blend:
+    if not is_blend and len(stored.until_its_checkpoint().corpora) > 1:
         return [f"it blends {len(stored.corpora)} corpora, and now has no --data-weights"]
-    hint = "a corpus stays in --data for good, with a weight of 0 once it is not wanted"
-    if not was_blend and len(stored.settings["data"]) > 1:
-        hint = "without --data-weights its paths were one corpus, which one folder can hold"
+    hint = "to draw no more from a corpus, keep it with a weight of 0"
+    if missing[0] not in stored.until_its_checkpoint().corpora:
+        hint = "no checkpoint has seen it, so --new-phase may drop it"
+    elif not was_blend and len(stored.settings["data"]) > 1:
+        hint = "without --data-weights those paths were one corpus, so put them in one folder"
     return [f"--data lacks the {_describe(missing[0])} ({hint})"]
 
 
@@ -141,6 +150,9 @@ def _had_loss_scale(stored: dict[str, Any], config: TrainConfig) -> bool:
 def _is_fixed(name: str, before: Any, config: TrainConfig) -> bool:
     if name == "precision":
         return {before.lower(), config.precision.lower()} != _INTERCHANGEABLE
+    if name == "branch_from" and before and (now := config.branch_from):  # That run may move.
+        has_moved = not Path(before).exists() or Path(before).resolve() == now.resolve()
+        return not (has_moved and Path(before).name == now.name)
     section, _, field = name.partition(".")
     if section == "model" or section in METHODS:
         return field not in config.model.FREE

@@ -117,6 +117,10 @@ class RunFolder:
 
     def _continue(self, stored: RunRecord) -> None:
         config, step, corpora = self._config, stored.last_step, list(self.record.corpora)
+        given = {corpus["sha256"] for corpus in corpora}
+        if config.new_phase and not all(corpus["sha256"] in given for corpus in stored.corpora):
+            # A corpus that no checkpoint has seen may be withdrawn, with its phase.
+            self.origin = stored = stored.until_its_checkpoint()
         if len(stored.corpora) > 1:  # A corpus's validation loss keeps its name if it moves.
             corpora[: len(stored.corpora)] = stored.corpora
         self.record = dataclasses.replace(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from jaxmp.tasks.evaluator import Evaluator
 from jaxmp.tasks.registry import open_tasks
 from jaxmp.trainer import cluster, fp8_report, lock, loggers, run_folder
 from jaxmp.trainer.fitted_run import fitted, with_usable_batch
-from jaxmp.trainer.phases import in_recorded_order
+from jaxmp.trainer.phases import going_on, in_recorded_order
 from jaxmp.trainer.resuming import with_original_schedule
 from jaxmp.trainer.validation import Validation
 from jaxmp.utils import atomic_io
@@ -63,13 +64,16 @@ class RunSetup:
         self.objectives = [task.objective() for task in tasks]
         # These count the sequences in an epoch of each corpus.
         self.epochs = [objective.split(config.val_fraction).kept for objective in self.objectives]
-        config = fitted(tasks[0].config, defaults_to_fit, sum(self.epochs), self.mesh)
+        drawn = sum(itertools.compress(self.epochs, self.weights))
+        config = fitted(tasks[0].config, defaults_to_fit, drawn, self.mesh)
         self.config = config = with_original_schedule(config, stored)
         make_schedule(config)  # This checks it, now that its length is known.
         self.tasks = tasks = [dataclasses.replace(task, config=config) for task in tasks]
         self.task, self.validation = tasks[0], None
         if config.validates:
-            self.validation = Validation(tasks, self.objectives, self.weights, bars)
+            past = stored.until_its_checkpoint().phases if stored else ()
+            phases = [*past, *going_on(None, config, self.weights, 0)]
+            self.validation = Validation(tasks, self.objectives, phases, bars)
         checked_on = self.validation.fingerprint if self.validation else None
         self.folder = run_folder.RunFolder(out, tasks, self.weights, checked_on)
 

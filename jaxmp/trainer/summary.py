@@ -1,20 +1,25 @@
 """Writes the lines that a run prints before its first step and after its last."""
 
+import math
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jaxmp.checkpoint import run_record
-from jaxmp.config.schedule import Stages
+from jaxmp.config.schedule import Stages, make_schedule
 from jaxmp.config.schema import run_settings
 from jaxmp.data.blend import shares
 from jaxmp.engine.state import State
 from jaxmp.mesh import DATA, PIPELINE, TENSOR
+from jaxmp.metrics import jsonl
 from jaxmp.optim.state import stats
 from jaxmp.trainer import best_step, fp8_report, kernel_report
 from jaxmp.trainer.startup import RunSetup
 from jaxmp_kernels.choices import Choices
+
+_NOTABLE_JUMP = 0.1
 
 
 def before_training(setup: RunSetup, kernels: Choices | None) -> Iterator[str]:
@@ -83,9 +88,30 @@ def _batches_and_epochs(setup: RunSetup) -> Iterator[str]:
     if len(epochs) == 1:
         yield f"{steps:,} step(s) make {epochs[0]}"
         return
-    yield f"{steps:,} step(s) take {phases.samples(steps):,} sequence(s), at these weights now:"
+    first = setup.folder.record.phases[-1].step
+    since = f" from step {first + 1:,}" if first else ""
+    yield f"{steps:,} step(s) take {phases.samples(steps):,} sequence(s), at these weights{since}:"
     for share, text, task in zip(shares(setup.weights), epochs, setup.tasks, strict=True):
         yield f"  {float(share):7.2%} {task.corpus.name}: {text}"
+
+
+def on_going_on(setup: RunSetup, state: State) -> Iterator[str]:
+    """Yields notes on what a run that has been restored may not be meant to do next."""
+    step, updates = int(state.step), int(stats(state.optimizer).count)
+    if (first := setup.folder.record.phases[-1].step) > step:
+        yield (
+            f"Note: steps {step + 1:,} to {first:,} repeat an earlier phase, as it is recorded. "
+            "To take the present weights and batch sooner, use --branch-from and a new --out."
+        )
+    taken = (x for x in reversed(jsonl.read(setup.folder.metrics)) if not x.get("skipped"))
+    if updates and isinstance(before := next(taken, {}).get("learning_rate"), float):
+        same_step, following = np.asarray(make_schedule(setup.config)(np.arange(2) + updates - 1))
+        if not math.isclose(before, same_step, rel_tol=_NOTABLE_JUMP):
+            yield (
+                f"Note: the learning rate jumps from {before:.3g} to {following:.3g} at step "
+                f"{step + 1:,}, since a schedule counts from the run's first step. After a "
+                "constant rate, --optimizer.schedule wsd decays without a jump."
+            )
 
 
 def after_training(setup: RunSetup, state: State) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 
 from rich.console import Console
 
@@ -9,6 +10,7 @@ from jaxmp.data.batches import Batches
 from jaxmp.data.blend import shares
 from jaxmp.data.objectives import Objective
 from jaxmp.data.order import at_most
+from jaxmp.data.phases import Phase
 from jaxmp.metrics.jsonl import CORPUS_LOSS
 from jaxmp.tasks.evaluator import Evaluator
 from jaxmp.tasks.registry import validation_task
@@ -18,33 +20,37 @@ from jaxmp.tasks.task import Task
 class Validation:
     """Holds the samples that every evaluation takes. `fingerprint` changes if those do.
 
-    `tasks`, `objectives` and `weights` have an entry for each corpus.
+    `tasks`, `objectives` and the last of `phases` have an entry for each corpus. A corpus keeps
+    the samples of the phase that brought it, so that its losses can be compared across phases.
     """
 
     def __init__(
         self,
         tasks: Sequence[Task],
         objectives: Sequence[Objective],
-        weights: Sequence[float],
+        phases: Sequence[Phase],
         console: Console | None,
     ) -> None:
-        config, self._trained, self._shares = tasks[0].config, tasks, shares(weights)
+        config, self._trained = tasks[0].config, tasks
         self._held_out: list[tuple[Objective, list[int]]] = []
-        size, fraction, most = config.global_batch, config.val_fraction, config.eval_batches
+        fraction, most = config.val_fraction, config.eval_batches
         if fraction and (len(tasks) > 1 or not config.val_data):
-            for objective in objectives:
+            for number, objective in enumerate(objectives):
+                first = next(phase for phase in phases if number < len(phase.data_weights))
+                size, corpora = first.global_batch, len(first.data_weights)
                 batches = Batches(objective, size=size, val_fraction=fraction, seed=config.seed)
-                samples = batches.held_out(most and max(most // len(tasks), 1))
+                samples = batches.held_out(most and max(most // corpora, 1))
                 self._held_out.append((objective, samples))
         self._task = validation_task(tasks[0], console) if config.val_data else None
         facts: tuple[object, ...]
         if self._task:
-            self._samples = at_most(self._task.test_samples.split(0).kept, most and most * size)
+            available = self._task.test_samples.split(0).kept
+            self._samples = at_most(available, most and most * phases[0].global_batch)
             facts = self._task.corpus.fingerprint(), True, len(self._samples)
         else:
             digests = "".join(task.corpus.fingerprint() for task in tasks)
             facts = digests, False, *(len(samples) for _, samples in self._held_out)
-            facts += tuple(map(str, self._shares)) if len(tasks) > 1 else ()
+            facts += tuple(map(str, shares(phases[-1].data_weights))) if len(tasks) > 1 else ()
         self.fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def report(self) -> Iterator[str]:
@@ -61,8 +67,10 @@ class Validation:
         elif len(trained) > 1 and not fraction:
             yield "Note: give a --val-fraction too, for a validation loss of each corpus."
 
-    def run(self, evaluator: Evaluator, names: Sequence[str]) -> dict[str, float]:
-        """Returns what validation adds to a row of `metrics.jsonl`, given the corpora's `names`."""
+    def run(
+        self, evaluator: Evaluator, names: Sequence[str], weights: Sequence[Fraction]
+    ) -> dict[str, float]:
+        """Returns what validation adds to a step's metrics, given each corpus's name and share."""
         pairs = zip(self._trained, self._held_out, strict=False)
         each = [task.metrics(evaluator, *held_out) for task, held_out in pairs]
         if self._task:
@@ -70,7 +78,7 @@ class Validation:
         elif len(each) == 1:
             [found] = each
         else:
-            terms = zip(self._shares, each, strict=True)
+            terms = zip(weights, each, strict=True)
             found = {"loss": sum(float(share) * x["loss"] for share, x in terms)}
         row = {f"val_{name}": x for name, x in found.items() if isinstance(x, float)}
         if len(each) > 1:

@@ -220,7 +220,9 @@ def test_a_continued_run_keeps_the_warm_up_that_it_began_with(old_run, capsys):
     assert run(f"train --config {config} --data {data} --out {old_run} --steps 60") == 0
     cosine = [0.002 + 0.009 * (1 + np.cos(np.pi * (step - 1) / 59)) for step in range(5, 61)]
     np.testing.assert_allclose([row["learning_rate"] for row in rows(old_run)[4:]], cosine, 1e-5)
-    assert "warmup" not in capsys.readouterr().out
+    assert "warmup" not in (shown := capsys.readouterr().out)
+    before = rows(old_run)[3]["learning_rate"]
+    assert f"the learning rate jumps from {before:.3g} to {cosine[0]:.3g} at step 5" in shown
 
     def warmup(config):
         return with_original_schedule(config, run_record.find(old_run)).optimizer.warmup_steps

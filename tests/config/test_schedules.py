@@ -65,7 +65,7 @@ def test_a_setting_that_would_do_nothing_is_refused(flags, message):
 )
 def test_a_decay_that_follows_the_peak_starts_from_it(before, steps, stable):
     first = parse_train(f"--steps 5000 --optimizer.schedule {before}".split())
-    stored = SimpleNamespace(settings=run_settings(first), last_step=1000)
+    stored = SimpleNamespace(settings=run_settings(first), step=1000, last_step=1000)
     config = parse_train(f"--steps {steps} --optimizer.schedule wsd".split())
     found = Stages.of(run_settings(with_original_schedule(config, stored)))
     assert found == ("wsd", first.steps // 10, stable, steps)

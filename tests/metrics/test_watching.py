@@ -49,6 +49,17 @@ def test_each_panel_draws_its_metric_of_each_run(tmp_path):
     np.testing.assert_array_equal(smoothed.get_ydata(), [4, 3, np.nan, 1])
 
 
+def test_the_rate_the_batch_and_each_corpus_get_panels():
+    rows = [{"step": n, "learning_rate": n / 8, "global_batch": 2 * n} for n in (1, 2, 3)]
+    rows[0] |= {"val_loss": 5, "val_loss/web": 5}
+    rows[2] |= {"val_loss": 3, "val_loss/web": 4, "val_loss/code": 2}
+    *_, rate, batch, corpora = plot.draw({"run": rows}).axes
+    assert rate.lines[0].get_ydata().tolist() == [0.125, 0.25, 0.375]
+    assert batch.lines[0].get_ydata().tolist() == [2, 4, 6]
+    assert [x.get_xydata().tolist() for x in corpora.lines] == [[[3, 2]], [[1, 5], [3, 4]]]
+    assert [(x.get_text(), x.xy) for x in corpora.texts] == [("code", (3, 2)), ("web", (3, 4))]
+
+
 @pytest.mark.parametrize(("peak", "scale"), [(9, "linear"), (1e30, "log")])
 def test_a_diverged_run_hides_no_other_loss(tmp_path, peak, scale):
     runs = plot.read_runs([write_metrics(tmp_path / "a", [3, peak, 6, 5, 4, 3, 2])])

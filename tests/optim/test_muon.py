@@ -98,8 +98,6 @@ def test_adamws_options_reach_the_matrices():
     found, state = run(tx, params, GRADS)
     assert_close(found, expected, 1e-5)
     assert state.grad_norm == pytest.approx(optax.tree.norm(GRADS[-1]))
-    compact = jaxmp.muon(0.1, mu_dtype="int8", nu_dtype="int8")
-    assert_close(change(compact, params)["wide"], change(jaxmp.muon(0.1), params)["wide"], 0.05)
 
 
 def test_fp16_matmuls_are_a_gpus_default_and_stay_near_float64_at_any_scale():
@@ -190,6 +188,32 @@ def test_shards_that_it_cannot_place_are_refused():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jaxmp.muon(0.1, **options).init(random_tree(SHAPES, f32))
+
+
+def test_injected_hyperparameters_give_the_same_steps():
+    params, inject = random_tree(SHAPES, f32), optax.inject_hyperparams
+    tx = inject(jaxmp.muon, hyperparam_dtype=f32)(0.1, ns_steps=3, consistent_rms=0.2)
+    expected = change(jaxmp.muon(0.1, ns_steps=3, consistent_rms=0.2), params)
+    assert_close(change(tx, params), expected, 1e-4)
+
+
+def test_blocks_that_are_stacked_for_a_scan_get_a_warning():
+    with pytest.warns(UserWarning, match=r"leaves 'blocks/heads', of shape \(2, 8, 4\), to Adam"):
+        jaxmp.muon(0.1).init({"blocks": random_tree(SHAPES, f32)})
+
+
+def test_scaled_moments_are_sharded_and_convert():
+    shapes, compact = {"w": (8, 64), "table": (8, 64)}, {"mu_dtype": "int8", "nu_dtype": "fp16"}
+    options = {"muon_weight_dimension_numbers": {"w": Dims(), "table": None}}
+    params, gradients = random_tree(shapes, bf16), [random_tree(shapes, f32, n) for n in (1, 2)]
+    expected = change(jaxmp.muon(0.1, **options), params, gradients)
+    with jax.set_mesh(mesh := mesh_of(data=2, tensor=4)):
+        params, gradients = put((params, gradients), mesh, P(None, "tensor"))
+        tx = jaxmp.muon(0.1, shard_axis="data", **options, **compact)
+        assert_close(change(tx, params, gradients, tx.step), expected, 0.08)  # int8 has 3 bits.
+        wide = jaxmp.muon(0.1, shard_axis="data", **options)
+        _, state = jaxmp.convert_state(params, wide.init(params), tx)
+    assert (state.nu["w"], state.nu["table"].values.dtype) == (None, f16)
 
 
 def test_a_state_does_not_convert_between_adam_and_muon():

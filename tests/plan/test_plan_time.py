@@ -19,6 +19,7 @@ def test_it_is_within_15_percent_of_a_stored_timing(name):
     timed = json.loads((RESULTS / "train_step.json").read_text())[name]
     assert time.basis == "checked against runs"
     assert time.tokens_per_second == pytest.approx(timed["tokens_per_second"], rel=0.15)
+    assert time.mfu == pytest.approx(timed["mfu"], rel=0.15)
 
 
 def test_the_runs_time_follows_from_its_tokens_its_gpus_and_their_rates(capsys):

@@ -105,6 +105,28 @@ def test_a_phase_goes_on_where_each_corpus_stopped(run, drawn, capsys):
         shutil.rmtree(run / f"checkpoints/{step}")
     assert train(run, f"{flags} --steps 10") == 0
     assert [x["loss"] for x in rows(run)] == [x["loss"] for x in expected[:10]]
+    assert rows(run)[7]["val_loss"] == pytest.approx(expected[7]["val_loss"], rel=1e-5)
+    assert "steps 5 to 8 repeat an earlier phase" in capsys.readouterr().out
+
+
+def test_a_corpus_that_no_checkpoint_has_seen_can_be_withdrawn(run):
+    def begin(flags):
+        RunSetup(parse_train(tiny_run(run, f"{MUON} --steps 9 {flags}"))).begin(8)
+        return [x["name"] for x in record(run)["corpora"]], len(record(run)["phases"])
+
+    assert begin("--data a.txt b.txt c.txt --data-weights 1 1 1 --new-phase")[1] == 2
+    with pytest.raises(ValueError, match="no checkpoint has seen it, so --new-phase may drop it"):
+        begin(BLEND)
+    assert begin(f"{BLEND} --new-phase") == (["a.txt", "b.txt"], 1)
+
+
+def test_each_corpus_keeps_its_validation_samples_in_a_new_phase(run):
+    def samples(flags):
+        setup = RunSetup(parse_train(tiny_run(run, f"{MUON} --eval-batches 1 {flags}")))
+        return [len(x) for _, x in setup.validation._held_out]
+
+    phase = "--data a.txt b.txt c.txt --data-weights 1 1 1 --global-batch 2 --new-phase"
+    assert (samples(BLEND), samples(phase)) == ([3, 3], [3, 3, 2])
 
 
 def test_a_run_on_one_corpus_becomes_a_blend(old_run, run, drawn):
@@ -157,6 +179,10 @@ def test_a_run_on_one_corpus_becomes_a_blend(old_run, run, drawn):
             f"{BLEND} --out new --branch-from run/checkpoints/4 --seed 1",
             "--seed was 0 and is now 1",
         ),
+        (
+            f"{BLEND} --out new --branch-from run/checkpoints/8 --optimizer.decay-steps 4",
+            "ends the decay before this branch starts",
+        ),
         (f"{BLEND} --out new --branch-from run/checkpoints/4 --steps 4", "nothing to train"),
     ],
 )
@@ -177,7 +203,8 @@ def test_a_branch_that_decays_is_the_run_that_was_planned_so(run, capsys):
     assert "Branching from" in capsys.readouterr().out
     assert files(run) == before
     shutil.rmtree(run)
-    assert train("branch", f"{flags} --steps 10") == 0
+    assert train("branch", f"{flags} --steps 10 --branch-from moved/checkpoints/8") == 0
+    assert "jumps" not in capsys.readouterr().out
     assert [x["loss"] for x in rows(Path("branch"))] == [x["loss"] for x in rows(Path("straight"))]
     weights = [jax.tree.leaves(jaxmp.load_pretrained(x)) for x in ("branch", "straight")]
     assert all(map(np.array_equal, *weights))
