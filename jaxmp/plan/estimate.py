@@ -126,9 +126,9 @@ def _time(
     """A smaller batch of the ramp is taken to have the full one's tokens a second."""
     per_sample = sum(config.model.lengths)
     rate = config.global_batch * per_sample / seconds
-    is_fp32 = config.policy.compute_dtype == np.float32
     is_timed = hardware.gpu == "h100" and devices == 1 and seconds >= _SHORTEST_TIMED_STEP
-    basis: Any = "checked against runs" if is_timed and not is_fp32 else "calculated"
+    basis: Any = "checked against runs" if is_timed else "calculated"
+    is_fp32 = config.policy.compute_dtype == np.float32
     peak = devices * (hardware.rates.fp32_flops if is_fp32 else hardware.rates.flops)
     of_a_step = hardware.gpu, basis, seconds, rate, flops / seconds / peak
     if config.epochs is not None:

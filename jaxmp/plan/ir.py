@@ -100,6 +100,9 @@ class _Reader:
         inner = list(core.jaxprs_in_params(params))
         if primitive in CALL_PRIMITIVES:
             return self._inline(inner[0], inputs)
+        if platforms := params.get("branches_platforms"):  # Only a GPU's branch is compiled.
+            chosen = next(n for n, names in enumerate(platforms) if not names or "cuda" in names)
+            return self._inline(inner[chosen], inputs[1:])
         key = primitive, *inputs, *params.values()
         if key not in self._results:
             self._results[key] = outputs = list(map(_value, equation.outvars))

@@ -2,10 +2,13 @@
 
 import json
 
+import jax
+import numpy as np
 import pytest
 
 from commands import run
 from common import RESULTS
+from jaxmp.plan import ir
 from jaxmp.plan.estimate import estimate
 from workloads import configured
 
@@ -20,6 +23,14 @@ def test_it_is_within_15_percent_of_a_stored_timing(name):
     assert time.basis == "checked against runs"
     assert time.tokens_per_second == pytest.approx(timed["tokens_per_second"], rel=0.15)
     assert time.mfu == pytest.approx(timed["mfu"], rel=0.15)
+
+
+def test_code_that_only_a_cpu_runs_is_not_counted():
+    def double(x):
+        return jax.lax.platform_dependent(x, cpu=lambda x: x @ x, default=lambda x: x + x)
+
+    program = ir.read(jax.make_jaxpr(double)(np.ones((4, 4), "f4")))
+    assert [x.primitive.name for x in program.operations] == ["add"]
 
 
 def test_the_runs_time_follows_from_its_tokens_its_gpus_and_their_rates(capsys):
