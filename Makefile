@@ -64,13 +64,17 @@ test-newest-numerics: newest
 		$(addprefix tests/optim/test_,adamw.py conditional_wrappers.py optax_contract.py orbax.py tree_map_params.py)
 
 # The pipeline, the planner, checkpoints and the kernels' lowering lean most on JAX's and Orbax's internals.
+# The tests that are left out here still run in test-pinned.
+LONG_TESTS := each_recipe_has_the_reference_gradient or nothing_is_recomputed \
+	or a_plain_model_follows or masks_are_the_same or continued_run_keeps or only_an_embeddings_padding \
+	or each_full_size_presets or the_state_is_what_devices
 test-newest-internals: newest
 	JAX_PLATFORMS=cpu $(QUICK_COMPILER) .venv-newest/bin/$(PYTEST) \
 		$(addprefix tests/engine/test_,flax_state.py functional.py init.py pipeline.py stash.py) \
 		$(addprefix tests/plan/test_,plan.py plan_memory.py) \
 		$(addprefix tests/checkpoint/test_,checkpoints.py saving.py) \
 		tests/parallel/test_sharded_parameters.py tests/trainer/test_gpus.py -m "not pinned_only and not slow" \
-		-k "not each_recipe_has_the_reference_gradient"
+		-k "not ($(LONG_TESTS))"
 
 test-gpu: .venv/.tools
 	XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -q -m gpu

@@ -27,7 +27,7 @@ def errors(tmp_path_factory):
 
 # The other cases and test_muon.py have the same families, axes and stages, in other combinations.
 SLOW = {"interleaved", "odd-data", "odd-data-zero-3", "bert-2x2x2-sequence", "tuned-2x2x2-sequence"}
-SLOW |= {"llama-2x2x2-zero-3", "odd-data-pipeline-zero-2"}
+SLOW |= {"llama-2x2x2-zero-3", "odd-data-pipeline-zero-2", "tuned-odd-data-pipeline-zero-3"}
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,7 @@ def test_each_microbatch_scatters_its_gradients_and_gathers_16_bits_twice(zero_s
     }
 
 
+@pytest.mark.slow
 def test_another_block_costs_a_device_only_its_share():
     """Keeping the block's gathered weights would add 2 bytes a parameter, and its gradients 4."""
     (small, few), (large, many) = compiled(3, 2), compiled(3, 6)
@@ -241,7 +242,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all():
     assert_close(losses, train(reference, start._replace(step=start.step + 1))[1], 2**-10)
 
 
-@pytest.mark.slow  # test_muon.py makes such a tour, and test_processes.py one with int8 moments.
+@pytest.mark.slow  # test_muon.py makes such a tour with fp32 moments.
 def test_a_checkpoint_resumes_at_any_stage_on_any_mesh(tmp_path):
     """Every layout holds the same bits, with remainders and int8 moments, and trains on alike."""
 

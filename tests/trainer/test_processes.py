@@ -96,6 +96,7 @@ def test_two_processes_train_save_and_resume_as_one_device_does(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_padded_shards_are_saved_and_converted_by_processes_that_hold_none_of_them(tmp_path):
     """Three data ranks divide no dimension, so a checkpoint's matrices lie on the first two."""
     out, alone = tmp_path / "run", tmp_path / "alone"
