@@ -13,7 +13,8 @@ from typing import Any
 from jaxmp.metrics.jsonl import Row
 from jaxmp.utils import atomic_io, json_text
 
-_FINISH_SECONDS = 30  # What is not uploaded by then stays in the client's files.
+TIMEOUT = 30
+"""The client has these seconds to connect, and as many to finish its uploads."""
 
 
 class WandbLog:
@@ -45,11 +46,11 @@ class WandbLog:
         waiting = math.inf
         while self._thread.is_alive() and self._rows.qsize() < waiting:  # It is catching up.
             waiting = self._rows.qsize()
-            self._thread.join(_FINISH_SECONDS + 5)
+            self._thread.join(TIMEOUT + 5)
         if self._error:
             raise self._error.pop()
         if self._thread.is_alive():
-            raise TimeoutError(f"it did not answer within {_FINISH_SECONDS} s")
+            raise TimeoutError(f"it did not answer within {TIMEOUT} s")
 
     def _run(self) -> None:
         try:
@@ -77,7 +78,8 @@ class WandbLog:
             settings=wandb.Settings(
                 console="off",
                 quiet=True,
-                finish_timeout=_FINISH_SECONDS,
+                init_timeout=TIMEOUT,
+                finish_timeout=TIMEOUT,
                 finish_timeout_raises=True,
             ),
         )

@@ -7,7 +7,7 @@ from typing import Protocol
 from jaxmp.config.schema import TrainConfig
 from jaxmp.metrics import jsonl
 from jaxmp.metrics.tensorboard import TensorBoardLog
-from jaxmp.metrics.wandb import WandbLog
+from jaxmp.metrics.wandb import TIMEOUT, WandbLog
 from jaxmp.parallel.multihost import is_primary
 from jaxmp.trainer.run_folder import RunFolder
 from jaxmp.utils import extras
@@ -38,6 +38,7 @@ class Loggers:
     def __init__(self, config: TrainConfig, folder: RunFolder, warn: Callable[[str], None]) -> None:
         self._names = [name for name in _LOGS if getattr(config, name) and is_primary()]
         self._folder, self._warn, self._open = folder, warn, dict[str, Log]()
+        self.closing_seconds = TIMEOUT if config.wandb else 0
 
     def __enter__(self) -> None:
         for name in self._names:

@@ -112,7 +112,8 @@ class Trainer:
         """Returns the last state and, if the run has failed without saving it, the reason."""
         config, setup, phases = self._config, self._setup, self._phases
         meter, flops = Meter(config, state, setup.mesh, phases), ModelFlops(setup.abstract_model)
-        limit = TimeLimit(self._deadline, state, self._folder.checkpoints)
+        deadline = self._deadline - self._loggers.closing_seconds
+        limit = TimeLimit(deadline, state, self._folder.checkpoints)
         steps = range(int(state.step) + 1, config.steps + 1)
         traces = self._folder.path / "profile" if config.profile else None
         saves, unlogged, failure = Saves(setup, checkpoints), None, None
