@@ -12,10 +12,9 @@ import concurrent.futures
 import json
 import multiprocessing
 import os
-from pathlib import Path
 
 from common import RESULTS, write_results
-from quality import FLAGS, paired, prepare, train
+from quality import FLAGS, paired, parse_and_prepare, train
 
 FIRST_RATES = {"adamw": (2.5e-4, 5e-4, 1e-3, 2e-3), "muon": (5e-4, 1e-3, 2e-3, 4e-3)}
 
@@ -37,13 +36,7 @@ def missing(name, runs, seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=RESULTS / "muon_quality.json")
-    parser.add_argument("--dictionary", type=Path, default="/usr/share/dictd/gcide.dict.dz")
-    parser.add_argument("--tokens", type=Path, default="runs/gcide", help="made if it is missing")
-    parser.add_argument("--seeds", type=int, default=3)
-    arguments = parser.parse_args()
-    if not (tokens := Path(f"{arguments.tokens}.bin")).exists():
-        prepare(arguments.dictionary, arguments.tokens)
+    arguments, tokens = parse_and_prepare(parser, RESULTS / "muon_quality.json")
     stored = json.loads(arguments.out.read_text())["runs"] if arguments.out.exists() else {}
     runs = {name: stored.get(name, {}) for name in FIRST_RATES}
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

@@ -98,17 +98,23 @@ def paired(runs, baseline):
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=RESULTS / "quality.json")
+def parse_and_prepare(parser, out):
+    """Adds the flags that comparisons of loss share. Returns the arguments and the token file."""
+    parser.add_argument("--out", type=Path, default=out)
     parser.add_argument("--dictionary", type=Path, default="/usr/share/dictd/gcide.dict.dz")
     parser.add_argument("--tokens", type=Path, default="runs/gcide", help="made if it is missing")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--flags", default="", help="more flags of `jaxmp train`")
     arguments = parser.parse_args()
     if not (tokens := Path(f"{arguments.tokens}.bin")).exists():
         prepare(arguments.dictionary, arguments.tokens)
+    return arguments, tokens
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--flags", default="", help="more flags of `jaxmp train`")
+    arguments, tokens = parse_and_prepare(parser, RESULTS / "quality.json")
     flags = f"{FLAGS} {arguments.flags}".strip()
     stored = json.loads(arguments.out.read_text()) if arguments.out.exists() else {"flags": flags}
     if stored["flags"] != flags:

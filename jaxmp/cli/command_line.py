@@ -15,7 +15,7 @@ _NUMBERS = {
 
 
 def refuse_repeated_paths(argv: Sequence[str]) -> None:
-    """Refuses a second --data, since tyro would drop the paths of the first without a word."""
+    """Refuses a list's flag given twice, since tyro would drop the first list without a word."""
     flags = [word.partition("=")[0].replace("_", "-") for word in argv]
     for name, flag in (_PATHS | _NUMBERS).items():
         if flags.count(flag) > 1:

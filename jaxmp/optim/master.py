@@ -21,7 +21,7 @@ from jaxmp.optim.state import State, map_states, require_states
 from jaxmp.policy import is_float
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
-from jaxmp_kernels.adam import read_master, write_master
+from jaxmp_kernels.adam import read_master, reset_if_stale, write_master
 from jaxmp_kernels.updates import NO_CHANGE, reachable_remainder
 
 type MasterMode = Literal["auto", "remainder", "full", "none"]
@@ -59,6 +59,14 @@ def initial(shard: jax.Array, mode: MasterMode) -> StoredMaster:
         jnp.zeros_like(shard, jnp.int16) if mode == "remainder" else None,
         shard.astype(jnp.float32) if mode == "full" else None,
     )
+
+
+def read(stored: Stored, may_be_stale: bool) -> jax.Array:
+    """Returns the fp32 weight, after resetting a copy that `may_be_stale` to its parameter."""
+    param, remainder, master = stored
+    if may_be_stale and master is not None:
+        return reset_if_stale(param, master)
+    return read_master(param, remainder, master)
 
 
 def add(

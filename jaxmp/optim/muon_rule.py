@@ -32,7 +32,7 @@ from jaxmp.optim.newton_schulz import NewtonSchulz
 from jaxmp.optim.program import Shard
 from jaxmp_kernels import AdamLeaf, AdamRule
 from jaxmp_kernels import sum_squares as squared_norm
-from jaxmp_kernels.adam import read_master, reset_if_stale, unfused_product
+from jaxmp_kernels.adam import unfused_product
 from jaxmp_kernels.moments import read_moment, write_moment
 from jaxmp_kernels.remainder import Gradient, widen
 from jaxmp_kernels.scaled import values_of
@@ -143,9 +143,7 @@ class MuonOnShards:
         return leaf._replace(param=param, remainder=remainder, master=copy)
 
     def _weight(self, leaf: AdamLeaf) -> jax.Array:
-        if self.options.resets_stale and leaf.master is not None:
-            return reset_if_stale(leaf.param, leaf.master)
-        return read_master(leaf.param, leaf.remainder, leaf.master)
+        return master.read((leaf.param, leaf.remainder, leaf.master), self.options.resets_stale)
 
 
 class _Exchange(NamedTuple):

@@ -17,11 +17,10 @@ from jaxmp.optim.clipping import ClipResult, ClipSettings
 from jaxmp.optim.elementwise import require_elementwise
 from jaxmp.optim.layout import AxisNames, Layout
 from jaxmp.optim.loss_scale import LossScaleOption, read_option
-from jaxmp.optim.master import MasterMode, StoredMaster, add
+from jaxmp.optim.master import MasterMode, StoredMaster, add, read
 from jaxmp.optim.state import MasterWeightsState, find_states
 from jaxmp.utils import trees
 from jaxmp.utils.trees import KeyPath, PyTree
-from jaxmp_kernels.adam import read_master, reset_if_stale
 from jaxmp_kernels.remainder import Gradient, widen
 
 
@@ -176,11 +175,6 @@ def _read_shards(
 ) -> Any:
     """Returns the fp32 weights, the unscaled and clipped fp32 gradients, and the `ClipResult`."""
 
-    def read(shard: jax.Array, stored: StoredMaster) -> jax.Array:
-        if may_be_stale and (full := stored[1]) is not None:
-            return reset_if_stale(shard, full)
-        return read_master(shard, *stored)
-
     def on_device(
         bucket: slice,
         params: list[jax.Array],
@@ -192,7 +186,8 @@ def _read_shards(
         layouts = layout.leaves[bucket]
         grads = list(map(shards.gradient_shard, grads, params, layouts))
         clip = clip or clipping.unscale_and_clip(grads, layouts, settings, may_skip)
-        weights = list(map(read, map(shards.take, params, layouts), masters))
+        pairs = zip(map(shards.take, params, layouts), masters, strict=True)
+        weights = [read((shard, *stored), may_be_stale) for shard, stored in pairs]
         return weights, [widen(grad) * clip.grad_scale for grad in grads], clip
 
     clip = clipping.across_buckets(layout, params, grads, settings, may_skip)

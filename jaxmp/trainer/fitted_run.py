@@ -41,9 +41,14 @@ def with_usable_batch(config: TrainConfig, names: Collection[str], data: int) ->
     return dataclasses.replace(config, global_batch=batch)
 
 
-def fitted(config: TrainConfig, names: Collection[str], sequences: int, mesh: Mesh) -> TrainConfig:
+def fitted(
+    config: TrainConfig,
+    stored: run_record.RunRecord | None,
+    names: Collection[str],
+    sequences: int,
+    mesh: Mesh,
+) -> TrainConfig:
     """Fits the settings in `names` to an epoch of so many `sequences`, and applies --epochs."""
-    stored = run_record.resumed(config.out, config.branch_from)
     if "global_batch" in names and not (stored or config.ramp_batches):
         config = dataclasses.replace(config, global_batch=_global_batch(config, sequences, mesh))
     epoch = Fraction(sequences, config.global_batch)

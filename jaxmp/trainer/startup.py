@@ -65,7 +65,7 @@ class RunSetup:
         # These count the sequences in an epoch of each corpus.
         self.epochs = [objective.split(config.val_fraction).kept for objective in self.objectives]
         drawn = sum(itertools.compress(self.epochs, self.weights))
-        config = fitted(tasks[0].config, defaults_to_fit, drawn, self.mesh)
+        config = fitted(tasks[0].config, stored, defaults_to_fit, drawn, self.mesh)
         self.config = config = with_original_schedule(config, stored)
         make_schedule(config)  # This checks it, now that its length is known.
         self.tasks = tasks = [dataclasses.replace(task, config=config) for task in tasks]

@@ -1,5 +1,6 @@
 """Says when a run has to stop if it is to be saved, and have exited, before its time limit."""
 
+import math
 import time
 from pathlib import Path
 
@@ -29,6 +30,8 @@ class TimeLimit:
 
     def is_near(self) -> bool:
         """Returns whether to stop after this step. Call it once in each."""
+        if self._deadline == math.inf:  # A run without a limit need not list its checkpoints.
+            return False
         now = time.monotonic()
         step, self._last = now - self._last, now
         usual, self._previous_step = min(step, self._previous_step), step
